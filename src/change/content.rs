@@ -1,0 +1,104 @@
+//! Where a change set keeps the bytes of a file.
+
+use std::fmt;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::RelPath;
+use crate::sys::copy::{copy_contents, read_range, same_contents};
+use crate::sys::dir::Dir;
+
+/// A file's bytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Content {
+    /// Held in memory, and stored within the change set: small files, for which a file of their own costs more.
+    Inline(Bytes),
+    /// A file, by its path within the change set's content directory.
+    Stored(RelPath),
+}
+
+impl Content {
+    pub fn inline(bytes: Vec<u8>) -> Self {
+        Self::Inline(Bytes(Arc::new(bytes.into())))
+    }
+
+    pub fn open(&self, contents: &Dir) -> io::Result<Opened> {
+        match self {
+            Self::Inline(bytes) => Ok(Opened::Bytes(bytes.clone())),
+            Self::Stored(path) => contents.file(path).map(Opened::File),
+        }
+    }
+}
+
+/// Shared bytes.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bytes(pub Arc<serde_bytes::ByteBuf>);
+
+impl std::ops::Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Bytes {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "\"{}\" ({} bytes)", self[..self.len().min(40)].escape_ascii(), self.len())
+    }
+}
+
+/// Bytes that are ready to be read, wherever they are.
+#[derive(Debug)]
+pub enum Opened {
+    Bytes(Bytes),
+    File(File),
+}
+
+impl Opened {
+    pub fn size(&self) -> io::Result<u64> {
+        match self {
+            Self::Bytes(bytes) => Ok(bytes.len() as u64),
+            Self::File(file) => Ok(file.metadata()?.len()),
+        }
+    }
+
+    pub fn read(&self) -> io::Result<Vec<u8>> {
+        match self {
+            Self::Bytes(bytes) => Ok(bytes.to_vec()),
+            Self::File(file) => {
+                let size = self.size()? as usize;
+                // A sparse file can be larger than any memory.
+                Vec::<u8>::new().try_reserve_exact(size)?;
+                read_range(file, 0, size)
+            }
+        }
+    }
+
+    /// Fills the empty file `to`, keeping holes.
+    pub fn copy_to(&self, to: &File) -> io::Result<()> {
+        match self {
+            Self::Bytes(bytes) => to.write_all_at(bytes, 0),
+            Self::File(file) => copy_contents(file, to, self.size()?),
+        }
+    }
+
+    pub fn same_as(&self, other: &Self) -> io::Result<bool> {
+        match (self, other) {
+            (Self::File(one), Self::File(other)) => same_contents(one, other),
+            (Self::Bytes(one), Self::Bytes(other)) => Ok(one == other),
+            (Self::Bytes(bytes), file) | (file, Self::Bytes(bytes)) => {
+                Ok(file.size()? == bytes.len() as u64 && file.read()? == **bytes)
+            }
+        }
+    }
+}
+
+/// Tells contents apart; not proof against someone who sets out to forge a match.
+pub fn digest(bytes: &[u8]) -> u128 {
+    xxhash_rust::xxh3::xxh3_128(bytes)
+}

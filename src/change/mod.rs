@@ -1,0 +1,272 @@
+//! The change set, as plain data: the waist between capture and everything after it.
+//!
+//! A root's changes are two maps. `before` names every node of the tree that the attempt removed, replaced, moved or
+//! altered, by its path **in the tree**. `after` names every node that it made, moved or altered, by its path **once
+//! the changes have landed**. The two kinds of path differ only beneath a renamed directory. The result is the tree,
+//! less `before`, plus `after`. These hold for every change set:
+//!
+//! - A node with [`Body::Existing`] has a `from`, which is in `before`, and no other such node has the same one.
+//!   An existing directory brings along every entry that is not itself in `before`.
+//! - A directory in `before` that no existing node comes from was removed, and each entry it had is in `before`.
+//! - The parent of a path in `after` is a directory in `after`, or one of the tree's that is not in `before`.
+//!   A directory that only gained or lost entries is in neither map.
+//!
+//! These types are stored as they are declared, so a change to any of them needs a new format version.
+
+mod content;
+mod path;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::content::{Bytes, Content, Opened, digest};
+pub use self::path::{MAX_DEPTH, RelPath, beneath};
+use crate::sys::stat::{Kind, Stat, Time};
+use crate::sys::xattr::Xattrs;
+
+/// Everything that an attempt changed. The first root is the tree.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ChangeSet {
+    pub roots: Vec<RootChanges>,
+}
+
+impl ChangeSet {
+    pub fn is_empty(&self) -> bool {
+        self.roots.iter().all(|root| root.before.is_empty() && root.after.is_empty())
+    }
+}
+
+/// The changes within one root.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RootChanges {
+    pub root: Root,
+    pub before: BTreeMap<RelPath, Base>,
+    pub after: BTreeMap<RelPath, Node>,
+    pub rules: Rules,
+}
+
+impl RootChanges {
+    /// Where the tree has the place that will be `path`: `path` itself, unless a directory above it was renamed.
+    /// `None` inside a directory that the attempt made.
+    pub fn place_in_tree(&self, path: &RelPath) -> Option<RelPath> {
+        let Some((dir, node)) = path.ancestors().find_map(|dir| self.after.get_key_value(&dir)) else {
+            return Some(path.clone());
+        };
+        Some(node.existing()?.join(path.strip(dir)?))
+    }
+}
+
+/// A directory that an attempt covers.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Root {
+    /// Absolute, with no symlink in it.
+    pub path: OsString,
+    /// With `born`, tells the directory from one that later takes its path.
+    pub ino: u64,
+    /// The birth time, where the filesystem records one.
+    pub born: Option<Time>,
+}
+
+impl Root {
+    /// The directory that is at `path` now.
+    pub fn at(path: &Path) -> std::io::Result<Self> {
+        use std::os::unix::fs::MetadataExt;
+        let found = std::fs::metadata(path)?;
+        Ok(Self { path: path.into(), ino: found.ino(), born: found.created().ok().map(Time::from) })
+    }
+
+    pub fn path(&self) -> &Path {
+        Path::new(&self.path)
+    }
+
+    pub fn join(&self, path: &RelPath) -> PathBuf {
+        if path.is_empty() { self.path().into() } else { self.path().join(path.as_path()) }
+    }
+}
+
+/// What identifies a file's state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Version {
+    pub ino: u64,
+    pub size: u64,
+    /// The type and the permission bits.
+    pub mode: u32,
+    pub mtime: Time,
+    pub ctime: Time,
+}
+
+impl Version {
+    pub fn kind(&self) -> Kind {
+        Kind::of(self.mode)
+    }
+
+    /// Whether `stat` shows this version. A directory is identified by its inode alone.
+    pub fn matches(&self, stat: &Stat) -> bool {
+        match self.kind() {
+            Kind::Dir => stat.kind() == Kind::Dir && stat.ino == self.ino,
+            _ => *self == Self::from(stat),
+        }
+    }
+
+    /// As [`Self::matches`], leaving out ctime, which a rename or a change to a hard-link sibling moves.
+    pub fn matches_but_for_ctime(&self, stat: &Stat) -> bool {
+        Self { ctime: stat.ctime, ..*self }.matches(stat)
+    }
+}
+
+impl From<&Stat> for Version {
+    fn from(stat: &Stat) -> Self {
+        Self { ino: stat.ino, size: stat.size, mode: stat.mode, mtime: stat.mtime, ctime: stat.ctime }
+    }
+}
+
+/// The node of the tree that a change was made against.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Base {
+    pub version: Version,
+    pub known: Known,
+    /// When the attempt first changed it. Anything newer beneath a renamed directory was changed outside.
+    pub since: Time,
+    pub by: Authors,
+}
+
+/// What is known of a base's bytes (for a symlink, its target), by which it can be recognised under a new version.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Known {
+    Nothing,
+    Bytes(Content),
+    /// Their [`digest`].
+    Digest(u128),
+    /// Only that size, mode and mtime are to be trusted: for large files that a commit put there.
+    Stamp,
+}
+
+/// A node as the attempt left it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Node {
+    pub body: Body,
+    pub meta: Meta,
+    /// The path in the tree of the node that this one began as. Unless the body is [`Body::Existing`], it only serves
+    /// to report a rename.
+    pub from: Option<RelPath>,
+    /// Nodes of one root with the same number are hard links to one file. Their body is never [`Body::Existing`].
+    pub link: Option<u64>,
+    pub by: Authors,
+}
+
+impl Node {
+    pub fn kind(&self) -> Kind {
+        Kind::of(self.meta.mode)
+    }
+
+    /// The path of the tree's node, if this is that very node.
+    pub fn existing(&self) -> Option<&RelPath> {
+        self.from.as_ref().filter(|_| matches!(self.body, Body::Existing { .. }))
+    }
+}
+
+/// What a node holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Body {
+    /// The tree's own node at `from`, with its contents. Of `meta`, only the parts in `altered` are to be applied.
+    Existing {
+        altered: Altered,
+    },
+    File {
+        content: Content,
+        size: u64,
+    },
+    /// A new directory, which holds only what `after` puts in it.
+    Dir,
+    Symlink {
+        target: Vec<u8>,
+    },
+    /// A FIFO, a socket or a device node, as the mode says.
+    Special {
+        rdev: u64,
+    },
+}
+
+/// Which metadata of an existing node the attempt changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Altered {
+    pub mode: bool,
+    pub owner: bool,
+    pub xattrs: bool,
+    /// On a node that stays in place, new times alone are no change: they apply unless it changed outside.
+    pub times: bool,
+}
+
+impl Altered {
+    pub fn beyond_times(&self) -> bool {
+        self.mode || self.owner || self.xattrs
+    }
+}
+
+/// A node's metadata, with real owner and group.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Meta {
+    /// The type and the permission bits.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub atime: Time,
+    pub mtime: Time,
+    pub xattrs: Xattrs,
+}
+
+impl Meta {
+    pub fn new(stat: &Stat, xattrs: Xattrs) -> Self {
+        Self { mode: stat.mode, uid: stat.uid, gid: stat.gid, atime: stat.atime, mtime: stat.mtime, xattrs }
+    }
+}
+
+/// Who made a change.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Authors {
+    /// The ids of the steps, in the order in which they first wrote.
+    pub steps: Vec<std::sync::Arc<str>>,
+    /// The name of the last process known to have written.
+    pub process: Option<std::sync::Arc<str>>,
+}
+
+/// Directions for a commit beyond the changes themselves, by which `git/` steers it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rules {
+    /// Paths that are not treated in the default way.
+    pub treatments: BTreeMap<RelPath, Treatment>,
+    /// Lock files to create, each only if nobody holds it, for as long as the commit swaps.
+    pub locks: Vec<RelPath>,
+    /// Paths that must still have this version, or still be missing, once the locks are held.
+    pub guards: BTreeMap<RelPath, Option<Version>>,
+}
+
+/// When a path lands, and what an outside change to it means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Treatment {
+    pub phase: Phase,
+    pub policy: Policy,
+}
+
+/// The order in which changes land.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Phase {
+    First,
+    #[default]
+    Main,
+    Last,
+}
+
+/// What an outside change to a changed path means.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Policy {
+    #[default]
+    Conflict,
+    /// The attempt's side lands regardless.
+    Overwrite,
+    /// An addition that is skipped if the name exists, and that undo leaves in place.
+    AddForGood,
+}

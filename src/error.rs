@@ -1,0 +1,84 @@
+//! The one error type: what happened, and what to do next.
+
+use std::fmt::Display;
+use std::path::PathBuf;
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The classes of failure that a caller may want to tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The request itself is wrong: a bad name, pattern or combination of options.
+    Usage,
+    /// The tree changed outside the attempt. It is untouched; see [`Error::conflicts`].
+    Conflict,
+    /// The command does not exist.
+    CommandNotFound,
+    /// The command exists but cannot be run.
+    CommandNotRunnable,
+    /// The attempt went past a limit on its size, its number of files or its depth.
+    Limit,
+    /// Anything else.
+    Failed,
+}
+
+/// A failure, with its cause in the message and its remedy in the hint.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    hint: Option<String>,
+    conflicts: Vec<PathBuf>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), hint: None, conflicts: Vec::new() }
+    }
+
+    pub(crate) fn failed(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Failed, message)
+    }
+
+    pub(crate) fn usage(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Usage, message)
+    }
+
+    /// `paths` are absolute.
+    pub(crate) fn conflict(message: impl Into<String>, paths: Vec<PathBuf>) -> Self {
+        Self { conflicts: paths, ..Self::new(ErrorKind::Conflict, message) }
+    }
+
+    pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// The class of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// What to do next, where there is something to do.
+    pub fn hint(&self) -> Option<&str> {
+        self.hint.as_deref()
+    }
+
+    /// The absolute paths that conflict; empty unless the kind is [`ErrorKind::Conflict`].
+    pub fn conflicts(&self) -> &[PathBuf] {
+        &self.conflicts
+    }
+}
+
+/// Turns a lower-level failure into an [`Error`] that says what was being done.
+pub(crate) trait Context<T> {
+    fn context<S: Display>(self, doing: impl FnOnce() -> S) -> Result<T>;
+}
+
+impl<T, E: Display> Context<T> for std::result::Result<T, E> {
+    fn context<S: Display>(self, doing: impl FnOnce() -> S) -> Result<T> {
+        self.map_err(|cause| Error::failed(format!("{}: {cause}", doing())))
+    }
+}

@@ -1,0 +1,120 @@
+//! Reading beneath a directory descriptor. Paths are bytes, may be longer than `PATH_MAX`, and are resolved without
+//! following any symlink or leaving the directory.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{Mode, OFlags, RawDir, ResolveFlags};
+
+use super::stat::Stat;
+
+/// The most bytes of a path that go to the kernel in one call.
+const PATH_CHUNK: usize = 4000;
+
+/// A handle on a directory.
+#[derive(Debug)]
+pub struct Dir(OwnedFd);
+
+impl Dir {
+    /// Opens a trusted path, following symlinks.
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Ok(Self(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?))
+    }
+
+    /// Opens `path` with `flags`; the empty path is this directory. A file that is created gets mode 0600.
+    pub fn open_with(&self, path: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
+        let mut parent: Option<OwnedFd> = None;
+        let mut rest = if path.is_empty() { b"." } else { path };
+        loop {
+            let from = parent.as_ref().map_or(self.as_fd(), AsFd::as_fd);
+            if rest.len() <= PATH_CHUNK {
+                return open_beneath(from, rest, flags);
+            }
+            let cut =
+                rest[..PATH_CHUNK].iter().rposition(|&byte| byte == b'/').ok_or(rustix::io::Errno::NAMETOOLONG)?;
+            parent = Some(open_beneath(from, &rest[..cut], OFlags::PATH | OFlags::DIRECTORY)?);
+            rest = &rest[cut + 1..];
+        }
+    }
+
+    pub fn dir(&self, path: &[u8]) -> io::Result<Self> {
+        self.open_with(path, OFlags::PATH | OFlags::DIRECTORY).map(Self)
+    }
+
+    /// Opens a file for reading. Never waits, even if it has become a FIFO.
+    pub fn file(&self, path: &[u8]) -> io::Result<File> {
+        self.open_with(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY).map(File::from)
+    }
+
+    /// A handle on the node at `path` itself, of any kind, which needs no permission on it.
+    pub fn node(&self, path: &[u8]) -> io::Result<OwnedFd> {
+        self.open_with(path, OFlags::PATH)
+    }
+
+    pub fn read(&self, path: &[u8]) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.file(path)?.read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn read_link(&self, path: &[u8]) -> io::Result<Vec<u8>> {
+        Ok(rustix::fs::readlinkat(self.node(path)?, "", Vec::new())?.into_bytes())
+    }
+
+    /// The status of `path`, or `None` if it is missing or one of its parents is not a directory.
+    pub fn stat(&self, path: &[u8]) -> io::Result<Option<Stat>> {
+        let one_name = !path.contains(&b'/') && path != b"..";
+        match if one_name { Stat::at(self, path) } else { self.node(path).and_then(Stat::of) } {
+            Ok(stat) => Ok(Some(stat)),
+            Err(error) if is_absent(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The names in the directory at `path`, in the filesystem's order, without `.` and `..`.
+    pub fn list(&self, path: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        let dir = self.open_with(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        let mut buffer = vec![MaybeUninit::uninit(); 32 * 1024];
+        let mut entries = RawDir::new(dir, &mut buffer);
+        let mut names = Vec::new();
+        while let Some(entry) = entries.next() {
+            let entry = entry?;
+            let name = entry.file_name().to_bytes();
+            if name != b"." && name != b".." {
+                names.push(name.to_vec());
+            }
+        }
+        Ok(names)
+    }
+}
+
+impl AsFd for Dir {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl From<OwnedFd> for Dir {
+    fn from(fd: OwnedFd) -> Self {
+        Self(fd)
+    }
+}
+
+/// Whether `error` means that nothing is at the path, short of following a symlink.
+pub fn is_absent(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP))
+}
+
+/// A path that names exactly what `fd` refers to, for calls that take no `O_PATH` descriptor.
+pub fn path_of(fd: impl AsFd) -> PathBuf {
+    PathBuf::from(format!("/proc/self/fd/{}", fd.as_fd().as_raw_fd()))
+}
+
+fn open_beneath(dir: BorrowedFd<'_>, path: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
+    let mode = if flags.contains(OFlags::CREATE) { Mode::RUSR | Mode::WUSR } else { Mode::empty() };
+    let flags = flags | OFlags::CLOEXEC | OFlags::NOFOLLOW;
+    Ok(rustix::fs::openat2(dir, path, flags, mode, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)?)
+}

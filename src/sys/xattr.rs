@@ -1,0 +1,52 @@
+//! Reading extended attributes.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::AsFd;
+
+use rustix::io::Errno;
+
+use super::dir::path_of;
+
+/// Extended attributes by name.
+pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
+
+/// Every attribute of `node` that we may read. `node` may be an `O_PATH` descriptor.
+pub fn read_all(node: impl AsFd) -> io::Result<Xattrs> {
+    let node = node.as_fd();
+    // Asking by descriptor is several times quicker, and nearly always finds none.
+    if rustix::fs::flistxattr(node, &mut [0u8; 0]) == Ok(0) {
+        return Ok(Xattrs::new());
+    }
+    let path = path_of(node);
+    let names = match sized(|buffer| rustix::fs::listxattr(&path, buffer)) {
+        Err(Errno::OPNOTSUPP) => Vec::new(),
+        names => names?,
+    };
+    let mut all = Xattrs::new();
+    for name in names.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+        match sized(|buffer| rustix::fs::getxattr(&path, name, buffer)) {
+            Ok(value) => drop(all.insert(name.to_vec(), value)),
+            Err(Errno::NODATA | Errno::ACCESS | Errno::PERM | Errno::OPNOTSUPP) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(all)
+}
+
+/// Asks for the size, then for the bytes, and again if they grew in between.
+fn sized(call: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
+    loop {
+        let mut buffer = vec![0; call(&mut [])?];
+        if buffer.is_empty() {
+            return Ok(buffer);
+        }
+        match call(&mut buffer) {
+            Err(Errno::RANGE) => {}
+            length => {
+                buffer.truncate(length?);
+                return Ok(buffer);
+            }
+        }
+    }
+}
