@@ -1,0 +1,4 @@
+//! The integration tests: the real binary, real mounts, real git and real processes, on scratch trees.
+
+mod harness;
+mod support;
