@@ -2,5 +2,6 @@
 
 pub mod copy;
 pub mod dir;
+pub mod remove;
 pub mod stat;
 pub mod xattr;

@@ -1,0 +1,291 @@
+//! The sole use of one attempt's folder.
+//!
+//! The lock is on the folder itself, and whoever removes a folder holds it. So a lock counts only if the folder still
+//! has its name afterwards. A folder is renamed before it is emptied, so no manifest outlives its content files.
+
+use std::collections::HashSet;
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
+use super::manifest::{self, CONTENTS, Manifest, run_file, runs, stored_contents};
+use super::{FEW_FILES, Name, PENDING, Store, format, make_private, not_kept, pending_marker};
+use crate::error::{Context, Error, Result};
+use crate::sys::dir::Dir;
+use crate::sys::remove::remove_all;
+
+const SCRATCH: &str = "scratch";
+const UNNAMED: &str = "manifest.new";
+/// Starts the name of a folder that is being removed. No attempt's name can start so.
+const DISCARDED: &str = ".discarded.";
+/// Listing and sweeping hold a lock for a moment, which must not pass for use.
+const PATIENCE: u32 = 20;
+
+/// An attempt's folder, which nobody else can use until this is dropped.
+#[derive(Debug)]
+pub struct Claim {
+    store: Store,
+    name: Name,
+    held: Held,
+    contents: Dir,
+    finished: bool,
+}
+
+impl Store {
+    /// Claims the attempt `name`, making it if need be, or a new attempt with a name of our choosing.
+    pub fn claim(&self, name: Option<&Name>) -> Result<Claim> {
+        let mut taken = 0;
+        loop {
+            let chosen = name.cloned().unwrap_or_else(|| Name::random(taken));
+            taken += 1;
+            match rustix::fs::mkdir(self.attempts_dir().join(chosen.as_str()), Mode::RWXU) {
+                Err(Errno::EXIST) if name.is_none() => continue,
+                Ok(()) | Err(Errno::EXIST) => {}
+                Err(error) => return Err(self.unwritable(error.into())),
+            }
+            if let Some(claim) = self.hold(chosen)? {
+                return Ok(claim);
+            }
+        }
+    }
+
+    /// Claims an attempt that was kept.
+    pub fn claim_kept(&self, name: &Name) -> Result<Claim> {
+        let claim = self.hold(name.clone())?.ok_or_else(|| not_kept(name))?;
+        let kept = !claim.held.runs().context(|| format!("cannot read the attempt {name}"))?.is_empty();
+        if kept { Ok(claim) } else { Err(not_kept(name)) }
+    }
+
+    /// Removes what dead runs left, where they had kept nothing. Returns how many folders went.
+    pub fn sweep(&self) -> Result<usize> {
+        let mut swept = 0;
+        for entry in self.entries()? {
+            let path = self.attempts_dir().join(&entry);
+            let mut sweep = || -> io::Result<()> {
+                let dead = || Ok::<_, io::Error>(entry.starts_with(DISCARDED) || runs(&Dir::open(&path)?)?.is_empty());
+                if dead()?
+                    && let Some(held) = Held::take(&path, 0)?
+                    && dead()?
+                {
+                    held.remove()?;
+                    swept += 1;
+                }
+                Ok(())
+            };
+            match sweep() {
+                Err(error)
+                    if matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::AGAIN | Errno::NOTDIR)) => {}
+                done => done.context(|| format!("cannot remove {}", path.display()))?,
+            }
+        }
+        Ok(swept)
+    }
+
+    /// `None` if the folder is not there, or went while we waited.
+    fn hold(&self, name: Name) -> Result<Option<Claim>> {
+        let held = match Held::take(&self.attempts_dir().join(name.as_str()), PATIENCE) {
+            Ok(Some(held)) => held,
+            Ok(None) => return Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                return Err(Error::failed(format!("the attempt {name} is in use by another overlay-run"))
+                    .with_hint("wait for that one to end, or choose another name"));
+            }
+            Err(error) => return Err(self.unwritable(error)),
+        };
+        if self.commits_dir().join(PENDING).join(pending_marker(&name)).exists() {
+            return Err(Error::failed(format!("a commit of the attempt {name} has not finished"))
+                .with_hint("run `overlay-run recover`, then try again"));
+        }
+        let path = held.path.join(CONTENTS);
+        let contents = make_private(&path).and_then(|()| Dir::open(&path)).map_err(|error| self.unwritable(error))?;
+        Ok(Some(Claim { store: self.clone(), name, held, contents, finished: false }))
+    }
+
+    fn unwritable(&self, cause: io::Error) -> Error {
+        Error::failed(format!("cannot write to the state directory {}: {cause}", self.state_dir.display()))
+            .with_hint("free some space with `overlay-run gc`, or set OVERLAY_RUN_STATE_DIR to another directory")
+    }
+}
+
+impl Claim {
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// The directory of content files, which are named by decimal numbers.
+    pub fn contents(&self) -> &Dir {
+        &self.contents
+    }
+
+    /// A private folder for logs and the like, which goes when the claim does.
+    pub fn scratch(&self) -> Result<PathBuf> {
+        let path = self.held.path.join(SCRATCH);
+        make_private(&path).map_err(|error| self.store.unwritable(error))?;
+        Ok(path)
+    }
+
+    /// A number above that of every content file.
+    pub fn next_content_number(&self) -> Result<u64> {
+        let names = self.contents.list(b"").context(|| format!("cannot read the attempt {}", self.name))?;
+        let numbers = names.iter().filter_map(|name| str::from_utf8(name).ok()?.parse::<u64>().ok());
+        Ok(numbers.max().unwrap_or(0).saturating_add(1))
+    }
+
+    /// The latest run; `None` if the attempt has not been kept.
+    pub fn load(&self) -> Result<Option<Manifest>> {
+        let present = self.held.has_its_name().context(|| format!("cannot read the attempt {}", self.name))?;
+        if present { manifest::latest(&self.held.path, &self.store.tree) } else { Ok(None) }
+    }
+
+    /// Adds a run. Once this returns, it survives a power cut.
+    pub fn save(&self, manifest: &Manifest) -> Result<()> {
+        self.append(manifest).map_err(|error| self.store.unwritable(error))
+    }
+
+    fn append(&self, manifest: &Manifest) -> io::Result<()> {
+        let Held { path, lock } = &self.held;
+        if !self.held.has_its_name()? {
+            return Err(Errno::NOENT.into());
+        }
+        let file = File::from(
+            Dir::open(path)?.open_with(UNNAMED.as_bytes(), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?,
+        );
+        format::write(&file, Manifest::MAGIC, manifest)?;
+        let stored: Vec<_> = stored_contents(&manifest.changes).take(FEW_FILES + 1).collect();
+        if stored.len() > FEW_FILES {
+            rustix::fs::syncfs(&file)?;
+        } else if !stored.is_empty() {
+            stored.iter().try_for_each(|content| self.contents.file(content)?.sync_all())?;
+            self.contents.file(b"")?.sync_all()?;
+        }
+        file.sync_all()?;
+        let last = self.held.runs()?.last().copied();
+        fs::rename(path.join(UNNAMED), path.join(run_file(last.unwrap_or(0).saturating_add(1))))?;
+        lock.sync_all()?;
+        if last.is_none() {
+            // Claiming synced nothing, so the folders on the way here may be new as well.
+            path.ancestors().skip(1).take(3).try_for_each(|above| File::open(above)?.sync_all())?;
+        }
+        Ok(())
+    }
+
+    /// Returns the attempt to the end of its `count`th run.
+    pub fn truncate_runs(&self, count: usize) -> Result<()> {
+        let runs = self.held.runs().context(|| format!("cannot read the attempt {}", self.name))?;
+        let Some(later) = runs.get(count..) else {
+            return Err(Error::usage(format!("the attempt {} has no run {count}", self.name))
+                .with_hint(format!("its last is run {}", runs.len())));
+        };
+        // Latest first, so that a crash leaves the end of some run.
+        let removed = later.iter().rev().try_for_each(|&run| fs::remove_file(self.held.path.join(run_file(run))));
+        removed.and_then(|()| self.held.lock.sync_all()).map_err(|error| self.store.unwritable(error))
+    }
+
+    /// Lets go, removing whatever no manifest names.
+    pub fn release(mut self) -> Result<()> {
+        self.finished = true;
+        self.tidy()
+    }
+
+    /// Removes the attempt.
+    pub fn discard(mut self) -> Result<()> {
+        self.finished = true;
+        self.held.remove().context(|| format!("cannot remove the attempt {}", self.name))
+    }
+
+    fn tidy(&self) -> Result<()> {
+        let doing = || format!("cannot clean up after the attempt {}", self.name);
+        if !self.held.has_its_name().context(doing)? {
+            return Ok(());
+        }
+        let runs = self.held.runs().context(doing)?;
+        if runs.is_empty() {
+            return self.held.remove().context(doing);
+        }
+        let folder = Dir::open(&self.held.path).context(doing)?;
+        [SCRATCH, UNNAMED].iter().try_for_each(|name| remove_all(&folder, name.as_bytes())).context(doing)?;
+        let mut unnamed: HashSet<_> = self.contents.list(b"").context(doing)?.into_iter().collect();
+        for &run in runs.iter().rev() {
+            if unnamed.is_empty() {
+                break;
+            }
+            let manifest = manifest::read(&self.held.path, run, &self.store.tree)?.unwrap_or_default();
+            for content in stored_contents(&manifest.changes) {
+                unnamed.remove(&content[..]);
+            }
+        }
+        unnamed.iter().try_for_each(|name| remove_all(&self.contents, name)).context(doing)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if !self.finished
+            && let Err(error) = self.tidy()
+        {
+            tracing::debug!(%error, "left for a later sweep");
+        }
+    }
+}
+
+/// A locked folder.
+#[derive(Debug)]
+struct Held {
+    path: PathBuf,
+    lock: File,
+}
+
+impl Held {
+    fn take(path: &Path, mut retries: u32) -> io::Result<Option<Self>> {
+        let lock = match rustix::fs::open(path, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) {
+            Err(Errno::NOENT) => return Ok(None),
+            lock => File::from(lock?),
+        };
+        while let Err(error) = lock.try_lock() {
+            if retries == 0 || !matches!(error, TryLockError::WouldBlock) {
+                return Err(if let TryLockError::Error(error) = error { error } else { Errno::AGAIN.into() });
+            }
+            retries -= 1;
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let held = Self { path: path.into(), lock };
+        Ok(held.has_its_name()?.then_some(held))
+    }
+
+    fn has_its_name(&self) -> io::Result<bool> {
+        match fs::symlink_metadata(&self.path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            found => Ok(found?.ino() == self.lock.metadata()?.ino()),
+        }
+    }
+
+    fn runs(&self) -> io::Result<Vec<u64>> {
+        if self.has_its_name()? { runs(&Dir::open(&self.path)?) } else { Ok(Vec::new()) }
+    }
+
+    fn remove(&self) -> io::Result<()> {
+        if !self.has_its_name()? {
+            return Ok(());
+        }
+        let was_kept = !self.runs()?.is_empty();
+        let attempts = Dir::open(self.path.parent().unwrap_or(&self.path))?;
+        let discarded = format!("{DISCARDED}{}", self.lock.metadata()?.ino());
+        fs::rename(&self.path, self.path.with_file_name(&discarded))?;
+        if was_kept {
+            attempts.file(b"")?.sync_all()?;
+        }
+        remove_all(&attempts, discarded.as_bytes())
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that another thread forked still shares the descriptor.
+        let _ = self.lock.unlock();
+    }
+}

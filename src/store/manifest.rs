@@ -1,0 +1,68 @@
+//! Manifests: one file for each run of a kept attempt, which never changes once it has its name.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::format::{self, Magic};
+use super::validate;
+use crate::change::{Body, ChangeSet, Content, Known, RelPath};
+use crate::error::{Context, Result};
+use crate::sys::dir::Dir;
+
+/// The folder of content files within an attempt's folder.
+pub const CONTENTS: &str = "contents";
+
+/// An attempt as it stood at the end of a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    pub changes: ChangeSet,
+    /// Records of the modules above, which mean nothing here. They cannot keep a content file alive.
+    pub notes: BTreeMap<String, ByteBuf>,
+}
+
+impl Manifest {
+    pub const MAGIC: &Magic = b"OVRUNMAN";
+}
+
+/// The content files that `changes` names, some perhaps more than once.
+pub fn stored_contents(changes: &ChangeSet) -> impl Iterator<Item = &RelPath> {
+    changes.roots.iter().flat_map(|root| {
+        let bases = root.before.values().filter_map(|base| match &base.known {
+            Known::Bytes(Content::Stored(path)) => Some(path),
+            _ => None,
+        });
+        bases.chain(root.after.values().filter_map(|node| match &node.body {
+            Body::File { content: Content::Stored(path), .. } => Some(path),
+            _ => None,
+        }))
+    })
+}
+
+pub fn run_file(number: u64) -> String {
+    format!("run.{number}")
+}
+
+/// The numbers of the manifests in an attempt's folder, in order. They need not start at 1.
+pub fn runs(attempt: &Dir) -> io::Result<Vec<u64>> {
+    let number = |name: &Vec<u8>| str::from_utf8(name).ok()?.strip_prefix("run.")?.parse().ok();
+    let mut runs: Vec<u64> = attempt.list(b"")?.iter().filter_map(number).collect();
+    runs.sort_unstable();
+    Ok(runs)
+}
+
+pub(super) fn latest(attempt: &Path, tree: &Path) -> Result<Option<Manifest>> {
+    let runs =
+        Dir::open(attempt).and_then(|dir| runs(&dir)).context(|| format!("cannot list {}", attempt.display()))?;
+    runs.last().map_or(Ok(None), |&last| read(attempt, last, tree))
+}
+
+pub(super) fn read(attempt: &Path, run: u64, tree: &Path) -> Result<Option<Manifest>> {
+    let path = attempt.join(run_file(run));
+    let Some(manifest) = format::read::<Manifest>(&path, Manifest::MAGIC)? else { return Ok(None) };
+    validate(&manifest.changes, tree).map_err(|why| format::damaged(&path, why))?;
+    Ok(Some(manifest))
+}
