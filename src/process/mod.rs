@@ -1,1 +1,69 @@
-//! The process module.
+//! Starts and owns the processes of an attempt.
+//!
+//! ```text
+//! the host               serves the mounts from outside their namespace
+//! ├─ keeper              makes the namespaces and mounts; aborts the mounts when the host is done, or dead
+//! └─ launcher            one for each step: joins those namespaces
+//!    └─ init             PID 1 of the step's own PID namespace: reaps, signals, reports
+//!       └─ the command
+//! ```
+//!
+//! Where a fresh `/proc` is forbidden there is no init, and the launcher does its work as a subreaper.
+//!
+//! The host may have many threads, so the code that runs in forked processes (`keeper`, `launcher`, `supervisor`,
+//! `descendants`, `Program::exec`, `Channel`) never allocates, locks or logs. It works from data prepared before the
+//! fork, and reports a failure as a stage and an errno, which the host puts into words.
+
+mod channel;
+mod control;
+mod descendants;
+mod descriptors;
+mod failure;
+mod keeper;
+mod launcher;
+mod namespace;
+mod program;
+mod step;
+mod supervisor;
+mod terminal;
+mod text;
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use control::{Control, SignalGuard, forward_signals};
+pub use namespace::Namespace;
+
+/// Where to mount.
+#[derive(Clone, Debug)]
+pub struct MountPlan {
+    /// Directories, none inside another.
+    pub points: Vec<PathBuf>,
+    /// Shown as the source in `mountinfo`, beside the type `fuse.overlay-run`.
+    pub source: String,
+}
+
+/// What to run as a step. The umask, resource limits, ignored signals, signal mask and inheritable descriptors are
+/// those of the calling thread.
+#[derive(Debug)]
+pub struct Launch {
+    pub argv: Vec<OsString>,
+    /// The whole environment. Its `PATH` is searched, inside the mounts, as by `execvp`.
+    pub env: Vec<(OsString, OsString)>,
+    pub cwd: PathBuf,
+    /// `None` inherits.
+    pub stdio: [Option<OwnedFd>; 3],
+    pub timeout: Option<Duration>,
+    /// Whether the step shares the caller's process group and terminal. If not, it has a session of its own.
+    pub foreground: bool,
+}
+
+/// How a step ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+    TimedOut,
+}

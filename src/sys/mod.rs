@@ -2,6 +2,9 @@
 
 pub mod copy;
 pub mod dir;
+pub mod exec;
+pub mod fork;
 pub mod remove;
+pub mod signal;
 pub mod stat;
 pub mod xattr;

@@ -1,0 +1,132 @@
+//! Signalling steps from other threads, and passing on the signals that the host itself receives.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, JoinHandle};
+
+use nix::sys::signal::Signal;
+use parking_lot::Mutex;
+
+use super::channel::{Channel, Order};
+use crate::error::{Context, Error, Result};
+use crate::sys::signal::{self, Caught, Handler};
+
+const FORWARDED: [Signal; 4] = [Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM, Signal::SIGHUP];
+
+/// Signal handlers belong to the whole process, so there is one [`SignalGuard`] at a time.
+static GUARDED: AtomicBool = AtomicBool::new(false);
+
+/// A handle for interrupting steps from any thread. Clones share their state.
+#[derive(Clone, Default)]
+pub struct Control(Arc<Mutex<State>>);
+
+#[derive(Default)]
+struct State {
+    running: Vec<Arc<Channel>>,
+    received: Option<i32>,
+    /// A signal that came while no step was running.
+    undelivered: Option<i32>,
+    killed: bool,
+    guarded: bool,
+}
+
+impl Control {
+    /// Sends `signal` to the command of each running step. If there is none, the next step ends by it without starting.
+    pub fn signal(&self, signal: i32) {
+        self.deliver(signal, Order::Signal(signal));
+    }
+
+    /// The latest signal given to [`Control::signal`] or caught for this handle.
+    pub fn received(&self) -> Option<i32> {
+        let state = self.0.lock();
+        // Ctrl-C can end a step before the forwarding thread has heard of it.
+        signal::last_caught().filter(|_| state.guarded).or(state.received)
+    }
+
+    /// Ends the running steps now, and any later one before it starts.
+    pub fn kill(&self) {
+        let mut state = self.0.lock();
+        state.killed = true;
+        state.running.iter().for_each(|step| step.send(Order::Kill));
+    }
+
+    fn deliver(&self, signal: i32, order: Order) {
+        let mut state = self.0.lock();
+        state.received = Some(signal);
+        state.undelivered = state.running.is_empty().then_some(signal);
+        state.running.iter().for_each(|step| step.send(order));
+    }
+
+    pub(super) fn attach(&self, step: &Arc<Channel>) -> Attachment<'_> {
+        let mut state = self.0.lock();
+        if state.killed {
+            step.send(Order::Kill);
+        } else if let Some(signal) = state.undelivered.take() {
+            step.send(Order::Signal(signal));
+        }
+        state.running.push(Arc::clone(step));
+        Attachment { control: self, step: Arc::clone(step) }
+    }
+}
+
+impl fmt::Debug for Control {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Control").field("received", &self.received()).finish_non_exhaustive()
+    }
+}
+
+/// Keeps a step within reach of a [`Control`].
+pub(super) struct Attachment<'a> {
+    control: &'a Control,
+    step: Arc<Channel>,
+}
+
+impl Drop for Attachment<'_> {
+    fn drop(&mut self) {
+        self.control.0.lock().running.retain(|step| !Arc::ptr_eq(step, &self.step));
+    }
+}
+
+/// Restores the earlier signal dispositions when dropped.
+#[must_use = "signals are forwarded only while the guard lives"]
+pub struct SignalGuard {
+    control: Control,
+    handlers: Vec<Handler>,
+    forwarder: Option<JoinHandle<()>>,
+}
+
+/// Catches `SIGINT`, `SIGQUIT`, `SIGTERM` and `SIGHUP`, unless they are being ignored, records them in `control`, and
+/// passes them on to its steps. A step that the terminal has already signalled is not signalled again.
+pub fn forward_signals(control: &Control) -> Result<SignalGuard> {
+    if GUARDED.swap(true, Ordering::SeqCst) {
+        return Err(Error::usage("signals are already being forwarded").with_hint("drop the earlier guard first"));
+    }
+    let mut guard = SignalGuard { control: control.clone(), handlers: Vec::new(), forwarder: None };
+    control.0.lock().guarded = true;
+    for signal in FORWARDED.into_iter().filter(|&signal| !signal::is_ignored(signal as i32)) {
+        guard.handlers.push(signal::catch(signal).context(|| format!("cannot catch {signal}"))?);
+    }
+    let control = control.clone();
+    let forwarder = thread::Builder::new().name("signals".into()).spawn(move || {
+        while let Some(Caught { signal, by_kernel }) = signal::next_caught() {
+            // A hang-up also comes from the kernel, but goes to the session leader alone.
+            let typed = by_kernel && signal != libc::SIGHUP;
+            control.deliver(signal, if typed { Order::TerminalSignal(signal) } else { Order::Signal(signal) });
+        }
+    });
+    guard.forwarder = Some(forwarder.context(|| "cannot start a thread")?);
+    Ok(guard)
+}
+
+impl Drop for SignalGuard {
+    fn drop(&mut self) {
+        self.handlers.clear();
+        if let Some(forwarder) = self.forwarder.take().filter(|_| signal::end_catching()) {
+            let _ = forwarder.join();
+        }
+        self.control.0.lock().guarded = false;
+        signal::forget_caught();
+        GUARDED.store(false, Ordering::SeqCst);
+    }
+}

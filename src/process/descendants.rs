@@ -1,0 +1,96 @@
+//! Reaching every process of a step, from the forked process that is the ancestor of them all.
+
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+
+use nix::errno::Errno;
+use nix::sys::prctl;
+use nix::unistd::{Pid, getpid};
+use rustix::fs::{Mode, OFlags, RawDir};
+
+use super::text::Text;
+use crate::sys::{fork, signal};
+
+/// Bounds a walk up the process tree, which changes while it is being read.
+const MAX_DEPTH: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub struct Descendants {
+    /// Whether they are all the other processes of this PID namespace. If not, they are found through `/proc`.
+    fill_namespace: bool,
+}
+
+impl Descendants {
+    /// `None` unless this is PID 1, the only process for which "everyone else" means its descendants.
+    pub fn of_init() -> Option<Self> {
+        (getpid().as_raw() == 1).then_some(Self { fill_namespace: true })
+    }
+
+    pub fn of_subreaper() -> nix::Result<Self> {
+        // The numbers in another PID namespace's /proc would name the wrong processes.
+        let mut link = [0; 16];
+        let length = rustix::fs::readlinkat_raw(rustix::fs::CWD, c"/proc/self", &mut link[..]).unwrap_or(0);
+        if link.get(..length).and_then(parse_pid) != Some(getpid()) {
+            return Err(Errno::ENOENT);
+        }
+        prctl::set_child_subreaper(true)?;
+        Ok(Self { fill_namespace: false })
+    }
+
+    /// Whether the kernel ends them all when this process dies.
+    pub fn die_with_us(self) -> bool {
+        self.fill_namespace
+    }
+
+    pub fn signal(self, number: i32) {
+        if self.fill_namespace {
+            return signal::send(Pid::from_raw(-1), number);
+        }
+        let Ok(proc) = rustix::fs::open(c"/proc", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()) else { return };
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut entries = RawDir::new(proc, &mut buffer);
+        let us = getpid();
+        while let Some(Ok(entry)) = entries.next() {
+            let Some(pid) = parse_pid(entry.file_name().to_bytes()) else { continue };
+            if std::iter::successors(parent(pid), |&pid| parent(pid)).take(MAX_DEPTH).any(|ancestor| ancestor == us) {
+                signal::send(pid, number);
+            }
+        }
+    }
+
+    /// Kills and reaps them all, showing `reaped` each one's wait status. A process forked during a sweep comes to us
+    /// when its parent dies, and the next sweep finds it.
+    pub fn end(self, mut reaped: impl FnMut(Pid, i32)) {
+        let mut flags = libc::WNOHANG;
+        while let Ok(ended) = fork::wait_any(flags) {
+            flags = match ended {
+                Some((pid, status)) => {
+                    reaped(pid, status);
+                    libc::WNOHANG
+                }
+                None => {
+                    self.signal(libc::SIGKILL);
+                    0
+                }
+            };
+        }
+    }
+}
+
+fn parent(pid: Pid) -> Option<Pid> {
+    let mut buffer = [0; 256];
+    let stat = read(Text::new(format_args!("/proc/{pid}/stat")).as_c_str(), &mut buffer)?;
+    // "pid (name) state ppid ...", where the name may hold anything.
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    after_name.split(|&byte| byte == b' ').nth(2).and_then(parse_pid)
+}
+
+fn read<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    let file = rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let length = rustix::io::read(file, &mut *buffer).ok()?;
+    buffer.get(..length)
+}
+
+fn parse_pid(digits: &[u8]) -> Option<Pid> {
+    str::from_utf8(digits).ok()?.parse().ok().filter(|&pid| pid > 0).map(Pid::from_raw)
+}

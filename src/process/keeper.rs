@@ -1,0 +1,138 @@
+//! The forked process that makes the mounts, hands them to the host, and stays to end them.
+//!
+//! A host that is killed while one of its threads waits on its own mount never finishes dying, so its devices are never
+//! closed and everything in the mount hangs. The keeper therefore watches for the death of the one thread that forked
+//! it, which waits on nothing else, and then aborts the connections from outside.
+
+use std::ffi::{CStr, CString};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::prctl;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Gid, Pid, Uid, setpgid};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
+
+use super::channel::{Channel, Report};
+use super::failure::{At, Failure, Stage};
+use super::text::Text;
+use crate::sys::fork;
+
+const HOST_DIED: Signal = Signal::SIGUSR1;
+const NONE: Option<&CStr> = None;
+
+pub struct MountPoint {
+    pub path: CString,
+    /// Those of the filesystem underneath that the mount should share.
+    pub flags: MsFlags,
+}
+
+pub struct Keeper {
+    pub channel: Channel,
+    pub source: CString,
+    pub points: Vec<MountPoint>,
+    /// Empty, with capacity for each point.
+    pub mounts: Vec<OwnedFd>,
+    pub uid: Uid,
+    pub gid: Gid,
+}
+
+impl Keeper {
+    /// The whole life of the process, which starts in its new namespaces with every signal blocked.
+    pub fn live(&mut self, own_user_namespace: bool) {
+        fork::close_all_but(&[self.channel.as_fd().as_raw_fd()]);
+        // Out of reach of the terminal, and of a SIGKILL to the host's process group.
+        let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
+        let _ = prctl::set_name(c"overlay-keeper");
+        match self.set_up(own_user_namespace) {
+            Ok(host_died) => {
+                let mut events = [self.channel.as_fd(), host_died.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+                while poll(&mut events, PollTimeout::NONE).is_err() {}
+            }
+            Err(failure) => self.channel.send(Report::Failed(failure)),
+        }
+        self.mounts.iter().for_each(abort);
+    }
+
+    fn set_up(&mut self, own_user_namespace: bool) -> Result<SignalFd, Failure> {
+        let host_died = SignalFd::with_flags(&SigSet::from(HOST_DIED), SfdFlags::SFD_CLOEXEC).at(Stage::Handover)?;
+        prctl::set_pdeathsig(HOST_DIED).at(Stage::Handover)?;
+        if own_user_namespace {
+            self.map_ids().at(Stage::MapIds)?;
+        }
+        mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE).at(Stage::Propagation)?;
+        self.hand_over_namespaces().at(Stage::Handover)?;
+        for point in &self.points {
+            let root = self.mount(point, own_user_namespace)?;
+            self.mounts.push(root);
+        }
+        Ok(host_died)
+    }
+
+    fn map_ids(&self) -> rustix::io::Result<()> {
+        write(c"/proc/self/setgroups", c"deny")?;
+        write(c"/proc/self/uid_map", Text::new(format_args!("{0} {0} 1", self.uid)).as_c_str())?;
+        write(c"/proc/self/gid_map", Text::new(format_args!("{0} {0} 1", self.gid)).as_c_str())
+    }
+
+    fn hand_over_namespaces(&self) -> rustix::io::Result<()> {
+        rustix::process::chdir(c"/")?;
+        let mounts = open(c"/proc/self/ns/mnt", OFlags::RDONLY)?;
+        let root = open(c"/", OFlags::PATH)?;
+        // Root can do without user namespaces, and the kernel may have been built without them.
+        match open(c"/proc/self/ns/user", OFlags::RDONLY) {
+            Ok(users) => self.channel.send_with(Report::Namespaces, &[mounts.as_fd(), root.as_fd(), users.as_fd()]),
+            Err(_) => self.channel.send_with(Report::Namespaces, &[mounts.as_fd(), root.as_fd()]),
+        }
+    }
+
+    /// Nobody serves the mount yet, so nothing here may send it a request. An `O_PATH` open of its root does not.
+    fn mount(&self, point: &MountPoint, own_user_namespace: bool) -> Result<OwnedFd, Failure> {
+        // The kernel insists that the device be opened in the user namespace that mounts it.
+        let device = open(c"/dev/fuse", OFlags::RDWR).at(Stage::Device)?;
+        // `allow_other` admits the mounter's user namespace and those below it, which would shut out a rootless host.
+        // Without it the test is on ids, and there is only one user to admit.
+        let (others, flags) = if own_user_namespace {
+            ("", MsFlags::MS_NOSUID | MsFlags::MS_NODEV)
+        } else {
+            (",allow_other", MsFlags::empty())
+        };
+        let options = Text::new(format_args!(
+            "fd={},rootmode=40000,user_id={},group_id={},default_permissions{others}",
+            device.as_raw_fd(),
+            self.uid,
+            self.gid
+        ));
+        let flags = flags | point.flags | MsFlags::MS_NOATIME;
+        mount(Some(&*self.source), &*point.path, Some(c"fuse.overlay-run"), flags, Some(options.as_c_str()))
+            .at(Stage::Mount)?;
+        let root = open(&point.path, OFlags::PATH).at(Stage::Handover)?;
+        self.channel.send_with(Report::Mounted, &[device.as_fd(), root.as_fd()]).at(Stage::Handover)?;
+        Ok(root)
+    }
+}
+
+/// Fails every request to the mount, waiting or future, and wakes its server.
+fn abort(root: &OwnedFd) {
+    // The unmount itself fails as busy, after the abort; the mount goes with its namespace.
+    let path = Text::new(format_args!("/proc/self/fd/{}", root.as_raw_fd()));
+    if umount2(path.as_c_str(), MntFlags::MNT_FORCE) != Err(nix::Error::EPERM) {
+        return;
+    }
+    // Older kernels keep MNT_FORCE for the real root, but give each connection's owner a control file.
+    if let Ok(stat) = rustix::fs::statx(root, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())
+    {
+        let _ =
+            write(Text::new(format_args!("/sys/fs/fuse/connections/{}/abort", stat.stx_dev_minor)).as_c_str(), c"1");
+    }
+}
+
+fn open(path: &CStr, flags: OFlags) -> rustix::io::Result<OwnedFd> {
+    rustix::fs::open(path, flags | OFlags::CLOEXEC, Mode::empty())
+}
+
+fn write(path: &CStr, text: &CStr) -> rustix::io::Result<()> {
+    rustix::io::write(open(path, OFlags::WRONLY)?, text.to_bytes()).map(drop)
+}

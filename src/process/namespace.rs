@@ -1,0 +1,201 @@
+//! The host's handle on an attempt's namespaces and mounts. Dropping it leaves no process, thread or descriptor.
+
+use std::ffi::CString;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+use std::{fs, io, mem};
+
+use nix::errno::Errno;
+use nix::mount::MsFlags;
+use nix::sched::CloneFlags;
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{Pid, getegid, geteuid};
+use parking_lot::Mutex;
+
+use super::channel::{Channel, Report};
+use super::failure::{At, Failure, Stage};
+use super::keeper::{Keeper, MountPoint};
+use super::launcher::Entrance;
+use super::step::Step;
+use super::{Control, Exit, Launch, MountPlan};
+use crate::error::{Context, Error, Result};
+use crate::sys::fork;
+
+/// A private mount namespace with a FUSE mount over each root.
+pub struct Namespace {
+    // Fields drop in order. The descriptors go first, so that the keeper's exit is what frees the mounts.
+    entrance: Entrance,
+    mounts: Vec<OwnedFd>,
+    rootless: bool,
+    _keeper: KeeperHandle,
+    spent: SpentLaunchers,
+}
+
+impl Namespace {
+    /// Mounts over each point, and returns the mounts' devices in the same order. Sends them no request, so the caller
+    /// may start serving afterwards.
+    pub fn create(plan: &MountPlan) -> Result<(Self, Vec<OwnedFd>)> {
+        let points = resolve(&plan.points)?;
+        let (channel, keepers_end) = Channel::pair().context(|| "cannot create a socket")?;
+        let keeper = Keeper {
+            channel: keepers_end,
+            source: CString::new(plan.source.as_str()).context(|| "cannot name the mount")?,
+            points: points.iter().map(|path| mount_point(path)).collect::<Result<_>>()?,
+            mounts: Vec::with_capacity(points.len()),
+            uid: geteuid(),
+            gid: getegid(),
+        };
+        let (keeper, own_user_namespace) = KeeperHandle::start(keeper, channel)?;
+        let rootless = own_user_namespace || maps_one_user();
+
+        let (mounts, root, users) = keeper.receive(Path::new("/"))?;
+        if own_user_namespace && users.is_none() {
+            return Err(out_of_descriptors());
+        }
+        let entrance = Entrance { users: users.filter(|_| own_user_namespace), mounts, root };
+        let (devices, mounts) = points
+            .iter()
+            .map(|path| keeper.receive(path).map(|(device, root, _)| (device, root)))
+            .collect::<Result<_>>()?;
+        tracing::debug!(?points, rootless, "mounted");
+        Ok((Self { entrance, mounts, rootless, _keeper: keeper, spent: SpentLaunchers::default() }, devices))
+    }
+
+    /// Whether only the caller's own uid and gid are mapped.
+    pub fn is_rootless(&self) -> bool {
+        self.rootless
+    }
+
+    /// An `O_PATH` descriptor of a mount's root, by which the host can reach the mount while it is being served.
+    pub fn open_mount(&self, index: usize) -> io::Result<OwnedFd> {
+        self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.try_clone()
+    }
+
+    /// Runs one step to its end. On return no process of the step exists.
+    pub fn run(&self, step: Launch, control: &Control) -> Result<Exit> {
+        self.spent.reap();
+        let step = Step::start(&self.entrance, step, control)?;
+        let launcher = step.launcher();
+        let exit = step.finish();
+        match exit {
+            Ok(_) => self.spent.0.lock().push(launcher),
+            Err(_) => fork::reap(launcher),
+        }
+        exit
+    }
+}
+
+/// Launchers whose steps have ended. They are reaped later, because each is still freeing its step's namespaces, which
+/// waits on the kernel.
+#[derive(Default)]
+struct SpentLaunchers(Mutex<Vec<Pid>>);
+
+impl SpentLaunchers {
+    fn reap(&self) {
+        let launchers = mem::take(&mut *self.0.lock());
+        launchers.into_iter().for_each(fork::reap);
+    }
+}
+
+impl Drop for SpentLaunchers {
+    fn drop(&mut self) {
+        self.reap();
+    }
+}
+
+/// The keeper, and the thread that is its parent. The kernel tells a child of its parent *thread's* death, so that
+/// thread lives exactly as long as the keeper is wanted, whichever threads create and use the namespace.
+struct KeeperHandle {
+    channel: Channel,
+    parent: Option<JoinHandle<()>>,
+}
+
+impl KeeperHandle {
+    /// Also says whether the keeper needed a user namespace.
+    fn start(mut keeper: Keeper, channel: Channel) -> Result<(Self, bool)> {
+        let (tell, told) = mpsc::channel();
+        let parent = thread::Builder::new().name("keeper".into()).spawn(move || {
+            let forked = fork_keeper(&mut keeper);
+            drop(keeper);
+            let _ = tell.send(forked);
+            if let Ok((pid, _)) = forked {
+                fork::reap(pid);
+            }
+        });
+        let handle = Self { channel, parent: Some(parent.context(|| "cannot start a thread")?) };
+        let forked = told.recv().context(|| "cannot start the process that mounts")?;
+        let (_, own_user_namespace) = forked.map_err(|failure| failure.explain(Path::new("/")))?;
+        Ok((handle, own_user_namespace))
+    }
+
+    /// The descriptors of the keeper's next report, which is about `subject`.
+    fn receive(&self, subject: &Path) -> Result<(OwnedFd, OwnedFd, Option<OwnedFd>)> {
+        match self.channel.receive_with() {
+            Some((Report::Failed(failure), _)) => Err(failure.explain(subject)),
+            Some((_, [Some(first), Some(second), third])) => Ok((first, second, third)),
+            Some(_) => Err(out_of_descriptors()),
+            None => Err(Error::failed("the process that mounts was killed")),
+        }
+    }
+}
+
+impl Drop for KeeperHandle {
+    fn drop(&mut self) {
+        self.channel.hang_up();
+        if let Some(parent) = self.parent.take() {
+            let _ = parent.join();
+        }
+    }
+}
+
+/// The kernel drops the descriptors of a message that the receiver has no room for.
+fn out_of_descriptors() -> Error {
+    Failure::new(Stage::Handover, Errno::EMFILE).explain(Path::new("/"))
+}
+
+/// Trying is the only sure test of privilege: uid 0 may lack the capability, and another user may hold it.
+fn fork_keeper(keeper: &mut Keeper) -> Result<(Pid, bool), Failure> {
+    match fork::spawn(CloneFlags::CLONE_NEWNS, &mut || keeper.live(false)) {
+        Err(Errno::EPERM) => {
+            let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS;
+            Ok((fork::spawn(namespaces, &mut || keeper.live(true)).at(Stage::UserNamespace)?, true))
+        }
+        result => Ok((result.at(Stage::MountNamespace)?, false)),
+    }
+}
+
+/// Whether the caller is already in a user namespace of one user, as under `unshare -r`.
+fn maps_one_user() -> bool {
+    fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().skip(2).eq(["1"]))
+}
+
+fn resolve(points: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut resolved: Vec<PathBuf> = Vec::new();
+    for point in points {
+        let point = fs::canonicalize(point).context(|| format!("cannot mount over {}", point.display()))?;
+        // Paths start beneath a mount over the root directory, so it would capture nothing.
+        if point.parent().is_none() {
+            return Err(Error::usage("the root directory cannot be the tree")
+                .with_hint("run from the project's directory, or name it with `--tree`"));
+        }
+        if let Some(other) = resolved.iter().find(|other| other.starts_with(&point) || point.starts_with(other)) {
+            let (one, other) = (point.display(), other.display());
+            return Err(Error::failed(format!("cannot mount over both {other} and {one}: one holds the other")));
+        }
+        resolved.push(point);
+    }
+    Ok(resolved)
+}
+
+fn mount_point(path: &Path) -> Result<MountPoint> {
+    let doing = || format!("cannot mount over {}", path.display());
+    let beneath = statvfs(path).context(doing)?.flags();
+    let mut flags = MsFlags::empty();
+    flags.set(MsFlags::MS_NOSUID, beneath.contains(FsFlags::ST_NOSUID));
+    flags.set(MsFlags::MS_NODEV, beneath.contains(FsFlags::ST_NODEV));
+    flags.set(MsFlags::MS_NOEXEC, beneath.contains(FsFlags::ST_NOEXEC));
+    Ok(MountPoint { path: CString::new(path.as_os_str().as_bytes()).context(doing)?, flags })
+}

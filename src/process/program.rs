@@ -1,0 +1,117 @@
+//! The command of a step: prepared in the host, then found and executed inside the mounts, with the process state that
+//! it would have had if the host had run it directly.
+
+use std::convert::Infallible;
+use std::ffi::{CStr, CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+
+use nix::errno::Errno;
+use nix::sys::signal::SigSet;
+use nix::unistd::{AccessFlags, access, chdir, geteuid, setsid};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
+use super::Launch;
+use super::descriptors::Descriptors;
+use super::failure::{At, Failure, Stage};
+use crate::error::{Context, Error, Result};
+use crate::sys::exec::Image;
+use crate::sys::signal;
+
+const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+
+pub struct Program {
+    image: Image,
+    /// Where to look for it, in order.
+    candidates: Vec<CString>,
+    cwd: CString,
+    mask: SigSet,
+    ignores_children: bool,
+    /// The host's own, where the step joins a user namespace and so gains them all.
+    capabilities: Option<CapabilitySets>,
+    pub foreground: bool,
+}
+
+impl Program {
+    pub fn prepare(launch: &Launch, joins_user_namespace: bool) -> Result<Self> {
+        let name = launch.argv.first().ok_or_else(|| Error::usage("there is no command to run"))?;
+        let args = launch.argv.iter().map(|arg| c_string(&[arg.as_bytes()])).collect::<Result<_>>()?;
+        let env = launch.env.iter().map(|(key, value)| c_string(&[key.as_bytes(), b"=", value.as_bytes()]));
+        let path = launch.env.iter().find(|(key, _)| key == "PATH").map_or(DEFAULT_PATH, |(_, path)| path.as_bytes());
+        let capabilities = joins_user_namespace.then(|| rustix::thread::capabilities(None)).transpose();
+        Ok(Self {
+            image: Image::new(args, env.collect::<Result<_>>()?),
+            candidates: candidates(name.as_bytes(), path)?,
+            cwd: c_string(&[launch.cwd.as_os_str().as_bytes()])?,
+            mask: SigSet::thread_get_mask().context(|| "cannot read the signal mask")?,
+            ignores_children: signal::is_ignored(libc::SIGCHLD),
+            capabilities: capabilities.context(|| "cannot read this process's capabilities")?,
+            foreground: launch.foreground,
+        })
+    }
+
+    /// Turns this forked process into the command.
+    pub fn exec(&self, descriptors: &Descriptors) -> Result<Infallible, Failure> {
+        if !self.foreground {
+            setsid().at(Stage::Supervise)?;
+        }
+        chdir(&*self.cwd).at(Stage::WorkingDirectory)?;
+        descriptors.reopen_directories();
+        if let Some(capabilities) = self.capabilities {
+            limit_capabilities(capabilities).at(Stage::Privileges)?;
+        }
+        signal::reset_for_exec();
+        signal::set_ignored(libc::SIGCHLD, self.ignores_children);
+        self.mask.thread_set_mask().at(Stage::Supervise)?;
+        Err(self.search())
+    }
+
+    fn search(&self) -> Failure {
+        let exists = |path: &CStr| access(path, AccessFlags::F_OK).is_ok();
+        let mut failure = Failure::new(Stage::FindCommand, Errno::ENOENT);
+        for path in &self.candidates {
+            match self.image.exec(path) {
+                Errno::ENOEXEC => return Failure::new(Stage::Exec, self.image.exec_script(path)),
+                Errno::ENOENT if exists(path) => failure = Failure::new(Stage::FindInterpreter, Errno::ENOENT),
+                // A directory on PATH that cannot be searched does not make a missing command exist.
+                Errno::EACCES if self.candidates.len() == 1 || exists(path) => {
+                    failure = Failure::new(Stage::Exec, Errno::EACCES);
+                }
+                Errno::ENOENT | Errno::EACCES | Errno::ENOTDIR | Errno::ENAMETOOLONG => {}
+                Errno::ESTALE | Errno::ENODEV | Errno::ETIMEDOUT => {}
+                errno => return Failure::new(Stage::Exec, errno),
+            }
+        }
+        failure
+    }
+}
+
+/// Leaves no more than the host has: for an ordinary user, nothing.
+fn limit_capabilities(host: CapabilitySets) -> rustix::io::Result<()> {
+    // Exec gives uid 0 its whole bounding set.
+    if geteuid().is_root() {
+        let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+        for capability in all.filter(|&capability| !host.permitted.contains(capability)) {
+            match rustix::thread::remove_capability_from_bounding_set(capability) {
+                Err(rustix::io::Errno::INVAL) => break,
+                result => result?,
+            }
+        }
+    }
+    rustix::thread::set_capabilities(None, CapabilitySets { inheritable: CapabilitySet::empty(), ..host })
+}
+
+fn candidates(name: &[u8], path: &[u8]) -> Result<Vec<CString>> {
+    if name.is_empty() || name.contains(&b'/') {
+        return Ok(vec![c_string(&[name])?]);
+    }
+    path.split(|&byte| byte == b':')
+        .map(|dir| c_string(&[if dir.is_empty() { b"." } else { dir }, b"/", name]))
+        .collect()
+}
+
+fn c_string(parts: &[&[u8]]) -> Result<CString> {
+    CString::new(parts.concat()).map_err(|_| {
+        let start = parts.first().copied().unwrap_or_default();
+        Error::usage(format!("a command cannot be given a NUL byte, as in {:?}", OsStr::from_bytes(start)))
+    })
+}

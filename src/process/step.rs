@@ -1,0 +1,109 @@
+//! The host's side of one step: fork its launcher, keep its time limit, and learn how it ended.
+
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::sched::CloneFlags;
+use nix::unistd::Pid;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use super::channel::{Channel, Order, Report};
+use super::control::Attachment;
+use super::descriptors::Descriptors;
+use super::failure::{At, Failure, Stage};
+use super::launcher::{Entrance, Launcher};
+use super::program::Program;
+use super::terminal::Terminal;
+use super::{Control, Exit, Launch};
+use crate::error::{Context, Error, Result};
+use crate::sys::fork;
+
+/// How long a step that has timed out gets between `SIGTERM` and `SIGKILL`.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub struct Step<'a> {
+    launcher: Pid,
+    channel: Arc<Channel>,
+    command: PathBuf,
+    cwd: PathBuf,
+    deadline: Option<Instant>,
+    terminal: Option<Terminal>,
+    _attachment: Attachment<'a>,
+}
+
+impl<'a> Step<'a> {
+    pub fn start(entrance: &Entrance, launch: Launch, control: &'a Control) -> Result<Self> {
+        let program = Program::prepare(&launch, entrance.users.is_some())?;
+        let command = launch.argv.first().map(PathBuf::from).unwrap_or_default();
+        let (channel, launchers_end) = Channel::pair().context(|| "cannot create a socket")?;
+        let own: Vec<_> = entrance.descriptors().chain([launchers_end.as_fd()]).collect();
+        let descriptors = Descriptors::survey(launch.stdio, &own)?;
+        let terminal = launch.foreground.then(Terminal::save).flatten();
+
+        let channel = Arc::new(channel);
+        let attachment = control.attach(&channel);
+        let launcher = Launcher { entrance, channel: launchers_end, program, descriptors };
+        let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.live()).at(Stage::Fork);
+        Ok(Self {
+            launcher: launcher.map_err(|failure| failure.explain(&command))?,
+            channel,
+            command,
+            cwd: launch.cwd,
+            deadline: launch.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
+            terminal,
+            _attachment: attachment,
+        })
+    }
+
+    /// The child that the caller must reap.
+    pub fn launcher(&self) -> Pid {
+        self.launcher
+    }
+
+    pub fn finish(self) -> Result<Exit> {
+        let exit = self.wait();
+        if let Some(terminal) = &self.terminal {
+            terminal.restore(matches!(exit, Ok(Exit::Code(_))));
+        }
+        tracing::debug!(command = %self.command.display(), ?exit, "step ended");
+        exit
+    }
+
+    fn wait(&self) -> Result<Exit> {
+        let mut deadline = self.deadline;
+        let mut timed_out = false;
+        loop {
+            if !self.has_report_by(deadline) {
+                self.channel.send(if timed_out { Order::Kill } else { Order::Terminate });
+                deadline = (!timed_out).then(|| Instant::now() + GRACE);
+                timed_out = true;
+                continue;
+            }
+            return match self.channel.receive() {
+                Some(Report::Failed(failure)) => Err(self.explain(failure)),
+                Some(Report::Ended(_)) if timed_out => Ok(Exit::TimedOut),
+                Some(Report::Ended(status)) if libc::WIFEXITED(status) => Ok(Exit::Code(libc::WEXITSTATUS(status))),
+                Some(Report::Ended(status)) => Ok(Exit::Signal(libc::WTERMSIG(status))),
+                _ => {
+                    Err(Error::failed(format!("the process that watched over `{}` was killed", self.command.display())))
+                }
+            };
+        }
+    }
+
+    fn has_report_by(&self, deadline: Option<Instant>) -> bool {
+        let Some(deadline) = deadline else { return true };
+        loop {
+            let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
+            if let Ok(ready) = poll(&mut [PollFd::new(&*self.channel, PollFlags::IN)], left.as_ref()) {
+                return ready > 0;
+            }
+        }
+    }
+
+    fn explain(&self, failure: Failure) -> Error {
+        failure.explain(if failure.stage == Stage::WorkingDirectory { &self.cwd } else { &self.command })
+    }
+}

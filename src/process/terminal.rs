@@ -1,0 +1,48 @@
+//! Puts the controlling terminal back after a step, which may have died while holding it or with it in raw mode.
+
+use std::os::fd::OwnedFd;
+
+use nix::errno::Errno;
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, killpg};
+use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
+use nix::unistd::{getpgrp, tcgetpgrp, tcsetpgrp};
+use rustix::fs::{FileType, Mode, OFlags};
+
+pub struct Terminal {
+    tty: OwnedFd,
+    /// `None` if the step began in the background, where the modes are another job's.
+    modes: Option<Termios>,
+}
+
+impl Terminal {
+    /// `None` where there is no controlling terminal.
+    pub fn save() -> Option<Self> {
+        let tty =
+            rustix::fs::open(c"/dev/tty", OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        let modes = tcgetattr(&tty).ok().filter(|_| tcgetpgrp(&tty) == Ok(getpgrp()));
+        Some(Self { tty, modes })
+    }
+
+    /// Call once every process of the step is gone. `orderly` means that the command ended by its own choice.
+    pub fn restore(&self, orderly: bool) {
+        let Ok(holder) = tcgetpgrp(&self.tty) else { return };
+        let abandoned = holder.as_raw() > 0 && killpg(holder, None) == Err(Errno::ESRCH);
+        if holder != getpgrp() && !abandoned {
+            return;
+        }
+        // Taking the terminal from the background would otherwise stop us.
+        let Ok(mask) = SigSet::from(Signal::SIGTTOU).thread_swap_mask(SigmaskHow::SIG_BLOCK) else { return };
+        if abandoned {
+            let _ = tcsetpgrp(&self.tty, getpgrp());
+        }
+        // In `overlay-run -- make | less` it is the pager that changed the modes, and it still needs them.
+        if let Some(modes) = self.modes.as_ref().filter(|_| !(orderly && feeds_a_pipe())) {
+            let _ = tcsetattr(&self.tty, SetArg::TCSANOW, modes);
+        }
+        let _ = mask.thread_set_mask();
+    }
+}
+
+fn feeds_a_pipe() -> bool {
+    rustix::fs::fstat(std::io::stdout()).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Fifo)
+}

@@ -1,0 +1,119 @@
+//! Forking from a threaded program, and the descriptor housekeeping of a forked child.
+//!
+//! A child is a copy of one thread, in which every lock may be held for good. What it runs must not allocate, free,
+//! lock, log or print. Everything in this file is fit to be called there.
+
+use std::os::fd::{BorrowedFd, RawFd};
+
+use nix::errno::Errno;
+use nix::sched::CloneFlags;
+use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::Pid;
+
+/// Ends the child if its body unwinds, so that it never returns into the parent's code.
+struct ExitOnUnwind;
+
+impl Drop for ExitOnUnwind {
+    fn drop(&mut self) {
+        exit(125)
+    }
+}
+
+/// Runs `body` in a child process with new `namespaces`, every signal blocked, and exits when it returns.
+///
+/// Unless it executes a program, the child sends no `SIGCHLD`, and only [`reap`] collects it: a host that ignores that
+/// signal or waits for any child does not interfere. `pthread_atfork` handlers do not run.
+pub fn spawn(namespaces: CloneFlags, body: &mut dyn FnMut()) -> nix::Result<Pid> {
+    clone(namespaces.bits(), body)
+}
+
+/// As [`spawn`], for an ordinary child that always sends `SIGCHLD`.
+pub fn spawn_watched(body: &mut dyn FnMut()) -> nix::Result<Pid> {
+    clone(libc::SIGCHLD, body)
+}
+
+fn clone(flags: libc::c_int, body: &mut dyn FnMut()) -> nix::Result<Pid> {
+    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let flags = (flags & !libc::CLONE_VM) as libc::c_ulong;
+    let (first, second) = if cfg!(target_arch = "s390x") { (0, flags) } else { (flags, 0) };
+    // SAFETY: without CLONE_VM or a new stack this is fork: the child has its own copy of all memory.
+    let pid = Errno::result(unsafe { libc::syscall(libc::SYS_clone, first, second, 0usize, 0usize, 0usize) });
+    if pid == Ok(0) {
+        let _guard = ExitOnUnwind;
+        body();
+        exit(0)
+    }
+    // Setting a mask that the kernel just gave us cannot fail.
+    let _ = mask.thread_set_mask();
+    pid.map(|pid| Pid::from_raw(pid as libc::pid_t))
+}
+
+fn exit(code: i32) -> ! {
+    // SAFETY: _exit runs no handlers and touches no memory.
+    unsafe { libc::_exit(code) }
+}
+
+/// Waits for the child `pid` to end.
+pub fn reap(pid: Pid) {
+    let _ = wait(pid.as_raw(), 0);
+}
+
+/// The next child to change state, with its raw wait status; `None` if `WNOHANG` found none. Unlike nix's wrapper, this
+/// copes with real-time signals.
+pub fn wait_any(flags: libc::c_int) -> nix::Result<Option<(Pid, i32)>> {
+    wait(-1, flags)
+}
+
+fn wait(pid: libc::pid_t, flags: libc::c_int) -> nix::Result<Option<(Pid, i32)>> {
+    let mut status = 0;
+    loop {
+        // SAFETY: `status` is a valid place for the result.
+        match Errno::result(unsafe { libc::waitpid(pid, &mut status, flags | libc::__WALL) }) {
+            Err(Errno::EINTR) => {}
+            result => return result.map(|pid| (pid != 0).then(|| (Pid::from_raw(pid), status))),
+        }
+    }
+}
+
+/// Closes every descriptor but `keep`, which is in ascending order. Only for a child of [`spawn`], which never returns
+/// to the owners of the others.
+pub fn close_all_but(keep: &[RawFd]) {
+    let mut first = 0;
+    for fd in keep.iter().filter_map(|&fd| u32::try_from(fd).ok()) {
+        if fd > first {
+            close_range(first, fd - 1);
+        }
+        first = fd + 1;
+    }
+    close_range(first, u32::MAX);
+}
+
+fn close_range(first: u32, last: u32) {
+    // SAFETY: the caller is a forked child, in which nothing uses these descriptors again.
+    if unsafe { libc::syscall(libc::SYS_close_range, first, last, 0u32) } == 0 {
+        return;
+    }
+    // Before Linux 5.9, or under a seccomp filter as old.
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.min(1 << 20) as u32);
+    (first..=last.min(limit)).for_each(|fd| close(fd as RawFd));
+}
+
+/// Closes `fd`, whoever owns it. Only for a child of [`spawn`].
+pub fn close(fd: RawFd) {
+    // SAFETY: the caller is a forked child, in which nothing uses this descriptor again.
+    unsafe { libc::close(fd) };
+}
+
+/// Makes `number` a copy of `fd` that survives exec. Only for a child of [`spawn`].
+pub fn install(fd: BorrowedFd<'_>, number: RawFd) -> nix::Result<()> {
+    // SAFETY: the caller is a forked child, in which the earlier owner of `number` never runs.
+    Errno::result(unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&fd), number) }).map(drop)
+}
+
+/// The status flags of `fd`, if it is open and survives exec.
+pub fn inheritable_flags(fd: RawFd) -> Option<libc::c_int> {
+    // SAFETY: both requests only read flags, and fail on a number that is not open.
+    let (own, status) = unsafe { (libc::fcntl(fd, libc::F_GETFD), libc::fcntl(fd, libc::F_GETFL)) };
+    (own >= 0 && own & libc::FD_CLOEXEC == 0 && status >= 0).then_some(status)
+}
