@@ -1,1 +1,20 @@
-//! The git module.
+//! What the tool knows of git: where the roots are, what each changed path was, and which paths are git's own.
+//!
+//! Safety never depends on anything here, and nothing here writes to a repository.
+
+mod dirs;
+mod ignore;
+mod index;
+mod label;
+mod layout;
+mod program;
+
+#[cfg(test)]
+#[path = "../../tests/it/support/git.rs"]
+mod hermetic;
+#[cfg(test)]
+mod tests;
+
+pub use self::dirs::GitDirs;
+pub use self::label::{Baseline, Disposition, Label, label};
+pub use self::layout::{Layout, find_layout};

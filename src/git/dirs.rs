@@ -1,0 +1,89 @@
+//! Telling git's own files from work-tree paths in a change set.
+//!
+//! A git directory is known by its contents, not its name: `HEAD`, with either `objects` and `refs` or `commondir`.
+//! Only directories above a changed path are examined, each once.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use crate::change::{RelPath, RootChanges, beneath};
+use crate::sys::dir::Dir;
+use crate::sys::stat::Kind;
+
+/// The git directories that one root's changes touch, whether they are there before the attempt, after it, or both.
+#[derive(Debug, Default)]
+pub struct GitDirs {
+    /// The nearest mark at or above a path decides what it is.
+    marks: HashMap<Vec<u8>, Mark>,
+    /// What a directory held before the attempt made it a git directory is still the user's, and must stay in view.
+    older: HashSet<RelPath>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mark {
+    Git,
+    /// A worktree inside a git directory, as is usual with a bare repository.
+    WorkTree,
+}
+
+impl GitDirs {
+    /// `root` is the real directory, before the commit.
+    pub fn find(changes: &RootChanges, root: &Dir) -> Self {
+        let before = |path: &RelPath| Some(root.stat(path).ok()??.kind());
+        let after = |path: &RelPath| match changes.after.get(path) {
+            Some(node) => Some(node.kind()),
+            None => before(&changes.place_in_tree(path).filter(|place| !changes.before.contains_key(place))?),
+        };
+        let mut found = Self::default();
+        for (path, is_dir) in candidates(changes) {
+            let mark = if !is_dir || is_git_dir(&path, before) {
+                Mark::Git
+            } else {
+                let made = is_git_dir(&path, after);
+                // Only the tree can vouch for a worktree, or an attempt could pass off `hooks` as one.
+                if (made || found.contains(&path)) && before(&path.join(b".git")).is_some() {
+                    Mark::WorkTree
+                } else if made && !found.contains(&path) {
+                    found.older.extend(beneath(&changes.before, &path).map(|(path, _)| path.clone()));
+                    Mark::Git
+                } else {
+                    continue;
+                }
+            };
+            found.marks.insert(path.to_vec(), mark);
+        }
+        found
+    }
+
+    /// Whether `path`, a path of the change set, is a git directory, lies in one, or is a `.git` file.
+    pub fn contains(&self, path: &RelPath) -> bool {
+        if self.marks.is_empty() {
+            return false;
+        }
+        let slashes = path.iter().enumerate().rev().filter(|(_, byte)| **byte == b'/').map(|(at, _)| at);
+        let mut ends = std::iter::once(path.len()).chain(slashes).chain([0]);
+        ends.find_map(|end| self.marks.get(&path[..end])) == Some(&Mark::Git) && !self.older.contains(path)
+    }
+}
+
+/// Every directory that is or holds a changed path, and every changed `.git` file; parents first.
+fn candidates(changes: &RootChanges) -> BTreeMap<RelPath, bool> {
+    let before = changes.before.iter().map(|(path, base)| (path, base.version.kind()));
+    let after = changes.after.iter().map(|(path, node)| (path, node.kind()));
+    let mut found = BTreeMap::new();
+    for (path, kind) in before.chain(after) {
+        if kind == Kind::Dir || path.name() == b".git" {
+            *found.entry(path.clone()).or_default() |= kind == Kind::Dir;
+        }
+        for dir in path.ancestors() {
+            if found.insert(dir, true).is_some() {
+                break;
+            }
+        }
+    }
+    found
+}
+
+fn is_git_dir(dir: &RelPath, kind_at: impl Fn(&RelPath) -> Option<Kind>) -> bool {
+    let has = |name: &[u8], kind| kind_at(&dir.join(name)).is_some_and(|found| found == kind || found == Kind::Symlink);
+    has(b"HEAD", Kind::File) && (has(b"objects", Kind::Dir) && has(b"refs", Kind::Dir) || has(b"commondir", Kind::File))
+}
