@@ -25,6 +25,10 @@ pub enum Order {
     Signal(i32),
     /// The terminal sent this to the host's process group; pass it on unless the step is in that group.
     TerminalSignal(i32),
+    /// Answer with [`Report::StillStopped`] if the command is stopped now.
+    ConfirmStop,
+    /// Continue the command, and its process group if it leads one.
+    Continue,
     /// Ask every process to end, and wait for them all.
     Terminate,
     /// End every process now.
@@ -39,6 +43,10 @@ pub enum Report {
     Namespaces,
     /// Carries a mount's device and its root.
     Mounted,
+    /// The command stopped. If the host stopped too, this is out of date by the time it is read.
+    Stopped,
+    /// Carries the signal that stopped it.
+    StillStopped(i32),
     /// The command ended with this wait status, and no process of the step is left.
     Ended(i32),
 }

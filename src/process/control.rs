@@ -82,6 +82,13 @@ pub(super) struct Attachment<'a> {
     step: Arc<Channel>,
 }
 
+impl Attachment<'_> {
+    /// Whether the host has chosen to take its steps' signals as its own.
+    pub fn host_stands_in(&self) -> bool {
+        self.control.0.lock().guarded
+    }
+}
+
 impl Drop for Attachment<'_> {
     fn drop(&mut self) {
         self.control.0.lock().running.retain(|step| !Arc::ptr_eq(step, &self.step));
@@ -98,6 +105,8 @@ pub struct SignalGuard {
 
 /// Catches `SIGINT`, `SIGQUIT`, `SIGTERM` and `SIGHUP`, unless they are being ignored, records them in `control`, and
 /// passes them on to its steps. A step that the terminal has already signalled is not signalled again.
+///
+/// While the guard lives, a foreground command that suspends itself suspends this process too.
 pub fn forward_signals(control: &Control) -> Result<SignalGuard> {
     if GUARDED.swap(true, Ordering::SeqCst) {
         return Err(Error::usage("signals are already being forwarded").with_hint("drop the earlier guard first"));

@@ -26,6 +26,8 @@ mod program;
 mod step;
 mod supervisor;
 mod terminal;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::ffi::OsString;

@@ -30,7 +30,7 @@ pub struct Step<'a> {
     cwd: PathBuf,
     deadline: Option<Instant>,
     terminal: Option<Terminal>,
-    _attachment: Attachment<'a>,
+    attachment: Attachment<'a>,
 }
 
 impl<'a> Step<'a> {
@@ -53,7 +53,7 @@ impl<'a> Step<'a> {
             cwd: launch.cwd,
             deadline: launch.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
             terminal,
-            _attachment: attachment,
+            attachment,
         })
     }
 
@@ -83,6 +83,14 @@ impl<'a> Step<'a> {
             }
             return match self.channel.receive() {
                 Some(Report::Failed(failure)) => Err(self.explain(failure)),
+                Some(Report::Stopped) => {
+                    self.channel.send(Order::ConfirmStop);
+                    continue;
+                }
+                Some(Report::StillStopped(signal)) => {
+                    self.follow_stop(signal);
+                    continue;
+                }
                 Some(Report::Ended(_)) if timed_out => Ok(Exit::TimedOut),
                 Some(Report::Ended(status)) if libc::WIFEXITED(status) => Ok(Exit::Code(libc::WEXITSTATUS(status))),
                 Some(Report::Ended(status)) => Ok(Exit::Signal(libc::WTERMSIG(status))),
@@ -90,6 +98,17 @@ impl<'a> Step<'a> {
                     Err(Error::failed(format!("the process that watched over `{}` was killed", self.command.display())))
                 }
             };
+        }
+    }
+
+    /// A program that reads Ctrl-Z as a key suspends only itself, but it is the host that the user's shell watches.
+    fn follow_stop(&self, signal: i32) {
+        let Some(terminal) = self.terminal.as_ref().filter(|_| self.attachment.host_stands_in()) else { return };
+        // `SIGSTOP` is a shell's `suspend` if the step has taken the terminal. Otherwise it comes from someone who will
+        // continue the command alone, and expect its mount to answer.
+        if signal == libc::SIGTSTP || (signal == libc::SIGSTOP && terminal.is_lent()) {
+            terminal.suspend_host();
+            self.channel.send(Order::Continue);
         }
     }
 

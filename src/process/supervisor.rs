@@ -49,7 +49,15 @@ pub fn supervise(
         let _ = setsid();
     }
 
-    let mut step = Running { command, descendants, foreground: program.foreground, status: None, terminating: false };
+    let mut step = Running {
+        channel,
+        command,
+        descendants,
+        stopped_by: None,
+        foreground: program.foreground,
+        status: None,
+        terminating: false,
+    };
     while step.reap() && getppid() == parent {
         let mut events = [channel.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         let _ = poll(&mut events, PollTimeout::NONE);
@@ -75,26 +83,34 @@ fn early_signal(channel: &Channel) -> Option<i32> {
     })
 }
 
-struct Running {
+struct Running<'a> {
+    channel: &'a Channel,
     command: Pid,
     descendants: Descendants,
     foreground: bool,
+    stopped_by: Option<i32>,
     status: Option<i32>,
     /// Once asked to end, the command's children get the same time to tidy up as it does.
     terminating: bool,
 }
 
-impl Running {
+impl Running<'_> {
     fn note(&mut self, pid: Pid, status: i32) {
-        if pid == self.command {
-            self.status.get_or_insert(status);
+        if pid != self.command || self.status.is_some() {
+            return;
+        }
+        self.stopped_by = libc::WIFSTOPPED(status).then(|| libc::WSTOPSIG(status));
+        if self.stopped_by.is_some() {
+            self.channel.send(Report::Stopped);
+        } else if !libc::WIFCONTINUED(status) {
+            self.status = Some(status);
         }
     }
 
     /// Collects the processes that have ended, and says whether the step goes on.
     fn reap(&mut self) -> bool {
         loop {
-            match fork::wait_any(libc::WNOHANG) {
+            match fork::wait_any(libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED) {
                 Ok(Some((pid, status))) => self.note(pid, status),
                 Ok(None) => return self.status.is_none() || self.terminating,
                 Err(_) => return false,
@@ -111,6 +127,15 @@ impl Running {
             Order::Signal(number) => signal::send(self.command, number),
             Order::TerminalSignal(_) if self.foreground => {}
             Order::TerminalSignal(number) => signal::send(Pid::from_raw(-self.command.as_raw()), number),
+            Order::ConfirmStop => {
+                let goes_on = self.reap();
+                self.stopped_by.into_iter().for_each(|number| self.channel.send(Report::StillStopped(number)));
+                return goes_on;
+            }
+            Order::Continue => {
+                signal::send(self.command, libc::SIGCONT);
+                signal::send(Pid::from_raw(-self.command.as_raw()), libc::SIGCONT);
+            }
             Order::Terminate => {
                 self.terminating = true;
                 self.descendants.signal(libc::SIGTERM);

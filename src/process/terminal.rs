@@ -1,9 +1,9 @@
-//! Puts the controlling terminal back after a step, which may have died while holding it or with it in raw mode.
+//! The controlling terminal around a step, which may die while holding it, leave it in raw mode, or suspend itself.
 
 use std::os::fd::OwnedFd;
 
 use nix::errno::Errno;
-use nix::sys::signal::{SigSet, SigmaskHow, Signal, killpg};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, killpg, raise};
 use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
 use nix::unistd::{getpgrp, tcgetpgrp, tcsetpgrp};
 use rustix::fs::{FileType, Mode, OFlags};
@@ -40,6 +40,20 @@ impl Terminal {
             let _ = tcsetattr(&self.tty, SetArg::TCSANOW, modes);
         }
         let _ = mask.thread_set_mask();
+    }
+
+    /// Whether the step began with the terminal, and another process group has it now.
+    pub fn is_lent(&self) -> bool {
+        self.modes.is_some() && tcgetpgrp(&self.tty).is_ok_and(|holder| holder != getpgrp())
+    }
+
+    /// Stops this process until it is continued. `fg` gives the terminal to our group, so pass it on to the one that had it.
+    pub fn suspend_host(&self) {
+        let borrower = tcgetpgrp(&self.tty).ok().filter(|_| self.is_lent());
+        let _ = raise(Signal::SIGTSTP);
+        if let Some(borrower) = borrower.filter(|_| tcgetpgrp(&self.tty) == Ok(getpgrp())) {
+            let _ = tcsetpgrp(&self.tty, borrower);
+        }
     }
 }
 

@@ -99,9 +99,7 @@ extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, _context: *mu
     let errno = Errno::last_raw();
     // SAFETY: with SA_SIGINFO the kernel passes a valid `siginfo_t`.
     let by_kernel = unsafe { (*info).si_code } == libc::SI_KERNEL;
-    if signal != libc::SIGTSTP {
-        LAST_CAUGHT.store(signal, Ordering::SeqCst);
-    }
+    LAST_CAUGHT.store(signal, Ordering::SeqCst);
     post([signal as u8, by_kernel.into()]);
     Errno::set_raw(errno);
 }
@@ -127,7 +125,7 @@ pub fn end_catching() -> bool {
     pipe().is_ok() && post([0, 0])
 }
 
-/// The latest signal caught that asks the program to end, known as soon as its handler has run.
+/// The latest signal caught, known as soon as its handler has run.
 pub fn last_caught() -> Option<c_int> {
     Some(LAST_CAUGHT.load(Ordering::SeqCst)).filter(|&signal| signal != 0)
 }
