@@ -49,6 +49,7 @@ pub struct Launcher<'a> {
     pub channel: Channel,
     pub program: Program,
     pub descriptors: Descriptors,
+    pub wants_pid_namespace: bool,
 }
 
 impl Launcher<'_> {
@@ -66,7 +67,7 @@ impl Launcher<'_> {
         signal::set_ignored(libc::SIGCHLD, false);
         // After joining, which may clear it. A death before this shows as the end of the channel.
         prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;
-        if self.run_init()? {
+        if self.wants_pid_namespace && self.run_init()? {
             return Ok(());
         }
         self.supervise(Descendants::of_subreaper().at(Stage::Supervise)?);

@@ -8,7 +8,8 @@
 //!       └─ the command
 //! ```
 //!
-//! Where a fresh `/proc` is forbidden there is no init, and the launcher does its work as a subreaper.
+//! Where a fresh `/proc` is forbidden, or a PID namespace would break an interactive shell, there is no init, and the
+//! launcher does its work as a subreaper.
 //!
 //! The host may have many threads, so the code that runs in forked processes (`keeper`, `launcher`, `supervisor`,
 //! `descendants`, `Program::exec`, `Channel`) never allocates, locks or logs. It works from data prepared before the

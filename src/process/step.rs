@@ -15,7 +15,7 @@ use super::descriptors::Descriptors;
 use super::failure::{At, Failure, Stage};
 use super::launcher::{Entrance, Launcher};
 use super::program::Program;
-use super::terminal::Terminal;
+use super::terminal::{Terminal, names_its_first_group};
 use super::{Control, Exit, Launch};
 use crate::error::{Context, Error, Result};
 use crate::sys::fork;
@@ -41,10 +41,11 @@ impl<'a> Step<'a> {
         let own: Vec<_> = entrance.descriptors().chain([launchers_end.as_fd()]).collect();
         let descriptors = Descriptors::survey(launch.stdio, &own)?;
         let terminal = launch.foreground.then(Terminal::save).flatten();
+        let wants_pid_namespace = !(terminal.is_some() && names_its_first_group(&launch.argv));
 
         let channel = Arc::new(channel);
         let attachment = control.attach(&channel);
-        let launcher = Launcher { entrance, channel: launchers_end, program, descriptors };
+        let launcher = Launcher { entrance, channel: launchers_end, program, descriptors, wants_pid_namespace };
         let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.live()).at(Stage::Fork);
         Ok(Self {
             launcher: launcher.map_err(|failure| failure.explain(&command))?,

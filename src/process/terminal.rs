@@ -1,6 +1,8 @@
 //! The controlling terminal around a step, which may die while holding it, leave it in raw mode, or suspend itself.
 
+use std::ffi::OsString;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, killpg, raise};
@@ -55,6 +57,14 @@ impl Terminal {
             let _ = tcsetpgrp(&self.tty, borrower);
         }
     }
+}
+
+/// Whether `argv` is an interactive Almquist shell. On exit these hand the terminal back, by number, to the process group
+/// that they began in. Ours has no number inside a PID namespace, and the failure would turn `exit 0` into status 2.
+pub fn names_its_first_group(argv: &[OsString]) -> bool {
+    let Some((program, args)) = argv.split_first() else { return false };
+    let is_option = |arg: &OsString| arg.to_str().is_some_and(|arg| arg.starts_with('-') && !arg.contains('c'));
+    ["sh", "dash", "ash"].iter().any(|name| Path::new(program).ends_with(name)) && args.iter().all(is_option)
 }
 
 fn feeds_a_pipe() -> bool {

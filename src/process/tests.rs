@@ -3,7 +3,9 @@
 use std::fs;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
+use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::{Command, Output};
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 use std::time::UNIX_EPOCH;
@@ -15,10 +17,16 @@ use tempfile::TempDir;
 use super::*;
 use crate::error::{ErrorKind, Result};
 
+/// Looking this up kills the server before it answers.
+const FATAL_NAME: &str = "fatal";
+
 struct Empty;
 
 impl fuser::Filesystem for Empty {
-    fn lookup(&self, _: &Request, _: INodeNo, _: &std::ffi::OsStr, reply: ReplyEntry) {
+    fn lookup(&self, _: &Request, _: INodeNo, name: &std::ffi::OsStr, reply: ReplyEntry) {
+        if name == FATAL_NAME {
+            crate::sys::signal::send(nix::unistd::getpid(), libc::SIGKILL);
+        }
         reply.error(fuser::Errno::ENOENT);
     }
 
@@ -105,6 +113,32 @@ impl Mounted {
             self.namespace.run(launch, control).unwrap()
         })
     }
+}
+
+/// Repeats the current test in a process of its own, in which this returns `None`.
+fn repeat_alone() -> Option<Output> {
+    const ALONE: &str = "OVERLAY_RUN_TEST_ALONE";
+    if std::env::var_os(ALONE).is_some() {
+        return None;
+    }
+    let scratch = TempDir::new().unwrap();
+    let mut again = Command::new(std::env::current_exe().unwrap());
+    again.args(["--exact", thread::current().name().unwrap()]).env(ALONE, "1").env("TMPDIR", scratch.path());
+    // Keeps glibc from recycling fuser's 16 MiB buffers, which it would have to clear each time.
+    again.env("MALLOC_MMAP_THRESHOLD_", "1000000");
+    let (done, ended) = mpsc::channel();
+    thread::spawn(move || done.send(again.output().unwrap()));
+    Some(ended.recv_timeout(Duration::from_secs(120)).expect("the process hung"))
+}
+
+#[test]
+fn a_server_killed_while_waiting_on_its_own_mount_still_dies() {
+    if let Some(output) = repeat_alone() {
+        return assert_eq!(output.status.signal(), Some(libc::SIGKILL), "{output:?}");
+    }
+    let mounted = Mounted::new();
+    let root = mounted.namespace.open_mount(0).unwrap();
+    let _ = fs::metadata(format!("/proc/self/fd/{}/{FATAL_NAME}", root.as_raw_fd()));
 }
 
 #[test]
@@ -219,17 +253,12 @@ fn namespaces_work_side_by_side() {
 
 #[test]
 fn many_cycles_leak_no_descriptor_thread_or_child() {
-    const ALONE: &str = "OVERLAY_RUN_TEST_ALONE";
-    // Counting needs a process in which no other test is running.
-    if std::env::var_os(ALONE).is_none() {
-        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = again.args(["--exact", thread::current().name().unwrap()]).env(ALONE, "1").output().unwrap();
-        let stdout = String::from_utf8_lossy(&output.stdout);
-        return assert!(stdout.contains(" 1 passed;"), "{stdout}");
+    if let Some(output) = repeat_alone() {
+        return assert!(String::from_utf8_lossy(&output.stdout).contains(" 1 passed;"), "{output:?}");
     }
     let count = |dir| fs::read_dir(dir).unwrap().count();
     let (descriptors, threads) = (count("/proc/self/fd"), count("/proc/self/task"));
-    for cycle in 0..100 {
+    for cycle in 0..500 {
         let mounted = Mounted::new();
         let result = mounted.run(mounted.launch(&[["true", "absent"][cycle % 2]]), &Control::default());
         assert_eq!(result.is_ok(), cycle % 2 == 0);
