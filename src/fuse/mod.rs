@@ -1,1 +1,83 @@
-//! The fuse module.
+//! Shows a layer as a mount: a thin adapter from fuser's calls to the layer's, and the upkeep of the kernel's caches.
+//!
+//! Speed is the number of round trips, so the kernel is told to cache all that it can and is corrected when the tree or
+//! a savepoint makes that wrong.
+
+mod adapter;
+mod callers;
+mod counts;
+mod upkeep;
+mod watch;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use fuser::{Config, MountOption, Session, SessionACL};
+
+use self::adapter::Adapter;
+pub use self::callers::Identity;
+pub use self::counts::Counts;
+use self::upkeep::Upkeep;
+use crate::error::{Context, Error, Result};
+use crate::layer::{Layer, Stale};
+
+/// Enough that one slow copy-up does not hold up every other request.
+const MIN_THREADS: usize = 2;
+const MAX_THREADS: usize = 8;
+
+/// The threads that serve one mount. They end when the mount does.
+pub struct Server {
+    session: JoinHandle<std::io::Result<()>>,
+    upkeep: Arc<Upkeep>,
+    layer: Arc<Layer>,
+}
+
+impl Server {
+    /// Serves `layer` on `device`, which is mounted already.
+    pub fn start(layer: Arc<Layer>, device: OwnedFd, identity: Identity, counts: Arc<Counts>) -> Result<Self> {
+        let starting = || format!("cannot start the FUSE server for {}", layer.root().path().display());
+        let upkeep = Arc::new(Upkeep::new(layer.clone()));
+        let mut config = Config::default();
+        config.mount_options = vec![MountOption::DefaultPermissions];
+        config.n_threads = Some(
+            rustix::thread::sched_getaffinity(None)
+                .map_or(0, |cpus| cpus.count() as usize)
+                .clamp(MIN_THREADS, MAX_THREADS),
+        );
+        let adapter = Adapter { layer: layer.clone(), upkeep: upkeep.clone(), identity, counts };
+        // The kernel decides who may use the mount, from its options and the modes that we show.
+        let session = Session::from_fd(adapter, device, SessionACL::All, config).context(starting)?;
+        upkeep.connect(session.notifier());
+        let session = std::thread::Builder::new().name("fuse".into()).spawn(|| session.run()).context(starting)?;
+        Ok(Self { session, upkeep, layer })
+    }
+
+    /// Fails if the server has stopped, since the layer may then lack what was written.
+    pub fn check(&self) -> Result<()> {
+        if self.session.is_finished() {
+            let root = self.layer.root().path().display();
+            return Err(Error::failed(format!("the FUSE server for {root} stopped while the attempt was running"))
+                .with_hint("run the command again; OVERLAY_RUN_LOG=debug shows more"));
+        }
+        Ok(())
+    }
+
+    /// Makes the kernel drop what a return to a savepoint made wrong.
+    pub fn invalidate(&self, stale: &[Stale]) {
+        self.upkeep.invalidate(stale);
+    }
+
+    /// Makes every outside edit made so far show.
+    pub fn catch_up(&self) {
+        self.upkeep.catch_up();
+    }
+
+    /// Waits for the threads, once the mount is gone.
+    pub fn join(self) {
+        self.upkeep.stop();
+        if !matches!(self.session.join(), Ok(Ok(()))) {
+            tracing::debug!("the FUSE session ended with an error");
+        }
+    }
+}

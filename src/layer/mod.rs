@@ -1,1 +1,105 @@
-//! The layer module.
+//! The copy-on-write tree: one root, as an attempt sees it. Knows nothing of FUSE or git, and never writes to the root.
+//!
+//! Names and metadata live in memory, contents in [`Contents`]. A node starts out *seen*: a cached view of an entry of
+//! the tree, dropped when its user forgets it or the tree moves on. Its first change makes it, and every directory above
+//! it, *owned*, and owned nodes are all that a change set is made of.
+//!
+//! Locks are taken in the order ledger, directory, entry. Only changes take the ledger, so lookups and reads share no
+//! lock. The caller checks permissions, and does not overlap a change to a directory with a lookup in it.
+
+mod contents;
+mod data;
+mod ledger;
+mod listing;
+mod lookup;
+mod metadata;
+mod names;
+mod node;
+mod outside;
+mod resume;
+mod snapshot;
+mod source;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+use dashmap::DashMap;
+use parking_lot::Mutex;
+
+pub use self::contents::Contents;
+use self::ledger::{Clock, Ledger};
+pub use self::ledger::{Mark, Stale};
+pub use self::metadata::{NewMeta, XattrMode};
+pub use self::names::{NewNode, RenameMode};
+pub use self::node::{Attr, Id, ROOT};
+use self::node::{Node, Origin};
+use self::table::Table;
+use crate::change::{RelPath, Root, Version};
+use crate::error::{Context, Result};
+use crate::sys::dir::Dir;
+use crate::sys::stat::Stat;
+
+/// The name of the process behind a change, where it is known.
+pub type Process = Option<Arc<str>>;
+
+/// How a layer treats its root.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Paths that do not show, and that cannot be replaced, moved or removed.
+    pub hidden: Vec<RelPath>,
+    /// Set when the steps can name no group but this one. A file that replaces another then takes over its group.
+    pub only_group: Option<u32>,
+}
+
+/// One root with an attempt's changes on top.
+pub struct Layer {
+    root: Root,
+    tree: Dir,
+    options: Options,
+    contents: Arc<Contents>,
+    table: Table,
+    ledger: Mutex<Ledger>,
+    /// Moves on at every step and savepoint. A node already changed in this epoch needs no bookkeeping.
+    epoch: AtomicU32,
+    clock: Clock,
+    /// The version first read of each file whose node has since been dropped.
+    served: DashMap<RelPath, Version>,
+}
+
+impl Layer {
+    pub fn new(root: Root, contents: Arc<Contents>, options: Options) -> Result<Self> {
+        let opening = || format!("cannot open {}", root.path().display());
+        let tree = Dir::open(root.path()).context(opening)?;
+        let stat = Stat::of(&tree).context(opening)?;
+        let origin = Origin { parent: ROOT, dir: Arc::default(), name: Arc::default() };
+        let table = Table::new(Node::seen(ROOT, origin, stat));
+        let (ledger, clock, served) = Default::default();
+        Ok(Self { root, tree, options, contents, table, ledger, epoch: AtomicU32::new(1), clock, served })
+    }
+
+    pub fn root(&self) -> &Root {
+        &self.root
+    }
+
+    /// The real directory beneath the layer.
+    pub fn tree(&self) -> &Dir {
+        &self.tree
+    }
+
+    /// Where written bytes go.
+    pub fn contents(&self) -> &Contents {
+        &self.contents
+    }
+
+    pub fn attr(&self, id: Id) -> io::Result<Attr> {
+        Ok(self.table.get(id)?.attr())
+    }
+
+    fn is_hidden(&self, dir: &RelPath, name: &[u8]) -> bool {
+        self.options.hidden.iter().any(|hidden| hidden.strip(dir) == Some(name))
+    }
+}

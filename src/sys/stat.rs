@@ -114,4 +114,10 @@ impl Stat {
     pub fn kind(&self) -> Kind {
         Kind::of(self.mode)
     }
+
+    /// Whether this could be renamed into `dir`. Only directories are told apart by device, since overlayfs gives
+    /// other nodes the device of the layer that holds them.
+    pub fn shares_mount_with(&self, dir: &Self) -> bool {
+        if self.kind() == Kind::Dir { self.mount == dir.mount } else { self.mount as u32 == dir.mount as u32 }
+    }
 }

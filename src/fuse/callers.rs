@@ -1,0 +1,74 @@
+//! Who is on the other side of the mount: which owners they can be shown, and what their processes are called.
+
+use std::cell::RefCell;
+use std::io;
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use crate::layer::{NewMeta, Process};
+use crate::sys::stat::Stat;
+
+/// How long a process's name is trusted; it changes at `exec`.
+const NAME_LIFETIME: Duration = Duration::from_millis(2);
+
+/// Which owners and groups the mount's namespace can name.
+#[derive(Clone, Debug)]
+pub enum Identity {
+    All,
+    /// Only the caller's. The kernel refuses to write to a file with any other, so every file shows as the caller's,
+    /// with the access that the caller really has. The layer keeps the real ones.
+    Only {
+        uid: u32,
+        gid: u32,
+        groups: Vec<u32>,
+    },
+}
+
+impl Identity {
+    pub fn of_this_process() -> Self {
+        let groups = rustix::process::getgroups().unwrap_or_default().iter().map(|group| group.as_raw()).collect();
+        Self::Only { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), groups }
+    }
+
+    pub(super) fn show(&self, real: &Stat) -> Stat {
+        let Self::Only { uid, gid, groups } = self else { return *real };
+        let mut mode = real.mode;
+        if real.uid != *uid {
+            let in_group = real.gid == *gid || groups.contains(&real.gid);
+            let access = if in_group { mode >> 3 } else { mode } & 0o7;
+            mode = mode & !(0o700 | libc::S_ISUID) | access << 6;
+        }
+        Stat { uid: *uid, gid: *gid, mode, ..*real }
+    }
+
+    /// What `asked` means for a node that is really `real`.
+    pub(super) fn translate(&self, asked: NewMeta, real: &Stat) -> io::Result<NewMeta> {
+        let Self::Only { uid, .. } = self else { return Ok(asked) };
+        if real.uid != *uid && asked.mode.is_some_and(|mode| mode & 0o7777 != self.show(real).mode & 0o7777) {
+            return Err(Errno::PERM.into());
+        }
+        let mode = asked.mode.filter(|_| real.uid == *uid);
+        // The only ids that can be asked for are those already shown.
+        Ok(NewMeta { mode, uid: asked.uid.map(|_| real.uid), gid: asked.gid.map(|_| real.gid), ..asked })
+    }
+}
+
+/// The name of the process `pid`. The kernel gives 0 when it writes on a process's behalf.
+pub fn process_name(pid: u32) -> Process {
+    thread_local! {
+        static LAST: RefCell<Option<(u32, Instant, Process)>> = const { RefCell::new(None) };
+    }
+    if pid == 0 {
+        return None;
+    }
+    LAST.with_borrow_mut(|last| match last {
+        Some((known, at, name)) if *known == pid && at.elapsed() < NAME_LIFETIME => name.clone(),
+        _ => {
+            let name: Process =
+                std::fs::read_to_string(format!("/proc/{pid}/comm")).ok().map(|name| name.trim_end().into());
+            *last = Some((pid, Instant::now(), name.clone()));
+            name
+        }
+    })
+}

@@ -1,0 +1,205 @@
+//! Keeps the kernel's caches true to the tree.
+//!
+//! What comes from a watched directory is cached for good, and dropped when the watch reports a change; anything else
+//! is cached briefly. Notifications wait for locks that a request may hold, so no request handler ever sends one.
+
+use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use fuser::{INodeNo, Notifier};
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+
+use super::watch::{Event, Watches};
+use crate::layer::{Id, Layer, Stale};
+
+const FOR_GOOD: Duration = Duration::from_secs(365 * 24 * 3600);
+const BRIEFLY: Duration = Duration::from_millis(100);
+/// Closing an inotify instance takes longer than the whole of a short run, so watching starts only after this.
+const WATCH_AFTER: Duration = Duration::from_millis(15);
+
+pub struct Upkeep {
+    layer: Arc<Layer>,
+    started: Instant,
+    notifier: OnceLock<Notifier>,
+    /// `None` within where the system has no inotify instance left.
+    watching: OnceLock<Option<Watching>>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+    /// Changes that a read found before any watch told of them.
+    found: Mutex<Vec<Event>>,
+    /// Held while events are handled, so that [`Self::catch_up`] cannot overtake the thread.
+    handling: Mutex<()>,
+    stopping: AtomicBool,
+}
+
+struct Watching {
+    watches: Watches,
+    wake: OwnedFd,
+}
+
+impl Upkeep {
+    pub fn new(layer: Arc<Layer>) -> Self {
+        let (notifier, watching, thread, found, handling, stopping) = Default::default();
+        Self { layer, started: Instant::now(), notifier, watching, thread, found, handling, stopping }
+    }
+
+    pub fn connect(&self, notifier: Notifier) {
+        let _ = self.notifier.set(notifier);
+    }
+
+    /// How long what is about to be read from `dir` may be cached. Starts watching it, so call this before reading.
+    pub fn lifetime_in(self: &Arc<Self>, dir: Id) -> Duration {
+        let watched = self.watching().and_then(|watching| watching.watches.covers(dir)).unwrap_or_else(|| {
+            let Some(path) = self.layer.source_of(dir) else { return true };
+            if self.started.elapsed() < WATCH_AFTER {
+                return false;
+            }
+            let Some(watching) = self.watching.get_or_init(|| self.start().ok()) else { return false };
+            let watched = self.layer.tree().dir(&path).is_ok_and(|source| watching.watches.add(dir, &source));
+            // It may have changed while it was not watched.
+            let _ = self.layer.recheck_dir(dir);
+            watched
+        });
+        if watched { FOR_GOOD } else { BRIEFLY }
+    }
+
+    /// How long a node's attributes may be cached, once brought up to date.
+    pub fn lifetime_of(self: &Arc<Self>, id: Id, is_dir: bool) -> Duration {
+        // A file's attributes never change behind the kernel, since its next version gets a new node.
+        let lifetime = if is_dir { self.lifetime_in(id) } else { FOR_GOOD };
+        if lifetime == BRIEFLY {
+            let _ = self.layer.recheck_dir(id);
+        }
+        lifetime
+    }
+
+    /// How long the attributes of a node found in a directory may be cached. Does not start watching it.
+    pub fn lifetime_found(&self, is_dir: bool, id: Id) -> Duration {
+        let watched = || self.watching().and_then(|watching| watching.watches.covers(id)) == Some(true);
+        // Only a directory's own watch tells of new entries, which a cached listing is checked against by its mtime.
+        if !is_dir || watched() || self.layer.source_of(id).is_none() { FOR_GOOD } else { BRIEFLY }
+    }
+
+    /// The kernel has let go of a node.
+    pub fn forgotten(&self, id: Id) {
+        if let Some(watching) = self.watching().filter(|_| !self.layer.knows(id)) {
+            watching.watches.remove(id);
+        }
+    }
+
+    /// A node turned out not to be what the tree has.
+    pub fn found_stale(&self, id: Id) {
+        if let (Some(watching), Some((dir, name))) = (self.watching(), self.layer.origin_of(id)) {
+            self.found.lock().push(Event::Entry(dir, name.to_vec()));
+            watching.wake();
+        }
+    }
+
+    pub fn catch_up(&self) {
+        let Some(Watching { watches, .. }) = self.watching() else { return };
+        let _handling = self.handling.lock();
+        let mut events = watches.drain();
+        events.append(&mut self.found.lock());
+        let mut stale = Vec::new();
+        // A node that is gone or unreadable has nothing cached that could be put right.
+        for event in events {
+            match event {
+                Event::Entry(dir, name) => drop(self.layer.recheck(dir, &name, &mut stale)),
+                Event::Dir(dir) => {
+                    let _ = self.layer.recheck_dir(dir);
+                    stale.push(Stale::Dir(dir));
+                }
+                Event::Lost(dir) => self.rewatch(watches, Some(dir), &mut stale),
+                Event::Overflow => self.rewatch(watches, None, &mut stale),
+            }
+        }
+        self.invalidate(&stale);
+    }
+
+    /// Watches and checks afresh every directory at or beneath `top`, or all of them.
+    fn rewatch(&self, watches: &Watches, top: Option<Id>, stale: &mut Vec<Stale>) {
+        let top = match top {
+            Some(top) if watches.covers(top).is_none() => return,
+            Some(top) => self.layer.source_of(top),
+            None => Some(Arc::default()),
+        };
+        for dir in watches.dirs() {
+            let source = self.layer.source_of(dir);
+            let Some(path) = source.filter(|path| top.as_ref().is_some_and(|top| path.is_within(top))) else {
+                continue;
+            };
+            watches.remove(dir);
+            if let Ok(source) = self.layer.tree().dir(&path) {
+                watches.add(dir, &source);
+            }
+            let _ = self.layer.recheck_dir(dir);
+            stale.push(Stale::Dir(dir));
+            for name in self.layer.names_to_recheck(dir).unwrap_or_default() {
+                let _ = self.layer.recheck(dir, &name, stale);
+            }
+        }
+    }
+
+    pub fn invalidate(&self, stale: &[Stale]) {
+        let Some(notifier) = self.notifier.get() else { return };
+        for stale in stale {
+            // The kernel answers with an error where it had nothing cached.
+            let _ = match stale {
+                Stale::Entry(dir, name) => notifier.inval_entry(INodeNo(*dir), OsStr::from_bytes(name)),
+                Stale::Dir(dir) => notifier.inval_inode(INodeNo(*dir), 0, 0),
+            };
+        }
+    }
+
+    /// Has the kernel send a file's dirty pages, and drop the rest.
+    pub fn flush(&self, id: Id) {
+        if let Some(notifier) = self.notifier.get() {
+            let _ = notifier.inval_inode(INodeNo(id), 0, 0);
+        }
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, Relaxed);
+        // Settles a start that is under way, and bars a later one.
+        if let Some(watching) = self.watching.get_or_init(|| None) {
+            watching.wake();
+        }
+        if let Some(thread) = self.thread.lock().take() {
+            let _ = thread.join();
+        }
+    }
+
+    fn watching(&self) -> Option<&Watching> {
+        self.watching.get()?.as_ref()
+    }
+
+    fn start(self: &Arc<Self>) -> std::io::Result<Watching> {
+        let wake = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let watching = Watching { watches: Watches::new()?, wake };
+        let upkeep = self.clone();
+        *self.thread.lock() = Some(std::thread::Builder::new().name("watch".into()).spawn(move || upkeep.run())?);
+        Ok(watching)
+    }
+
+    fn run(&self) {
+        let Some(Watching { watches, wake }) = self.watching.wait() else { return };
+        while !self.stopping.load(Relaxed) {
+            let _ =
+                rustix::event::poll(&mut [PollFd::new(watches, PollFlags::IN), PollFd::new(wake, PollFlags::IN)], None);
+            let _ = rustix::io::read(wake, &mut [0; 8]);
+            self.catch_up();
+        }
+    }
+}
+
+impl Watching {
+    fn wake(&self) {
+        // The counter cannot overflow, which is the only way for this to fail.
+        let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());
+    }
+}

@@ -1,0 +1,268 @@
+//! Where an attempt's bytes are held: small files in memory, the rest in numbered files, behind a bounded cache of
+//! descriptors. All of an attempt's layers share one.
+//!
+//! A [`Held`] is written to only while it has one owner and no change set names it. That is all that freezes contents
+//! for a savepoint or a manifest.
+
+use std::fs::File;
+use std::hash::BuildHasher;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustix::fs::{AtFlags, OFlags};
+
+use crate::change::{Bytes, Content, Opened, RelPath};
+use crate::error::{Error, Result};
+use crate::sys::copy::{copy_contents, read_range};
+use crate::sys::dir::Dir;
+use crate::sys::stat::Time;
+
+/// The largest file that is held in memory.
+const SMALL: u64 = 256 * 1024;
+/// The most memory that small files take together.
+const MEMORY: u64 = 64 * 1024 * 1024;
+/// How many descriptors stay open.
+const DESCRIPTORS: usize = 24;
+
+/// What a cached descriptor refers to.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum FileKey {
+    Held(u64),
+    Tree { mount: u64, ino: u64, ctime: Time },
+}
+
+type Slot = Mutex<Option<(FileKey, Arc<File>)>>;
+
+/// An attempt's contents.
+pub struct Contents {
+    dir: Dir,
+    next_number: AtomicU64,
+    in_memory: AtomicU64,
+    saved_deletions: AtomicU64,
+    descriptors: [Slot; DESCRIPTORS],
+    fault: OnceLock<String>,
+}
+
+impl Contents {
+    /// Files go in `dir`, numbered from `first_number`.
+    pub fn new(dir: Dir, first_number: u64) -> Arc<Self> {
+        let (in_memory, saved_deletions, descriptors, fault) = Default::default();
+        Arc::new(Self { dir, next_number: first_number.into(), in_memory, saved_deletions, descriptors, fault })
+    }
+
+    pub fn dir(&self) -> &Dir {
+        &self.dir
+    }
+
+    /// Fails once a write has been lost, since the layer then no longer holds what the steps wrote.
+    pub fn check(&self) -> Result<()> {
+        let Some(fault) = self.fault.get() else { return Ok(()) };
+        Err(Error::failed(fault.clone()).with_hint(
+            "if the disk is full, free some space or move OVERLAY_RUN_STATE_DIR; then run the command again",
+        ))
+    }
+
+    pub fn record_fault(&self, what: String) {
+        tracing::debug!("{what}");
+        let _ = self.fault.set(what);
+    }
+
+    /// The cached descriptor for `key`, else the one that `open` gives, which displaces another.
+    pub fn descriptor(&self, key: FileKey, open: impl FnOnce() -> io::Result<File>) -> io::Result<Arc<File>> {
+        let slot = self.slot(key);
+        if let Some((_, file)) = slot.lock().as_ref().filter(|(cached, _)| *cached == key) {
+            return Ok(file.clone());
+        }
+        let file = Arc::new(open()?);
+        *slot.lock() = Some((key, file.clone()));
+        Ok(file)
+    }
+
+    fn slot(&self, key: FileKey) -> &Slot {
+        &self.descriptors[foldhash::fast::FixedState::default().hash_one(key) as usize % DESCRIPTORS]
+    }
+
+    /// Counts `size` more bytes saved of deleted files, and says whether that is still within `allowance`.
+    pub fn may_save_deletion(&self, size: u64, allowance: u64) -> bool {
+        self.saved_deletions.fetch_add(size, Relaxed) + size <= allowance
+    }
+
+    pub fn empty(self: &Arc<Self>) -> Held {
+        self.hold(Place::Memory(Bytes::default()))
+    }
+
+    /// A copy of the first `length` bytes of `file`.
+    pub fn copy_of(self: &Arc<Self>, file: &File, length: u64) -> io::Result<Held> {
+        // A file with holes goes to a file, which keeps them.
+        if self.has_room(length, length) && (length <= 4096 || !has_holes(file, length)) {
+            return Ok(self.hold(Place::Memory(Bytes(Arc::new(read_range(file, 0, length as usize)?.into())))));
+        }
+        let (held, copy) = self.new_file()?;
+        copy_contents(file, &copy, length)?;
+        Ok(held)
+    }
+
+    /// Takes up what a kept change set names.
+    pub fn adopt(self: &Arc<Self>, content: &Content) -> io::Result<Held> {
+        let held = self.hold(match content {
+            Content::Inline(bytes) => Place::Memory(bytes.clone()),
+            Content::Stored(path) => Place::File(path.to_string().parse().map_err(io::Error::other)?),
+        });
+        held.named.store(true, Relaxed);
+        Ok(held)
+    }
+
+    fn has_room(&self, size: u64, growth: u64) -> bool {
+        size <= SMALL && (growth == 0 || self.in_memory.load(Relaxed) + growth <= MEMORY)
+    }
+
+    fn hold(self: &Arc<Self>, place: Place) -> Held {
+        if let Place::Memory(bytes) = &place {
+            self.in_memory.fetch_add(bytes.len() as u64, Relaxed);
+        }
+        Held { contents: self.clone(), place, named: AtomicBool::new(false) }
+    }
+
+    fn new_file(self: &Arc<Self>) -> io::Result<(Held, Arc<File>)> {
+        let number = self.next_number.fetch_add(1, Relaxed);
+        let create = || self.open(number, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL);
+        let file = self.descriptor(FileKey::Held(number), create)?;
+        Ok((self.hold(Place::File(number)), file))
+    }
+
+    fn open(&self, number: u64, flags: OFlags) -> io::Result<File> {
+        self.dir.open_with(number.to_string().as_bytes(), flags).map(File::from)
+    }
+}
+
+fn has_holes(file: &File, length: u64) -> bool {
+    rustix::fs::seek(file, rustix::fs::SeekFrom::Hole(0)).is_ok_and(|hole| hole < length)
+}
+
+enum Place {
+    Memory(Bytes),
+    File(u64),
+}
+
+/// One file's bytes.
+pub struct Held {
+    contents: Arc<Contents>,
+    place: Place,
+    /// A change set names it, so it must neither change nor be deleted here.
+    named: AtomicBool,
+}
+
+impl Held {
+    /// Makes `held` safe to write to, copying its first `keep` bytes if something else depends on it.
+    pub fn thaw(held: &mut Arc<Self>, keep: u64) -> io::Result<&mut Self> {
+        if Arc::strong_count(held) > 1 || held.named.load(Relaxed) {
+            *held = Arc::new(match &held.place {
+                Place::Memory(bytes) => held.contents.hold(Place::Memory(bytes.clone())),
+                Place::File(number) => held.contents.copy_of(&*held.file(*number)?, keep)?,
+            });
+        }
+        Arc::get_mut(held).ok_or_else(|| io::Error::other("contents are shared"))
+    }
+
+    /// Names these bytes for a change set, and freezes them for good.
+    pub fn content(&self) -> Content {
+        self.named.store(true, Relaxed);
+        match &self.place {
+            Place::Memory(bytes) => Content::Inline(bytes.clone()),
+            Place::File(number) => Content::Stored(RelPath::root().join(number.to_string().as_bytes())),
+        }
+    }
+
+    pub fn open(&self) -> io::Result<Opened> {
+        match &self.place {
+            Place::Memory(bytes) => Ok(Opened::Bytes(bytes.clone())),
+            Place::File(number) => self.contents.open(*number, OFlags::RDONLY).map(Opened::File),
+        }
+    }
+
+    /// The file that holds these bytes, unless they are in memory.
+    pub fn on_disk(&self) -> io::Result<Option<Arc<File>>> {
+        match self.place {
+            Place::Memory(_) => Ok(None),
+            Place::File(number) => self.file(number).map(Some),
+        }
+    }
+
+    pub fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        match &self.place {
+            Place::Memory(bytes) => {
+                let rest = bytes.get(offset as usize..).unwrap_or_default();
+                Ok(rest[..rest.len().min(length)].to_vec())
+            }
+            Place::File(number) => read_range(&*self.file(*number)?, offset, length),
+        }
+    }
+
+    pub fn write(&mut self, offset: u64, data: &[u8]) -> io::Result<()> {
+        let end = offset.saturating_add(data.len() as u64);
+        match self.in_memory(offset, |size| size.max(end)) {
+            Some(bytes) => bytes[offset as usize..end as usize].copy_from_slice(data),
+            None => self.spill()?.write_all_at(data, offset)?,
+        }
+        Ok(())
+    }
+
+    pub fn resize(&mut self, size: u64) -> io::Result<()> {
+        if self.in_memory(size, |_| size).is_some() { Ok(()) } else { self.spill()?.set_len(size) }
+    }
+
+    /// Moves the bytes to a file, if they are not in one.
+    pub fn spill(&mut self) -> io::Result<Arc<File>> {
+        match &self.place {
+            Place::File(number) => self.file(*number),
+            Place::Memory(bytes) => {
+                let (held, file) = self.contents.new_file()?;
+                file.write_all_at(bytes, 0)?;
+                *self = held;
+                Ok(file)
+            }
+        }
+    }
+
+    /// The bytes at their new size, unless they belong in a file: too many, or with a hole before `filled_from`.
+    fn in_memory(&mut self, filled_from: u64, new_size: impl FnOnce(u64) -> u64) -> Option<&mut Vec<u8>> {
+        let Place::Memory(bytes) = &mut self.place else { return None };
+        let old = bytes.len() as u64;
+        let new = new_size(old);
+        if filled_from >= old + 4096 || !self.contents.has_room(new, new.saturating_sub(old)) {
+            return None;
+        }
+        self.contents.in_memory.fetch_add(new.wrapping_sub(old), Relaxed);
+        let bytes: &mut Vec<u8> = Arc::<serde_bytes::ByteBuf>::make_mut(&mut bytes.0);
+        bytes.reserve_exact(new.saturating_sub(old) as usize);
+        bytes.resize(new as usize, 0);
+        if new < old {
+            bytes.shrink_to_fit();
+        }
+        Some(bytes)
+    }
+
+    fn file(&self, number: u64) -> io::Result<Arc<File>> {
+        let access = if self.named.load(Relaxed) { OFlags::RDONLY } else { OFlags::RDWR };
+        self.contents.descriptor(FileKey::Held(number), || self.contents.open(number, access))
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        match &self.place {
+            Place::Memory(bytes) => drop(self.contents.in_memory.fetch_sub(bytes.len() as u64, Relaxed)),
+            Place::File(number) => {
+                let key = FileKey::Held(*number);
+                self.contents.slot(key).lock().take_if(|(cached, _)| *cached == key);
+                if !self.named.load(Relaxed) {
+                    // Whatever stays behind goes with the attempt's folder.
+                    let _ = rustix::fs::unlinkat(&self.contents.dir, number.to_string(), AtFlags::empty());
+                }
+            }
+        }
+    }
+}

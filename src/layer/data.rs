@@ -1,0 +1,187 @@
+//! A node's bytes. They are copied up at the first write, and only as many as survive it.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::fs::{FallocateFlags, SeekFrom};
+use rustix::io::Errno;
+
+use super::contents::Held;
+use super::node::{Body, Id, Node, State};
+use super::{Layer, Process};
+use crate::sys::copy::read_range;
+use crate::sys::stat::{Kind, Stat};
+
+impl Layer {
+    pub fn read(&self, id: Id, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let node = self.table.get(id)?;
+        let source = {
+            let state = node.state.read();
+            match state.body() {
+                Body::File(held) => return held.read(offset, length),
+                Body::Tree if state.stat.kind() == Kind::File => *state.source(),
+                _ => return Err(Errno::INVAL.into()),
+            }
+        };
+        let length = source.size.saturating_sub(offset).min(length as u64) as usize;
+        let bytes = self.with_source(&node, &source, |file| read_range(file, offset, length))?;
+        node.state.write().served = true;
+        Ok(bytes)
+    }
+
+    pub fn read_link(&self, id: Id) -> io::Result<Vec<u8>> {
+        let node = self.table.get(id)?;
+        let state = node.state.read();
+        match state.body() {
+            Body::Symlink(target) => Ok(target.to_vec()),
+            Body::Tree if state.stat.kind() == Kind::Symlink => self.source_link(&node, state.source()),
+            _ => Err(Errno::INVAL.into()),
+        }
+    }
+
+    /// Leaves the times alone, since the writer's cache knows when the bytes were really written. Nobody may be left to
+    /// hear of a failure, so any failure bars the attempt from committing.
+    pub fn write(&self, id: Id, offset: u64, data: &[u8], process: &Process) -> io::Result<()> {
+        let node = self.table.get(id)?;
+        let written = self.edit(&node, u64::MAX, process, |held, stat| {
+            held.write(offset, data)?;
+            let end = offset.saturating_add(data.len() as u64);
+            stat.size = stat.size.max(end);
+            stat.blocks = (stat.blocks + blocks_for(data.len() as u64)).min(blocks_for(stat.size).max(stat.blocks));
+            Ok(())
+        });
+        if let Err(error) = &written {
+            self.contents.record_fault(match (node.tree_path(), error.raw_os_error()) {
+                (Ok(path), Some(libc::ESTALE)) => format!("{path} changed outside while a step was writing to it"),
+                _ => format!("a write to the layer failed: {error}"),
+            });
+        }
+        written
+    }
+
+    /// As `fallocate(2)`.
+    pub fn allocate(&self, id: Id, offset: u64, length: u64, mode: u32, process: &Process) -> io::Result<()> {
+        self.edit(&self.table.get(id)?, u64::MAX, process, |held, stat| {
+            let file = held.spill()?;
+            let allocated = rustix::fs::fallocate(&file, FallocateFlags::from_bits_retain(mode), offset, length);
+            let now = Stat::of(&file)?;
+            (stat.size, stat.blocks) = (now.size, now.blocks);
+            Ok(allocated?)
+        })
+    }
+
+    /// The start of the next hole or, failing `hole`, of the next data, from `offset`.
+    pub fn seek(&self, id: Id, offset: u64, hole: bool) -> io::Result<u64> {
+        let node = self.table.get(id)?;
+        let state = node.state.read();
+        let to = if hole { SeekFrom::Hole(offset) } else { SeekFrom::Data(offset) };
+        match state.body() {
+            _ if offset >= state.stat.size => Err(Errno::NXIO.into()),
+            Body::Tree => self.with_source(&node, state.source(), |file| Ok(rustix::fs::seek(file, to)?)),
+            Body::File(held) => match held.on_disk()? {
+                Some(file) => Ok(rustix::fs::seek(file, to)?),
+                None => Ok(if hole { state.stat.size } else { offset }),
+            },
+            _ => Err(Errno::INVAL.into()),
+        }
+    }
+
+    pub(super) fn resize(&self, node: &Arc<Node>, size: u64, process: &Process) -> io::Result<()> {
+        self.edit(node, size, process, |held, stat| {
+            held.resize(size)?;
+            (stat.size, stat.blocks) = (size, stat.blocks.min(blocks_for(size)));
+            Ok(())
+        })
+    }
+
+    /// Makes a node that is no directory independent of the tree's.
+    pub(super) fn detach_from_tree(&self, node: &Arc<Node>, process: &Process) -> io::Result<()> {
+        self.prepare_edit(node, process)?;
+        self.copy_up(node, &mut node.state.write(), u64::MAX).inspect_err(|error| self.note_disk_fault(error))
+    }
+
+    /// Applies `change` to a file's own bytes, of which the first `keep` at most matter to it.
+    fn edit(
+        &self,
+        node: &Arc<Node>,
+        keep: u64,
+        process: &Process,
+        change: impl FnOnce(&mut Held, &mut Stat) -> io::Result<()>,
+    ) -> io::Result<()> {
+        match node.kind() {
+            Kind::File => self.prepare_edit(node, process)?,
+            Kind::Dir => return Err(Errno::ISDIR.into()),
+            _ => return Err(Errno::INVAL.into()),
+        }
+        let edit = || {
+            let mut state = node.state.write();
+            self.copy_up(node, &mut state, keep)?;
+            let State { stat, own, .. } = &mut *state;
+            let own = own.as_deref_mut().ok_or(Errno::STALE)?;
+            if let Some(xattrs) = own.xattrs.as_mut().filter(|xattrs| xattrs.contains_key(CAPABILITY)) {
+                Arc::make_mut(xattrs).remove(CAPABILITY);
+            }
+            let Body::File(held) = &mut own.body else { return Err(Errno::STALE.into()) };
+            change(Held::thaw(held, keep.min(stat.size))?, stat)
+        };
+        edit().inspect_err(|error| self.note_disk_fault(error))
+    }
+
+    fn prepare_edit(&self, node: &Arc<Node>, process: &Process) -> io::Result<()> {
+        let epoch = self.epoch.load(Relaxed);
+        let ready = node.state.read().own.as_ref().is_some_and(|own| own.edited == epoch);
+        if !ready {
+            let mut ledger = self.ledger.lock();
+            self.prepare(&mut ledger, node)?;
+            let by = ledger.writer(process);
+            drop(ledger);
+            self.save_base(node, false);
+            let mut state = node.state.write();
+            let own = state.own_mut()?;
+            (own.by, own.edited) = (own.by.then(&by), epoch);
+        }
+        Ok(())
+    }
+
+    fn copy_up(&self, node: &Node, state: &mut State, keep: u64) -> io::Result<()> {
+        if !matches!(state.body(), Body::Tree) {
+            return Ok(());
+        }
+        let source = *state.source();
+        let length = keep.min(source.size);
+        let body = match source.kind() {
+            Kind::File if length == 0 => Body::File(Arc::new(self.contents.empty())),
+            Kind::File => {
+                Body::File(Arc::new(self.with_source(node, &source, |file| self.contents.copy_of(file, length))?))
+            }
+            Kind::Symlink => Body::Symlink(self.source_link(node, &source)?.into()),
+            Kind::Special => Body::Special,
+            Kind::Dir => return Err(Errno::ISDIR.into()),
+        };
+        let own = state.own_mut()?;
+        if own.xattrs.is_none() {
+            own.xattrs = Some(Arc::new(self.source_xattrs(node)?));
+        }
+        own.body = body;
+        state.stat.nlink = own.places.len() as u32;
+        if source.kind() == Kind::File {
+            state.stat.size = length;
+        }
+        Ok(())
+    }
+
+    fn note_disk_fault(&self, error: &io::Error) {
+        if matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EIO | libc::EROFS)) {
+            self.contents.record_fault(format!("a write to the layer failed: {error}"));
+        }
+    }
+}
+
+/// The attribute that holds a file's capabilities, which any write or change of owner takes away.
+pub(super) const CAPABILITY: &[u8] = b"security.capability";
+
+/// The 512-byte blocks that `size` bytes take in whole pages.
+pub(super) fn blocks_for(size: u64) -> u64 {
+    size.div_ceil(4096) * 8
+}

@@ -1,0 +1,79 @@
+//! Listing a directory.
+//!
+//! There is no handle to keep a position in, so a position is a hash of the name and entries come in that order. A
+//! listing can then go on from any position, whatever was added or removed meanwhile, and repeats or skips nothing else.
+
+use std::io;
+use std::sync::Arc;
+
+use super::Layer;
+use super::node::{Attr, Id, Name, Node};
+use crate::sys::dir::is_absent;
+
+/// Positions 1 and 2 follow `.` and `..`.
+const FIRST_COOKIE: u64 = 3;
+
+impl Layer {
+    /// Offers `accept` each entry after position `after` (0 at the start) with its own position, until it declines one.
+    /// Every accepted entry but `.` and `..` counts as a lookup.
+    pub fn list(&self, id: Id, after: u64, mut accept: impl FnMut(u64, &[u8], &Attr) -> bool) -> io::Result<()> {
+        let dir = self.table.get(id)?;
+        let (under_way, path) = {
+            let state = dir.state.read();
+            (state.entries()?.listing.clone(), state.entries()?.source.clone())
+        };
+        let listing = match under_way.filter(|_| after != 0) {
+            Some(listing) => listing,
+            None => {
+                let mut names: Vec<_> = self.names(&dir)?.into_iter().map(|name| (cookie(&name), name)).collect();
+                names.sort_unstable();
+                dir.state.write().entries_mut()?.listing.insert(Arc::from(names)).clone()
+            }
+        };
+        if (after < 1 && !accept(1, b".", &dir.attr())) || (after < 2 && !accept(2, b"..", &self.parent(&dir).attr())) {
+            return Ok(());
+        }
+        let rest = &listing[listing.partition_point(|(cookie, _)| *cookie <= after)..];
+        let source = path.filter(|_| !rest.is_empty()).map(|path| self.open_source(&path)).transpose()?.flatten();
+        let mut at_end = after >= 2;
+        for (cookie, name) in rest {
+            let Some(attr) = self.find(&dir, name, source.as_ref(), |node| node.hand_out())? else { continue };
+            at_end = false;
+            if !accept(*cookie, name, &attr) {
+                self.forget(attr.id, 1);
+                break;
+            }
+        }
+        if at_end {
+            dir.state.write().entries_mut()?.listing = None;
+        }
+        Ok(())
+    }
+
+    /// Every name in `dir`, hidden ones included.
+    pub(super) fn names(&self, dir: &Node) -> io::Result<Vec<Name>> {
+        let path = dir.state.read().entries()?.source.clone();
+        let in_tree = match path.map(|path| self.tree.list(&path)).transpose() {
+            Err(error) if is_absent(&error) => None,
+            listed => listed?,
+        };
+        let state = dir.state.read();
+        let own = &state.entries()?.own;
+        let showing = in_tree.into_iter().flatten().filter(|name| own.get(&name[..]).is_none_or(|own| !own.decides()));
+        let owned = own.iter().filter(|(_, entry)| entry.node.is_some()).map(|(name, _)| name.clone());
+        Ok(showing.map(Name::from).chain(owned).collect())
+    }
+
+    /// The directory that holds `dir`; the root and a removed directory are their own.
+    pub(super) fn parent(&self, dir: &Arc<Node>) -> Arc<Node> {
+        let id = match &dir.state.read().own {
+            Some(own) => own.places.first().map(|(parent, _)| *parent),
+            None => dir.origin.as_ref().map(|origin| origin.parent),
+        };
+        id.and_then(|id| self.table.get(id).ok()).unwrap_or_else(|| dir.clone())
+    }
+}
+
+fn cookie(name: &[u8]) -> u64 {
+    (xxhash_rust::xxh3::xxh3_64(name) >> 2) + FIRST_COOKIE
+}

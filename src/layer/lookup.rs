@@ -1,0 +1,171 @@
+//! Finding a node by name, and letting go of it. Every lookup of a name that the layer does not own asks the tree.
+
+use std::io;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::Layer;
+use super::node::{Attr, Entries, Id, Name, Node, Origin, ROOT, State};
+use crate::change::{RelPath, Version};
+use crate::sys::dir::{Dir, is_absent};
+use crate::sys::stat::{Kind, Stat};
+
+const NAME_MAX: usize = 255;
+
+impl Layer {
+    /// The node that has `name` in `dir`. Each one returned stays valid until a matching [`Self::forget`].
+    pub fn lookup(&self, dir: Id, name: &[u8]) -> io::Result<Option<Attr>> {
+        self.find(&*self.table.get(dir)?, name, None, |node| node.hand_out())
+    }
+
+    /// Takes back `count` lookups, and frees the node if nothing else needs it.
+    pub fn forget(&self, id: Id, count: u64) {
+        let Ok(mut node) = self.table.get(id) else { return };
+        {
+            let mut state = node.state.write();
+            state.lookups = state.lookups.saturating_sub(count);
+            if node.origin.is_none() && state.lookups == 0 && state.is_unlinked() {
+                self.table.remove(&node);
+            }
+        }
+        while let Some(parent) = self.drop_if_unused(&node) {
+            node = parent;
+        }
+    }
+
+    /// The directory of the tree whose entries show through in `dir`.
+    pub fn source_of(&self, dir: Id) -> Option<Arc<RelPath>> {
+        self.table.get(dir).ok()?.state.read().dir.as_ref()?.source.clone()
+    }
+
+    /// Whether the layer still has the node.
+    pub fn knows(&self, id: Id) -> bool {
+        self.table.get(id).is_ok()
+    }
+
+    pub(super) fn child(&self, dir: &Node, name: &[u8]) -> io::Result<Option<Arc<Node>>> {
+        self.find(dir, name, None, Arc::clone)
+    }
+
+    /// Applies `then` to the node that has `name`, while it cannot be dropped. `source` is the directory's source, if
+    /// the caller has it open.
+    pub(super) fn find<T>(
+        &self,
+        dir: &Node,
+        name: &[u8],
+        source: Option<&Dir>,
+        then: impl FnOnce(&Arc<Node>) -> T,
+    ) -> io::Result<Option<T>> {
+        check_name(name)?;
+        let mut state = dir.state.write();
+        let entries = state.entries_mut()?;
+        if let Some(entry) = entries.own.get(name).filter(|entry| entry.decides()) {
+            return Ok(entry.node.map(|id| self.table.get(id)).transpose()?.as_ref().map(then));
+        }
+        let Some(path) = entries.source.clone() else { return Ok(None) };
+        let stat = self.stat_entry(&path, source, name)?;
+        let node = match (self.keep_if_current(entries, name, stat.as_ref()), stat) {
+            (Some(node), _) => node,
+            (None, Some(stat)) => self.see(dir.id, entries, path, name, stat),
+            (None, None) => return Ok(None),
+        };
+        Ok(Some(then(&node)))
+    }
+
+    pub(super) fn stat_entry(&self, dir: &RelPath, opened: Option<&Dir>, name: &[u8]) -> io::Result<Option<Stat>> {
+        match opened {
+            _ if self.is_hidden(dir, name) => Ok(None),
+            Some(opened) => opened.stat(name),
+            None => self.tree.stat(&dir.join(name)),
+        }
+    }
+
+    /// Opens a directory's source, unless that is gone.
+    pub(super) fn open_source(&self, path: &RelPath) -> io::Result<Option<Dir>> {
+        match self.tree.dir(path) {
+            Err(error) if is_absent(&error) => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
+    pub(super) fn see(&self, dir: Id, entries: &mut Entries, path: Arc<RelPath>, name: &[u8], stat: Stat) -> Arc<Node> {
+        let name = Name::from(name);
+        let node = self.table.add_seen(Origin { parent: dir, dir: path, name: name.clone() }, stat);
+        if let Some(older) = entries.seen.insert(name, node.id) {
+            self.retire(older);
+        }
+        node
+    }
+
+    /// The seen node for `name`, if it still shows what the tree has. Otherwise it loses the name: a cache that holds
+    /// its size or its pages must never get another version's under the same id.
+    pub(super) fn keep_if_current(&self, entries: &mut Entries, name: &[u8], now: Option<&Stat>) -> Option<Arc<Node>> {
+        let id = *entries.seen.get(name)?;
+        if let (Ok(node), Some(now)) = (self.table.get(id), now) {
+            let mut state = node.state.write();
+            // A directory is whatever directory has its path.
+            if (state.dir.is_some() && now.kind() == Kind::Dir) || Version::from(&state.stat).matches(now) {
+                state.stat = *now;
+                drop(state);
+                return Some(node);
+            }
+        }
+        entries.seen.remove(name);
+        self.retire(id);
+        None
+    }
+
+    /// Disposes of a seen node that has lost its name. It lives on while it is in use.
+    pub(super) fn retire(&self, id: Id) {
+        let Ok(node) = self.table.get(id) else { return };
+        let state = node.state.read();
+        self.remember_if_served(&node, &state);
+        if is_unused(&state) {
+            self.table.remove(&node);
+        }
+    }
+
+    pub(super) fn remember_if_served(&self, node: &Node, state: &State) {
+        if let Some(origin) = node.origin.as_ref().filter(|_| state.served) {
+            self.served.entry(origin.path()).or_insert_with(|| Version::from(state.source()));
+        }
+    }
+
+    /// Returns the parent of a node that it dropped, which may now be unused too.
+    fn drop_if_unused(&self, node: &Arc<Node>) -> Option<Arc<Node>> {
+        let origin = node.origin.as_ref().filter(|_| node.id != ROOT)?;
+        let parent = self.table.get(origin.parent).ok().filter(|parent| !Arc::ptr_eq(parent, node));
+        let mut parent_state = parent.as_ref().map(|parent| parent.state.write());
+        let state = node.state.read();
+        if !is_unused(&state) {
+            return None;
+        }
+        if let Some(entries) = parent_state.as_mut().and_then(|parent| parent.dir.as_mut())
+            && entries.seen.get(&origin.name) == Some(&node.id)
+        {
+            entries.seen.remove(&origin.name);
+            if entries.seen.is_empty() {
+                entries.seen.shrink_to_fit();
+            }
+            self.remember_if_served(node, &state);
+        }
+        self.table.remove(node);
+        drop(parent_state);
+        parent
+    }
+}
+
+fn is_unused(state: &State) -> bool {
+    state.lookups == 0 && state.own.is_none() && state.dir.as_ref().is_none_or(|entries| entries.seen.is_empty())
+}
+
+fn check_name(name: &[u8]) -> io::Result<()> {
+    if name.len() > NAME_MAX {
+        return Err(Errno::NAMETOOLONG.into());
+    }
+    if matches!(name, b"" | b"." | b"..") || name.contains(&b'/') || name.contains(&0) {
+        return Err(Errno::INVAL.into());
+    }
+    Ok(())
+}

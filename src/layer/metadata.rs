@@ -1,0 +1,133 @@
+//! Changes to a node's mode, owner, size, times and extended attributes. Only a change of size copies any bytes.
+
+use std::io;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::data::CAPABILITY;
+use super::node::{Attr, Id, Node, Own};
+use super::{Layer, Process};
+use crate::sys::stat::{Kind, Stat, Time};
+use crate::sys::xattr::Xattrs;
+
+/// The most that one node's attributes may take, names included.
+const XATTR_SPACE: usize = 64 * 1024;
+
+/// The metadata to set; `None` leaves a part alone.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NewMeta {
+    /// The permission bits.
+    pub mode: Option<u32>,
+    pub uid: Option<u32>,
+    pub gid: Option<u32>,
+    pub size: Option<u64>,
+    pub atime: Option<Time>,
+    pub mtime: Option<Time>,
+    pub ctime: Option<Time>,
+    /// Clear setuid and setgid, as a write by someone unprivileged does.
+    pub drop_privileges: bool,
+}
+
+/// Whether an attribute that is set may, or must, exist already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XattrMode {
+    Either,
+    Create,
+    Replace,
+}
+
+impl Layer {
+    /// The time to give something that happens now.
+    pub fn now(&self) -> Time {
+        self.clock.now()
+    }
+
+    pub fn set_meta(&self, id: Id, new: NewMeta, process: &Process) -> io::Result<Attr> {
+        let node = self.table.get(id)?;
+        new.ctime.inspect(|&stamp| self.clock.observe(stamp));
+        let chown = new.uid.is_some() || new.gid.is_some();
+        let beyond_times = chown || new.mode.is_some() || new.size.is_some() || new.drop_privileges;
+        let retimed = new.atime.is_some() || new.mtime.is_some_and(|mtime| mtime != node.attr().stat.mtime);
+        if !beyond_times && !retimed {
+            // A cache is handing back times that it holds, which is no change.
+            let mut state = node.state.write();
+            if let Some(ctime) = new.ctime.filter(|_| state.own.is_some()) {
+                state.stat.ctime = ctime;
+            }
+            return Ok(state.attr(id));
+        }
+        if let Some(size) = new.size {
+            self.resize(&node, size, process)?;
+        }
+        let now = self.clock.now();
+        self.alter(&node, beyond_times.then_some(process), |stat, own| {
+            own.retimed |= retimed;
+            stat.mode = new.mode.map_or(stat.mode, |mode| stat.mode & libc::S_IFMT | mode & 0o7777);
+            if (new.drop_privileges || chown) && stat.kind() != Kind::Dir && new.mode.is_none() {
+                // Without group execute, the setgid bit marks the file for mandatory locking and grants nothing.
+                stat.mode &= !(libc::S_ISUID | if stat.mode & libc::S_IXGRP != 0 { libc::S_ISGID } else { 0 });
+            }
+            if let Some(xattrs) = own.xattrs.as_mut().filter(|xattrs| chown && xattrs.contains_key(CAPABILITY)) {
+                Arc::make_mut(xattrs).remove(CAPABILITY);
+            }
+            (stat.uid, stat.gid) = (new.uid.unwrap_or(stat.uid), new.gid.unwrap_or(stat.gid));
+            stat.atime = new.atime.unwrap_or(stat.atime);
+            stat.mtime = new.mtime.or(new.size.map(|_| now)).unwrap_or(stat.mtime);
+            stat.ctime = new.ctime.unwrap_or(now);
+        })?;
+        Ok(node.attr())
+    }
+
+    pub fn xattrs(&self, id: Id) -> io::Result<Arc<Xattrs>> {
+        let node = self.table.get(id)?;
+        let own = node.state.read().own.as_ref().and_then(|own| own.xattrs.clone());
+        own.map_or_else(|| self.source_xattrs(&node).map(Arc::new), Ok)
+    }
+
+    /// Sets an extended attribute or, with no value, removes it.
+    pub fn set_xattr(
+        &self,
+        id: Id,
+        name: &[u8],
+        value: Option<&[u8]>,
+        mode: XattrMode,
+        process: &Process,
+    ) -> io::Result<()> {
+        let mut xattrs = Arc::unwrap_or_clone(self.xattrs(id)?);
+        let was = match value {
+            Some(value) => xattrs.insert(name.into(), value.into()),
+            None => xattrs.remove(name),
+        };
+        match (was, mode) {
+            (Some(_), XattrMode::Create) => return Err(Errno::EXIST.into()),
+            (None, XattrMode::Replace) => return Err(Errno::NODATA.into()),
+            _ => {}
+        }
+        if xattrs.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > XATTR_SPACE {
+            return Err(Errno::NOSPC.into());
+        }
+        let now = self.clock.now();
+        self.alter(&self.table.get(id)?, Some(process), |stat, own| {
+            (own.xattrs, stat.ctime) = (Some(Arc::new(xattrs)), now);
+        })
+    }
+
+    /// Applies `change` to a node's metadata, crediting the step unless there is no `author`.
+    fn alter(
+        &self,
+        node: &Arc<Node>,
+        author: Option<&Process>,
+        change: impl FnOnce(&mut Stat, &mut Own),
+    ) -> io::Result<()> {
+        let mut ledger = self.ledger.lock();
+        self.prepare(&mut ledger, node)?;
+        let state = &mut *node.state.write();
+        let own = state.own.as_deref_mut().ok_or(Errno::STALE)?;
+        if let Some(process) = author {
+            own.by = own.by.then(&ledger.writer(process));
+        }
+        change(&mut state.stat, own);
+        Ok(())
+    }
+}

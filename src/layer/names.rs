@@ -1,0 +1,247 @@
+//! Changes to names: create, link, remove and rename. Each checks all that can fail before it changes anything.
+
+use std::io;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::ledger::Ledger;
+use super::node::{Attr, Body, By, Entry, Id, Name, Node, ROOT};
+use super::{Layer, Process};
+use crate::change::MAX_DEPTH;
+use crate::sys::stat::{Kind, Stat, Time};
+
+/// A node to create.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct NewNode<'a> {
+    /// The type and the permission bits.
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub rdev: u64,
+    /// For a symlink.
+    pub target: &'a [u8],
+}
+
+/// What a rename does about a node that has the new name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RenameMode {
+    Replace,
+    NoReplace,
+    Exchange,
+}
+
+impl Layer {
+    /// Creates a node in `dir`, which counts as a lookup. With no name, it lasts until it is linked or forgotten.
+    pub fn create(&self, dir: Id, name: Option<&[u8]>, new: NewNode<'_>, process: &Process) -> io::Result<Attr> {
+        let dir = self.table.get(dir)?;
+        let mut ledger = self.ledger.lock();
+        if let Some(name) = name {
+            self.check_free(&dir, name)?;
+            if Kind::of(new.mode) == Kind::Dir && self.lineage(&dir).count() >= MAX_DEPTH {
+                return Err(Errno::NAMETOOLONG.into());
+            }
+            self.prepare(&mut ledger, &dir)?;
+        }
+        let (parent, now) = (dir.state.read().stat, self.clock.now());
+        let mut stat = Stat { mode: new.mode, uid: new.uid, gid: new.gid, mount: parent.mount, ..Stat::default() };
+        (stat.rdev, stat.atime, stat.mtime, stat.ctime) = (new.rdev, now, now, now);
+        if parent.mode & libc::S_ISGID != 0 {
+            stat.gid = parent.gid;
+            stat.mode |= if stat.kind() == Kind::Dir { libc::S_ISGID } else { 0 };
+        }
+        let body = match stat.kind() {
+            Kind::File => Body::File(Arc::new(self.contents.empty())),
+            Kind::Dir => Body::Dir,
+            Kind::Symlink => Body::Symlink(new.target.into()),
+            Kind::Special => Body::Special,
+        };
+        let node = self.make(&mut ledger, sized(stat, &body), body);
+        if let Some(name) = name {
+            let by = ledger.writer(process);
+            self.attach(&mut ledger, &dir, name, &node, &by)?;
+        }
+        Ok(node.hand_out())
+    }
+
+    /// Gives a node one more name, which counts as a lookup.
+    pub fn link(&self, id: Id, dir: Id, name: &[u8], process: &Process) -> io::Result<Attr> {
+        let (node, dir) = (self.table.get(id)?, self.table.get(dir)?);
+        self.check_free(&dir, name)?;
+        if node.kind() == Kind::Dir {
+            return Err(Errno::PERM.into());
+        }
+        if !node.attr().stat.shares_mount_with(&dir.attr().stat) {
+            return Err(Errno::XDEV.into());
+        }
+        // The names will land as links to each other, and to nothing that the tree's node is linked to.
+        self.detach_from_tree(&node, process)?;
+        let mut ledger = self.ledger.lock();
+        self.prepare(&mut ledger, &dir)?;
+        self.prepare(&mut ledger, &node)?;
+        let by = ledger.writer(process);
+        self.attach(&mut ledger, &dir, name, &node, &by)?;
+        Ok(node.hand_out())
+    }
+
+    /// Removes `name`, which must be an empty directory or, as `is_dir` says, no directory.
+    pub fn remove(&self, dir: Id, name: &[u8], is_dir: bool, process: &Process) -> io::Result<()> {
+        let dir = self.table.get(dir)?;
+        let mut ledger = self.ledger.lock();
+        let node = self.child(&dir, name)?.ok_or(Errno::NOENT)?;
+        self.check_removable(&dir, &node, is_dir)?;
+        self.prepare(&mut ledger, &dir)?;
+        self.prepare(&mut ledger, &node)?;
+        self.save_base(&node, true);
+        let by = ledger.writer(process);
+        self.detach(&mut ledger, &dir, name, &node, &by)
+    }
+
+    pub fn rename(&self, from: (Id, &[u8]), to: (Id, &[u8]), mode: RenameMode, process: &Process) -> io::Result<()> {
+        let (from_dir, to_dir) = (self.table.get(from.0)?, self.table.get(to.0)?);
+        let mut ledger = self.ledger.lock();
+        let node = self.child(&from_dir, from.1)?.ok_or(Errno::NOENT)?;
+        let other = self.child(&to_dir, to.1)?;
+        if !from_dir.attr().stat.shares_mount_with(&to_dir.attr().stat) {
+            return Err(Errno::XDEV.into());
+        }
+        match (&other, mode) {
+            (Some(_), RenameMode::NoReplace) => return Err(Errno::EXIST.into()),
+            (Some(other), _) if other.id == node.id => return Ok(()),
+            (None, RenameMode::Exchange) => return Err(Errno::NOENT.into()),
+            _ => self.check_movable(&from_dir, &node, &to_dir)?,
+        }
+        match &other {
+            Some(other) if mode == RenameMode::Exchange => self.check_movable(&to_dir, other, &from_dir)?,
+            Some(other) => self.check_removable(&to_dir, other, node.kind() == Kind::Dir)?,
+            None => self.check_free(&to_dir, to.1)?,
+        }
+        for node in [&from_dir, &to_dir, &node].into_iter().chain(&other) {
+            self.prepare(&mut ledger, node)?;
+        }
+        let by = ledger.writer(process);
+        self.detach(&mut ledger, &from_dir, from.1, &node, &by)?;
+        if let Some(other) = &other {
+            self.detach(&mut ledger, &to_dir, to.1, other, &by)?;
+            match mode {
+                RenameMode::Exchange => self.attach(&mut ledger, &from_dir, from.1, other, &by)?,
+                _ => self.save_base(other, false),
+            }
+        }
+        self.attach(&mut ledger, &to_dir, to.1, &node, &by)
+    }
+
+    /// `dir` and every directory above it, up to the root.
+    fn lineage(&self, dir: &Arc<Node>) -> impl Iterator<Item = Arc<Node>> {
+        std::iter::successors(Some(dir.clone()), |dir| {
+            Some(self.parent(dir)).filter(|parent| dir.id != ROOT && parent.id != dir.id)
+        })
+    }
+
+    fn check_free(&self, dir: &Node, name: &[u8]) -> io::Result<()> {
+        if self.child(dir, name)?.is_some() {
+            return Err(Errno::EXIST.into());
+        }
+        let state = dir.state.read();
+        if state.is_unlinked() {
+            return Err(Errno::NOENT.into());
+        }
+        match &state.entries()?.source {
+            Some(source) if self.is_hidden(source, name) => Err(Errno::ACCESS.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_removable(&self, dir: &Node, node: &Node, is_dir: bool) -> io::Result<()> {
+        match (is_dir, node.kind() == Kind::Dir) {
+            (true, false) => Err(Errno::NOTDIR.into()),
+            (false, true) => Err(Errno::ISDIR.into()),
+            _ if is_mount_point(dir, node) => Err(Errno::BUSY.into()),
+            (true, true) if !self.names(node)?.is_empty() => Err(Errno::NOTEMPTY.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn check_movable(&self, dir: &Node, node: &Node, to_dir: &Arc<Node>) -> io::Result<()> {
+        if node.kind() == Kind::Dir && self.lineage(to_dir).any(|above| above.id == node.id) {
+            return Err(Errno::INVAL.into());
+        }
+        let source = self.source_of(node.id);
+        let holds_hidden = source.is_some_and(|dir| self.options.hidden.iter().any(|hidden| hidden.is_within(&dir)));
+        if holds_hidden || is_mount_point(dir, node) { Err(Errno::BUSY.into()) } else { Ok(()) }
+    }
+
+    /// Gives `node` the free `name` in `dir`. Both are prepared.
+    pub(super) fn attach(
+        &self,
+        ledger: &mut Ledger,
+        dir: &Arc<Node>,
+        name: &[u8],
+        node: &Node,
+        by: &By,
+    ) -> io::Result<()> {
+        let name = Name::from(name);
+        let was = dir.state.read().entries()?.own.get(&name).cloned().unwrap_or_default();
+        ledger.set_entry(dir, &name, Some(Entry { node: Some(node.id), covers: was.covers, by: By::default() }))?;
+        self.relink(dir, node, 1, |own| {
+            own.places.push((dir.id, name));
+            own.by = was.by.then(&own.by).then(by);
+        })
+    }
+
+    /// Takes `name` in `dir` from `node`. Both are prepared.
+    pub(super) fn detach(
+        &self,
+        ledger: &mut Ledger,
+        dir: &Arc<Node>,
+        name: &[u8],
+        node: &Node,
+        by: &By,
+    ) -> io::Result<()> {
+        let mut left = Entry::default();
+        self.relink(dir, node, -1, |own| {
+            own.places.retain(|place| (place.0, &place.1[..]) != (dir.id, name));
+            own.by = own.by.then(by);
+            left.by = own.by.clone();
+            if let Some(taken) = &mut own.taken {
+                taken.moved.get_or_insert_with(Time::now);
+            }
+        })?;
+        left.covers = dir.state.read().entries()?.own.get(name).is_some_and(|entry| entry.covers);
+        let worth_keeping = left.covers || ledger.credits_another(&left.by);
+        ledger.set_entry(dir, &name.into(), worth_keeping.then_some(left))
+    }
+
+    /// Applies `change` to the names of `node`, and brings link counts and times into line.
+    fn relink(&self, dir: &Node, node: &Node, step: i32, change: impl FnOnce(&mut super::node::Own)) -> io::Result<()> {
+        let now = self.clock.now();
+        let mut dir = dir.state.write();
+        let mut state = node.state.write();
+        let own = state.own_mut()?;
+        change(own);
+        let names = own.places.len() as u32;
+        if state.dir.is_some() {
+            // Some filesystems give every directory a count of 1, which must not come down to 0.
+            if dir.stat.nlink > 1 {
+                dir.stat.nlink = dir.stat.nlink.saturating_add_signed(step).max(2);
+            }
+        } else {
+            state.stat.nlink = names;
+        }
+        (state.stat.ctime, dir.stat.mtime, dir.stat.ctime) = (now, now, now);
+        Ok(())
+    }
+}
+
+/// `stat`, with the size and link count that a new node with `body` has.
+pub(super) fn sized(stat: Stat, body: &Body) -> Stat {
+    match body {
+        Body::Dir => Stat { size: 4096, blocks: 8, nlink: 2, ..stat },
+        Body::Symlink(target) => Stat { size: target.len() as u64, ..stat },
+        _ => stat,
+    }
+}
+
+fn is_mount_point(dir: &Node, node: &Node) -> bool {
+    !node.attr().stat.shares_mount_with(&dir.attr().stat)
+}

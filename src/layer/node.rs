@@ -1,0 +1,232 @@
+//! The layer's nodes, as data.
+
+use std::io;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use parking_lot::RwLock;
+use rustix::io::Errno;
+
+use super::Process;
+use super::contents::Held;
+use crate::change::{Authors, RelPath, Version};
+use crate::sys::stat::{Kind, Stat, Time};
+use crate::sys::xattr::Xattrs;
+
+/// Names a node, and is the inode number that it shows.
+pub type Id = u64;
+
+/// The root directory. It alone shows another inode number than its id.
+pub const ROOT: Id = 1;
+
+pub type Name = Arc<[u8]>;
+
+/// What a node shows.
+#[derive(Clone, Copy, Debug)]
+pub struct Attr {
+    pub id: Id,
+    /// Moves on when a return to a savepoint makes whatever was cached under this id wrong.
+    pub generation: u32,
+    pub stat: Stat,
+}
+
+pub struct Node {
+    pub id: Id,
+    /// The entry of the tree that this node began as.
+    pub origin: Option<Origin>,
+    pub state: RwLock<State>,
+}
+
+pub struct Origin {
+    pub parent: Id,
+    pub dir: Arc<RelPath>,
+    pub name: Name,
+}
+
+impl Origin {
+    pub fn path(&self) -> RelPath {
+        self.dir.join(&self.name)
+    }
+}
+
+pub struct State {
+    pub stat: Stat,
+    /// How many times the node was handed out and not yet forgotten.
+    pub lookups: u64,
+    pub generation: u32,
+    /// The tree's bytes were read through this node.
+    pub served: bool,
+    pub dir: Option<Box<Entries>>,
+    pub own: Option<Box<Own>>,
+}
+
+/// A directory's entries: the tree's, overlaid by the layer's own.
+#[derive(Default)]
+pub struct Entries {
+    /// The directory of the tree that shows through, unless the attempt made this one.
+    pub source: Option<Arc<RelPath>>,
+    pub seen: HashMap<Name, Id>,
+    pub own: HashMap<Name, Entry>,
+    /// The names and their cookies, while a listing is under way.
+    pub listing: Option<Arc<[(u64, Name)]>>,
+}
+
+/// A name that the attempt has used.
+#[derive(Clone, Default)]
+pub struct Entry {
+    pub node: Option<Id>,
+    /// The tree's entry of this name was taken over, and no longer shows through.
+    pub covers: bool,
+    /// Who wrote what last had this name, to be credited with whatever has it next.
+    pub by: By,
+}
+
+impl Entry {
+    /// Whether this settles what the name means, with no need to ask the tree.
+    pub fn decides(&self) -> bool {
+        self.covers || self.node.is_some()
+    }
+}
+
+/// What an owned node has beyond its status. A savepoint keeps a clone.
+#[derive(Clone)]
+pub struct Own {
+    /// The last epoch in which it was prepared for a change, and for one to its bytes.
+    pub epoch: u32,
+    pub edited: u32,
+    /// Its names: one at most for a directory, and none once it is unlinked.
+    pub places: Vec<(Id, Name)>,
+    pub body: Body,
+    /// `None` while they are the tree's.
+    pub xattrs: Option<Arc<Xattrs>>,
+    /// Its times were set outright.
+    pub retimed: bool,
+    pub by: By,
+    pub taken: Option<Box<Taken>>,
+}
+
+/// The tree's side of an owned node that began there.
+#[derive(Clone)]
+pub struct Taken {
+    /// The tree's node, as it was when the layer took it over.
+    pub source: Stat,
+    /// Older than `source` if an earlier version had been read.
+    pub base: Version,
+    pub saved: Option<Arc<Held>>,
+    /// When it first left its place.
+    pub moved: Option<Time>,
+}
+
+#[derive(Clone)]
+pub enum Body {
+    /// Still the tree's.
+    Tree,
+    File(Arc<Held>),
+    Dir,
+    Symlink(Arc<[u8]>),
+    Special,
+}
+
+/// Who changed a node. Shared, since thousands of nodes have the same answer.
+#[derive(Clone, Default)]
+pub struct By(pub Option<Arc<Authors>>);
+
+impl By {
+    pub fn one(step: Arc<str>, process: Process) -> Self {
+        Self(Some(Arc::new(Authors { steps: vec![step], process })))
+    }
+
+    /// These authors, followed by `later`.
+    pub fn then(&self, later: &Self) -> Self {
+        let (Some(first), Some(second)) = (&self.0, &later.0) else {
+            return Self(self.0.clone().or_else(|| later.0.clone()));
+        };
+        if first.steps == second.steps {
+            return if second.process.is_some() { later.clone() } else { self.clone() };
+        }
+        let mut steps = first.steps.clone();
+        steps.extend(second.steps.iter().filter(|step| !first.steps.contains(step)).cloned());
+        Self(Some(Arc::new(Authors { steps, process: second.process.clone() })))
+    }
+
+    pub fn authors(&self) -> Authors {
+        self.0.as_deref().cloned().unwrap_or_default()
+    }
+}
+
+impl Node {
+    /// A view of the tree's entry at `origin`.
+    pub fn seen(id: Id, origin: Origin, stat: Stat) -> Self {
+        let source = (stat.kind() == Kind::Dir).then(|| Arc::new(origin.path()));
+        Self::new(id, Some(origin), stat, source, None)
+    }
+
+    /// A node that the attempt made.
+    pub fn made(id: Id, stat: Stat, own: Own) -> Self {
+        Self::new(id, None, stat, None, Some(Box::new(own)))
+    }
+
+    fn new(id: Id, origin: Option<Origin>, stat: Stat, source: Option<Arc<RelPath>>, own: Option<Box<Own>>) -> Self {
+        let dir = (stat.kind() == Kind::Dir).then(|| Box::new(Entries { source, ..Entries::default() }));
+        Self { id, origin, state: RwLock::new(State { stat, lookups: 0, generation: 0, served: false, dir, own }) }
+    }
+
+    pub fn attr(&self) -> Attr {
+        self.state.read().attr(self.id)
+    }
+
+    pub fn kind(&self) -> Kind {
+        self.state.read().stat.kind()
+    }
+
+    /// Counts one more use, which [`super::Layer::forget`] takes back.
+    pub fn hand_out(&self) -> Attr {
+        let mut state = self.state.write();
+        state.lookups += 1;
+        state.attr(self.id)
+    }
+
+    pub fn tree_path(&self) -> io::Result<RelPath> {
+        Ok(self.origin.as_ref().ok_or(Errno::STALE)?.path())
+    }
+}
+
+impl State {
+    pub fn attr(&self, id: Id) -> Attr {
+        let ino = if id == ROOT { self.stat.ino } else { id };
+        let nlink = if self.is_unlinked() { 0 } else { self.stat.nlink };
+        Attr { id, generation: self.generation, stat: Stat { ino, nlink, ..self.stat } }
+    }
+
+    pub fn entries(&self) -> io::Result<&Entries> {
+        Ok(self.dir.as_deref().ok_or(Errno::NOTDIR)?)
+    }
+
+    pub fn entries_mut(&mut self) -> io::Result<&mut Entries> {
+        Ok(self.dir.as_deref_mut().ok_or(Errno::NOTDIR)?)
+    }
+
+    pub fn own_mut(&mut self) -> io::Result<&mut Own> {
+        Ok(self.own.as_deref_mut().ok_or(Errno::STALE)?)
+    }
+
+    pub fn body(&self) -> &Body {
+        self.own.as_ref().map_or(&Body::Tree, |own| &own.body)
+    }
+
+    /// The tree's node that this one shows, or showed until it was changed.
+    pub fn source(&self) -> &Stat {
+        self.own.as_ref().and_then(|own| own.taken.as_ref()).map_or(&self.stat, |taken| &taken.source)
+    }
+
+    pub fn is_unlinked(&self) -> bool {
+        self.own.as_ref().is_some_and(|own| own.places.is_empty())
+    }
+}
+
+impl Own {
+    pub fn new(epoch: u32, body: Body) -> Self {
+        let xattrs = (!matches!(body, Body::Tree)).then(Arc::default);
+        Self { epoch, edited: 0, places: Vec::new(), body, xattrs, retimed: false, by: By::default(), taken: None }
+    }
+}

@@ -1,0 +1,124 @@
+//! Catching up with edits made to the tree outside the attempt. They show wherever the attempt has changed nothing.
+
+use std::io;
+use std::sync::Arc;
+
+use super::Layer;
+use super::ledger::Stale;
+use super::node::{Body, Id, Name, Node};
+use crate::sys::stat::{Kind, Stat};
+
+impl Layer {
+    /// Compares the entry `name` of `dir` with the tree, and adds what a cache now has wrong to `stale`.
+    pub fn recheck(&self, dir: Id, name: &[u8], stale: &mut Vec<Stale>) -> io::Result<()> {
+        let dir = self.table.get(dir)?;
+        let Some(path) = self.source_of(dir.id) else { return Ok(()) };
+        let now = self.stat_entry(&path, None, name)?;
+        let entry = Stale::Entry(dir.id, name.into());
+        let (owned, seen) = {
+            let mut state = dir.state.write();
+            let entries = state.entries_mut()?;
+            let owned = entries.own.get(name).filter(|entry| entry.decides()).map(|entry| entry.node);
+            let was = entries.seen.get(name).and_then(|id| self.attr_in_tree(*id));
+            (owned, was.zip(self.keep_if_current(entries, name, now.as_ref())))
+        };
+        let (was, node) = match (owned, seen) {
+            (Some(None), _) => return Ok(()),
+            (Some(Some(id)), _) => {
+                let node = self.table.get(id)?;
+                if node.origin.as_ref().is_none_or(|origin| (origin.parent, &origin.name[..]) != (dir.id, name)) {
+                    return Ok(());
+                }
+                (*node.clone().state.read().source(), node)
+            }
+            (None, Some(seen)) => seen,
+            (None, None) => {
+                stale.push(entry);
+                return Ok(());
+            }
+        };
+        if was.kind() == Kind::Dir {
+            self.recheck_dir(node.id)?;
+            stale.push(Stale::Dir(node.id));
+            if now.is_none_or(|now| (now.ino, now.mount) != (was.ino, was.mount)) {
+                stale.push(entry);
+            }
+        } else if owned.is_some() && self.give_up_if_only_retimed(&dir, name, &node, now.as_ref())? {
+            stale.push(entry);
+        }
+        Ok(())
+    }
+
+    /// Brings a directory's attributes into line with the tree's, as far as the attempt has not changed them.
+    pub fn recheck_dir(&self, id: Id) -> io::Result<()> {
+        let Some(path) = self.source_of(id) else { return Ok(()) };
+        let Some(now) = self.tree.stat(&path)?.filter(|now| now.kind() == Kind::Dir) else { return Ok(()) };
+        let node = self.table.get(id)?;
+        let state = &mut *node.state.write();
+        let Some(own) = &mut state.own else {
+            state.stat = now;
+            return Ok(());
+        };
+        let Some(taken) = own.taken.as_mut().filter(|taken| taken.source.ctime != now.ctime) else { return Ok(()) };
+        let (shown, was) = (&mut state.stat, &mut taken.source);
+        if (shown.mode, shown.uid, shown.gid) == (was.mode, was.uid, was.gid) {
+            (shown.mode, shown.uid, shown.gid) = (now.mode, now.uid, now.gid);
+            (was.mode, was.uid, was.gid, taken.base.mode) = (now.mode, now.uid, now.gid, now.mode);
+        }
+        shown.nlink = shown.nlink.saturating_add(now.nlink).saturating_sub(was.nlink).max(1);
+        if !own.retimed {
+            shown.mtime = shown.mtime.max(now.mtime);
+        }
+        (shown.ctime, was.ctime, was.nlink) = (now.ctime, now.ctime, now.nlink);
+        Ok(())
+    }
+
+    /// The entry of the tree that a node began as.
+    pub fn origin_of(&self, id: Id) -> Option<(Id, Name)> {
+        self.table.get(id).ok()?.origin.as_ref().map(|origin| (origin.parent, origin.name.clone()))
+    }
+
+    /// Every name in `dir` that a cache may know or lack, for when changes to it went unreported.
+    pub fn names_to_recheck(&self, dir: Id) -> io::Result<Vec<Name>> {
+        let dir = self.table.get(dir)?;
+        let mut names = self.names(&dir)?;
+        names.extend(dir.state.read().entries()?.seen.keys().cloned());
+        names.sort_unstable();
+        names.dedup();
+        Ok(names)
+    }
+
+    fn attr_in_tree(&self, id: Id) -> Option<Stat> {
+        Some(self.table.get(id).ok()?.state.read().stat)
+    }
+
+    /// New times alone are no change, so they do not stand in the way of an outside edit.
+    fn give_up_if_only_retimed(
+        &self,
+        dir: &Arc<Node>,
+        name: &[u8],
+        node: &Arc<Node>,
+        now: Option<&Stat>,
+    ) -> io::Result<bool> {
+        let mut ledger = self.ledger.lock();
+        self.prepare(&mut ledger, node)?;
+        let mut state = node.state.write();
+        let (shown, was) = (state.stat, *state.source());
+        let own = state.own_mut()?;
+        let untouched = matches!(own.body, Body::Tree)
+            && own.xattrs.is_none()
+            && own.places == [(dir.id, name.into())]
+            && own.edited == 0
+            && (shown.mode, shown.uid, shown.gid) == (was.mode, was.uid, was.gid);
+        if !untouched || now.is_some_and(|now| crate::change::Version::from(&was).matches(now)) {
+            return Ok(false);
+        }
+        self.remember_if_served(node, &state);
+        // It is now a retired node, but keeps its id for good, since a return to a savepoint may bring it back.
+        (state.own, state.stat) = (None, was);
+        state.lookups += 1;
+        drop(state);
+        ledger.set_entry(dir, &name.into(), None)?;
+        Ok(true)
+    }
+}

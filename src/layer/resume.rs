@@ -1,0 +1,176 @@
+//! Rebuilding a layer from a kept change set.
+//!
+//! The tree may have moved on since. Every base is kept as it was, so that the commit still sees each conflict; where a
+//! node that the changes need is gone, a stand-in takes its place, which cannot be read.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::Layer;
+use super::data::blocks_for;
+use super::ledger::Ledger;
+use super::names::sized;
+use super::node::{Body, By, Node, ROOT};
+use crate::change::{self, Altered, Base, Known, RelPath, RootChanges, Version};
+use crate::error::{Context, Result};
+use crate::sys::stat::{Kind, Stat};
+
+impl Layer {
+    /// Applies `changes` to a layer that has none.
+    pub fn resume(&self, changes: &RootChanges) -> Result<()> {
+        self.replay(changes).context(|| format!("cannot continue the kept attempt on {}", self.root.path().display()))
+    }
+
+    fn replay(&self, changes: &RootChanges) -> io::Result<()> {
+        let ledger = &mut *self.ledger.lock();
+        let mut taken = BTreeMap::new();
+        for (path, base) in &changes.before {
+            taken.insert(path, self.take_at(ledger, path, base)?);
+        }
+        for (node, origin) in taken.values().filter_map(|node| Some((node, node.origin.as_ref()?))) {
+            if node.id != ROOT {
+                self.detach(ledger, &self.table.get(origin.parent)?, &origin.name, node, &By::default())?;
+            }
+        }
+        let mut links: BTreeMap<u64, Arc<Node>> = BTreeMap::new();
+        // A node that is merely said to come from a path yields to the very node that does.
+        let moved: BTreeMap<_, _> =
+            changes.after.values().filter_map(|kept| taken.remove_entry(kept.existing()?)).collect();
+        let mut placed = Vec::new();
+        for (path, kept) in &changes.after {
+            let node = match kept.link.and_then(|link| links.get(&link)) {
+                Some(linked) => linked.clone(),
+                None => match kept.existing() {
+                    Some(from) => moved.get(from).ok_or(Errno::INVAL)?.clone(),
+                    None => self.remake(ledger, kept, kept.from.as_ref().and_then(|from| taken.remove(from)))?,
+                },
+            };
+            links.extend(kept.link.map(|link| (link, node.clone())));
+            if let Some((parent, name)) = path.split() {
+                let dir = self.dir_at(ledger, &parent)?;
+                self.attach(ledger, &dir, name, &node, &By::default())?;
+                if node.origin.is_none() {
+                    let mount = dir.attr().stat.mount;
+                    node.state.write().stat.mount = mount;
+                }
+            }
+            placed.push((path, node, kept));
+        }
+        // Last, since placing an entry moves its directory's times.
+        for (path, node, kept) in placed {
+            restore_meta(&node, kept, changes.place_in_tree(path).as_ref() == kept.existing())?;
+        }
+        Ok(())
+    }
+
+    /// Takes over the node at `path`, while every name is still as in the tree.
+    fn take_at(&self, ledger: &mut Ledger, path: &RelPath, base: &Base) -> io::Result<Arc<Node>> {
+        let node = match path.split() {
+            Some((parent, name)) => {
+                let dir = self.dir_at(ledger, &parent)?;
+                self.child_or_stand_in(ledger, &dir, name, &base.version)?
+            }
+            None => self.table.get(ROOT)?,
+        };
+        self.prepare(ledger, &node)?;
+        let saved = match &base.known {
+            Known::Bytes(content) => Some(Arc::new(self.contents.adopt(content)?)),
+            _ => None,
+        };
+        let mut state = node.state.write();
+        let own = state.own_mut()?;
+        own.by = By(Some(Arc::new(base.by.clone())));
+        let taken = own.taken.as_mut().ok_or(Errno::INVAL)?;
+        (taken.base, taken.saved, taken.moved) = (base.version, saved, Some(base.since));
+        drop(state);
+        Ok(node)
+    }
+
+    fn dir_at(&self, ledger: &mut Ledger, path: &RelPath) -> io::Result<Arc<Node>> {
+        let any_dir = Version { mode: libc::S_IFDIR | 0o755, ..Version::default() };
+        let mut dir = self.table.get(ROOT)?;
+        for name in path.names() {
+            dir = self.child_or_stand_in(ledger, &dir, name, &any_dir)?;
+        }
+        self.prepare(ledger, &dir)?;
+        Ok(dir)
+    }
+
+    fn child_or_stand_in(&self, ledger: &mut Ledger, dir: &Node, name: &[u8], like: &Version) -> io::Result<Arc<Node>> {
+        if let Some(node) = self.child(dir, name)?.filter(|node| node.kind() == like.kind()) {
+            return Ok(node);
+        }
+        let mut state = dir.state.write();
+        let Version { ino, size, mode, mtime, ctime } = *like;
+        let stat = Stat { ino, size, mode, mtime, ctime, nlink: 1, ..state.stat };
+        let entries = state.entries_mut()?;
+        let source = entries.source.clone().ok_or(Errno::INVAL)?;
+        let node = self.see(dir.id, entries, source, name, stat);
+        drop(state);
+        // At once, or the next lookup would find that the tree has no such thing.
+        self.prepare(ledger, &node)?;
+        Ok(node)
+    }
+
+    /// A node with contents of its own. It keeps the inode number of the one that it `began_as`.
+    fn remake(&self, ledger: &mut Ledger, kept: &change::Node, began_as: Option<Arc<Node>>) -> io::Result<Arc<Node>> {
+        let mut stat = Stat { mode: kept.meta.mode, ..Stat::default() };
+        let body = match &kept.body {
+            change::Body::File { content, size } => {
+                let held = self.contents.adopt(content)?;
+                let on_disk = held.on_disk()?.map(Stat::of).transpose()?;
+                (stat.size, stat.blocks) = (*size, on_disk.map_or(blocks_for(*size), |found| found.blocks));
+                Body::File(Arc::new(held))
+            }
+            change::Body::Symlink { target } => Body::Symlink(target[..].into()),
+            change::Body::Special { rdev } => {
+                stat.rdev = *rdev;
+                Body::Special
+            }
+            change::Body::Dir | change::Body::Existing { .. } => Body::Dir,
+        };
+        let stat = sized(stat, &body);
+        let Some(node) = began_as.filter(|node| node.kind() == stat.kind() && stat.kind() != Kind::Dir) else {
+            return Ok(self.make(ledger, stat, body));
+        };
+        let mut state = node.state.write();
+        state.stat = Stat { ino: state.stat.ino, mount: state.stat.mount, ..stat };
+        state.own_mut()?.body = body;
+        drop(state);
+        Ok(node)
+    }
+}
+
+fn restore_meta(node: &Node, kept: &change::Node, in_place: bool) -> io::Result<()> {
+    let mut altered = match kept.body {
+        change::Body::Existing { altered } => altered,
+        _ => Altered { mode: true, owner: true, xattrs: true, times: true },
+    };
+    let state = &mut *node.state.write();
+    let (stat, meta) = (&mut state.stat, &kept.meta);
+    let own = state.own.as_deref_mut().ok_or(Errno::INVAL)?;
+    own.by = By(Some(Arc::new(kept.by.clone())));
+    if let Some(taken) = own.taken.as_mut().filter(|_| in_place) {
+        taken.moved = None;
+        if !altered.beyond_times() && !taken.base.matches(&taken.source) {
+            // It was only touched here and has been edited outside, so the edit stands.
+            (altered.times, taken.base, taken.saved) = (false, Version::from(&taken.source), None);
+        }
+    }
+    if altered.mode {
+        stat.mode = meta.mode;
+    }
+    if altered.owner {
+        (stat.uid, stat.gid) = (meta.uid, meta.gid);
+    }
+    if altered.xattrs {
+        own.xattrs = Some(Arc::new(meta.xattrs.clone()));
+    }
+    if altered.times {
+        (stat.atime, stat.mtime, own.retimed) = (meta.atime, meta.mtime, true);
+    }
+    Ok(())
+}

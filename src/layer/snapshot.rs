@@ -1,0 +1,157 @@
+//! The layer's net changes, as a change set. Only owned nodes are visited.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use super::Layer;
+use super::contents::Held;
+use super::node::{Body, Node, Own, ROOT, Taken};
+use crate::change::{self, Altered, Base, Known, MAX_DEPTH, Meta, Opened, RelPath, RootChanges};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::sys::stat::{Kind, Stat, Time};
+use crate::sys::xattr::Xattrs;
+
+/// An owned node's state, out from under its lock.
+struct Frozen {
+    node: Arc<Node>,
+    stat: Stat,
+    own: Own,
+}
+
+impl Frozen {
+    fn of(node: &Arc<Node>) -> Option<Self> {
+        let state = node.state.read();
+        Some(Self { node: node.clone(), stat: state.stat, own: Own::clone(state.own.as_ref()?) })
+    }
+}
+
+/// The nodes taken over from the tree, by their path in it.
+type TakenNodes = BTreeMap<RelPath, Arc<Node>>;
+
+impl Layer {
+    /// What the attempt has changed so far. Nothing may be changing the layer.
+    pub fn changes(&self) -> Result<RootChanges> {
+        let ledger = self.ledger.lock();
+        let owned = ledger.taken.iter().filter(|node| node.state.read().own.is_some());
+        let mut taken: TakenNodes = owned.filter_map(|node| Some((node.tree_path().ok()?, node.clone()))).collect();
+        let mut changes = RootChanges { root: self.root.clone(), ..RootChanges::default() };
+        let mut pending = vec![(ROOT, RelPath::root(), Some(RelPath::root()))];
+        while let Some((id, path, place)) = pending.pop() {
+            let describing = || format!("cannot read the changes to {path}");
+            let Some(frozen) = Frozen::of(&self.table.get(id).context(describing)?) else { continue };
+            check_depth(&path)?;
+            if let Some(entries) = &frozen.node.state.read().dir {
+                pending.extend(entries.own.iter().filter_map(|(name, entry)| {
+                    Some((entry.node?, path.join(name), entries.source.as_ref().map(|source| source.join(name))))
+                }));
+            }
+            let node = self.describe(&frozen, place.as_ref(), &taken).context(describing)?;
+            match (&node.body, place) {
+                (change::Body::Existing { altered }, Some(place))
+                    if *altered == Altered::default() && node.from.as_ref() == Some(&place) =>
+                {
+                    taken.remove(&place);
+                    continue;
+                }
+                // What a step read has since been deleted outside, and this may well be its rewrite.
+                (_, Some(place)) if !taken.contains_key(&place) && node.kind() != Kind::Dir => {
+                    if let Some(version) = self.served.get(&place).map(|read| *read) {
+                        let base = Base { version, known: Known::Nothing, since: Time::now(), by: node.by.clone() };
+                        changes.before.insert(place, base);
+                    }
+                }
+                _ => {}
+            }
+            changes.after.insert(path, node);
+        }
+        for (path, node) in taken {
+            check_depth(&path)?;
+            let Some(Frozen { own: Own { taken: Some(taken), by, .. }, .. }) = Frozen::of(&node) else { continue };
+            let known = taken.saved.map_or(Known::Nothing, |held| Known::Bytes(held.content()));
+            let since = taken.moved.unwrap_or_else(Time::now);
+            changes.before.insert(path, Base { version: taken.base, known, since, by: by.authors() });
+        }
+        Ok(changes)
+    }
+
+    /// `place` is where the tree has, or would have, the name that `frozen` has now.
+    fn describe(&self, frozen: &Frozen, place: Option<&RelPath>, taken: &TakenNodes) -> io::Result<change::Node> {
+        let Frozen { node, stat, own } = frozen;
+        let mut described = change::Node {
+            body: change::Body::Dir,
+            meta: Meta::new(stat, own.xattrs.as_deref().cloned().unwrap_or_default()),
+            from: node.tree_path().ok(),
+            link: (own.places.len() > 1).then_some(node.id),
+            by: own.by.authors(),
+        };
+        let replaced = place.and_then(|place| Frozen::of(taken.get(place)?));
+        if let Some(old) = replaced.filter(|_| !matches!(own.body, Body::Tree | Body::Dir))
+            && let Some(was) = &old.own.taken
+        {
+            if self.options.only_group == Some(stat.gid) {
+                described.meta.gid = was.source.gid;
+            }
+            let moved_away = matches!(old.own.body, Body::Tree) && !old.own.places.is_empty();
+            if described.link.is_none() && !moved_away && self.is_same(frozen, &described.meta, &old.node, was) {
+                let altered = Altered { times: stat.mtime != was.source.mtime, ..Altered::default() };
+                return Ok(change::Node {
+                    body: change::Body::Existing { altered },
+                    from: place.cloned(),
+                    ..described
+                });
+            }
+        }
+        described.body = match &own.body {
+            Body::Tree => {
+                let was = own.taken.as_ref().map_or(stat, |taken| &taken.source);
+                let altered = Altered {
+                    mode: stat.mode != was.mode,
+                    owner: (stat.uid, stat.gid) != (was.uid, was.gid),
+                    xattrs: own.xattrs.is_some() && described.meta.xattrs != self.source_xattrs(node)?,
+                    times: own.retimed,
+                };
+                change::Body::Existing { altered }
+            }
+            Body::File(held) => change::Body::File { content: held.content(), size: stat.size },
+            Body::Dir => change::Body::Dir,
+            Body::Symlink(target) => change::Body::Symlink { target: target.to_vec() },
+            Body::Special => change::Body::Special { rdev: stat.rdev },
+        };
+        Ok(described)
+    }
+
+    /// Whether `new` is, but for its times, what the tree's node `old` was at its base. What cannot be read differs.
+    fn is_same(&self, new: &Frozen, meta: &Meta, old: &Node, was: &Taken) -> bool {
+        let (base, source) = (&was.base, &was.source);
+        if (new.stat.size, meta.mode, meta.uid, meta.gid) != (base.size, base.mode, source.uid, source.gid) {
+            return false;
+        }
+        let same_file = |held: &Held| match &was.saved {
+            Some(saved) => held.open()?.same_as(&saved.open()?),
+            None if !base.matches(source) => Ok(false),
+            None => self.with_source(old, source, |file| held.open()?.same_as(&Opened::File(file.try_clone()?))),
+        };
+        let same_bytes = match &new.own.body {
+            Body::File(held) => same_file(held).unwrap_or(false),
+            Body::Symlink(target) => {
+                base.matches(source) && self.source_link(old, source).is_ok_and(|old| old == **target)
+            }
+            _ => false,
+        };
+        // A security label is the system's to give, so a file made afresh lacks it without that being a change.
+        let chosen = |all: &Xattrs| -> Xattrs {
+            all.clone().into_iter().filter(|(name, _)| name != b"security.selinux").collect()
+        };
+        same_bytes && self.source_xattrs(old).is_ok_and(|old| chosen(&old) == chosen(&meta.xattrs))
+    }
+}
+
+fn check_depth(path: &RelPath) -> Result<()> {
+    if path.names().count() <= MAX_DEPTH {
+        return Ok(());
+    }
+    let top = path.names().next().unwrap_or_default().escape_ascii();
+    Err(Error::new(ErrorKind::Limit, format!("a change under {top}/ lies more than {MAX_DEPTH} directories deep"))
+        .with_hint("have the command build a shallower tree, or remove it before it ends"))
+}

@@ -1,0 +1,84 @@
+//! Reading a node's bytes from the tree, which may change under us. Whatever is read is checked against the version
+//! that the node shows, so a reader gets that version or `ESTALE`, never a mix.
+
+use std::fs::File;
+use std::io;
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::Layer;
+use super::contents::{FileKey, Held};
+use super::node::{Body, Node};
+use crate::sys::copy::read_range;
+use crate::sys::dir::is_absent;
+use crate::sys::stat::{Kind, Stat};
+use crate::sys::xattr::{self, Xattrs};
+
+/// The largest file whose base is saved.
+const SAVED_BASE: u64 = 1024 * 1024;
+/// How much is saved of files that are merely deleted, so that removing a huge directory stays quick.
+const SAVED_DELETIONS: u64 = 32 * 1024 * 1024;
+
+impl Layer {
+    /// Applies `read` to the tree's file behind `node`, and fails unless that was still `source` afterwards.
+    pub(super) fn with_source<T>(
+        &self,
+        node: &Node,
+        source: &Stat,
+        read: impl FnOnce(&File) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let open = || {
+            let file = self.tree.file(&node.tree_path()?).map_err(stale_if_absent)?;
+            check_intact(source, &file).map(|()| file)
+        };
+        let key = FileKey::Tree { mount: source.mount, ino: source.ino, ctime: source.ctime };
+        let file = self.contents.descriptor(key, open)?;
+        let result = read(&file);
+        check_intact(source, &file).and(result)
+    }
+
+    pub(super) fn source_link(&self, node: &Node, source: &Stat) -> io::Result<Vec<u8>> {
+        let link = self.tree.node(&node.tree_path()?).map_err(stale_if_absent)?;
+        check_intact(source, &link)?;
+        Ok(rustix::fs::readlinkat(link, "", Vec::new())?.into_bytes())
+    }
+
+    pub(super) fn source_xattrs(&self, node: &Node) -> io::Result<Xattrs> {
+        match self.tree.node(&node.tree_path()?) {
+            Err(error) if is_absent(&error) => Ok(Xattrs::new()),
+            opened => xattr::read_all(opened?),
+        }
+    }
+
+    /// Keeps the bytes of a small text file that is about to be replaced, so that it can still be compared and merged
+    /// after an outside edit. Without them such an edit is simply a conflict, so a failure here is no fault.
+    pub(super) fn save_base(&self, node: &Node, deleting: bool) {
+        let mut state = node.state.write();
+        let Some(own) = state.own.as_deref_mut().filter(|own| matches!(own.body, Body::Tree)) else { return };
+        let Some(taken) = own.taken.as_deref_mut().filter(|taken| taken.saved.is_none()) else { return };
+        let source = taken.source;
+        let wanted = source.kind() == Kind::File && source.size <= SAVED_BASE && taken.base.matches(&source);
+        if !wanted || (deleting && !self.contents.may_save_deletion(source.size, SAVED_DELETIONS)) {
+            return;
+        }
+        let save = |file: &File| -> io::Result<Option<Held>> {
+            let is_text = !read_range(file, 0, source.size.min(4096) as usize)?.contains(&0);
+            is_text.then(|| self.contents.copy_of(file, source.size)).transpose()
+        };
+        taken.saved = self.with_source(node, &source, save).ok().flatten().map(Arc::new);
+    }
+}
+
+/// Fails unless `file` still has the bytes that it had as `source`.
+fn check_intact(source: &Stat, file: impl std::os::fd::AsFd) -> io::Result<()> {
+    let now = Stat::of(file)?;
+    let same = (now.ino, now.kind(), now.size, now.mtime) == (source.ino, source.kind(), source.size, source.mtime);
+    // A ctime that nothing else explains means a write whose mtime was put back.
+    let explained = now.ctime == source.ctime || now.nlink != source.nlink || now.mode != source.mode;
+    if same && explained { Ok(()) } else { Err(Errno::STALE.into()) }
+}
+
+fn stale_if_absent(error: io::Error) -> io::Error {
+    if is_absent(&error) { Errno::STALE.into() } else { error }
+}
