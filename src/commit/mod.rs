@@ -1,1 +1,86 @@
-//! The commit module.
+//! Lands a change set in its roots, whole or not at all. `docs/safety.md` argues every crash case.
+//!
+//! A commit checks the changes against the tree, stages what is new, writes a journal of invertible steps, and takes
+//! them. Renaming the journal is the commit point. [`finish`] then clears up, or before that point reverses the steps,
+//! going only by what is on disk: so the same code ends a commit that succeeds, one that fails and one that crashed.
+
+mod apply;
+mod area;
+mod attempt;
+mod attr;
+mod check;
+mod compare;
+mod ctimes;
+mod disk;
+mod finish;
+mod journal;
+mod landing;
+mod lock;
+mod plan;
+mod records;
+mod reverse;
+mod revert;
+mod stage;
+mod transaction;
+
+use std::path::PathBuf;
+
+use self::disk::{Disk, RealDisk};
+pub use self::lock::{Locked, lock, recover};
+pub use self::records::{Pruned, Record, RecordInfo, Retention, log, prune, record};
+use self::transaction::{Source, Transaction};
+use crate::change::ChangeSet;
+use crate::error::Result;
+use crate::store::{Claim, Manifest};
+
+/// How to commit.
+#[derive(Default)]
+pub struct Options<'a> {
+    /// Takes the attempt's side in a conflict. What that displaces goes to the undo record.
+    pub force: bool,
+    /// Stays kept, as the attempt's only run, once the commit lands. With `None` the attempt is removed.
+    pub remainder: Option<&'a Manifest>,
+    /// Kept with the undo record; means nothing here.
+    pub note: Vec<u8>,
+    /// Told how much is done, and of how much.
+    pub progress: Option<&'a (dyn Fn(u64, u64) + Sync)>,
+}
+
+/// A commit that landed.
+#[derive(Debug)]
+pub struct Receipt {
+    /// Its undo record; `None` if the tree needed no change.
+    pub id: Option<u64>,
+    /// Why clearing up afterwards failed, if it did. The next recovery completes it.
+    pub unfinished: Option<String>,
+}
+
+/// How an interrupted commit ended.
+#[derive(Clone, Debug, Default)]
+pub struct Recovered {
+    pub attempt: String,
+    /// Whether the tree is the new one. If not, it is the old one and the attempt is kept.
+    pub landed: bool,
+    /// Paths that were changed outside since the commit began, and were left as they are.
+    pub left: Vec<PathBuf>,
+    /// The folder of what could not go back to those paths.
+    pub rescued: Option<PathBuf>,
+}
+
+impl Locked {
+    /// Lands `changes`, whose content files are those of `claim`. The attempt must have been saved, so that it is
+    /// still kept after a failure or a crash. After a success its content files are gone, but for the remainder's.
+    pub fn commit(&self, claim: &Claim, changes: &ChangeSet, options: Options) -> Result<Receipt> {
+        self.land(&RealDisk, Source::Attempt(claim), changes, &options)
+    }
+
+    /// Lands `changes`, which are those of `record` or derive from them. This leaves a record of its own.
+    pub fn undo(&self, record: &Record, changes: &ChangeSet, options: Options) -> Result<Receipt> {
+        self.land(&RealDisk, Source::Record(record), changes, &options)
+    }
+
+    fn land(&self, disk: &dyn Disk, source: Source, changes: &ChangeSet, options: &Options) -> Result<Receipt> {
+        self.require_covers(changes)?;
+        Transaction { store: self.store(), disk, source, options }.run(changes)
+    }
+}

@@ -22,7 +22,7 @@ use crate::sys::remove::remove_all;
 const SCRATCH: &str = "scratch";
 const UNNAMED: &str = "manifest.new";
 /// Starts the name of a folder that is being removed. No attempt's name can start so.
-const DISCARDED: &str = ".discarded.";
+pub const DISCARDED: &str = ".discarded.";
 /// Listing and sweeping hold a lock for a moment, which must not pass for use.
 const PATIENCE: u32 = 20;
 
@@ -97,13 +97,17 @@ impl Store {
             }
             Err(error) => return Err(self.unwritable(error)),
         };
-        if self.commits_dir().join(PENDING).join(pending_marker(&name)).exists() {
+        if self.is_committing(&name) {
             return Err(Error::failed(format!("a commit of the attempt {name} has not finished"))
                 .with_hint("run `overlay-run recover`, then try again"));
         }
         let path = held.path.join(CONTENTS);
         let contents = make_private(&path).and_then(|()| Dir::open(&path)).map_err(|error| self.unwritable(error))?;
         Ok(Some(Claim { store: self.clone(), name, held, contents, finished: false }))
+    }
+
+    fn is_committing(&self, name: &Name) -> bool {
+        self.commits_dir().join(PENDING).join(pending_marker(name)).exists()
     }
 
     fn unwritable(&self, cause: io::Error) -> Error {
@@ -200,7 +204,7 @@ impl Claim {
 
     fn tidy(&self) -> Result<()> {
         let doing = || format!("cannot clean up after the attempt {}", self.name);
-        if !self.held.has_its_name().context(doing)? {
+        if !self.held.has_its_name().context(doing)? || self.store.is_committing(&self.name) {
             return Ok(());
         }
         let runs = self.held.runs().context(doing)?;

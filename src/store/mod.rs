@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, StatxFlags};
 
-pub use self::claim::Claim;
+pub use self::claim::{Claim, DISCARDED};
 pub use self::manifest::{CONTENTS, Manifest, run_file, runs, stored_contents};
 pub use self::name::Name;
 pub use self::validate::validate;

@@ -1,0 +1,187 @@
+//! Staging areas, one on each mount that a commit renames within, and the way from a journal's places to the disk.
+
+use std::collections::HashMap;
+use std::io;
+use std::rc::Rc;
+
+use rustix::fs::Access;
+use rustix::io::Errno;
+
+use super::check::at;
+use super::disk::{Entry, Writer, is_unsupported};
+use super::journal::{INTENT, Intent, Place, SLOTS, Site, Slot};
+use super::landing::Landing;
+use crate::change::{RelPath, Root};
+use crate::error::{Error, Result};
+use crate::sys::dir::{Dir, is_absent, path_of};
+use crate::sys::stat::Stat;
+
+/// Opens a root, if it is still the directory that it was.
+pub fn open_root(root: &Root) -> Result<Dir> {
+    let path = root.path().display();
+    let open = || Dir::open(root.path()).and_then(|dir| Ok((Root::at(&path_of(&dir))?, dir)));
+    match open() {
+        Ok((now, dir)) if now.ino == root.ino && now.born.zip(root.born).is_none_or(|(now, then)| now == then) => {
+            Ok(dir)
+        }
+        Err(error) if !is_absent(&error) => Err(Error::failed(format!("cannot open {path}: {error}"))),
+        _ => Err(Error::failed(format!("{path} has been moved or replaced since these changes were made"))
+            .with_hint("move the original directory back, or carry the changes over with `overlay-run diff`")),
+    }
+}
+
+/// A name in an open directory.
+pub struct Spot {
+    pub dir: Rc<Dir>,
+    pub name: Vec<u8>,
+}
+
+impl Spot {
+    pub fn entry(&self) -> Entry<'_> {
+        (&self.dir, &self.name)
+    }
+
+    pub fn stat(&self) -> io::Result<Option<Stat>> {
+        self.dir.stat(&self.name)
+    }
+}
+
+/// The open roots and staging areas of a commit. After a crash, any of them may be gone.
+pub struct Ground {
+    pub roots: Vec<Option<Rc<Dir>>>,
+    pub areas: Vec<Option<Rc<Dir>>>,
+}
+
+impl Ground {
+    pub fn open(intent: &Intent, pending: &Dir) -> io::Result<Self> {
+        let roots = intent.roots.iter().map(|root| open_root(root).ok().map(Rc::new)).collect();
+        let mut ground = Self { roots, areas: vec![present(pending.dir(SLOTS.as_bytes()))?.map(Rc::new)] };
+        for host in &intent.hosts {
+            let folder = Site { root: host.root, path: host.path.join(intent.folder_name().as_bytes()) };
+            ground.areas.push(ground.dir(&folder)?.map(Rc::new));
+        }
+        Ok(ground)
+    }
+
+    pub fn root(&self, site: &Site) -> Option<&Dir> {
+        self.roots.get(site.root)?.as_deref()
+    }
+
+    pub fn dir(&self, site: &Site) -> io::Result<Option<Dir>> {
+        self.root(site).map_or(Ok(None), |root| present(root.dir(&site.path)))
+    }
+
+    pub fn slot(&self, slot: Slot) -> Option<Spot> {
+        Some(Spot { dir: self.areas.get(slot.area)?.clone()?, name: slot.number.to_string().into() })
+    }
+
+    pub fn site(&self, site: &Site) -> io::Result<Option<Spot>> {
+        let Some((path, name)) = site.path.split() else { return Ok(None) };
+        Ok(self.dir(&Site { root: site.root, path })?.map(|dir| Spot { dir: Rc::new(dir), name: name.into() }))
+    }
+
+    /// `None` unless the directory of `place` is where the plan has it.
+    pub fn place(&self, place: &Place) -> io::Result<Option<Spot>> {
+        match place {
+            Place::Slot(slot) => Ok(self.slot(*slot)),
+            Place::Tree { site, parent } => match self.site(site)? {
+                Some(spot) if Stat::of(&*spot.dir)?.ino == *parent => Ok(Some(spot)),
+                _ => Ok(None),
+            },
+        }
+    }
+}
+
+/// Turns "nothing is there" into `None`.
+pub fn present<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
+    match opened {
+        Err(error) if is_absent(&error) => Ok(None),
+        opened => opened.map(Some),
+    }
+}
+
+/// Hands out the slots of a commit that is being prepared.
+pub struct Areas {
+    pub ground: Ground,
+    by_mount: HashMap<u64, usize>,
+    can_exchange: HashMap<usize, bool>,
+    slots: u64,
+}
+
+impl Areas {
+    /// Makes an area on each mount that `landings` need, adding those inside the roots to `intent` first.
+    pub fn make(writer: &Writer, pending: &Dir, intent: &mut Intent, landings: &[Landing]) -> io::Result<Self> {
+        let home = writer.make_dir((pending, SLOTS.as_bytes()))?;
+        let mut by_mount = HashMap::from([(Stat::of(&home)?.mount, 0)]);
+        let mut hosts = Vec::new();
+        for (root, landing) in landings.iter().enumerate() {
+            let dirs = landing.departures().filter_map(|(path, _)| path.parent());
+            let dirs = dirs.chain(landing.arrivals().map(|(path, _)| landing.anchor(path)));
+            for dir in dirs.chain(landing.locks().map(|(_, dir)| dir)) {
+                let mount = landing.parent(&dir)?.mount;
+                by_mount.entry(mount).or_insert(usize::MAX);
+                if by_mount.get(&mount) == Some(&usize::MAX)
+                    && let Some((path, host)) = host(landing, &dir, mount)?
+                {
+                    intent.hosts.push(Site { root, path });
+                    hosts.push(host);
+                    by_mount.insert(mount, hosts.len());
+                }
+            }
+        }
+        if by_mount.values().any(|&area| area == usize::MAX) {
+            return Err(io::Error::other(
+                "the changes are on another mount than the state directory, with no writable directory to stage them in",
+            ));
+        }
+        let mut areas = vec![Some(Rc::new(home))];
+        if !hosts.is_empty() {
+            writer.publish((pending, INTENT.as_bytes()), Intent::MAGIC, intent)?;
+        }
+        for host in &hosts {
+            areas.push(Some(Rc::new(writer.make_dir((host, intent.folder_name().as_bytes()))?)));
+        }
+        let roots = landings.iter().map(|landing| Some(landing.dir.clone())).collect();
+        Ok(Self { ground: Ground { roots, areas }, by_mount, can_exchange: HashMap::new(), slots: 0 })
+    }
+
+    /// An unused slot on the mount of the tree's directory `dir`.
+    pub fn slot_for(&mut self, landing: &Landing, dir: &RelPath) -> io::Result<Slot> {
+        let area = *self.by_mount.get(&landing.parent(dir)?.mount).ok_or(Errno::XDEV)?;
+        self.slots += 1;
+        Ok(Slot { area, number: self.slots })
+    }
+
+    pub fn spot(&self, slot: Slot) -> io::Result<Spot> {
+        Ok(self.ground.slot(slot).ok_or(Errno::NOENT)?)
+    }
+
+    /// Whether the filesystem of `slot` can exchange two names, which is tried once.
+    pub fn can_exchange(&mut self, writer: &Writer, slot: Slot) -> io::Result<bool> {
+        if let Some(&known) = self.can_exchange.get(&slot.area) {
+            return Ok(known);
+        }
+        let dir = self.spot(slot)?.dir;
+        let probes: [Entry; 2] = [(&dir, b"probe.a"), (&dir, b"probe.b")];
+        probes.iter().try_for_each(|&probe| writer.symlink(probe, b"."))?;
+        let can = match writer.exchange(probes[0], probes[1]) {
+            Err(error) if is_unsupported(&error) => false,
+            done => done.map(|()| true)?,
+        };
+        probes.iter().try_for_each(|&probe| writer.remove(probe))?;
+        self.can_exchange.insert(slot.area, can);
+        Ok(can)
+    }
+}
+
+/// The topmost directory, at or above `dir`, that is on `mount`, can be written, and stays where it is.
+fn host(landing: &Landing, dir: &RelPath, mount: u64) -> io::Result<Option<(RelPath, Dir)>> {
+    let upwards: Vec<_> = std::iter::once(dir.clone()).chain(dir.ancestors()).collect();
+    for path in upwards.into_iter().rev().take_while(|path| landing.stays(path)) {
+        let host = landing.dir.dir(&path).map_err(at(&path))?;
+        if Stat::of(&host)?.mount == mount && rustix::fs::access(path_of(&host), Access::WRITE_OK).is_ok() {
+            return Ok(Some((path, host)));
+        }
+    }
+    Ok(None)
+}

@@ -1,0 +1,81 @@
+//! What a commit does to the folder of the attempt that it lands. Each function may be cut short and run again.
+//!
+//! After a crash nobody holds the attempt's claim, but the marker in the pending folder keeps others from taking it.
+
+use std::collections::HashSet;
+use std::io;
+
+use super::area::present;
+use super::disk::Writer;
+use crate::change::Opened;
+use crate::store::{CONTENTS, DISCARDED, Manifest, Name, Store, format, run_file, runs, stored_contents};
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Kind, Stat};
+
+const REMAINDER: &[u8] = b"remainder";
+const UNALIASED: &[u8] = b"content.new";
+
+fn open(store: &Store, name: &Name) -> io::Result<Option<Dir>> {
+    present(Dir::open(&store.attempts_dir().join(name.as_str())))
+}
+
+/// Writes the remainder where [`settle`] will find it. It is durable after the next sync.
+pub fn write_remainder(writer: &Writer, store: &Store, name: &Name, remainder: &Manifest) -> io::Result<()> {
+    let folder = open(store, name)?.ok_or(io::ErrorKind::NotFound)?;
+    let contents = folder.dir(CONTENTS.as_bytes())?;
+    stored_contents(&remainder.changes).try_for_each(|content| writer.dirtied(contents.node(content)?))?;
+    writer.dirtied(&contents)?;
+    writer.store((&folder, REMAINDER), Manifest::MAGIC, remainder).map(drop)
+}
+
+/// For a commit that landed: removes the attempt, or if it `keeps` a remainder, makes that its only run.
+pub fn settle(writer: &Writer, store: &Store, name: &Name, keeps: bool) -> io::Result<()> {
+    let Some(folder) = open(store, name)? else { return Ok(()) };
+    if !keeps {
+        let (attempts, discarded) =
+            (Dir::open(&store.attempts_dir())?, format!("{DISCARDED}{}", Stat::of(&folder)?.ino));
+        writer.replace((&attempts, name.as_str().as_bytes()), (&attempts, discarded.as_bytes()))?;
+        writer.sync()?;
+        // It is no longer kept. A sweep may be removing it too, and the next one takes what is left.
+        let _ = writer.remove((&attempts, discarded.as_bytes()));
+        return Ok(());
+    }
+    if folder.stat(REMAINDER)?.is_some() {
+        let next = runs(&folder)?.last().map_or(1, |last| last.saturating_add(1));
+        writer.replace((&folder, REMAINDER), (&folder, run_file(next).as_bytes()))?;
+        writer.sync()?;
+    }
+    let mut runs = runs(&folder)?;
+    let Some(last) = runs.pop() else { return Ok(()) };
+    runs.iter().try_for_each(|&run| writer.remove((&folder, run_file(run).as_bytes())))?;
+    writer.sync()?;
+    // The content files that landed are now files of the tree under a second name.
+    let path = store.attempts_dir().join(name.as_str()).join(run_file(last));
+    let Ok(Some(manifest)) = format::read::<Manifest>(&path, Manifest::MAGIC) else { return Ok(()) };
+    let named: HashSet<&[u8]> = stored_contents(&manifest.changes).map(|path| &path[..]).collect();
+    let contents = folder.dir(CONTENTS.as_bytes())?;
+    let names = contents.list(b"")?;
+    names.iter().filter(|name| !named.contains(&name[..])).try_for_each(|name| writer.remove((&contents, name)))
+}
+
+/// For a commit that did not land, once its slots are gone: gives the attempt its own copy of any content file that
+/// stayed behind in the tree.
+pub fn restore(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
+    let Some(folder) = open(store, name)? else { return Ok(()) };
+    writer.remove((&folder, REMAINDER))?;
+    let Some(contents) = present(folder.dir(CONTENTS.as_bytes()))? else { return Ok(()) };
+    for name in contents.list(b"")? {
+        if !contents.stat(&name)?.is_some_and(|stat| stat.kind() == Kind::File && stat.nlink > 1) {
+            continue;
+        }
+        let source = match contents.file(&name) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => continue,
+            source => Opened::File(source?),
+        };
+        writer.remove((&folder, UNALIASED))?;
+        writer.create((&folder, UNALIASED), |file| source.copy_to(file))?;
+        writer.sync()?;
+        writer.replace((&folder, UNALIASED), (&contents, &name))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,376 @@
+//! Restates a root's changes against the tree as it is now, and finds every conflict. Writes nothing.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+
+use super::attr::merged;
+use super::compare::{Writers, is_base, is_equal};
+use super::ctimes::Ctimes;
+use super::landing::{Landing, place_after, survivors};
+use crate::change::{
+    Altered, Base, Body, Content, Known, MAX_DEPTH, Meta, Node, Policy, RelPath, RootChanges, Version,
+};
+use crate::sys::dir::{Dir, is_absent};
+use crate::sys::stat::{Kind, Stat, Time};
+
+/// What holds for all the roots of one check.
+pub struct Checker<'a> {
+    pub contents: &'a Dir,
+    pub ctimes: &'a Ctimes,
+    pub force: bool,
+    pub writers: Writers,
+}
+
+/// The paths of a root that stand in the way.
+#[derive(Default)]
+pub struct Conflicts {
+    pub changed: BTreeSet<RelPath>,
+    /// Files to be displaced that are open for writing, whose later writes would be lost.
+    pub open: BTreeSet<RelPath>,
+}
+
+impl Checker<'_> {
+    /// The landing is only fit for use if there are no conflicts.
+    pub fn check<'a>(&self, given: &'a RootChanges, dir: Dir) -> io::Result<(Landing<'a>, Conflicts)> {
+        let mut check = Check {
+            with: self,
+            given,
+            given_survivors: survivors(&given.after),
+            landing: Landing::new(given, dir),
+            amended: HashMap::new(),
+            conflicts: Conflicts::default(),
+        };
+        for (path, base) in &given.before {
+            check.base(path, base).map_err(at(path))?;
+        }
+        for (path, node) in &given.after {
+            check.node(path, node).map_err(at(path))?;
+        }
+        check.landing.survivors = survivors(&check.landing.after);
+        check.removed_directories()?;
+        check.conflicts.changed.extend(self.broken_guards(&check.landing)?);
+        if check.conflicts.changed.is_empty() {
+            check.parents()?;
+            check.copy_what_cannot_move()?;
+        }
+        check.open_files();
+        Ok((check.landing, check.conflicts))
+    }
+
+    pub fn broken_guards(&self, landing: &Landing) -> io::Result<Vec<RelPath>> {
+        let mut broken = Vec::new();
+        for (path, guard) in landing.given.rules.guards.iter().filter(|_| !self.force) {
+            let holds = match (guard, landing.dir.stat(path).map_err(at(path))?) {
+                (Some(version), Some(found)) => self.is_version(version, &found),
+                (guard, found) => guard.is_none() && found.is_none(),
+            };
+            broken.extend((!holds).then(|| path.clone()));
+        }
+        Ok(broken)
+    }
+
+    fn is_version(&self, version: &Version, found: &Stat) -> bool {
+        version.matches(found) || version.matches(&self.ctimes.original(found))
+    }
+}
+
+struct Check<'a, 'b> {
+    with: &'b Checker<'b>,
+    given: &'a RootChanges,
+    given_survivors: BTreeMap<RelPath, RelPath>,
+    landing: Landing<'a>,
+    /// Existing nodes of `after` that are dropped, or that get a body of their own.
+    amended: HashMap<RelPath, Option<Body>>,
+    conflicts: Conflicts,
+}
+
+impl Check<'_, '_> {
+    /// Whether the attempt's side lands at `path` regardless. If it does not, `path` conflicts.
+    fn overrules(&mut self, path: &RelPath) -> bool {
+        let overrules = self.is_forced(path);
+        self.conflicts.changed.extend((!overrules).then(|| path.clone()));
+        overrules
+    }
+
+    fn is_forced(&self, path: &RelPath) -> bool {
+        self.with.force || self.landing.policy(path) == Policy::Overwrite
+    }
+
+    fn is_base(&self, path: &RelPath, found: &Stat, base: &Base) -> io::Result<bool> {
+        Ok(self.with.is_version(&base.version, found)
+            || is_base((&self.landing.dir, path), found, base, self.with.contents)?)
+    }
+
+    /// Whether the attempt puts at `path` just what is there.
+    fn is_equal_after(&self, path: &RelPath, found: &Stat) -> io::Result<bool> {
+        self.given.after.get(path).map_or(Ok(false), |node| {
+            let both_dirs = node.body == Body::Dir && found.kind() == Kind::Dir;
+            Ok(both_dirs || is_equal((&self.landing.dir, path), found, node, self.with.contents)?)
+        })
+    }
+
+    fn base(&mut self, path: &RelPath, base: &Base) -> io::Result<()> {
+        let found = self.landing.dir.stat(path)?;
+        let place = place_after(&self.given.before, &self.given_survivors, path);
+        let stays_in_before = match self.given_survivors.get(path).cloned() {
+            Some(to) => self.surviving_base(path, base, found.as_ref(), &to, place.as_ref() == Some(&to))?,
+            None => self.removed_base(path, base, found.as_ref(), place.as_ref())?,
+        };
+        self.landing.before.extend(found.filter(|_| stays_in_before).map(|found| (path.clone(), found)));
+        Ok(())
+    }
+
+    fn removed_base(
+        &mut self,
+        path: &RelPath,
+        base: &Base,
+        found: Option<&Stat>,
+        place: Option<&RelPath>,
+    ) -> io::Result<bool> {
+        let replaced = place.is_some_and(|place| self.given.after.contains_key(place));
+        let Some(found) = found else {
+            if replaced || self.is_behind_a_non_directory(path)? {
+                self.overrules(path);
+            }
+            return Ok(false);
+        };
+        // A removed directory is judged by its entries.
+        if (base.version.kind() == Kind::Dir && found.kind() == Kind::Dir) || self.is_base(path, found, base)? {
+            return Ok(true);
+        }
+        // What replaces it will find its place taken, just as when both sides create a name.
+        Ok(!replaced && (self.is_equal_after(path, found)? || self.overrules(path)))
+    }
+
+    /// Whether `path` only seems to be gone, because something else has taken the name of a directory above it.
+    fn is_behind_a_non_directory(&self, path: &RelPath) -> io::Result<bool> {
+        for dir in path.ancestors() {
+            if let Some(found) = self.landing.dir.stat(&dir)? {
+                return Ok(found.kind() != Kind::Dir && !self.given.before.contains_key(&dir));
+            }
+        }
+        Ok(false)
+    }
+
+    fn surviving_base(
+        &mut self,
+        path: &RelPath,
+        base: &Base,
+        found: Option<&Stat>,
+        to: &RelPath,
+        stays: bool,
+    ) -> io::Result<bool> {
+        let Some(Node { body: Body::Existing { altered }, meta, .. }) = self.given.after.get(to) else {
+            return Ok(false);
+        };
+        let found = found.filter(|found| found.kind() == base.version.kind());
+        if let Some(found) = found
+            && self.is_base(path, found, base)?
+            && (!altered.mode || [base.version.mode, meta.mode].contains(&found.mode))
+        {
+            // Undo moves a directory back with whatever is in it by then.
+            if !stays && found.kind() == Kind::Dir && base.known != Known::Stamp && !self.is_forced(path) {
+                self.renamed_directory(path, found, base.since)?;
+            }
+            return Ok(true);
+        }
+        let already_so = match found {
+            _ if stays && !altered.beyond_times() => true,
+            Some(found) => stays && !altered.owner && !altered.xattrs && found.mode == meta.mode,
+            None => !stays && self.has_moved_already(base, to, *altered)?,
+        };
+        if already_so {
+            self.amended.insert(to.clone(), None);
+            return Ok(false);
+        }
+        if self.overrules(path) && found.is_none() {
+            match self.remake(base)? {
+                Some(body) => drop(self.amended.insert(to.clone(), Some(body))),
+                None => drop(self.conflicts.changed.insert(path.clone())),
+            }
+        }
+        Ok(found.is_some())
+    }
+
+    /// Whether the same file was given the same new name outside.
+    fn has_moved_already(&self, base: &Base, to: &RelPath, altered: Altered) -> io::Result<bool> {
+        let place = self.given.place_in_tree(to).filter(|place| !self.given.before.contains_key(place));
+        let Some(place) = place.filter(|_| base.version.kind() != Kind::Dir && !altered.beyond_times()) else {
+            return Ok(false);
+        };
+        let Some(found) = self.landing.dir.stat(&place)? else { return Ok(false) };
+        Ok(base.version.matches_but_for_ctime(&found) || self.is_base(&place, &found, base)?)
+    }
+
+    /// A body for a node that the tree no longer has, if enough is known of it.
+    fn remake(&self, base: &Base) -> io::Result<Option<Body>> {
+        Ok(match (base.version.kind(), &base.known) {
+            (Kind::Dir, _) => Some(Body::Dir),
+            (Kind::File, Known::Bytes(content)) => {
+                Some(Body::File { content: content.clone(), size: base.version.size })
+            }
+            (Kind::Symlink, Known::Bytes(content)) => {
+                Some(Body::Symlink { target: content.open(self.with.contents)?.read()? })
+            }
+            _ => None,
+        })
+    }
+
+    fn renamed_directory(&mut self, top: &RelPath, found: &Stat, since: Time) -> io::Result<()> {
+        let mut waiting = vec![(top.clone(), *found)];
+        while let Some((path, found)) = waiting.pop() {
+            if self.with.ctimes.original(&found).ctime > since {
+                self.conflicts.changed.insert(path.clone());
+            }
+            let names = match (found.kind() == Kind::Dir).then(|| self.landing.dir.list(&path)) {
+                Some(Err(error)) if is_absent(&error) || error.kind() == io::ErrorKind::PermissionDenied => continue,
+                Some(names) => names?,
+                None => continue,
+            };
+            for entry in names.iter().map(|name| path.join(name)) {
+                let Some(found) = self.landing.dir.stat(&entry)? else { continue };
+                let stays = |to| place_after(&self.given.before, &self.given_survivors, &entry).as_ref() == Some(to);
+                let comes_along = found.kind() == Kind::Dir && self.given_survivors.get(&entry).is_some_and(stays);
+                if comes_along || !self.given.before.contains_key(&entry) {
+                    waiting.push((entry, found));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn node(&mut self, path: &RelPath, node: &Node) -> io::Result<()> {
+        let node = match self.amended.remove(path) {
+            Some(None) => return Ok(()),
+            Some(Some(body)) => Node { body, ..node.clone() },
+            None => node.clone(),
+        };
+        let for_good = self.landing.policy(path) == Policy::AddForGood;
+        if let Some(parent) = self.landing.place_in_tree(path).and_then(|place| place.parent())
+            && self.landing.visit(&parent)?.is_none()
+            && (for_good || self.overrules(path))
+        {
+            self.make_parents(path, &node.meta)?;
+        }
+        if let Some(place) = self.landing.place_in_tree(path).filter(|place| !self.landing.before.contains_key(place))
+            && let Some(found) = self.landing.dir.stat(&place)?
+        {
+            let needless = match node.body {
+                Body::Existing { .. } => false,
+                Body::Dir => found.kind() == Kind::Dir,
+                _ => for_good || is_equal((&self.landing.dir, &place), &found, &node, self.with.contents)?,
+            };
+            if needless {
+                return Ok(());
+            }
+            if for_good || self.overrules(path) {
+                self.landing.before.insert(place, found);
+            }
+        }
+        self.landing.after.insert(path.clone(), node);
+        Ok(())
+    }
+
+    fn make_parents(&mut self, path: &RelPath, like: &Meta) -> io::Result<()> {
+        let (mut mode, now) = (libc::S_IFDIR | 0o755, Time::now());
+        for dir in path.ancestors().collect::<Vec<_>>().into_iter().rev() {
+            if let Some(place) = self.landing.origin(&dir) {
+                if let Some(found) = self.landing.visit(&place)? {
+                    mode = found.mode | 0o700;
+                    continue;
+                }
+                if let Some(found) = self.landing.dir.stat(&place)?
+                    && self.overrules(&dir)
+                {
+                    self.landing.before.insert(place, found);
+                }
+            }
+            let meta = Meta { mode, uid: like.uid, gid: like.gid, atime: now, mtime: now, ..Meta::default() };
+            let made = Node { body: Body::Dir, meta, from: None, link: None, by: Default::default() };
+            self.landing.after.entry(dir).or_insert(made);
+        }
+        Ok(())
+    }
+
+    /// Every entry of a removed directory must be one that the attempt removed or moved.
+    fn removed_directories(&mut self) -> io::Result<()> {
+        let Landing { before, survivors, .. } = &self.landing;
+        let removed = before.iter().filter(|(path, stat)| stat.kind() == Kind::Dir && !survivors.contains_key(path));
+        let mut waiting: Vec<_> = removed.map(|(path, _)| path.clone()).collect();
+        waiting.retain(|path| !self.conflicts.changed.contains(path) && !self.given_survivors.contains_key(path));
+        while let Some(dir) = waiting.pop() {
+            if dir.names().count() > MAX_DEPTH {
+                return Err(at(&dir)(io::Error::other(format!("it lies over {MAX_DEPTH} directories deep"))));
+            }
+            for path in self.landing.dir.list(&dir).map_err(at(&dir))?.iter().map(|name| dir.join(name)) {
+                if !self.landing.before.contains_key(&path)
+                    && let Some(found) = self.landing.dir.stat(&path).map_err(at(&path))?
+                    && (self.is_equal_after(&path, &found)? || self.overrules(&path))
+                {
+                    waiting.extend((found.kind() == Kind::Dir).then(|| path.clone()));
+                    self.landing.before.insert(path, found);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn parents(&mut self) -> io::Result<()> {
+        let Landing { before, after, .. } = &self.landing;
+        let mut parents: BTreeSet<_> =
+            before.keys().chain(&self.given.rules.locks).filter_map(RelPath::parent).collect();
+        parents.extend(after.keys().map(|path| self.landing.anchor(path)));
+        parents.iter().try_for_each(|dir| self.landing.visit(dir).map(drop).map_err(at(dir)))?;
+        for (path, stat) in self.landing.before.iter().filter(|(_, stat)| stat.kind() == Kind::Dir) {
+            if !self.landing.stays(path) && stat.mount != self.mount_above(path)? {
+                return Err(at(path)(io::Error::other("it is a mount point, which cannot be moved or removed")));
+            }
+        }
+        Ok(())
+    }
+
+    fn mount_above(&self, path: &RelPath) -> io::Result<u64> {
+        Ok(self.landing.parent(&path.parent().unwrap_or_default())?.mount)
+    }
+
+    /// Makes a new node of each existing one that cannot be used itself: because it would cross to another mount,
+    /// because altering it would alter its other names, or because recovery could not tell it from what it replaces.
+    fn copy_what_cannot_move(&mut self) -> io::Result<()> {
+        for (from, to) in self.landing.survivors.clone() {
+            let landing = &self.landing;
+            let (Some(stat), Some(node)) = (landing.before.get(&from), landing.after.get(&to)) else { continue };
+            let Body::Existing { altered } = node.body else { continue };
+            let moves = !landing.stays(&from);
+            let crosses = moves && self.mount_above(&from)? != landing.parent(&landing.anchor(&to))?.mount;
+            let replaced = landing.place_in_tree(&to).and_then(|place| landing.before.get(&place));
+            let meets_itself = moves && replaced.is_some_and(|other| other.ino == stat.ino);
+            let shared = stat.nlink > 1 && (altered != Altered::default() || meets_itself);
+            let body = match stat.kind() {
+                Kind::Dir if crosses => return Err(at(&from)(io::Error::other("it cannot move to another mount"))),
+                Kind::File if crosses || shared => {
+                    Body::File { content: Content::Stored(from.clone()), size: stat.size }
+                }
+                Kind::Symlink if crosses || shared => Body::Symlink { target: landing.dir.read_link(&from)? },
+                Kind::Special if crosses || shared => Body::Special { rdev: stat.rdev },
+                _ => continue,
+            };
+            let copy = Node { body, meta: merged(&landing.meta(&from, stat)?, &node.meta, altered), ..node.clone() };
+            self.landing.survivors.remove(&from);
+            self.landing.copies.insert(to.clone());
+            self.landing.after.insert(to, copy);
+        }
+        Ok(())
+    }
+
+    fn open_files(&mut self) {
+        let Landing { dir, before, survivors, .. } = &self.landing;
+        let displaced = before.iter().filter(|(path, stat)| stat.kind() == Kind::File && !survivors.contains_key(path));
+        let open = displaced.filter(|(path, _)| !self.is_forced(path) && self.with.writers.hold((dir, path)));
+        self.conflicts.open = open.map(|(path, _)| path.clone()).collect();
+    }
+}
+
+/// Adds the path to an error.
+pub fn at(path: &RelPath) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{path:?}: {error}"))
+}

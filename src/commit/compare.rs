@@ -1,0 +1,110 @@
+//! Whether what is on disk is what was expected.
+
+use std::cell::Cell;
+use std::io;
+use std::time::Duration;
+
+use super::disk::Entry;
+use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, Version, digest};
+use crate::sys::dir::{Dir, is_absent};
+use crate::sys::lease;
+use crate::sys::stat::{Kind, Stat};
+
+/// The largest file that an undo record recognises by its bytes.
+pub const DIGEST_LIMIT: u64 = 1 << 20;
+
+/// Whether the node at `at`, whose status is `found`, is `base` or as good as it.
+pub fn is_base(at: Entry, found: &Stat, base: &Base, contents: &Dir) -> io::Result<bool> {
+    let version = &base.version;
+    if version.matches(found) {
+        return Ok(true);
+    }
+    if version.kind() == Kind::Dir {
+        return Ok(found.kind() == Kind::Dir && base.known == Known::Stamp);
+    }
+    if (found.mode, found.size) != (version.mode, version.size) {
+        return Ok(false);
+    }
+    Ok(match (&base.known, bytes_of(at, found)?) {
+        (Known::Stamp, _) | (Known::Digest(_), None) => found.mtime == version.mtime,
+        (Known::Bytes(content), Some(bytes)) => content.open(contents)?.same_as(&bytes)?,
+        (Known::Digest(sum), Some(bytes)) => digest(&bytes.read()?) == *sum,
+        _ => false,
+    })
+}
+
+/// Whether the node at `at` already has the bytes and the mode of the new node `node`.
+pub fn is_equal(at: Entry, found: &Stat, node: &Node, contents: &Dir) -> io::Result<bool> {
+    let same_mode = found.mode == node.meta.mode;
+    Ok(match &node.body {
+        Body::File { content, .. } if same_mode => match bytes_of(at, found)? {
+            Some(bytes) => content.open(contents)?.same_as(&bytes)?,
+            None => false,
+        },
+        Body::Symlink { target } if found.kind() == Kind::Symlink => at.0.read_link(at.1)? == *target,
+        Body::Special { rdev } => same_mode && found.rdev == *rdev,
+        _ => false,
+    })
+}
+
+/// A file's bytes or a symlink's target, if it has any that we may read.
+fn bytes_of((dir, path): Entry, found: &Stat) -> io::Result<Option<Opened>> {
+    let opened = match found.kind() {
+        Kind::File => dir.file(path).map(Opened::File),
+        Kind::Symlink => dir.read_link(path).and_then(|target| Content::inline(target).open(dir)),
+        _ => return Ok(None),
+    };
+    match opened {
+        Err(error) if is_absent(&error) || error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
+        opened => opened.map(Some),
+    }
+}
+
+/// Finds files that are open for writing. It waits a little for a save to end: in all, and not for each file.
+pub struct Writers {
+    retries: Cell<u32>,
+}
+
+impl Writers {
+    pub fn new() -> Self {
+        Self { retries: Cell::new(10) }
+    }
+
+    pub fn hold(&self, (dir, path): Entry) -> bool {
+        let Ok(file) = dir.file(path) else { return false };
+        while lease::has_writer(&file) {
+            let Some(fewer) = self.retries.get().checked_sub(1) else { return true };
+            self.retries.set(fewer);
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        false
+    }
+}
+
+/// The nodes at and beneath `at`, by path within it, that are not the `expected` version or that one of `writers`
+/// holds. A node that is missing is not among them, since nothing is lost with it.
+pub fn unexpected(
+    (dir, name): Entry,
+    expected: impl Fn(&RelPath) -> Option<Version>,
+    writers: Option<&Writers>,
+) -> io::Result<Vec<RelPath>> {
+    let (mut waiting, mut unexpected) = (vec![RelPath::root()], Vec::new());
+    while let Some(within) = waiting.pop() {
+        let path = RelPath::root().join(name).join(&within);
+        let version = expected(&within);
+        let held = || writers.is_some_and(|writers| writers.hold((dir, &path)));
+        let is_file = |stat: Stat| stat.kind() == Kind::File;
+        // Writers come before the status that counts, so that one who closes in between is seen by one or the other.
+        if dir.stat(&path)?.is_some_and(is_file) && held() {
+            unexpected.push(within);
+            continue;
+        }
+        let Some(found) = dir.stat(&path)? else { continue };
+        if !version.is_some_and(|version| version.matches_but_for_ctime(&found)) {
+            unexpected.push(within);
+        } else if found.kind() == Kind::Dir {
+            waiting.extend(dir.list(&path)?.iter().map(|entry| within.join(entry)));
+        }
+    }
+    Ok(unexpected)
+}

@@ -1,0 +1,50 @@
+//! Remembers the ctimes that a reversed commit moved, so that our own renames never pass for outside edits.
+//!
+//! Losing this file costs a false conflict at worst, so one that cannot be read counts as empty.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+use super::disk::Writer;
+use crate::store::Store;
+use crate::store::format::{self, Magic};
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Stat, Time};
+
+const FILE: &str = "ctimes";
+const MAGIC: &Magic = b"OVRUNCTM";
+/// How many entries of earlier reversals are carried along.
+const CARRIED: usize = 20_000;
+
+/// By inode: the ctime that we left, and the one that it stands for.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Ctimes(BTreeMap<u64, (Time, Time)>);
+
+impl Ctimes {
+    pub fn load(store: &Store) -> Self {
+        format::read(&store.folder().join(FILE), MAGIC).ok().flatten().unwrap_or_default()
+    }
+
+    /// `stat` as it would be had no commit been reversed.
+    pub fn original(&self, stat: &Stat) -> Stat {
+        match self.0.get(&stat.ino) {
+            Some(&(left, ctime)) if left == stat.ctime => Stat { ctime, ..*stat },
+            _ => *stat,
+        }
+    }
+
+    /// Stores that each status of `moved` stands for the ctime beside it.
+    pub fn record(store: &Store, writer: &Writer, moved: &[(Stat, Time)]) -> io::Result<()> {
+        if moved.is_empty() {
+            return Ok(());
+        }
+        let mut entries: Vec<_> = Self::load(store).0.into_iter().collect();
+        entries.sort_by_key(|&(_, (left, _))| std::cmp::Reverse(left));
+        entries.truncate(CARRIED);
+        let mut all = BTreeMap::from_iter(entries);
+        all.extend(moved.iter().map(|(stat, ctime)| (stat.ino, (stat.ctime, *ctime))));
+        writer.publish((&Dir::open(store.folder())?, FILE.as_bytes()), MAGIC, &Self(all))
+    }
+}

@@ -1,0 +1,217 @@
+//! The one way by which a commit writes. Each call passes through a [`Disk`], where tests inject faults, and whatever
+//! it dirtied is remembered until the next [`Writer::sync`].
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
+use rustix::io::Errno;
+use serde::Serialize;
+
+use super::attr::Attr;
+use crate::store::FEW_FILES;
+use crate::store::format::{self, Magic};
+use crate::sys::dir::{Dir, path_of};
+use crate::sys::remove::remove_all;
+use crate::sys::stat::{Kind, Stat};
+
+/// The kinds of call that change the disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    Create,
+    Write,
+    Link,
+    Set,
+    Rename,
+    RenameNoReplace,
+    Exchange,
+    Remove,
+    Sync,
+}
+
+/// Carries out a call.
+pub trait Disk {
+    fn perform(&self, call: Call, act: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()>;
+}
+
+pub struct RealDisk;
+
+impl Disk for RealDisk {
+    fn perform(&self, _: Call, act: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> {
+        act()
+    }
+}
+
+/// A name in a directory.
+pub type Entry<'a> = (&'a Dir, &'a [u8]);
+
+pub struct Writer<'a> {
+    disk: &'a dyn Disk,
+    unsynced: RefCell<Unsynced>,
+}
+
+#[derive(Default)]
+struct Unsynced {
+    /// By mount and inode. Once `many` is set, this only grows by one for each further mount.
+    nodes: HashMap<(u64, u64), Option<File>>,
+    many: bool,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(disk: &'a dyn Disk) -> Self {
+        Self { disk, unsynced: RefCell::default() }
+    }
+
+    fn call<T, E: Into<io::Error>>(&self, call: Call, mut act: impl FnMut() -> Result<T, E>) -> io::Result<T> {
+        let mut outcome = None;
+        self.disk.perform(call, &mut || act().map(|value| outcome = Some(value)).map_err(Into::into))?;
+        outcome.ok_or_else(|| Errno::IO.into())
+    }
+
+    /// Makes a file with mode 0600, which must not exist yet.
+    pub fn create(&self, (dir, name): Entry, fill: impl Fn(&File) -> io::Result<()>) -> io::Result<File> {
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
+        let file = File::from(self.call(Call::Create, || dir.open_with(name, flags))?);
+        self.call(Call::Write, || fill(&file))?;
+        self.dirtied(dir)?;
+        self.dirtied(&file)?;
+        Ok(file)
+    }
+
+    /// Writes a stored file, in place of any that a crash left under the name.
+    pub fn store(&self, at: Entry, magic: &Magic, value: &impl Serialize) -> io::Result<File> {
+        self.remove(at)?;
+        self.create(at, |file| format::write(file, magic, value))
+    }
+
+    /// Gives the name `at` to a stored file once it, and everything written before it, is durable.
+    pub fn publish(&self, at: Entry, magic: &Magic, value: &impl Serialize) -> io::Result<()> {
+        let unnamed = [at.1, b".new"].concat();
+        self.store((at.0, &unnamed), magic, value)?;
+        self.sync()?;
+        self.replace((at.0, &unnamed), at)?;
+        self.sync()
+    }
+
+    /// Makes a directory with mode 0700.
+    pub fn make_dir(&self, (dir, name): Entry) -> io::Result<Dir> {
+        self.call(Call::Create, || rustix::fs::mkdirat(dir, name, Mode::RWXU))?;
+        let made = dir.dir(name)?;
+        self.dirtied(dir)?;
+        self.dirtied(&made)?;
+        Ok(made)
+    }
+
+    pub fn ensure_dir(&self, at: Entry) -> io::Result<Dir> {
+        if at.0.stat(at.1)?.is_some() { at.0.dir(at.1) } else { self.make_dir(at) }
+    }
+
+    pub fn symlink(&self, (dir, name): Entry, target: &[u8]) -> io::Result<()> {
+        self.call(Call::Create, || rustix::fs::symlinkat(target, dir, name))?;
+        self.dirtied(dir)
+    }
+
+    pub fn make_special(&self, (dir, name): Entry, mode: u32, rdev: u64) -> io::Result<()> {
+        self.call(Call::Create, || rustix::fs::mknodat(dir, name, FileType::from_raw_mode(mode), Mode::RUSR, rdev))?;
+        self.dirtied(dir)
+    }
+
+    pub fn link(&self, from: Entry, to: Entry) -> io::Result<()> {
+        self.call(Call::Link, || rustix::fs::linkat(from.0, from.1, to.0, to.1, AtFlags::empty()))?;
+        self.dirtied(to.0)
+    }
+
+    pub fn set(&self, node: impl AsFd, attr: &Attr) -> io::Result<()> {
+        self.call(Call::Set, || attr.set(node.as_fd()))
+    }
+
+    /// Renames over whatever is at `to`: for the state directory only.
+    pub fn replace(&self, from: Entry, to: Entry) -> io::Result<()> {
+        self.rename_with(Call::Rename, from, to, RenameFlags::empty())
+    }
+
+    /// Renames, unless something is at `to`.
+    pub fn rename(&self, from: Entry, to: Entry) -> io::Result<()> {
+        match self.rename_with(Call::RenameNoReplace, from, to, RenameFlags::NOREPLACE) {
+            Err(error) if is_unsupported(&error) && to.0.stat(to.1)?.is_some() => Err(Errno::EXIST.into()),
+            Err(error) if is_unsupported(&error) => self.replace(from, to),
+            done => done,
+        }
+    }
+
+    pub fn exchange(&self, one: Entry, other: Entry) -> io::Result<()> {
+        self.rename_with(Call::Exchange, one, other, RenameFlags::EXCHANGE)
+    }
+
+    fn rename_with(&self, call: Call, from: Entry, to: Entry, flags: RenameFlags) -> io::Result<()> {
+        self.dirtied(from.0)?;
+        self.dirtied(to.0)?;
+        self.call(call, || match call {
+            Call::Rename => rustix::fs::renameat(from.0, from.1, to.0, to.1),
+            _ => rustix::fs::renameat_with(from.0, from.1, to.0, to.1, flags),
+        })
+    }
+
+    /// Removes something of our own, with all that is in it, if it is there.
+    pub fn remove(&self, (dir, name): Entry) -> io::Result<()> {
+        if dir.stat(name)?.is_none() {
+            return Ok(());
+        }
+        self.call(Call::Remove, || remove_all(dir, name))?;
+        self.dirtied(dir)
+    }
+
+    /// Includes `node` in the next sync.
+    pub fn dirtied(&self, node: impl AsFd) -> io::Result<()> {
+        let stat = Stat::of(&node)?;
+        let Unsynced { nodes, many } = &mut *self.unsynced.borrow_mut();
+        let covered = *many && nodes.iter().any(|(&(mount, _), file)| mount == stat.mount && file.is_some());
+        if !covered && !nodes.contains_key(&(stat.mount, stat.ino)) {
+            // Opened afresh, since an `O_PATH` descriptor cannot be synced and a writable one must not linger.
+            let file = matches!(stat.kind(), Kind::File | Kind::Dir).then(|| File::open(path_of(&node)).ok()).flatten();
+            *many |= file.is_none() || nodes.len() >= 2 * FEW_FILES;
+            nodes.insert((stat.mount, if file.is_some() { stat.ino } else { 0 }), file);
+        }
+        Ok(())
+    }
+
+    /// Includes the whole filesystem of `dir` in the next sync, for what a dead process may have left unsynced.
+    pub fn dirtied_filesystem(&self, dir: &Dir) -> io::Result<()> {
+        self.unsynced.borrow_mut().many = true;
+        self.dirtied(dir)
+    }
+
+    /// Makes every write so far durable.
+    pub fn sync(&self) -> io::Result<()> {
+        let Unsynced { nodes, many } = self.unsynced.take();
+        if !many {
+            return nodes.values().flatten().try_for_each(|file| match self.call(Call::Sync, || file.sync_all()) {
+                // Some filesystems have no way to sync a directory.
+                Err(error) if is_unsupported(&error) => Ok(()),
+                done => done,
+            });
+        }
+        let mut mounts: HashMap<u64, Option<File>> = HashMap::new();
+        for ((mount, _), file) in nodes {
+            let chosen = mounts.entry(mount).or_default();
+            *chosen = chosen.take().or(file);
+        }
+        mounts.values().try_for_each(|file| {
+            self.call(Call::Sync, || match file {
+                Some(file) => rustix::fs::syncfs(file),
+                None => {
+                    rustix::fs::sync();
+                    Ok(())
+                }
+            })
+        })
+    }
+}
+
+/// Whether `error` is how a filesystem says that it lacks a call or a flag.
+pub fn is_unsupported(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP))
+}

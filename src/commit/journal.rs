@@ -1,0 +1,138 @@
+//! What a commit writes down before it touches a root, and the names of the files in its folder.
+//!
+//! These types are stored as they are declared, so a change to any of them needs a new format version.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::attr::Attr;
+use crate::change::{ChangeSet, RelPath, Root, Version};
+use crate::error::Result;
+use crate::store::format::{self, Magic};
+use crate::store::{Store, validate};
+
+pub const INTENT: &str = "intent";
+pub const JOURNAL: &str = "journal";
+/// The journal's name from the commit point on.
+pub const LANDED: &str = "landed";
+/// The staging area for the state directory's own mount.
+pub const SLOTS: &str = "slots";
+/// Copies of displaced files that cannot stay in their slots.
+pub const COPIES: &str = "copies";
+
+/// A path in one of the roots.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Site {
+    pub root: usize,
+    pub path: RelPath,
+}
+
+/// A numbered name in a staging area. Area 0 is [`SLOTS`]; the others are those of [`Intent::hosts`], in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Slot {
+    pub area: usize,
+    pub number: u64,
+}
+
+/// Where a node can be.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Place {
+    Slot(Slot),
+    /// The inode of the parent says which directory is meant, since a path's meaning changes as directories move.
+    Tree {
+        site: Site,
+        parent: u64,
+    },
+}
+
+/// A step that one system call takes, and one reverses.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Op {
+    Rename(Rename),
+    Set { site: Site, ino: u64, old: Attr, new: Attr },
+}
+
+/// Moves `node`. If it displaces another, the two are exchanged.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rename {
+    pub from: Place,
+    pub to: Place,
+    pub node: Version,
+    pub displaced: Option<Version>,
+}
+
+/// Names the staging folders inside the roots before they exist.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Intent {
+    /// Tells this commit's staging folders and lock files from anyone else's.
+    pub token: u64,
+    pub roots: Vec<Root>,
+    /// The directories that hold a staging folder.
+    pub hosts: Vec<Site>,
+}
+
+impl Intent {
+    pub const MAGIC: &Magic = b"OVRUNINT";
+
+    pub fn read(pending: &Path, store: &Store) -> Result<Option<Self>> {
+        let path = pending.join(INTENT);
+        let intent = format::read::<Self>(&path, Self::MAGIC)?;
+        intent.iter().try_for_each(|intent| intent.validate(store)).map_err(|why| format::damaged(&path, why))?;
+        Ok(intent)
+    }
+
+    fn validate(&self, store: &Store) -> Result<(), String> {
+        let ours = self.roots.first().is_some_and(|root| root.path() == store.tree());
+        let sound = ours && self.roots.iter().all(|root| root.path().is_absolute());
+        if sound { Ok(()) } else { Err("it names other roots than this tree's".into()) }
+    }
+
+    pub fn folder_name(&self) -> String {
+        format!(".overlay-run-{:016x}", self.token)
+    }
+
+    /// What each of our lock files holds.
+    pub fn lock_text(&self) -> String {
+        format!("overlay-run {:016x}\n", self.token)
+    }
+
+    pub fn absolute(&self, site: &Site) -> std::path::PathBuf {
+        self.roots.get(site.root).map(|root| root.join(&site.path)).unwrap_or_default()
+    }
+}
+
+/// Everything needed to reverse a commit, or to complete it once it has landed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Journal {
+    pub intent: Intent,
+    /// The number that the undo record will have.
+    pub id: u64,
+    /// Whether the attempt stays kept, with a remainder.
+    pub keeps: bool,
+    /// Lock files, each with the slot in which it was staged.
+    pub locks: Vec<(Slot, Site)>,
+    pub ops: Vec<Op>,
+    /// What we made in each slot, by path within it. Nothing else in a slot is ever deleted before the commit point.
+    pub staged: BTreeMap<Slot, BTreeMap<RelPath, Version>>,
+    /// The nodes of the old tree whose ctime the steps move.
+    pub touched: Vec<(Site, Version)>,
+    /// Displaced files in the record that have other names too. It holds copies, so these go once the commit lands.
+    pub aliases: Vec<RelPath>,
+    /// The changes that undo this commit.
+    pub undo: ChangeSet,
+    pub note: ByteBuf,
+}
+
+impl Journal {
+    pub const MAGIC: &Magic = b"OVRUNJNL";
+
+    pub fn read(path: &Path, store: &Store) -> Result<Option<Self>> {
+        let Some(journal) = format::read::<Self>(path, Self::MAGIC)? else { return Ok(None) };
+        let valid = journal.intent.validate(store).and_then(|()| validate(&journal.undo, store.tree()));
+        valid.map_err(|why| format::damaged(path, why))?;
+        Ok(Some(journal))
+    }
+}

@@ -1,0 +1,141 @@
+//! One root's changes, restated against the tree as it is now. It keeps the invariants of a change set.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
+use std::rc::Rc;
+
+use rustix::io::Errno;
+
+use crate::change::{Meta, Node, Phase, Policy, RelPath, RootChanges, beneath};
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Kind, Stat};
+use crate::sys::xattr;
+
+pub struct Landing<'a> {
+    /// The changes as they were given, for their root and their rules.
+    pub given: &'a RootChanges,
+    pub dir: Rc<Dir>,
+    pub before: BTreeMap<RelPath, Stat>,
+    pub after: BTreeMap<RelPath, Node>,
+    /// Where each node of `before` that is not removed ends up.
+    pub survivors: BTreeMap<RelPath, RelPath>,
+    /// Files of `after` whose stored content is a path in the root, instead of a content file.
+    pub copies: HashSet<RelPath>,
+    /// The tree's directories that hold a changed path, by their paths in the tree.
+    pub parents: HashMap<RelPath, Stat>,
+}
+
+impl<'a> Landing<'a> {
+    pub fn new(given: &'a RootChanges, dir: Dir) -> Self {
+        let (before, after, survivors, copies, parents) = Default::default();
+        Self { given, dir: Rc::new(dir), before, after, survivors, copies, parents }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.before.is_empty() && self.after.is_empty()
+    }
+
+    /// As [`RootChanges::place_in_tree`].
+    pub fn place_in_tree(&self, path: &RelPath) -> Option<RelPath> {
+        let Some((dir, node)) = path.ancestors().find_map(|dir| self.after.get_key_value(&dir)) else {
+            return Some(path.clone());
+        };
+        Some(node.existing()?.join(path.strip(dir)?))
+    }
+
+    /// What the place `path` of the tree will be called; `None` inside a removed directory.
+    pub fn place_after(&self, path: &RelPath) -> Option<RelPath> {
+        place_after(&self.before, &self.survivors, path)
+    }
+
+    /// Where the tree's node at `path` ends up, changed or not; `None` if it is removed.
+    pub fn destination(&self, path: &RelPath) -> Option<RelPath> {
+        if self.before.contains_key(path) { self.survivors.get(path).cloned() } else { self.place_after(path) }
+    }
+
+    /// The path in the tree of the node that ends up at `path`, changed or not; `None` if it is new.
+    pub fn origin(&self, path: &RelPath) -> Option<RelPath> {
+        self.after.get(path).map_or_else(|| self.place_in_tree(path), |node| node.existing().cloned())
+    }
+
+    /// Whether the node at `path` in the tree keeps its name and its directory.
+    pub fn stays(&self, path: &RelPath) -> bool {
+        !self.before.contains_key(path)
+            || self.survivors.get(path).is_some_and(|to| self.place_after(path).as_ref() == Some(to))
+    }
+
+    /// The nodes that leave their place by a rename of their own, parents first.
+    pub fn departures(&self) -> impl DoubleEndedIterator<Item = (&RelPath, &Stat)> {
+        let leaves_alone = |path| self.survivors.contains_key(path) || self.place_after(path).is_some();
+        self.before.iter().filter(move |(path, _)| !self.stays(path) && leaves_alone(*path))
+    }
+
+    /// The nodes that reach their place by a rename of their own, parents first.
+    pub fn arrivals(&self) -> impl Iterator<Item = (&RelPath, &Node)> {
+        self.after.iter().filter(|(path, node)| match node.existing() {
+            Some(from) => !self.stays(from),
+            None => self.place_in_tree(path).is_some(),
+        })
+    }
+
+    /// The path in the tree of the nearest directory above the final `path` that is not new.
+    pub fn anchor(&self, path: &RelPath) -> RelPath {
+        path.ancestors().find_map(|dir| self.origin(&dir)).unwrap_or_default()
+    }
+
+    /// The status of a directory that the check saw holding a changed path.
+    pub fn parent(&self, dir: &RelPath) -> io::Result<&Stat> {
+        self.parents.get(dir).ok_or_else(|| Errno::NOENT.into())
+    }
+
+    /// Looks at the directory `dir` of the tree, once; `None` if it is no directory.
+    pub fn visit(&mut self, dir: &RelPath) -> io::Result<Option<Stat>> {
+        if let Some(&stat) = self.parents.get(dir) {
+            return Ok(Some(stat));
+        }
+        let found = self.dir.stat(dir)?.filter(|stat| stat.kind() == Kind::Dir);
+        self.parents.extend(found.map(|stat| (dir.clone(), stat)));
+        Ok(found)
+    }
+
+    /// The metadata of the tree's node at `path`, whose status is `stat`.
+    pub fn meta(&self, path: &RelPath, stat: &Stat) -> io::Result<Meta> {
+        Ok(Meta::new(stat, xattr::read_all(self.dir.node(path)?)?))
+    }
+
+    pub fn policy(&self, path: &RelPath) -> Policy {
+        self.given.rules.treatments.get(path).map(|treatment| treatment.policy).unwrap_or_default()
+    }
+
+    /// A directory moves whole, so unless it has a phase of its own it takes the latest of those beneath it.
+    pub fn phase(&self, path: &RelPath) -> Phase {
+        let treatments = &self.given.rules.treatments;
+        let own = treatments.get(path).map(|treatment| treatment.phase);
+        own.or_else(|| beneath(treatments, path).map(|(_, treatment)| treatment.phase).max()).unwrap_or_default()
+    }
+
+    /// The lock files to take: those whose directory is there and stays, and that are not themselves changed.
+    pub fn locks(&self) -> impl Iterator<Item = (&'a RelPath, RelPath)> {
+        let mut seen = HashSet::new();
+        self.given.rules.locks.iter().filter_map(move |path| {
+            let parent = path.parent().filter(|parent| self.parents.contains_key(parent))?;
+            let unchanged = !self.before.contains_key(path) && !self.after.contains_key(path);
+            (unchanged && path.ancestors().all(|dir| self.stays(&dir)) && seen.insert(path)).then_some((path, parent))
+        })
+    }
+}
+
+/// [`Landing::place_after`], for any pair of such maps.
+pub fn place_after<T>(
+    before: &BTreeMap<RelPath, T>,
+    survivors: &BTreeMap<RelPath, RelPath>,
+    path: &RelPath,
+) -> Option<RelPath> {
+    let Some(dir) = path.ancestors().find(|dir| before.contains_key(dir)) else { return Some(path.clone()) };
+    Some(survivors.get(&dir)?.join(path.strip(&dir)?))
+}
+
+/// Where each existing node of `after` comes from and goes to.
+pub fn survivors(after: &BTreeMap<RelPath, Node>) -> BTreeMap<RelPath, RelPath> {
+    after.iter().filter_map(|(path, node)| Some((node.existing()?.clone(), path.clone()))).collect()
+}

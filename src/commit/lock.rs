@@ -1,0 +1,113 @@
+//! Taking turns: one commit at a time for each root, and none while an interrupted one is unfinished.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+use super::Recovered;
+use super::disk::{Disk, RealDisk};
+use super::finish::{Pending, pending_path};
+use crate::change::{ChangeSet, Root};
+use crate::error::{Context, Error, Result};
+use crate::store::{Store, validate};
+
+/// The right to commit to some roots, until this is dropped.
+#[derive(Debug)]
+pub struct Locked {
+    store: Store,
+    roots: BTreeSet<PathBuf>,
+    files: Vec<File>,
+    recovered: Option<Recovered>,
+}
+
+/// Waits for the turn to commit to the tree and to `roots`, then finishes any interrupted commit.
+pub fn lock(store: &Store, roots: &[Root]) -> Result<Locked> {
+    lock_on(&RealDisk, store, roots)
+}
+
+/// Finishes an interrupted commit, if there is one. If a commit is under way, this waits for it.
+pub fn recover(store: &Store) -> Result<Option<Recovered>> {
+    if pending_path(store).exists() { Ok(lock(store, &[])?.recovered.take()) } else { Ok(None) }
+}
+
+pub(super) fn lock_on(disk: &dyn Disk, store: &Store, roots: &[Root]) -> Result<Locked> {
+    let mut wanted: BTreeSet<PathBuf> = roots.iter().map(Root::path).chain([store.tree()]).map(Into::into).collect();
+    loop {
+        // Everyone locks in the order of the paths, so nobody waits in a circle.
+        let files = wanted.iter().map(|root| {
+            wait_for(store.lock_file(root)).context(|| format!("cannot lock {} for a commit", root.display()))
+        });
+        let files = files.collect::<Result<_>>()?;
+        let mut locked = Locked { store: store.clone(), roots: wanted.clone(), files, recovered: None };
+        let Some(pending) = Pending::read(store)? else { return Ok(locked) };
+        wanted.extend(pending.roots().iter().map(|root| root.path().into()));
+        if wanted == locked.roots {
+            let _deferred = DeferredSignals::new();
+            locked.recovered = Some(pending.finish(store, disk)?);
+            return Ok(locked);
+        }
+    }
+}
+
+fn wait_for(path: io::Result<PathBuf>) -> io::Result<File> {
+    let file = File::options().append(true).create(true).open(path?)?;
+    loop {
+        match file.lock() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            locked => return locked.map(|()| file),
+        }
+    }
+}
+
+impl Locked {
+    /// The interrupted commit that taking the lock finished.
+    pub fn recovered(&self) -> Option<&Recovered> {
+        self.recovered.as_ref()
+    }
+
+    pub(super) fn store(&self) -> &Store {
+        &self.store
+    }
+
+    pub(super) fn require_covers(&self, changes: &ChangeSet) -> Result<()> {
+        let refuse = |why| Error::failed(format!("the changes cannot be committed: {why}. The tree is untouched"));
+        validate(changes, self.store.tree()).map_err(refuse)?;
+        if let Some(root) = changes.roots.iter().find(|root| !self.roots.contains(root.root.path())) {
+            return Err(refuse(format!("{:?} is not locked", root.root.path)));
+        }
+        if pending_path(&self.store).exists() {
+            return Err(refuse("an earlier commit has not finished".into()).with_hint("run `overlay-run recover`"));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        for file in &self.files {
+            // Closing is not enough while a child that another thread forked still shares the descriptor.
+            let _ = file.unlock();
+        }
+    }
+}
+
+/// Makes signals to this thread wait until this is dropped.
+pub struct DeferredSignals(Option<SigSet>);
+
+impl DeferredSignals {
+    pub fn new() -> Self {
+        Self(SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK).ok())
+    }
+}
+
+impl Drop for DeferredSignals {
+    fn drop(&mut self) {
+        if let Some(mask) = &self.0 {
+            // Setting a mask that the kernel gave us cannot fail.
+            let _ = mask.thread_set_mask();
+        }
+    }
+}

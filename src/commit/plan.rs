@@ -1,0 +1,253 @@
+//! Orders the steps that turn a root into its landing.
+//!
+//! 1. Read-only directories are opened up.
+//! 2. Nodes whose place is left empty are taken out, deepest first, by their paths in the tree.
+//! 3. Places that are full before and after, with nothing moving above them, are exchanged. What one exchange brings
+//!    out may be what the next puts in, so these run in chains, and what remains of them are cycles.
+//! 4. The rest is put in, shallowest first, by its final paths.
+//! 5. Metadata is set, deepest first.
+//!
+//! A step that has nothing to do with any move depends on no other, so the rules may send it before 2 or after 4.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+
+use rustix::io::Errno;
+
+use super::area::Areas;
+use super::attr::{self, Attr};
+use super::disk::Writer;
+use super::journal::{Op, Place, Rename, Site, Slot};
+use super::landing::Landing;
+use super::stage::Staged;
+use crate::change::{Body, Meta, Phase, RelPath, Version, beneath};
+use crate::sys::stat::{Kind, Stat};
+
+/// The steps for one root.
+#[derive(Default)]
+pub struct Plan {
+    pub opening: Vec<Op>,
+    pub renames: BTreeMap<Phase, Vec<Op>>,
+    pub closing: Vec<Op>,
+    /// The slot in which each removed node ends up, with all that is beneath it, by its path in the tree.
+    pub displaced: BTreeMap<RelPath, Slot>,
+}
+
+/// Joins the steps of all roots, phase by phase.
+pub fn sequence(plans: &mut [Plan]) -> Vec<Op> {
+    let mut ops: Vec<_> = plans.iter_mut().flat_map(|plan| std::mem::take(&mut plan.opening)).collect();
+    for phase in [Phase::First, Phase::Main, Phase::Last] {
+        ops.extend(plans.iter_mut().filter_map(|plan| plan.renames.remove(&phase)).flatten());
+    }
+    ops.extend(plans.iter_mut().flat_map(|plan| std::mem::take(&mut plan.closing)));
+    ops
+}
+
+pub fn plan(
+    root: usize,
+    landing: &Landing,
+    staged: &BTreeMap<RelPath, Staged>,
+    areas: &mut Areas,
+    writer: &Writer,
+) -> io::Result<Plan> {
+    let moves = landing.survivors.iter().filter(|(from, _)| !landing.stays(from));
+    let moves = moves.flat_map(|(from, to)| [(from.clone(), ()), (to.clone(), ())]).collect();
+    let tops = staged.iter().filter(|(_, node)| node.within.is_empty());
+    let ready = tops.map(|(path, node)| (path.clone(), (node.slot, node.version))).collect();
+    let mut planner = Planner { root, landing, staged, areas, writer, moves, ready, plan: Plan::default() };
+    let opened = planner.open_directories()?;
+    let (settled, carried) = planner.take_out()?;
+    planner.exchange_in_place(settled)?;
+    planner.put_in(&carried)?;
+    planner.set_metadata(&opened)?;
+    Ok(planner.plan)
+}
+
+struct Planner<'a> {
+    root: usize,
+    landing: &'a Landing<'a>,
+    staged: &'a BTreeMap<RelPath, Staged>,
+    areas: &'a mut Areas,
+    writer: &'a Writer<'a>,
+    /// Both ends of every move.
+    moves: BTreeMap<RelPath, ()>,
+    /// The nodes that wait in slots, by their final paths.
+    ready: HashMap<RelPath, (Slot, Version)>,
+    plan: Plan,
+}
+
+impl Planner<'_> {
+    /// Returns the directories that get write permission in passing.
+    fn open_directories(&mut self) -> io::Result<BTreeMap<RelPath, Stat>> {
+        let landing = self.landing;
+        let mut needed = BTreeMap::new();
+        for (path, stat) in landing.departures() {
+            let parent = path.parent().unwrap_or_default();
+            needed.insert(parent.clone(), *landing.parent(&parent)?);
+            // Moving a directory rewrites its `..`.
+            needed.extend((stat.kind() == Kind::Dir).then(|| (path.clone(), *stat)));
+        }
+        for parent in landing.arrivals().filter_map(|(path, _)| landing.origin(&path.parent()?)) {
+            needed.insert(parent.clone(), *landing.parent(&parent)?);
+        }
+        let us = rustix::process::geteuid().as_raw();
+        needed.retain(|_, stat| stat.mode & 0o200 == 0 && stat.uid == us);
+        for (path, stat) in &needed {
+            self.plan.opening.push(self.set(path, stat.ino, (Attr::Mode(stat.mode), Attr::Mode(stat.mode | 0o200))));
+        }
+        Ok(needed)
+    }
+
+    /// Returns the places that are left to be exchanged: those with nothing moving above them, and by their final
+    /// paths those that a move carries along.
+    fn take_out(&mut self) -> io::Result<(BTreeSet<RelPath>, HashMap<RelPath, RelPath>)> {
+        let landing = self.landing;
+        let (mut settled, mut carried) = (BTreeSet::new(), HashMap::new());
+        for (path, stat) in landing.departures().rev() {
+            match landing.place_after(path).filter(|place| landing.after.contains_key(place)) {
+                Some(_) if path.ancestors().all(|dir| landing.stays(&dir)) => drop(settled.insert(path.clone())),
+                Some(place) if !landing.survivors.contains_key(path) => drop(carried.insert(place, path.clone())),
+                _ => {
+                    let slot = self.areas.slot_for(landing, &path.parent().unwrap_or_default())?;
+                    self.push(self.phase(path), self.old_place(path)?, Place::Slot(slot), stat.into(), None);
+                    self.came_out(path, slot)?;
+                }
+            }
+        }
+        Ok((settled, carried))
+    }
+
+    fn exchange_in_place(&mut self, mut places: BTreeSet<RelPath>) -> io::Result<()> {
+        let landing = self.landing;
+        let starts: Vec<_> = places.iter().filter(|path| self.ready.contains_key(path)).cloned().collect();
+        for start in &starts {
+            let mut next = Some(start);
+            while let Some(path) = next.filter(|&path| places.remove(path)) {
+                self.replace(path, path)?;
+                next = landing.survivors.get(path);
+            }
+        }
+        // The first place of a cycle serves as its slot: each exchange sends the node that is there to its own place.
+        while let Some(first) = places.pop_first() {
+            let mut held = &first;
+            while let Some(to) = landing.survivors.get(held).filter(|&to| places.remove(to)) {
+                let (from, onto) = (self.old_place(&first)?, self.old_place(to)?);
+                let (node, displaced) = (self.version(held)?, self.version(to)?);
+                let spare = self.areas.slot_for(landing, &to.parent().unwrap_or_default())?;
+                if self.areas.can_exchange(self.writer, spare)? {
+                    self.push(Phase::Main, from, onto, node, Some(displaced));
+                } else {
+                    self.push(Phase::Main, onto.clone(), Place::Slot(spare), displaced, None);
+                    self.push(Phase::Main, from.clone(), onto, node, None);
+                    self.push(Phase::Main, Place::Slot(spare), from, displaced, None);
+                }
+                held = to;
+            }
+        }
+        Ok(())
+    }
+
+    fn put_in(&mut self, carried: &HashMap<RelPath, RelPath>) -> io::Result<()> {
+        for path in self.landing.after.keys() {
+            if let Some(old) = carried.get(path) {
+                self.replace(path, old)?;
+            } else if let Some((slot, node)) = self.ready.remove(path) {
+                self.push(self.phase(path), Place::Slot(slot), self.new_place(path)?, node, None);
+            }
+        }
+        Ok(())
+    }
+
+    /// Brings the node that waits for the final `path` in place of the one that the tree had at `old`.
+    fn replace(&mut self, path: &RelPath, old: &RelPath) -> io::Result<()> {
+        let (slot, node) = self.ready.remove(path).ok_or(Errno::INVAL)?;
+        let (phase, place, displaced) = (self.phase(path), self.new_place(path)?, self.version(old)?);
+        if self.areas.can_exchange(self.writer, slot)? {
+            self.push(phase, Place::Slot(slot), place, node, Some(displaced));
+            return self.came_out(old, slot);
+        }
+        let spare = self.areas.slot_for(self.landing, &old.parent().unwrap_or_default())?;
+        self.push(phase, place.clone(), Place::Slot(spare), displaced, None);
+        self.push(phase, Place::Slot(slot), place, node, None);
+        self.came_out(old, spare)
+    }
+
+    fn came_out(&mut self, path: &RelPath, slot: Slot) -> io::Result<()> {
+        match self.landing.survivors.get(path) {
+            Some(to) => drop(self.ready.insert(to.clone(), (slot, self.version(path)?))),
+            None => drop(self.plan.displaced.insert(path.clone(), slot)),
+        }
+        Ok(())
+    }
+
+    fn set_metadata(&mut self, opened: &BTreeMap<RelPath, Stat>) -> io::Result<()> {
+        let landing = self.landing;
+        let mut steps: BTreeMap<RelPath, (u64, Vec<(Attr, Attr)>)> = BTreeMap::new();
+        for (path, stat) in opened.iter().filter(|(path, _)| !landing.before.contains_key(path)) {
+            let close = vec![(Attr::Mode(stat.mode | 0o200), Attr::Mode(stat.mode))];
+            steps.extend(landing.destination(path).map(|to| (to, (stat.ino, close))));
+        }
+        let filled: BTreeSet<_> = landing.arrivals().filter_map(|(path, _)| path.parent()).collect();
+        for (path, node) in &landing.after {
+            if let (Body::Existing { altered }, Some(from)) = (&node.body, &node.from) {
+                let stat = landing.before.get(from).ok_or(Errno::INVAL)?;
+                let mut old = if altered.xattrs { landing.meta(from, stat)? } else { Meta::new(stat, BTreeMap::new()) };
+                let new = attr::merged(&old, &node.meta, *altered);
+                old.mode |= if opened.contains_key(from) { 0o200 } else { 0 };
+                let mut own = attr::steps(&old, &new);
+                own.extend(altered.times.then(|| (Attr::times(&old), Attr::times(&new))));
+                steps.insert(path.clone(), (stat.ino, own));
+            } else if let (Body::Dir, Some(staged)) = (&node.body, self.staged.get(path)) {
+                let mode = node.meta.mode;
+                let mut own =
+                    Vec::from_iter((mode & 0o700 != 0o700).then_some((Attr::Mode(mode | 0o700), Attr::Mode(mode))));
+                own.extend(filled.contains(path).then(|| (Attr::times(&node.meta), Attr::times(&node.meta))));
+                steps.insert(path.clone(), (staged.version.ino, own));
+            }
+        }
+        for (path, (ino, own)) in steps.into_iter().rev() {
+            for step in own {
+                self.plan.closing.push(self.set(&path, ino, step));
+            }
+        }
+        Ok(())
+    }
+
+    fn phase(&self, path: &RelPath) -> Phase {
+        let by_the_rules = self.landing.phase(path);
+        let near_a_move = || {
+            beneath(&self.moves, path).next().is_some()
+                || std::iter::once(path.clone()).chain(path.ancestors()).any(|path| self.moves.contains_key(&path))
+        };
+        if by_the_rules == Phase::Main || near_a_move() { Phase::Main } else { by_the_rules }
+    }
+
+    fn push(&mut self, phase: Phase, from: Place, to: Place, node: Version, displaced: Option<Version>) {
+        self.plan.renames.entry(phase).or_default().push(Op::Rename(Rename { from, to, node, displaced }));
+    }
+
+    fn set(&self, path: &RelPath, ino: u64, (old, new): (Attr, Attr)) -> Op {
+        Op::Set { site: self.site(path), ino, old, new }
+    }
+
+    fn site(&self, path: &RelPath) -> Site {
+        Site { root: self.root, path: path.clone() }
+    }
+
+    fn version(&self, path: &RelPath) -> io::Result<Version> {
+        Ok(self.landing.before.get(path).ok_or(Errno::INVAL)?.into())
+    }
+
+    fn old_place(&self, path: &RelPath) -> io::Result<Place> {
+        Ok(Place::Tree { site: self.site(path), parent: self.landing.parent(&path.parent().unwrap_or_default())?.ino })
+    }
+
+    fn new_place(&self, path: &RelPath) -> io::Result<Place> {
+        let dir = path.parent().unwrap_or_default();
+        let parent = match self.landing.origin(&dir) {
+            Some(origin) => self.landing.parent(&origin)?.ino,
+            None => self.staged.get(&dir).ok_or(Errno::INVAL)?.version.ino,
+        };
+        Ok(Place::Tree { site: self.site(path), parent })
+    }
+}

@@ -1,0 +1,146 @@
+//! Writes down the changes that undo a landing, before it lands.
+//!
+//! Their contents are the displaced files, in the slots where the plan leaves them. A file is copied into the record
+//! instead if its slot is on another mount, or if it has other names by which it could still be changed.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io;
+
+use rustix::io::Errno;
+
+use super::attr::merged;
+use super::check::at;
+use super::disk::Writer;
+use super::journal::{COPIES, SLOTS, Slot};
+use super::landing::Landing;
+use super::stage::Staged;
+use crate::change::{
+    Base, Body, Content, Known, Meta, Node, Opened, Phase, Policy, RelPath, RootChanges, Rules, Treatment, Version,
+};
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Kind, Stat, Time};
+
+pub struct Reverser<'a> {
+    writer: &'a Writer<'a>,
+    pending: &'a Dir,
+    /// By mount and inode.
+    copied: HashMap<(u64, u64), RelPath>,
+    /// See [`super::journal::Journal::aliases`].
+    pub aliases: Vec<RelPath>,
+    /// The space that the displaced files take.
+    pub bytes: u64,
+}
+
+impl<'a> Reverser<'a> {
+    pub fn new(writer: &'a Writer<'a>, pending: &'a Dir) -> Self {
+        Self { writer, pending, copied: HashMap::new(), aliases: Vec::new(), bytes: 0 }
+    }
+
+    pub fn reverse(
+        &mut self,
+        landing: &Landing,
+        staged: &BTreeMap<RelPath, Staged>,
+        displaced: &BTreeMap<RelPath, Slot>,
+    ) -> io::Result<RootChanges> {
+        let mut after = BTreeMap::new();
+        let mut links = HashMap::new();
+        for (path, stat) in &landing.before {
+            let from = landing.survivors.get(path).cloned();
+            let body = match (from.as_ref().and_then(|to| landing.after.get(to)), stat.kind()) {
+                (Some(node), _) => node.body.clone(),
+                (None, Kind::Dir) => Body::Dir,
+                (None, Kind::Symlink) => Body::Symlink { target: landing.dir.read_link(path).map_err(at(path))? },
+                (None, Kind::Special) => Body::Special { rdev: stat.rdev },
+                (None, Kind::File) => {
+                    let content = self.keep(landing, path, stat, displaced).map_err(at(path))?;
+                    Body::File { content: Content::Stored(content), size: stat.size }
+                }
+            };
+            let next = links.len() as u64;
+            let linked = from.is_none() && stat.kind() != Kind::Dir && stat.nlink > 1;
+            let link = linked.then(|| *links.entry((stat.mount, stat.ino)).or_insert(next));
+            let meta = landing.meta(path, stat).map_err(at(path))?;
+            after.insert(path.clone(), Node { body, meta, from, link, by: Default::default() });
+        }
+        let root = landing.given.root.clone();
+        Ok(RootChanges { root, before: bases(landing, staged)?, after, rules: rules(&landing.given.rules) })
+    }
+
+    /// The path in the record of the bytes of the displaced file `path`.
+    fn keep(
+        &mut self,
+        landing: &Landing,
+        path: &RelPath,
+        stat: &Stat,
+        displaced: &BTreeMap<RelPath, Slot>,
+    ) -> io::Result<RelPath> {
+        let mut upwards = std::iter::once(path.clone()).chain(path.ancestors());
+        let (top, slot) = upwards.find_map(|top| displaced.get_key_value(&top)).ok_or(Errno::INVAL)?;
+        let in_slot = RelPath::root().join(format!("{SLOTS}/{}", slot.number).as_bytes());
+        let in_slot = in_slot.join(path.strip(top).unwrap_or_default());
+        self.bytes = self.bytes.saturating_add(stat.blocks.saturating_mul(512));
+        let at_home = slot.area == 0;
+        if at_home && stat.nlink == 1 {
+            return Ok(in_slot);
+        }
+        let source = match landing.dir.file(path) {
+            Err(error) if at_home && error.kind() == io::ErrorKind::PermissionDenied => return Ok(in_slot),
+            source => Opened::File(source?),
+        };
+        self.aliases.extend(at_home.then_some(in_slot));
+        if let Some(copy) = self.copied.get(&(stat.mount, stat.ino)) {
+            return Ok(copy.clone());
+        }
+        let name = labelled(self.copied.len() as u64, path);
+        let copies = self.writer.ensure_dir((self.pending, COPIES.as_bytes()))?;
+        self.writer.create((&copies, &name), |file| source.copy_to(file))?;
+        let copy = RelPath::root().join(COPIES.as_bytes()).join(&name);
+        self.copied.insert((stat.mount, stat.ino), copy.clone());
+        Ok(copy)
+    }
+}
+
+/// A name that `number` makes unique, by which a person can still tell which file it was.
+pub fn labelled(number: u64, path: &RelPath) -> Vec<u8> {
+    format!("{number}-").bytes().chain(path.name().iter().copied().take(200)).collect()
+}
+
+/// What the landing leaves in the tree. A later undo restores bytes and not inodes, so none of these needs its inode.
+fn bases(landing: &Landing, staged: &BTreeMap<RelPath, Staged>) -> io::Result<BTreeMap<RelPath, Base>> {
+    let mut for_good = HashSet::new();
+    for path in staged.keys().filter(|path| landing.policy(path) == Policy::AddForGood) {
+        for_good
+            .extend(std::iter::once(path.clone()).chain(path.ancestors()).take_while(|path| staged.contains_key(path)));
+    }
+    let (mut bases, since) = (BTreeMap::new(), Time::now());
+    for (path, node) in &landing.after {
+        let replaces = || landing.place_in_tree(path).is_some_and(|place| landing.before.contains_key(&place));
+        if for_good.contains(path) && !replaces() {
+            continue;
+        }
+        let (version, known) = match (&node.body, staged.get(path)) {
+            (Body::Existing { altered }, _) => {
+                let stat = node.existing().and_then(|from| landing.before.get(from)).ok_or(Errno::INVAL)?;
+                let Meta { mode, mtime, .. } = merged(&Meta::new(stat, BTreeMap::new()), &node.meta, *altered);
+                (Version { mode, mtime, ..stat.into() }, Known::Stamp)
+            }
+            (Body::Dir, Some(staged)) => (Version { mode: node.meta.mode, ..staged.version }, Known::Stamp),
+            (_, staged) => staged.map(|staged| (staged.version, staged.known.clone())).ok_or(Errno::INVAL)?,
+        };
+        bases.insert(path.clone(), Base { version, known, since, by: node.by.clone() });
+    }
+    Ok(bases)
+}
+
+fn rules(forward: &Rules) -> Rules {
+    let undone = forward.treatments.iter().filter(|(_, treatment)| treatment.policy != Policy::AddForGood);
+    let treatments = undone.map(|(path, treatment)| {
+        let phase = match treatment.phase {
+            Phase::First => Phase::Last,
+            Phase::Main => Phase::Main,
+            Phase::Last => Phase::First,
+        };
+        (path.clone(), Treatment { phase, ..*treatment })
+    });
+    Rules { treatments: treatments.collect(), locks: forward.locks.clone(), guards: BTreeMap::new() }
+}

@@ -1,0 +1,217 @@
+//! Reverses the steps of a journal, last first, going only by what is on disk. It may be cut short and run again.
+//!
+//! A step is reversed only if the node that it brought is at its destination, and is unchanged if we made it. So what
+//! the user did since stays in place. Whatever then cannot go back is rescued; nothing here deletes.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use super::apply::find;
+use super::area::{Ground, Spot};
+use super::compare::{Writers, unexpected};
+use super::ctimes::Ctimes;
+use super::disk::Writer;
+use super::journal::{COPIES, Journal, Op, Place, Rename, Site, Slot};
+use super::reverse::labelled;
+use crate::change::Version;
+use crate::store::Store;
+use crate::sys::dir::Dir;
+use crate::sys::stat::Stat;
+
+const RESCUED: &str = "rescued";
+
+pub struct Reverter<'a> {
+    writer: &'a Writer<'a>,
+    ground: &'a Ground,
+    journal: &'a Journal,
+    writers: Writers,
+    /// Places whose node belongs to a step that stands, and so must not be sent where an earlier step took from.
+    spoken_for: HashSet<&'a Place>,
+    pub left: BTreeSet<&'a Site>,
+}
+
+impl<'a> Reverter<'a> {
+    pub fn new(writer: &'a Writer<'a>, ground: &'a Ground, journal: &'a Journal) -> Self {
+        Self { writer, ground, journal, writers: Writers::new(), spoken_for: HashSet::new(), left: BTreeSet::new() }
+    }
+
+    pub fn revert(&mut self) -> io::Result<()> {
+        for op in self.journal.ops.iter().rev() {
+            match op {
+                Op::Rename(step @ Rename { to: Place::Tree { site, .. }, .. }) => self.take_back(step, site)?,
+                Op::Rename(step @ Rename { from: Place::Tree { site, .. }, .. }) => self.put_back(step, site)?,
+                Op::Rename(_) => {}
+                Op::Set { site, ino, old, new } => {
+                    let Some((node, stat)) = find(self.ground, site, *ino)? else { continue };
+                    self.writer.dirtied(&node)?;
+                    if new.holds(node.as_fd(), &stat)? {
+                        self.writer.set(&node, old)?;
+                    }
+                }
+            }
+        }
+        self.ground.areas.iter().flatten().try_for_each(|area| self.writer.dirtied_filesystem(area))
+    }
+
+    fn look(&self, place: &Place) -> io::Result<(Option<Spot>, Option<Stat>)> {
+        let spot = self.ground.place(place)?;
+        let stat = spot.as_ref().map_or(Ok(None), Spot::stat)?;
+        Ok((spot, stat))
+    }
+
+    /// Reverses a step that took a node from `site` to a slot. Even a stranger that was taken by mistake goes back.
+    fn put_back(&mut self, step: &'a Rename, site: &'a Site) -> io::Result<()> {
+        let ((origin, at_origin), (slot, in_slot)) = (self.look(&step.from)?, self.look(&step.to)?);
+        if in_slot.is_none() && (slot.is_some() || at_origin.is_some()) {
+            return Ok(());
+        }
+        let belongs = is(in_slot, Some(step.node)) || !self.spoken_for.contains(&step.to);
+        match slot.zip(origin) {
+            Some((slot, origin)) if belongs && self.try_rename(&slot, &origin)? => {}
+            _ => drop(self.left.insert(site)),
+        }
+        Ok(())
+    }
+
+    /// Reverses a step that brought a node to `site`.
+    fn take_back(&mut self, step: &'a Rename, site: &'a Site) -> io::Result<()> {
+        let ((from, at_from), (to, at_to)) = (self.look(&step.from)?, self.look(&step.to)?);
+        let made_in = match step.from {
+            Place::Slot(slot) => self.made_in(slot).filter(|made| made.ino == step.node.ino).map(|_| slot),
+            Place::Tree { .. } => None,
+        };
+        // Inode numbers are reused, so the node being at its origin says more than its number at the destination.
+        if is(at_from, Some(step.node)) || (is(at_to, step.displaced) && !is(at_from, step.displaced)) {
+            return Ok(());
+        }
+        if !is(at_to, Some(step.node)) {
+            self.spoken_for.extend(step.displaced.map(|_| &step.from));
+            if is(at_from, step.displaced) || (made_in.is_some() && at_from.is_none() && at_to.is_some()) {
+                self.left.insert(site);
+            }
+            return Ok(());
+        }
+        let stranger_came_out = matches!(step.from, Place::Slot(_)) && !self.spoken_for.contains(&step.from);
+        let can_return =
+            step.displaced.is_none() || is(at_from, step.displaced) || (at_from.is_some() && stranger_came_out);
+        let reversed = match from.zip(to) {
+            Some((from, to)) if can_return => self.withdraw(step, &from, &to, made_in)?,
+            _ => false,
+        };
+        if !reversed {
+            self.spoken_for.insert(&step.from);
+            self.left.insert(site);
+        }
+        Ok(())
+    }
+
+    fn withdraw(&self, step: &Rename, from: &Spot, to: &Spot, made_in: Option<Slot>) -> io::Result<bool> {
+        let is_as_brought = |spot: &Spot| match made_in {
+            Some(slot) => self.is_untouched(slot, spot),
+            None => Ok(is(spot.stat()?, Some(step.node))),
+        };
+        let carry = |from: &Spot, to: &Spot| match step.displaced {
+            Some(_) => self.writer.exchange(from.entry(), to.entry()).map(|()| true),
+            None => self.try_rename(from, to),
+        };
+        if !is_as_brought(to)? || !carry(to, from)? {
+            return Ok(false);
+        }
+        // The user may have saved in that very moment.
+        let confirmed = is_as_brought(from)?;
+        if !confirmed {
+            carry(from, to)?;
+        }
+        Ok(confirmed)
+    }
+
+    fn try_rename(&self, from: &Spot, to: &Spot) -> io::Result<bool> {
+        match self.writer.rename(from.entry(), to.entry()) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound) => Ok(false),
+            done => done.map(|()| true),
+        }
+    }
+
+    fn made_in(&self, slot: Slot) -> Option<&Version> {
+        self.journal.staged.get(&slot)?.values().next()
+    }
+
+    /// Whether `spot` holds nothing but what we made in `slot`, as we made it.
+    fn is_untouched(&self, slot: Slot, spot: &Spot) -> io::Result<bool> {
+        let Some(made) = self.journal.staged.get(&slot) else { return Ok(false) };
+        match unexpected(spot.entry(), |within| made.get(within).copied(), Some(&self.writers)) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
+            found => Ok(found?.is_empty()),
+        }
+    }
+
+    /// Notes the ctimes that the steps and their reversal moved, on nodes that are otherwise as they were.
+    pub fn record_ctimes(&self, store: &Store) -> io::Result<()> {
+        let mut moved = Vec::new();
+        for (site, version) in &self.journal.touched {
+            let found = self.ground.root(site).and_then(|root| root.stat(&site.path).ok()?);
+            let found = found.filter(|found| version.matches_but_for_ctime(found) && found.ctime != version.ctime);
+            moved.extend(found.map(|found| (found, version.ctime)));
+        }
+        Ctimes::record(store, self.writer, &moved)
+    }
+
+    /// Moves whatever is not ours out of the slots. Returns the folder that has it, if there is one.
+    pub fn rescue(&self, store: &Store, pending: &Dir) -> io::Result<Option<PathBuf>> {
+        let (writer, intent) = (self.writer, &self.journal.intent);
+        let token = format!("{:016x}", intent.token);
+        let folder = || {
+            let all = writer.ensure_dir((&Dir::open(store.folder())?, RESCUED.as_bytes()))?;
+            writer.ensure_dir((&all, token.as_bytes()))
+        };
+        for (slot, site) in self.slots_that_met_the_tree() {
+            let Some(spot) = self.ground.slot(slot) else { continue };
+            if spot.stat()?.is_none() || self.is_untouched(slot, &spot)? {
+                continue;
+            }
+            let name = labelled(slot.number, &site.path);
+            let Some(host) = slot.area.checked_sub(1).and_then(|index| intent.hosts.get(index)) else {
+                writer.rename(spot.entry(), (&folder()?, &name))?;
+                continue;
+            };
+            // No rename reaches the state directory from here, so it stays on its own mount, behind a symlink.
+            let beside = format!(".overlay-run-rescued-{token}");
+            let target = intent.absolute(host).join(&beside).join(std::ffi::OsStr::from_bytes(&name));
+            let (folder, host) = (folder()?, self.ground.dir(host)?.ok_or(io::ErrorKind::NotFound)?);
+            if folder.stat(&name)?.is_none() {
+                writer.symlink((&folder, &name), target.as_os_str().as_bytes())?;
+            }
+            writer.rename(spot.entry(), (&writer.ensure_dir((&host, beside.as_bytes()))?, &name))?;
+        }
+        // Someone removed a staging folder, perhaps with displaced files in it. The copies are all that is left.
+        if self.ground.areas.iter().any(Option::is_none) && pending.stat(COPIES.as_bytes())?.is_some() {
+            writer.rename((pending, COPIES.as_bytes()), (&folder()?, COPIES.as_bytes()))?;
+        }
+        Ok(Some(store.folder().join(RESCUED).join(&token)).filter(|path| path.exists()))
+    }
+
+    /// Each slot that a step uses, with the path whose node it most likely holds.
+    fn slots_that_met_the_tree(&self) -> HashMap<Slot, &'a Site> {
+        let mut slots = HashMap::new();
+        for op in &self.journal.ops {
+            let Op::Rename(step) = op else { continue };
+            let ((Place::Slot(slot), Place::Tree { site, .. }) | (Place::Tree { site, .. }, Place::Slot(slot))) =
+                (&step.from, &step.to)
+            else {
+                continue;
+            };
+            let in_slot = self.ground.slot(*slot).and_then(|spot| spot.stat().ok()?);
+            if !slots.contains_key(slot) || is(in_slot, step.displaced) {
+                slots.insert(*slot, site);
+            }
+        }
+        slots
+    }
+}
+
+fn is(found: Option<Stat>, node: Option<Version>) -> bool {
+    found.zip(node).is_some_and(|(found, node)| found.ino == node.ino && found.kind() == node.kind())
+}

@@ -1,0 +1,331 @@
+//! One commit, from its check to its end, and what to tell the user if it stops short.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, Write};
+
+use super::apply::{self, Stop};
+use super::area::{Areas, Ground, open_root};
+use super::check::{Checker, at};
+use super::compare::{Writers, unexpected};
+use super::ctimes::Ctimes;
+use super::disk::{Disk, Writer};
+use super::finish::{Pending, pending_path};
+use super::journal::{Intent, JOURNAL, Journal, LANDED, Site, Slot};
+use super::landing::Landing;
+use super::lock::DeferredSignals;
+use super::records::{self, Record, RecordInfo};
+use super::reverse::Reverser;
+use super::stage::Stager;
+use super::{Options, Receipt, Recovered, attempt, plan};
+use crate::change::{Body, ChangeSet, Policy, RelPath, Version};
+use crate::error::{Error, Result};
+use crate::store::{Claim, Name, PENDING, Store, pending_marker, stored_contents};
+use crate::sys::dir::Dir;
+use crate::sys::stat::Time;
+
+/// How many paths a message names. The error itself carries them all.
+const NAMED: usize = 5;
+
+/// Where the changes, and their content files, come from.
+#[derive(Clone, Copy)]
+pub enum Source<'a> {
+    Attempt(&'a Claim),
+    Record(&'a Record),
+}
+
+pub struct Transaction<'a> {
+    pub store: &'a Store,
+    pub disk: &'a dyn Disk,
+    pub source: Source<'a>,
+    pub options: &'a Options<'a>,
+}
+
+/// A commit whose journal is durable.
+struct Prepared {
+    journal: Journal,
+    ground: Ground,
+    pending: Dir,
+    /// For each root, [`plan::Plan::displaced`].
+    displaced: Vec<BTreeMap<RelPath, Slot>>,
+}
+
+impl Transaction<'_> {
+    pub fn run(&self, changes: &ChangeSet) -> Result<Receipt> {
+        let dirs = changes.roots.iter().map(|root| open_root(&root.root)).collect::<Result<Vec<_>>>()?;
+        let ctimes = Ctimes::load(self.store);
+        let checker =
+            Checker { contents: self.contents(), ctimes: &ctimes, force: self.options.force, writers: Writers::new() };
+        let untouched = |stop| self.explain(changes, stop, Ok(Recovered::default()));
+        let landings = self.check(&checker, changes, dirs).map_err(untouched)?;
+        let writer = Writer::new(self.disk);
+        if landings.iter().all(Landing::is_empty) {
+            self.settle_without_landing(&writer).map_err(|error| untouched(error.into()))?;
+            return Ok(Receipt { id: None, unfinished: None });
+        }
+        let prepared = self.prepare(&writer, &landings, &ctimes);
+        let _deferred = DeferredSignals::new();
+        let landed = prepared.map_err(Stop::from).and_then(|prepared| {
+            self.swap(&writer, &checker, &landings, &prepared)?;
+            Ok(prepared.journal)
+        });
+        match landed {
+            Ok(journal) => {
+                let id = Some(journal.id);
+                let finished =
+                    Pending { landed: true, journal: Some(journal), intent: None }.finish(self.store, self.disk);
+                Ok(Receipt { id, unfinished: finished.err().map(|error| error.to_string()) })
+            }
+            Err(stop) => {
+                let finish = |pending: Pending| pending.finish(self.store, self.disk);
+                match Pending::read(self.store).and_then(|pending| pending.map_or(Ok(Recovered::default()), finish)) {
+                    // Over a network, a rename can take effect and still report a failure.
+                    Ok(Recovered { landed: true, .. }) => {
+                        Ok(Receipt { id: records::next_id(self.store).ok().map(|next| next - 1), unfinished: None })
+                    }
+                    reversed => Err(self.explain(changes, stop, reversed)),
+                }
+            }
+        }
+    }
+
+    fn contents(&self) -> &Dir {
+        match self.source {
+            Source::Attempt(claim) => claim.contents(),
+            Source::Record(record) => &record.contents,
+        }
+    }
+
+    fn attempt(&self) -> Option<&Name> {
+        if let Source::Attempt(claim) = self.source { Some(claim.name()) } else { None }
+    }
+
+    fn check<'a>(&self, checker: &Checker, changes: &'a ChangeSet, dirs: Vec<Dir>) -> Result<Vec<Landing<'a>>, Stop> {
+        let (mut landings, mut changed, mut open) = (Vec::new(), Vec::new(), Vec::new());
+        for (root, (given, dir)) in changes.roots.iter().zip(dirs).enumerate() {
+            let (landing, conflicts) = checker.check(given, dir)?;
+            if let Some(state) = RelPath::within(given.root.path(), self.store.folder())
+                && let Some(dir) = state.ancestors().find(|dir| !landing.stays(dir))
+            {
+                return Err(at(&dir)(io::Error::other("it holds the state directory, so it cannot move")).into());
+            }
+            changed.extend(conflicts.changed.into_iter().map(|path| Site { root, path }));
+            open.extend(conflicts.open.into_iter().map(|path| Site { root, path }));
+            landings.push(landing);
+        }
+        Stop::unless_clear(changed, open).map(|()| landings)
+    }
+
+    fn write_remainder(&self, writer: &Writer) -> io::Result<()> {
+        let Some((name, remainder)) = self.attempt().zip(self.options.remainder) else { return Ok(()) };
+        attempt::write_remainder(writer, self.store, name, remainder)
+    }
+
+    fn settle_without_landing(&self, writer: &Writer) -> io::Result<()> {
+        let Some(name) = self.attempt() else { return Ok(()) };
+        self.write_remainder(writer)?;
+        writer.sync()?;
+        attempt::settle(writer, self.store, name, self.options.remainder.is_some())
+    }
+
+    /// Stages, plans and writes the journal. Of the roots it touches only the staging folders.
+    fn prepare(&self, writer: &Writer, landings: &[Landing], ctimes: &Ctimes) -> io::Result<Prepared> {
+        let id = records::next_id(self.store)?;
+        let folder = Dir::open(self.store.folder())?;
+        let commits = self.store.commits_dir();
+        let commits = writer.ensure_dir((&folder, commits.file_name().unwrap_or_default().as_encoded_bytes()))?;
+        let pending = writer.make_dir((&commits, PENDING.as_bytes()))?;
+        if let Some(name) = self.attempt() {
+            writer.create((&pending, pending_marker(name).as_bytes()), |_| Ok(()))?;
+        }
+        let roots = landings.iter().map(|landing| landing.given.root.clone()).collect();
+        let mut intent = Intent { token: RandomState::new().hash_one(id), roots, hosts: Vec::new() };
+        let mut areas = Areas::make(writer, &pending, &mut intent, landings)?;
+
+        let (built, new_nodes) = (Cell::new(0), new_nodes(landings));
+        let advance = || self.report(built.replace(built.get() + 1) + 1, 2 * new_nodes);
+        let kept = self
+            .attempt()
+            .map(|_| self.options.remainder.iter().flat_map(|rest| stored_contents(&rest.changes)).collect());
+        let stager = Stager { writer, contents: self.contents(), kept, advance: &advance };
+        let mut reverser = Reverser::new(writer, &pending);
+        let (mut plans, mut undo, mut locks) = (Vec::new(), ChangeSet::default(), Vec::new());
+        let mut staged: BTreeMap<Slot, BTreeMap<RelPath, Version>> = BTreeMap::new();
+        for (root, landing) in landings.iter().enumerate() {
+            let nodes = stager.stage(landing, &mut areas)?;
+            let plan = plan::plan(root, landing, &nodes, &mut areas, writer)?;
+            undo.roots.push(reverser.reverse(landing, &nodes, &plan.displaced)?);
+            plans.push(plan);
+            for node in nodes.into_values() {
+                staged.entry(node.slot).or_default().insert(node.within, node.version);
+            }
+            for (path, dir) in landing.locks() {
+                let slot = areas.slot_for(landing, &dir)?;
+                writer.create(areas.spot(slot)?.entry(), |mut file| file.write_all(intent.lock_text().as_bytes()))?;
+                locks.push((slot, Site { root, path: path.clone() }));
+            }
+        }
+        // A journal that recovery would refuse must never be acted on.
+        crate::store::validate(&undo, self.store.tree()).map_err(io::Error::other)?;
+
+        let Reverser { aliases, bytes, .. } = reverser;
+        writer.store((&pending, RecordInfo::FILE.as_bytes()), RecordInfo::MAGIC, &self.info(id, landings, bytes))?;
+        self.write_remainder(writer)?;
+        let (ops, touched) = (plan::sequence(&mut plans), touched(landings, ctimes));
+        let (keeps, note) = (self.options.remainder.is_some(), self.options.note.clone().into());
+        let journal = Journal { intent, id, keeps, locks, ops, staged, touched, aliases, undo, note };
+        writer.publish((&pending, JOURNAL.as_bytes()), Journal::MAGIC, &journal)?;
+        let displaced = plans.into_iter().map(|plan| plan.displaced).collect();
+        Ok(Prepared { journal, ground: areas.ground, pending, displaced })
+    }
+
+    fn info(&self, id: u64, landings: &[Landing], bytes: u64) -> RecordInfo {
+        let (name, undoes) = match self.source {
+            Source::Attempt(claim) => (claim.name().to_string(), None),
+            Source::Record(record) => (record.info.name.clone(), Some(record.info.id)),
+        };
+        RecordInfo {
+            id,
+            name,
+            at: Time::now(),
+            changes: landings.iter().map(count).sum(),
+            bytes,
+            undoes,
+            undone: false,
+        }
+    }
+
+    /// Takes the steps, up to and including the commit point.
+    fn swap(&self, writer: &Writer, checker: &Checker, landings: &[Landing], prepared: &Prepared) -> Result<(), Stop> {
+        let Prepared { journal, ground, pending, .. } = prepared;
+        apply::take_locks(writer, ground, journal)?;
+        let mut broken = Vec::new();
+        for (root, landing) in landings.iter().enumerate() {
+            broken.extend(checker.broken_guards(landing)?.into_iter().map(|path| Site { root, path }));
+        }
+        Stop::unless_clear(broken, Vec::new())?;
+        let (new_nodes, steps) = (new_nodes(landings), journal.ops.len() as u64);
+        for (done, op) in (1..).zip(&journal.ops) {
+            apply::apply(writer, ground, op)?;
+            self.report(new_nodes + new_nodes * done / steps, 2 * new_nodes);
+        }
+        writer.sync()?;
+        self.confirm(landings, prepared)?;
+        Ok(writer.replace((pending, JOURNAL.as_bytes()), (pending, LANDED.as_bytes()))?)
+    }
+
+    /// Looks once more at all that was displaced, now that no path leads to it.
+    fn confirm(&self, landings: &[Landing], prepared: &Prepared) -> Result<(), Stop> {
+        let (writers, mut changed) = (Writers::new(), Vec::new());
+        for (root, (landing, displaced)) in landings.iter().zip(&prepared.displaced).enumerate() {
+            for (top, &slot) in displaced {
+                let spot = prepared.ground.slot(slot).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+                let forced = self.options.force || landing.policy(top) == Policy::Overwrite;
+                let expected = |within: &RelPath| landing.before.get(&top.join(within)).map(Version::from);
+                let found = unexpected(spot.entry(), expected, Some(&writers).filter(|_| !forced)).map_err(at(top))?;
+                changed.extend(found.iter().map(|within| Site { root, path: top.join(within) }));
+            }
+        }
+        Stop::unless_clear(changed, Vec::new())
+    }
+
+    fn report(&self, done: u64, total: u64) {
+        self.options.progress.inspect(|progress| progress(done, total));
+    }
+
+    fn explain(&self, changes: &ChangeSet, stop: Stop, reversed: Result<Recovered>) -> Error {
+        let absolute =
+            |site: &Site| changes.roots.get(site.root).map(|root| root.root.join(&site.path)).unwrap_or_default();
+        let list = |sites: &[Site]| {
+            let shown =
+                |site: &Site| if site.root == 0 { site.path.to_string() } else { absolute(site).display().to_string() };
+            let named: Vec<_> = sites.iter().take(NAMED).map(|site| shown(site).escape_debug().to_string()).collect();
+            let more = sites.len().checked_sub(NAMED).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
+            named.join(", ") + &more.unwrap_or_default()
+        };
+        let (verb, elsewhere, again) = match self.attempt() {
+            Some(name) => ("committed", "outside the attempt", format!("overlay-run commit {name}")),
+            None => ("undone", "since that commit", "overlay-run undo".into()),
+        };
+        let (cause, hint, sites) = match stop {
+            Stop::Failed(error) => (error.to_string(), format!("remove the cause, then run `{again}`"), Vec::new()),
+            Stop::LockHeld(site) => {
+                let hint =
+                    format!("wait for the program that holds it, or remove it if there is none; then run `{again}`");
+                (format!("the lock file {} is held", list(std::slice::from_ref(&site))), hint, vec![site])
+            }
+            Stop::Conflict { changed, open } if changed.is_empty() => {
+                let hint = format!("stop that program, then run `{again}`; with `--force` its later writes are lost");
+                (format!("another program is still writing to {}", list(&open)), hint, open)
+            }
+            Stop::Conflict { changed, open } => {
+                let hint = match self.attempt() {
+                    Some(name) => format!("see `overlay-run diff {name}`, then `{again}` with `--merge` or `--force`"),
+                    None => "undo the later commits first, or add `--force`".into(),
+                };
+                (format!("{} also changed {elsewhere}", list(&changed)), hint, [changed, open].concat())
+            }
+        };
+        let state = match reversed {
+            Ok(Recovered { rescued: Some(folder), .. }) => format!(
+                "The tree is as it was, but for edits made meanwhile; the versions that they replaced are in {}",
+                folder.display()
+            ),
+            Ok(Recovered { left, .. }) if !left.is_empty() => {
+                "The tree is as it was, but for edits made meanwhile".into()
+            }
+            Ok(_) => "The tree is untouched".into(),
+            Err(error) => {
+                let hint = format!(
+                    "nothing is lost, and {} is the journal: run `overlay-run recover`",
+                    pending_path(self.store).display()
+                );
+                return Error::failed(format!("not {verb}: {cause}. The tree may be partly changed: {error}"))
+                    .with_hint(hint);
+            }
+        };
+        let message = format!("not {verb}: {cause}. {state}");
+        if sites.is_empty() {
+            Error::failed(message)
+        } else {
+            Error::conflict(message, sites.iter().map(absolute).collect())
+        }
+        .with_hint(hint)
+    }
+}
+
+/// The measure of progress: half of it is staging these, and half is the steps.
+fn new_nodes(landings: &[Landing]) -> u64 {
+    landings.iter().flat_map(|landing| landing.after.values()).filter(|node| node.existing().is_none()).count().max(1)
+        as u64
+}
+
+/// How many paths change. New times alone are no change.
+fn count(landing: &Landing) -> u64 {
+    let made = landing.after.values().filter(|node| match (&node.body, &node.from) {
+        (Body::Existing { altered }, Some(from)) => altered.beyond_times() || !landing.stays(from),
+        _ => true,
+    });
+    let gone = |path: &&RelPath| {
+        !landing.survivors.contains_key(path)
+            && !landing.after.contains_key(&landing.place_after(path).unwrap_or((*path).clone()))
+    };
+    (made.count() + landing.before.keys().filter(gone).count()) as u64
+}
+
+/// See [`Journal::touched`].
+fn touched(landings: &[Landing], ctimes: &Ctimes) -> Vec<(Site, Version)> {
+    let mut touched = Vec::new();
+    for (root, landing) in landings.iter().enumerate() {
+        let named = landing
+            .before
+            .iter()
+            .filter(|(path, _)| landing.survivors.contains_key(path) || landing.place_after(path).is_some());
+        let version = |stat| Version::from(&ctimes.original(stat));
+        touched.extend(
+            named.chain(&landing.parents).map(|(path, stat)| (Site { root, path: path.clone() }, version(stat))),
+        );
+    }
+    touched
+}
