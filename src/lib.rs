@@ -1,5 +1,6 @@
 //! Run commands in a copy-on-write overlay of a working tree, then commit, keep or roll back what they wrote.
 
+mod attempt;
 mod change;
 mod commit;
 mod error;
@@ -11,4 +12,10 @@ mod store;
 #[allow(unsafe_code)]
 mod sys;
 
+pub use attempt::{
+    Action, Attempt, AttemptOptions, Change, Ending, FileType, GitSummary, Job, Outcome, Reason, Report, Step,
+    StepRecord, Tree, TreeOptions, Verdict,
+};
 pub use error::{Error, ErrorKind, Result};
+pub use git::Disposition;
+pub use process::{Control, SignalGuard, forward_signals};

@@ -57,6 +57,12 @@ impl RootChanges {
         };
         Some(node.existing()?.join(path.strip(dir)?))
     }
+
+    /// As [`Self::place_in_tree`], but taking a directory that was removed and made again for the same one.
+    pub fn former_path(&self, path: &RelPath) -> RelPath {
+        let moved = path.ancestors().find_map(|dir| Some(self.after.get(&dir)?.existing()?.join(path.strip(&dir)?)));
+        moved.unwrap_or_else(|| path.clone())
+    }
 }
 
 /// A directory that an attempt covers.

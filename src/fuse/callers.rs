@@ -31,6 +31,11 @@ impl Identity {
         Self::Only { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), groups }
     }
 
+    /// The one group that can be named, if there is only one.
+    pub fn only_group(&self) -> Option<u32> {
+        if let Self::Only { gid, .. } = self { Some(*gid) } else { None }
+    }
+
     pub(super) fn show(&self, real: &Stat) -> Stat {
         let Self::Only { uid, gid, groups } = self else { return *real };
         let mut mode = real.mode;

@@ -1,0 +1,100 @@
+//! A whole run: the steps, the verdict on them, and the ending that follows from it.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use super::report::TIMED_OUT;
+use super::{Attempt, Outcome, Reason, Report, Step, StepRecord, Verdict};
+use crate::error::Result;
+
+/// What to do with an attempt once there is a verdict on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ending {
+    /// Land its changes.
+    Commit,
+    /// Store it.
+    Keep,
+    /// Discard what this run did.
+    RollBack,
+}
+
+/// A builder, and how to judge its work.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Job {
+    /// The program and its arguments.
+    pub builder: Vec<OsString>,
+    /// The limit for each step.
+    pub timeout: Option<Duration>,
+}
+
+impl Job {
+    /// Runs the steps in `attempt`, and says whether it passed. Follow with [`Attempt::end`].
+    pub fn run(&self, attempt: &mut Attempt) -> Verdict {
+        let verdict = self.judge(attempt).unwrap_or_else(|error| Verdict::from(&error));
+        (attempt.work.history.verdict, attempt.is_saved) = (verdict.clone(), false);
+        verdict
+    }
+
+    fn judge(&self, attempt: &mut Attempt) -> Result<Verdict> {
+        let built = attempt.run(Step::new("builder", &self.builder).timeout(self.timeout))?;
+        let verdict = match attempt.options.control.received() {
+            // An interactive builder takes Ctrl-C in its stride, and may well go on to succeed.
+            Some(signal) if !built.succeeded() || !matches!(signal, libc::SIGINT | libc::SIGQUIT) => {
+                let exit_code = if built.succeeded() { 128 + signal } else { built.exit_code };
+                Verdict::failed(Reason::Interrupted, exit_code, format!("interrupted by {}", signal_name(signal)))
+            }
+            _ if built.timed_out => Verdict::failed(Reason::Timeout, TIMED_OUT, describe(&built)),
+            _ if !built.succeeded() => Verdict::failed(Reason::BuilderFailed, built.exit_code, describe(&built)),
+            _ => Verdict::default(),
+        };
+        attempt.catch_up().map(|()| verdict)
+    }
+}
+
+impl Attempt {
+    /// Ends the attempt as `ending` says. Whatever goes wrong is in the report.
+    pub fn end(mut self, ending: Ending) -> Report {
+        let outcome = match ending {
+            Ending::Commit => Outcome::Committed,
+            Ending::Keep => Outcome::Kept,
+            Ending::RollBack => Outcome::RolledBack,
+        };
+        let (mut report, listed) = match self.report(outcome) {
+            Ok(report) => (report, Ok(())),
+            Err(error) => (self.report_of_steps(outcome), Err(error)),
+        };
+        let ended = listed.and_then(|()| match ending {
+            Ending::Commit => self.land(),
+            Ending::Keep => self.save(),
+            Ending::RollBack => Ok(()),
+        });
+        match ended {
+            Err(error) if ending != Ending::RollBack => {
+                report.fail(if self.is_saved { Outcome::Kept } else { Outcome::RolledBack }, &error);
+            }
+            _ => {}
+        }
+        report
+    }
+}
+
+/// How a step failed, in words.
+fn describe(step: &StepRecord) -> String {
+    let command = match &step.command[..] {
+        [shell, flag, script] if shell == "sh" && flag == "-c" => script.clone(),
+        words => words.join(" "),
+    };
+    let first_line: String = command.trim_start().chars().take_while(|&letter| letter != '\n').take(60).collect();
+    let more = if first_line.len() < command.trim().len() { "…" } else { "" };
+    match step.signal {
+        _ if step.timed_out => format!("`{first_line}{more}` timed out"),
+        Some(signal) => format!("`{first_line}{more}` was killed by {}", signal_name(signal)),
+        None => format!("`{first_line}{more}` exited {}", step.exit_code),
+    }
+}
+
+fn signal_name(signal: i32) -> String {
+    nix::sys::signal::Signal::try_from(signal).map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
+}

@@ -1,0 +1,186 @@
+//! Runs the steps, reaches a verdict and carries out the outcome. This is the library's public face.
+//!
+//! An [`Attempt`] is mounted when its first step runs, so a kept one can be read or committed with no mount at all.
+
+mod job;
+mod listing;
+mod mount;
+mod report;
+mod step;
+mod tree;
+mod work;
+
+use std::ffi::OsString;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use self::job::{Ending, Job};
+pub use self::listing::{Action, Change, FileType};
+use self::mount::Mounted;
+pub use self::report::{GitSummary, Outcome, Reason, Report, Verdict};
+pub use self::step::{Step, StepRecord};
+pub use self::tree::{Tree, TreeOptions};
+use self::work::Work;
+use crate::commit;
+use crate::error::{Error, Result};
+use crate::fuse::Counts;
+use crate::git::Baseline;
+use crate::process::{Control, Launch};
+use crate::store::Claim;
+
+/// How to begin an attempt.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct AttemptOptions {
+    /// Its name. If the tree has a kept attempt of this name, that one is continued.
+    pub name: Option<String>,
+    /// Lets another thread interrupt its steps.
+    pub control: Control,
+}
+
+/// One transaction over a tree. Dropping it rolls it back.
+#[must_use = "an attempt that is dropped is rolled back"]
+pub struct Attempt {
+    tree: Tree,
+    options: AttemptOptions,
+    /// Before `claim`, so that nothing is writing to the attempt's folder when that is cleared.
+    mounted: Option<Mounted>,
+    claim: Claim,
+    baseline: Baseline,
+    counts: Arc<Counts>,
+    work: Work,
+    /// The layers have moved on from `work`.
+    work_is_behind: bool,
+    /// `work` is the latest run in the store.
+    is_saved: bool,
+}
+
+impl Attempt {
+    fn new(tree: &Tree, claim: Claim, options: &AttemptOptions) -> Result<Self> {
+        let kept = claim.load()?.map(Work::from_manifest).transpose()?;
+        Ok(Self {
+            tree: tree.clone(),
+            options: options.clone(),
+            mounted: None,
+            claim,
+            baseline: Baseline::take(&tree.layout),
+            counts: Arc::default(),
+            is_saved: kept.is_some(),
+            work: kept.map_or_else(|| Work::new(tree), Ok)?,
+            work_is_behind: false,
+        })
+    }
+
+    /// The name that it was given, or that was chosen for it.
+    pub fn name(&self) -> &str {
+        self.claim.name().as_str()
+    }
+
+    /// Runs a step to its end; no process of it outlives the call. A step that runs and fails is not an error.
+    pub fn run(&mut self, step: Step) -> Result<StepRecord> {
+        let Step { id, argv, env, stdio, timeout } = step;
+        if argv.is_empty() {
+            return Err(Error::usage("the step has no command").with_hint("give at least a program to run"));
+        }
+        let env = self.environment(env);
+        let launch = Launch { argv: argv.clone(), env, cwd: self.tree.start.clone(), stdio, timeout, foreground: true };
+        let control = self.options.control.clone();
+        (self.work_is_behind, self.is_saved) = (true, false);
+        let mounted = self.mount()?;
+        let started = Instant::now();
+        let exit = mounted.run(&id, launch, &control)?;
+        let record = StepRecord::new(id, &argv, exit, started.elapsed());
+        tracing::debug!(?record, "the step ended");
+        self.work.history.steps.push(record.clone());
+        self.check().map(|()| record)
+    }
+
+    /// Its net changes to work-tree paths, in path order.
+    pub fn changes(&mut self) -> Result<Vec<Change>> {
+        self.catch_up()?;
+        self.work.list(&self.tree, &self.baseline, self.claim.contents())
+    }
+
+    /// Lands its changes in the tree, whole or not at all. If they cannot land, the attempt is kept.
+    pub fn commit(mut self) -> Result<Report> {
+        let report = self.report(Outcome::Committed)?;
+        self.land().map(|()| report)
+    }
+
+    /// Stores it under its name, to be continued, committed or discarded later.
+    pub fn keep(mut self) -> Result<Report> {
+        let report = self.report(Outcome::Kept)?;
+        self.save().map(|()| report)
+    }
+
+    /// Discards what it did since it was begun or opened. What was kept before that stays kept.
+    pub fn roll_back(self) -> Result<()> {
+        drop(self.mounted);
+        self.claim.release()
+    }
+
+    fn mount(&mut self) -> Result<&Mounted> {
+        let mounted = match self.mounted.take() {
+            Some(mounted) => mounted,
+            None => Mounted::new(&self.tree, &self.claim, &self.work.changes, &self.counts)?,
+        };
+        Ok(self.mounted.insert(mounted))
+    }
+
+    fn environment(&self, extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
+        let ours = [("OVERLAY_RUN_ATTEMPT", self.name()), ("OVERLAY_RUN_TRY", "1")];
+        let all = std::env::vars_os().chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
+        std::collections::BTreeMap::from_iter(all).into_iter().collect()
+    }
+
+    fn check(&self) -> Result<()> {
+        self.mounted.as_ref().map_or(Ok(()), Mounted::check)
+    }
+
+    fn catch_up(&mut self) -> Result<()> {
+        if let Some(mounted) = self.mounted.as_ref().filter(|_| self.work_is_behind) {
+            self.work.changes = mounted.changes()?;
+        }
+        self.work_is_behind = false;
+        Ok(())
+    }
+
+    fn report(&mut self, outcome: Outcome) -> Result<Report> {
+        Ok(Report { changes: self.changes()?, ..self.report_of_steps(outcome) })
+    }
+
+    fn report_of_steps(&self, outcome: Outcome) -> Report {
+        let history = &self.work.history;
+        let report = Report::new(self.name(), self.tree.path(), outcome, history.verdict.clone());
+        Report { steps: history.steps.clone(), requests: self.counts.by_kind().collect(), ..report }
+    }
+
+    /// Ends the mount, unless the layers lack something that a step wrote.
+    fn unmount(&mut self) -> Result<()> {
+        self.check()?;
+        self.catch_up()?;
+        self.mounted = None;
+        Ok(())
+    }
+
+    fn save(&mut self) -> Result<()> {
+        self.unmount()?;
+        if !self.is_saved {
+            self.claim.save(&self.work.manifest(self.work.changes.clone())?)?;
+            self.is_saved = true;
+        }
+        Ok(())
+    }
+
+    fn land(&mut self) -> Result<()> {
+        self.unmount()?;
+        if self.work.changes.is_empty() && self.claim.load()?.is_none() {
+            return Ok(());
+        }
+        // Kept first, so that neither a conflict nor a crash can lose it.
+        self.save()?;
+        let roots: Vec<_> = self.work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
+        commit::lock(&self.tree.store, &roots)?.commit(&self.claim, &self.work.changes, commit::Options::default())?;
+        Ok(())
+    }
+}

@@ -1,0 +1,84 @@
+//! An attempt's layers, mounted over its roots in a private namespace and served from this process.
+
+use std::sync::Arc;
+
+use rustix::fs::OFlags;
+
+use super::Tree;
+use crate::change::{ChangeSet, RelPath};
+use crate::error::{Context, Error, Result};
+use crate::fuse::{Counts, Identity, Server};
+use crate::layer::{self, Contents, Layer};
+use crate::process::{Control, Exit, Launch, MountPlan, Namespace};
+use crate::store::Claim;
+use crate::sys::dir::Dir;
+use crate::sys::stat::Time;
+
+pub struct Mounted {
+    /// `None` only while it is being dropped.
+    namespace: Option<Namespace>,
+    servers: Vec<Server>,
+    layers: Vec<Arc<Layer>>,
+    contents: Arc<Contents>,
+}
+
+impl Mounted {
+    /// Mounts each root of `kept` with those changes on top.
+    pub fn new(tree: &Tree, claim: &Claim, kept: &ChangeSet, counts: &Arc<Counts>) -> Result<Self> {
+        let dir = claim.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
+        let contents = Contents::new(dir, claim.next_content_number()?);
+        let points = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
+        // An attempt made inside this one tells its state from that of any other by this name.
+        let Time { seconds, nanos } = Time::now();
+        let source = format!("{}-{seconds:x}{nanos:08x}", claim.name());
+        let (namespace, devices) = Namespace::create(&MountPlan { points, source })?;
+        let identity = if namespace.is_rootless() { Identity::of_this_process() } else { Identity::All };
+        let mut mounted = Self { namespace: Some(namespace), servers: Vec::new(), layers: Vec::new(), contents };
+        for (changes, device) in kept.roots.iter().zip(devices) {
+            let state = RelPath::within(changes.root.path(), tree.store.state_dir());
+            if state.as_ref().is_some_and(|state| state.is_empty()) {
+                return Err(Error::failed("the state directory is the tree itself")
+                    .with_hint("set OVERLAY_RUN_STATE_DIR to another directory"));
+            }
+            let options = layer::Options { hidden: Vec::from_iter(state), only_group: identity.only_group() };
+            let layer = Arc::new(Layer::new(changes.root.clone(), mounted.contents.clone(), options)?);
+            layer.resume(changes)?;
+            mounted.servers.push(Server::start(layer.clone(), device, identity.clone(), counts.clone())?);
+            mounted.layers.push(layer);
+        }
+        Ok(mounted)
+    }
+
+    /// Runs a step to its end. On return, all that it wrote is in the layers.
+    pub fn run(&self, id: &str, launch: Launch, control: &Control) -> Result<Exit> {
+        let namespace = self.namespace.as_ref().ok_or_else(|| Error::failed("the attempt is not mounted"))?;
+        self.servers.iter().for_each(Server::catch_up);
+        self.layers.iter().for_each(|layer| layer.begin_step(id));
+        let exit = namespace.run(launch, control);
+        // Closing a file sends its dirty pages, so this finds work only where the kernel itself still held one open.
+        for index in 0..self.layers.len() {
+            let root = namespace.open_mount(index).and_then(|root| Dir::from(root).open_with(b"", OFlags::RDONLY));
+            if let Err(error) = root.and_then(|root| Ok(rustix::fs::syncfs(root)?)) {
+                tracing::debug!("cannot sync the mount: {error}");
+            }
+        }
+        self.servers.iter().try_for_each(Server::check).and(exit)
+    }
+
+    /// Fails if the layers may lack something that a step wrote.
+    pub fn check(&self) -> Result<()> {
+        self.servers.iter().try_for_each(Server::check)?;
+        self.contents.check()
+    }
+
+    pub fn changes(&self) -> Result<ChangeSet> {
+        Ok(ChangeSet { roots: self.layers.iter().map(|layer| layer.changes()).collect::<Result<_>>()? })
+    }
+}
+
+impl Drop for Mounted {
+    fn drop(&mut self) {
+        self.namespace = None;
+        self.servers.drain(..).for_each(Server::join);
+    }
+}

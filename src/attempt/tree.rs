@@ -1,0 +1,65 @@
+//! A working tree, with the state that belongs to it.
+
+use std::path::{Path, PathBuf};
+
+use super::{Attempt, AttemptOptions};
+use crate::change::Root;
+use crate::error::{Context, Result};
+use crate::git::{self, Layout};
+use crate::store::{self, Store};
+
+/// Where to find a tree and its state.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct TreeOptions {
+    /// The tree. By default it is the git work tree around the starting directory, else that directory.
+    pub tree: Option<PathBuf>,
+    /// The state directory. By default it is `$OVERLAY_RUN_STATE_DIR`, else `$XDG_STATE_HOME/overlay-run`.
+    pub state_dir: Option<PathBuf>,
+}
+
+/// A working tree on which attempts can be made.
+#[derive(Clone, Debug)]
+pub struct Tree {
+    pub(super) layout: Layout,
+    pub(super) store: Store,
+    /// Where steps start.
+    pub(super) start: PathBuf,
+}
+
+impl Tree {
+    /// Finds the tree for steps that start in the directory `start`.
+    pub fn find(start: impl AsRef<Path>, options: &TreeOptions) -> Result<Self> {
+        let start = start.as_ref();
+        let start = start.canonicalize().context(|| format!("cannot open the directory {}", start.display()))?;
+        let layout = git::find_layout(&start, options.tree.as_deref())?;
+        let state_dir = options.state_dir.clone().map_or_else(store::default_state_dir, Ok)?;
+        let store = Store::open(&state_dir, &layout.tree)?;
+        Ok(Self { layout, store, start })
+    }
+
+    /// The tree's absolute path.
+    pub fn path(&self) -> &Path {
+        &self.layout.tree
+    }
+
+    /// Begins an attempt, or continues the kept one that `options` names.
+    pub fn begin(&self, options: &AttemptOptions) -> Result<Attempt> {
+        let name = options.name.as_deref().map(store::Name::new).transpose()?;
+        self.recover()?;
+        Attempt::new(self, self.store.claim(name.as_ref())?, options)
+    }
+
+    /// The roots as they are now.
+    pub(super) fn roots(&self) -> Result<Vec<Root>> {
+        self.layout
+            .roots
+            .iter()
+            .map(|root| Root::at(root).context(|| format!("cannot open {}", root.display())))
+            .collect()
+    }
+
+    pub(super) fn recover(&self) -> Result<()> {
+        crate::commit::recover(&self.store).map(drop)
+    }
+}

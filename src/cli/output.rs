@@ -1,0 +1,106 @@
+//! How the command speaks: its own words go to stderr, and nothing that a builder chose can drive the terminal.
+
+use std::fmt::Write as _;
+use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use anstyle::{AnsiColor, Style};
+use overlay_run::ErrorKind;
+
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const RED: Style = AnsiColor::Red.on_default();
+pub const GREEN: Style = AnsiColor::Green.on_default();
+pub const YELLOW: Style = AnsiColor::Yellow.on_default();
+pub const CYAN: Style = AnsiColor::Cyan.on_default();
+
+/// Why a verb stopped.
+#[derive(Debug)]
+pub struct Failure {
+    message: String,
+    hint: Option<String>,
+    kind: ErrorKind,
+}
+
+impl Failure {
+    pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { message: message.into(), hint: Some(hint.into()), kind: ErrorKind::Failed }
+    }
+
+    pub fn usage(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::Usage, ..Self::new(message, hint) }
+    }
+
+    /// Says what happened, and returns the exit status.
+    pub fn announce(self) -> i32 {
+        say(&format!("{}{}", headline(&self.message), hint_line(self.hint.as_deref())));
+        self.kind.exit_code()
+    }
+}
+
+impl From<overlay_run::Error> for Failure {
+    fn from(error: overlay_run::Error) -> Self {
+        Self { message: error.to_string(), hint: error.hint().map(str::to_owned), kind: error.kind() }
+    }
+}
+
+/// Writes to stderr, in colour where that is wanted. If stderr is gone there is nobody to tell.
+pub fn say(text: &str) {
+    let _ = anstream::stderr().write_all(text.as_bytes());
+}
+
+pub fn headline(message: &str) -> String {
+    format!("{BOLD}overlay-run:{BOLD:#} {}\n", escape(message.as_bytes()))
+}
+
+pub fn hint_line(hint: Option<&str>) -> String {
+    let lines = hint.into_iter().flat_map(str::lines);
+    lines.map(|line| format!("{CYAN}hint:{CYAN:#} {}\n", escape(line.as_bytes()))).collect()
+}
+
+pub fn path(path: &Path) -> String {
+    escape(path.as_os_str().as_bytes())
+}
+
+/// Spells out control characters, characters that reorder text, and bytes that are not UTF-8.
+pub fn escape(bytes: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in bytes.utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            match letter {
+                '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => text.extend(letter.escape_unicode()),
+                _ if letter.is_control() => text.extend(letter.escape_default()),
+                _ => text.push(letter),
+            }
+        }
+        let _ = write!(text, "{}", chunk.invalid().escape_ascii());
+    }
+    text
+}
+
+/// `1 file`, `2 files`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// Lines up rows of cells, each with its style, in columns.
+pub fn table(indent: &str, rows: &[Vec<(Style, String)>]) -> String {
+    const WIDEST: usize = 48;
+    let width = |cell: &(Style, String)| cell.1.chars().count();
+    let columns = rows.iter().map(Vec::len).max().unwrap_or(0);
+    let widest = |column| rows.iter().filter_map(|row| row.get(column)).map(width).filter(|&one| one <= WIDEST).max();
+    let widths: Vec<_> = (0..columns).map(|column| widest(column).unwrap_or(0)).collect();
+    let mut text = String::new();
+    for row in rows {
+        let mut gap = indent.to_owned();
+        for (cell @ (style, words), column) in row.iter().zip(&widths) {
+            if !words.is_empty() {
+                let _ = write!(text, "{}{style}{words}{style:#}", std::mem::take(&mut gap));
+            }
+            gap += &" ".repeat(column.saturating_sub(width(cell)) + 2);
+        }
+        text.push('\n');
+    }
+    text
+}

@@ -1,0 +1,158 @@
+//! A report in words. It is short, but every file that git cannot bring back is named or counted.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anstyle::Style;
+use overlay_run::{Action, Change, Disposition, FileType, Outcome, Reason, Report};
+
+use super::args::Global;
+use super::output::{self, CYAN, DIM, GREEN, RED, YELLOW, count, escape, headline, hint_line, table};
+
+/// How many changes that git could bring back, or that are new, are listed.
+const SHORT: usize = 20;
+
+type Row = Vec<(Style, String)>;
+
+/// Tells how a run ended, as fully as `global` asks.
+pub fn tell(report: &Report, global: &Global) {
+    let verdict = &report.verdict;
+    // A builder that fails speaks for itself.
+    let is_news = verdict.exit_code != 0 && (verdict.reason != Reason::BuilderFailed || verdict.hint.is_some());
+    if global.quiet && !is_news {
+        return;
+    }
+    let mut text = headline(&outcome(report));
+    if !global.quiet {
+        text += &body(report, global.verbose);
+    }
+    output::say(&(text + &hint_line(hint(report).as_deref())));
+}
+
+/// The lines under the headline.
+pub fn body(report: &Report, in_full: bool) -> String {
+    let mut text = table("  ", &rows(&report.changes, in_full));
+    for path in &report.conflicts {
+        text += &format!("  {RED}conflict:{RED:#} {}\n", output::path(path));
+    }
+    if in_full {
+        for step in &report.steps {
+            text += &format!(
+                "  {DIM}{}: exit {} after {:.2} s{DIM:#}\n",
+                escape(step.id.as_bytes()),
+                step.exit_code,
+                step.seconds
+            );
+        }
+        if !report.requests.is_empty() {
+            let counts: Vec<_> = report.requests.iter().map(|(kind, number)| format!("{number} {kind}")).collect();
+            text += &format!("  {DIM}requests: {}{DIM:#}\n", counts.join(", "));
+        }
+    }
+    text
+}
+
+fn outcome(report: &Report) -> String {
+    let name = &report.attempt;
+    let cause = report.verdict.message.as_deref().map(|cause| cause.trim_end_matches('.'));
+    match (report.outcome, cause) {
+        (Outcome::Committed, None) if report.changes.is_empty() => "committed, with no change to the work tree.".into(),
+        (Outcome::Committed, None) => format!("committed {}.", count(report.changes.len(), "change")),
+        (Outcome::Committed, Some(cause)) => format!("committed, but {cause}."),
+        (Outcome::Kept, None) => format!("kept as {name}. The tree is untouched."),
+        (Outcome::Kept, Some(cause)) => format!("kept as {name}, {cause}. The tree is untouched."),
+        (Outcome::Conflict, Some(cause)) => format!("not committed: {cause}. The tree is untouched."),
+        (_, Some(cause)) if report.steps.is_empty() => format!("{cause}. The tree is untouched."),
+        (_, Some(cause)) => format!("rolled back, {cause}. The tree is untouched."),
+        (_, None) => "rolled back. The tree is untouched.".into(),
+    }
+}
+
+fn hint(report: &Report) -> Option<String> {
+    let name = &report.attempt;
+    report.verdict.hint.clone().or_else(|| match report.outcome {
+        Outcome::Kept => Some(format!("see `overlay-run diff {name}`, then `commit {name}` or `rollback {name}`")),
+        Outcome::Conflict => Some(format!("see `overlay-run diff {name}`, then `overlay-run commit --merge {name}`")),
+        _ => None,
+    })
+}
+
+/// Whether the change takes away something that exists nowhere else.
+fn displaces_untracked(change: &Change) -> bool {
+    change.disposition == Disposition::UntrackedExisting && change.file_type != FileType::Dir
+}
+
+fn rows(changes: &[Change], in_full: bool) -> Vec<Row> {
+    let mut folded: BTreeMap<&Path, Vec<&Change>> = BTreeMap::new();
+    let (mut rows, mut optional, mut left_out) = (Vec::new(), 0, 0);
+    for (index, change) in changes.iter().enumerate() {
+        // A directory that came or went with its entries needs no line of its own.
+        let is_implied = matches!(change.action, Action::Added | Action::Deleted)
+            && change.file_type == FileType::Dir
+            && changes.get(index + 1).is_some_and(|next| next.path.starts_with(&change.path));
+        match &change.ignored_dir {
+            _ if in_full => rows.push(row(change)),
+            Some(dir) => folded.entry(dir).or_default().push(change),
+            None if is_implied => {}
+            None if displaces_untracked(change) => rows.push(row(change)),
+            None if optional == SHORT => left_out += 1,
+            None => {
+                optional += 1;
+                rows.push(row(change));
+            }
+        }
+    }
+    rows.extend(folded.iter().map(|(dir, changes)| folded_row(dir, changes)));
+    if left_out > 0 {
+        rows.push(vec![Default::default(), (DIM, format!("and {left_out} more (-v lists all)"))]);
+    }
+    rows
+}
+
+fn row(change: &Change) -> Row {
+    let letter = match change.action {
+        Action::Added => (GREEN, "A"),
+        Action::Deleted => (RED, "D"),
+        Action::Renamed => (CYAN, "R"),
+        _ => (YELLOW, "M"),
+    };
+    let from = change.from.as_deref().map(|from| format!("{} -> ", output::path(from))).unwrap_or_default();
+    let slash = if change.file_type == FileType::Dir { "/" } else { "" };
+    let disposition = match change.disposition {
+        Disposition::Tracked => (Style::new(), "tracked"),
+        Disposition::UntrackedExisting => (YELLOW, "untracked-existing"),
+        _ => (Style::new(), "new"),
+    };
+    let process = change.process.as_deref().map(|name| format!(" ({name})")).unwrap_or_default();
+    vec![
+        (letter.0, letter.1.into()),
+        (Style::new(), format!("{from}{}{slash}", output::path(&change.path))),
+        (disposition.0, disposition.1.into()),
+        (DIM, escape((change.by.join(", ") + &process).as_bytes())),
+    ]
+}
+
+fn folded_row(dir: &Path, changes: &[&Change]) -> Row {
+    let files = changes.iter().filter(|change| change.file_type != FileType::Dir).count();
+    let mut what = format!("ignored, {}", count(files, "file"));
+    let displaced: Vec<_> = changes.iter().filter(|change| displaces_untracked(change)).collect();
+    let deleted = displaced.iter().filter(|change| change.action == Action::Deleted).count();
+    for (number, verb) in [(displaced.len() - deleted, "overwritten"), (deleted, "deleted")] {
+        if number > 0 {
+            what += &format!(", {number} {verb}");
+        }
+    }
+    let mut steps: Vec<&str> = Vec::new();
+    for step in changes.iter().flat_map(|change| &change.by) {
+        if !steps.contains(&step.as_str()) {
+            steps.push(step);
+        }
+    }
+    let style = if displaced.is_empty() { Style::new() } else { YELLOW };
+    vec![
+        Default::default(),
+        (Style::new(), output::path(dir) + "/"),
+        (style, what),
+        (DIM, escape(steps.join(", ").as_bytes())),
+    ]
+}

@@ -1,0 +1,7 @@
+//! The `overlay-run` command.
+
+mod cli;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}
