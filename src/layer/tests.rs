@@ -1,1 +1,133 @@
+//! The layer with no mount.
 
+use std::fs;
+
+use tempfile::TempDir;
+
+use super::*;
+use crate::change::{Body, RootChanges};
+
+struct Fixture {
+    tree: TempDir,
+    contents: TempDir,
+    layer: Layer,
+}
+
+fn fixture(files: &[(&str, &[u8])]) -> Fixture {
+    let (tree, contents) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    for (path, bytes) in files {
+        let path = tree.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, bytes).unwrap();
+    }
+    let held = Contents::new(Dir::open(contents.path()).unwrap(), 0);
+    let layer = Layer::new(Root::at(tree.path()).unwrap(), held, Options::default()).unwrap();
+    Fixture { tree, contents, layer }
+}
+
+impl Fixture {
+    fn id(&self, path: &str) -> Id {
+        path.split('/').fold(ROOT, |dir, name| self.layer.lookup(dir, name.as_bytes()).unwrap().unwrap().id)
+    }
+
+    fn create(&self, name: &str, bytes: &[u8]) -> Id {
+        let new = NewNode { mode: libc::S_IFREG | 0o644, ..NewNode::default() };
+        let id = self.layer.create(ROOT, Some(name.as_bytes()), new, &None).unwrap().id;
+        self.layer.write(id, 0, bytes, &None).unwrap();
+        id
+    }
+
+    fn rename(&self, from: &str, to: &str) {
+        self.layer.rename((ROOT, from.as_bytes()), (ROOT, to.as_bytes()), RenameMode::Replace, &None).unwrap();
+    }
+
+    fn content_files(&self) -> usize {
+        fs::read_dir(self.contents.path()).unwrap().count()
+    }
+}
+
+fn paths(changes: &RootChanges) -> [Vec<String>; 2] {
+    [changes.before.keys().map(RelPath::to_string).collect(), changes.after.keys().map(RelPath::to_string).collect()]
+}
+
+fn path(text: &str) -> RelPath {
+    RelPath::new(text).unwrap()
+}
+
+const LARGE: &[u8] = &[7; 2 << 20];
+
+#[test]
+fn renaming_chmod_and_truncation_to_zero_copy_nothing() {
+    let it = fixture(&[("d/big", LARGE), ("other", LARGE)]);
+    it.layer.set_meta(it.id("d/big"), NewMeta { mode: Some(0o600), ..NewMeta::default() }, &None).unwrap();
+    it.layer.set_meta(it.id("other"), NewMeta { size: Some(0), ..NewMeta::default() }, &None).unwrap();
+    it.rename("d", "e");
+    let changes = it.layer.changes().unwrap();
+    assert_eq!(paths(&changes), [["d", "d/big", "other"], ["e", "e/big", "other"]]);
+    assert!(matches!(changes.after[&path("e/big")].body, Body::Existing { altered } if altered.mode));
+    assert_eq!(it.content_files(), 0);
+}
+
+#[test]
+fn what_is_put_back_as_it_was_is_no_change() {
+    let it = fixture(&[("a", b"1")]);
+    it.rename("a", "b");
+    it.rename("b", "a");
+    it.create("temporary", b"x");
+    it.layer.remove(ROOT, b"temporary", false, &None).unwrap();
+    assert_eq!(paths(&it.layer.changes().unwrap()), [[""; 0]; 2]);
+}
+
+#[test]
+fn the_base_is_the_version_first_read() {
+    let it = fixture(&[("f", b"old")]);
+    let old = it.id("f");
+    assert_eq!(it.layer.read(old, 0, 99).unwrap(), b"old");
+    fs::write(it.tree.path().join("f"), "edited outside").unwrap();
+    assert_eq!(it.layer.read(old, 0, 99).unwrap_err().raw_os_error(), Some(libc::ESTALE));
+    assert_ne!(it.id("f"), old);
+    it.create("new", b"rewritten");
+    it.rename("new", "f");
+    assert_eq!(it.layer.changes().unwrap().before[&path("f")].version.size, 3);
+}
+
+#[test]
+fn forgotten_nodes_and_their_contents_are_freed() {
+    let it = fixture(&[("d/e/f", b"1")]);
+    let dir = it.layer.lookup(ROOT, b"d").unwrap().unwrap().id;
+    let inner = it.layer.lookup(dir, b"e").unwrap().unwrap().id;
+    let file = it.layer.lookup(inner, b"f").unwrap().unwrap().id;
+    let unlinked = it.create("big", LARGE);
+    it.layer.remove(ROOT, b"big", false, &None).unwrap();
+    assert_eq!((it.layer.read(unlinked, 5, 1).unwrap(), it.content_files()), (vec![7], 1));
+    for id in [dir, inner, file, unlinked] {
+        it.layer.forget(id, 1);
+    }
+    assert_eq!((it.layer.table.len(), it.content_files()), (1, 0));
+}
+
+#[test]
+fn a_savepoint_freezes_contents_and_brings_back_names() {
+    let it = fixture(&[("kept", b"1"), ("d/f", b"2")]);
+    let big = it.create("big", LARGE);
+    let (mark, before) = (it.layer.mark(), paths(&it.layer.changes().unwrap()));
+    it.layer.write(big, 0, b"later", &None).unwrap();
+    it.rename("big", "kept");
+    it.rename("d", "e");
+    let stale = it.layer.return_to(mark).unwrap();
+    assert!(stale.contains(&Stale::Entry(ROOT, b"kept"[..].into())));
+    assert_eq!(paths(&it.layer.changes().unwrap()), before);
+    assert_eq!(it.layer.read(it.id("big"), 0, 2).unwrap(), [7, 7]);
+    assert_eq!(it.layer.read(it.id("d/f"), 0, 2).unwrap(), b"2");
+}
+
+#[test]
+fn a_file_that_replaces_another_is_credited_to_both_steps() {
+    let it = fixture(&[]);
+    it.layer.begin_step("builder");
+    it.create("f", b"1");
+    it.layer.begin_step("fix:1");
+    it.create("temporary", b"2");
+    it.rename("temporary", "f");
+    assert_eq!(it.layer.changes().unwrap().after[&path("f")].by.steps, ["builder".into(), "fix:1".into()]);
+}

@@ -1,4 +1,7 @@
 //! The integration tests: the real binary, real mounts, real git and real processes, on scratch trees.
 
+mod equivalence;
+mod filesystem;
 mod harness;
+mod player;
 mod support;
