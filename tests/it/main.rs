@@ -4,4 +4,6 @@ mod equivalence;
 mod filesystem;
 mod harness;
 mod player;
+mod process;
 mod support;
+mod terminal;

@@ -1,0 +1,146 @@
+//! The command on a terminal, started by a shell with job control as a user's would be.
+
+use std::fs::File;
+use std::io::Write;
+
+use nix::fcntl::OFlag;
+use nix::pty::{PtyMaster, grantpt, posix_openpt, unlockpt};
+
+use crate::support::{Run, Running, Scratch, each_user, needs};
+
+struct Session {
+    keyboard: PtyMaster,
+    device: String,
+    shell: Running,
+}
+
+impl Session {
+    /// Runs `script`, in which `attempt` runs `builder` under overlay-run. The terminal is stdin and stderr.
+    fn start(scratch: &Scratch, script: &str, builder: &str) -> Self {
+        let keyboard = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
+        grantpt(&keyboard).and_then(|()| unlockpt(&keyboard)).unwrap();
+        let device = nix::pty::ptsname_r(&keyboard).unwrap();
+        let tty = nix::fcntl::open(
+            &*device,
+            OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC,
+            nix::sys::stat::Mode::empty(),
+        );
+        let prelude = r#"exec 2>/dev/tty; set -m; attempt() { "$OVERLAY_RUN" -- sh -c "$BUILDER"; }"#;
+        // The first word goes to `setsid`.
+        let mut command = scratch.command("--ctty");
+        command.args(["sh", "-c", &format!("{prelude}; {script}")]).env("BUILDER", builder);
+        Self { keyboard, device, shell: command.stdin(File::from(tty.unwrap())).start() }
+    }
+
+    fn press(&mut self, keys: &str) {
+        self.keyboard.write_all(keys.as_bytes()).unwrap();
+    }
+
+    fn press_when_paused(&mut self, scratch: &Scratch, keys: &str) {
+        scratch.while_paused(&mut self.shell, |_| self.keyboard.write_all(keys.as_bytes()).unwrap());
+    }
+
+    #[track_caller]
+    fn output(self) -> String {
+        self.shell.finish().stdout
+    }
+}
+
+#[test]
+fn ctrl_c_reaches_the_command_once_and_leaves_the_mount_working() {
+    each_user(|scratch| {
+        let builder = "trap 'echo INT >>log' INT; sleep 600 & pause & wait; sleep 0.3; cat log; exit 1";
+        let mut session = Session::start(scratch, "attempt", builder);
+        session.press_when_paused(scratch, "\x03");
+        assert_eq!(session.output(), "INT\n");
+        assert_eq!(scratch.sh("ls -A"), "");
+    });
+}
+
+#[test]
+fn ctrl_c_rolls_back_and_is_reported() {
+    each_user(|scratch| {
+        let script = r#""$OVERLAY_RUN" --report "$OUT/report.json" -- sh -c "$BUILDER""#;
+        let mut session = Session::start(scratch, script, "echo >file; pause & exec sleep 600");
+        session.press_when_paused(scratch, "\x03");
+        session.output();
+        assert_eq!(scratch.report()["reason"], "interrupted");
+        assert_eq!(scratch.report()["exit_code"], 130);
+        assert_eq!(scratch.sh("ls -A"), "");
+    });
+}
+
+#[test]
+fn ctrl_z_suspends_the_job_and_fg_resumes_it() {
+    each_user(|scratch| {
+        let script = "attempt; echo $?; pause; fg >/dev/null; echo $?";
+        let builder = r#"echo >"$OUT/.paused"; read -r line; echo "$line" >file"#;
+        let mut session = Session::start(scratch, script, builder);
+        session.press_when_paused(scratch, "\x1a");
+        session.press_when_paused(scratch, "resumed\n");
+        assert_eq!(session.output(), "148\n0\n");
+        assert_eq!(scratch.read("file"), "resumed\n");
+    });
+}
+
+#[test]
+fn a_command_that_suspends_itself_suspends_the_job() {
+    each_user(|scratch| {
+        let session = Session::start(scratch, "attempt; echo $?; fg >/dev/null; echo $?", "kill -TSTP $$; echo back");
+        assert_eq!(session.output(), "148\nback\n0\n");
+    });
+}
+
+#[test]
+fn the_command_hears_of_a_resize() {
+    each_user(|scratch| {
+        let mut session = Session::start(scratch, "attempt", "trap 'stty size; exit' WINCH; sleep 600 & pause; wait");
+        scratch.while_paused(&mut session.shell, |_| scratch.sh(&format!("stty -F {} cols 91", session.device)));
+        assert_eq!(session.output(), "0 91\n");
+    });
+}
+
+#[test]
+fn the_command_can_open_the_terminal() {
+    each_user(|scratch| {
+        let mut session = Session::start(scratch, "attempt </dev/null", "head -n 1 /dev/tty");
+        session.press("secret\n");
+        assert_eq!(session.output(), "secret\n");
+    });
+}
+
+#[test]
+fn the_modes_are_restored_unless_a_pager_may_have_set_them() {
+    each_user(|scratch| {
+        let compare = |run| format!(r#"before=$(stty -g); {run}; test "$before" = "$(stty -g)"; echo $?"#);
+        for (run, builder, differ) in [
+            ("attempt >/dev/tty", "stty raw -echo", "0\n"),
+            ("attempt | cat", "stty raw -echo; kill -KILL $$", "0\n"),
+            ("attempt | cat", "stty raw -echo", "1\n"),
+        ] {
+            assert_eq!(Session::start(scratch, &compare(run), builder).output(), differ, "{run}: {builder}");
+        }
+    });
+}
+
+#[test]
+fn a_background_attempt_leaves_the_terminal_alone() {
+    each_user(|scratch| {
+        let script = r#"attempt >/dev/tty & read -r _ <"$OUT/.paused"; stty -echo; echo >"$OUT/.resume"; wait $!; echo $?; stty"#;
+        let output = Session::start(scratch, script, "pause").output();
+        assert!(output.starts_with("0\n") && output.contains("-echo"), "{output}");
+    });
+}
+
+#[test]
+fn an_interactive_shell_has_job_control_and_the_terminal_comes_back() {
+    each_user(|scratch| {
+        for shell in ["bash --norc -i", "sh -i"].into_iter().filter(|_| needs::tool("bash")) {
+            // With job control off, the outer shell can read only if overlay-run took the terminal back.
+            let script = r#"set +m; "$OVERLAY_RUN" -- $BUILDER; echo $?; read -r line; echo "$line""#;
+            let mut session = Session::start(scratch, script, shell);
+            session.press("sh -c 'kill -TSTP $$; echo back'\necho stopped; fg >/dev/null\nexit 0\nouter\n");
+            assert_eq!(session.output(), "stopped\nback\n0\nouter\n", "{shell}");
+        }
+    });
+}
