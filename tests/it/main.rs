@@ -3,6 +3,7 @@
 mod equivalence;
 mod filesystem;
 mod harness;
+mod main_job;
 mod player;
 mod process;
 mod support;
