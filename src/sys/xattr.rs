@@ -15,17 +15,17 @@ pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 pub fn read_all(node: impl AsFd) -> io::Result<Xattrs> {
     let node = node.as_fd();
     // Asking by descriptor is several times quicker, and nearly always finds none.
-    if rustix::fs::flistxattr(node, &mut [0u8; 0]) == Ok(0) {
+    if rustix::fs::flistxattr(node, &mut [0u8; 1]) == Ok(0) {
         return Ok(Xattrs::new());
     }
     let path = path_of(node);
-    let names = match sized(|buffer| rustix::fs::listxattr(&path, buffer)) {
+    let names = match fetch(|buffer| rustix::fs::listxattr(&path, buffer)) {
         Err(Errno::OPNOTSUPP) => Vec::new(),
         names => names?,
     };
     let mut all = Xattrs::new();
     for name in names.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
-        match sized(|buffer| rustix::fs::getxattr(&path, name, buffer)) {
+        match fetch(|buffer| rustix::fs::getxattr(&path, name, buffer)) {
             Ok(value) => drop(all.insert(name.to_vec(), value)),
             Err(Errno::NODATA | Errno::ACCESS | Errno::PERM | Errno::OPNOTSUPP) => {}
             Err(error) => return Err(error.into()),
@@ -34,19 +34,14 @@ pub fn read_all(node: impl AsFd) -> io::Result<Xattrs> {
     Ok(all)
 }
 
-/// Asks for the size, then for the bytes, and again if they grew in between.
-fn sized(call: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
-    loop {
-        let mut buffer = vec![0; call(&mut [])?];
-        if buffer.is_empty() {
-            return Ok(buffer);
-        }
-        match call(&mut buffer) {
-            Err(Errno::RANGE) => {}
-            length => {
-                buffer.truncate(length?);
-                return Ok(buffer);
-            }
-        }
+/// The bytes that `call` gives: few as a rule, and never more than the kernel's limit.
+fn fetch(call: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
+    let with_room = |room| {
+        let mut buffer = vec![0; room];
+        call(&mut buffer).map(|length| buffer[..length].to_vec())
+    };
+    match with_room(1024) {
+        Err(Errno::RANGE) => with_room(64 * 1024),
+        fetched => fetched,
     }
 }

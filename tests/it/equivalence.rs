@@ -2,14 +2,8 @@
 
 use proptest::collection::vec;
 
-use crate::player::{self, POPULATE, assert_same_lines, op, runner, seen, set_times};
-use crate::support::{Scratch, each_user};
-
-fn populated() -> Scratch {
-    let scratch = Scratch::new();
-    scratch.sh(POPULATE);
-    scratch
-}
+use crate::player::{self, assert_same_lines, op, populated, runner, seen, set_times};
+use crate::support::each_user;
 
 #[test]
 fn random_operations_match_a_plain_directory_inside_after_rollback_and_after_commit() {

@@ -13,6 +13,15 @@ use serde::{Deserialize, Serialize};
 use crate::support::{Scratch, Snapshot};
 
 /// A tree that has something at most of the paths that the operations draw.
+pub fn populated() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.sh(POPULATE);
+    for (path, name, length) in [("a/a", "user.k", 1), ("a/c", "user.k", 0), ("c", "user.long", 2000)] {
+        rustix::fs::setxattr(scratch.tree.join(path), name, &vec![b'v'; length], XattrFlags::empty()).unwrap();
+    }
+    scratch
+}
+
 pub const POPULATE: &str = r"
     mkdir -p a/a a/b b/a; seq 3000 >a/c; echo one >a/a/a; echo two >a/a/b; seq 90000 >b/b; : >b/a/c
     printf 'K=\0\377' >c; ln -s c b/c; ln -s ../c a/b/a; chmod 755 a/a/b; chmod 444 b/a/c
