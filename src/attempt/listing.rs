@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use crate::change::{Authors, Base, Body, Known, Node, Opened, RelPath, RootChanges};
+use crate::change::{Authors, Base, Body, Known, Node, Opened, RelPath, RootChanges, above};
 use crate::git::{Disposition, GitDirs, Label};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
@@ -105,8 +105,7 @@ pub struct Listed<'a> {
 /// Lists the changes of the tree's root, in path order, leaving out git's own files.
 pub fn list<'a>(changes: &'a RootChanges, tree: &Dir, contents: &Dir) -> Vec<Listed<'a>> {
     let git = GitDirs::find(changes, tree);
-    let after = changes.after.iter().filter(|(path, _)| !git.contains(path));
-    let after: Vec<_> = after.map(|(path, node)| (path, changes.former_path(path), node)).collect();
+    let after: Vec<_> = changes.with_former_paths().filter(|(path, ..)| !git.contains(path)).collect();
     let refilled: BTreeSet<&RelPath> = after.iter().map(|(_, was, _)| was).collect();
     let mut moved = BTreeSet::new();
     let mut listed = Vec::new();
@@ -122,8 +121,7 @@ pub fn list<'a>(changes: &'a RootChanges, tree: &Dir, contents: &Dir) -> Vec<Lis
             (None, None) => Action::Added,
         };
         moved.extend(from);
-        let in_vacated_dir =
-            || was.parent().is_some_and(|dir| dir.ancestors().chain([dir]).any(|dir| moved_dir(changes, &dir)));
+        let in_vacated_dir = || above(&changes.before, was).any(|(dir, _)| is_vacated(changes, dir));
         let existed = base.is_some() || (in_vacated_dir() && matches!(tree.stat(was), Ok(Some(_))));
         let (path, was) = (RelPath::clone(path), was.clone());
         listed.push(Listed { path, was, action, from, kind: node.kind(), existed, by: &node.by });
@@ -138,8 +136,8 @@ pub fn list<'a>(changes: &'a RootChanges, tree: &Dir, contents: &Dir) -> Vec<Lis
     listed
 }
 
-fn moved_dir(changes: &RootChanges, dir: &RelPath) -> bool {
-    changes.before.contains_key(dir) && changes.after.get(dir).is_none_or(|node| node.existing() != Some(dir))
+fn is_vacated(changes: &RootChanges, dir: &RelPath) -> bool {
+    changes.after.get(dir).is_none_or(|node| node.existing() != Some(dir))
 }
 
 /// Whether `node` is what `base` was, although it had to be in the change set: for its times, as one of several hard

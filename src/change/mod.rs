@@ -23,7 +23,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::content::{Bytes, Content, Opened, digest};
-pub use self::path::{MAX_DEPTH, RelPath, beneath};
+pub use self::path::{MAX_DEPTH, RelPath, above, beneath};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 
@@ -52,7 +52,7 @@ impl RootChanges {
     /// Where the tree has the place that will be `path`: `path` itself, unless a directory above it was renamed.
     /// `None` inside a directory that the attempt made.
     pub fn place_in_tree(&self, path: &RelPath) -> Option<RelPath> {
-        let Some((dir, node)) = path.ancestors().find_map(|dir| self.after.get_key_value(&dir)) else {
+        let Some((dir, node)) = above(&self.after, path).next() else {
             return Some(path.clone());
         };
         Some(node.existing()?.join(path.strip(dir)?))
@@ -60,8 +60,19 @@ impl RootChanges {
 
     /// As [`Self::place_in_tree`], but taking a directory that was removed and made again for the same one.
     pub fn former_path(&self, path: &RelPath) -> RelPath {
-        let moved = path.ancestors().find_map(|dir| Some(self.after.get(&dir)?.existing()?.join(path.strip(&dir)?)));
+        let moved = above(&self.after, path).find_map(|(dir, node)| Some(node.existing()?.join(path.strip(dir)?)));
         moved.unwrap_or_else(|| path.clone())
+    }
+
+    /// Each entry of `after` with its [`Self::former_path`], in one pass.
+    pub fn with_former_paths(&self) -> impl Iterator<Item = (&RelPath, RelPath, &Node)> {
+        let mut existing: Vec<(&RelPath, &RelPath)> = Vec::new();
+        self.after.iter().map(move |(path, node)| {
+            while existing.pop_if(|(dir, _)| !path.is_within(dir)).is_some() {}
+            let moved = existing.last().and_then(|(dir, from)| Some(from.join(path.strip(dir)?)));
+            existing.extend(node.existing().map(|from| (path, from)));
+            (path, moved.unwrap_or_else(|| path.clone()), node)
+        })
     }
 }
 

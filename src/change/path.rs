@@ -91,6 +91,39 @@ pub fn beneath<'a, T>(map: &'a BTreeMap<RelPath, T>, dir: &'a RelPath) -> impl I
     map.range((Bound::Excluded(dir), Bound::Unbounded)).take_while(move |(path, _)| path.is_within(dir))
 }
 
+/// The entries of `map` that lie strictly above `path`, nearest first. Directories that are not in it cost nothing.
+pub fn above<'a, T>(map: &'a BTreeMap<RelPath, T>, path: &RelPath) -> impl Iterator<Item = (&'a RelPath, &'a T)> {
+    let nearest = move |path: &RelPath| {
+        let mut dir = path.parent()?;
+        loop {
+            // Whatever sorts between a directory and a path beneath it is beneath it too.
+            let (found, value) = map.range(..=&dir).next_back()?;
+            if dir.is_within(found) {
+                return Some((found, value));
+            }
+            let shared = &dir[..shared_length(&dir, found)];
+            dir.0.truncate(shared.iter().rposition(|&byte| byte == b'/').unwrap_or(0));
+        }
+    };
+    std::iter::successors(nearest(path), move |(dir, _)| nearest(dir))
+}
+
+/// How many bytes two paths begin with in common. Long ones are compared in bulk, by halves.
+fn shared_length(one: &[u8], other: &[u8]) -> usize {
+    let (mut start, mut end) = (0, one.len().min(other.len()));
+    if one[..end] == other[..end] {
+        return end;
+    }
+    while end - start > 8 {
+        let middle = start.midpoint(end);
+        if one[start..middle] == other[start..middle] { start = middle } else { end = middle }
+    }
+    while one[start] == other[start] {
+        start += 1;
+    }
+    start
+}
+
 fn is_name(name: &[u8]) -> bool {
     !matches!(name, b"" | b"." | b"..") && !name.contains(&0)
 }
@@ -106,9 +139,10 @@ impl Deref for RelPath {
 impl Ord for RelPath {
     fn cmp(&self, other: &Self) -> Ordering {
         let rank = |byte: u8| if byte == b'/' { 0 } else { byte };
-        match self.iter().zip(other.iter()).find(|(ours, theirs)| ours != theirs) {
-            Some((&ours, &theirs)) => rank(ours).cmp(&rank(theirs)),
-            None => self.len().cmp(&other.len()),
+        let shared = shared_length(&self.0, &other.0);
+        match (self.0.get(shared), other.0.get(shared)) {
+            (Some(&ours), Some(&theirs)) => rank(ours).cmp(&rank(theirs)),
+            _ => self.0.len().cmp(&other.0.len()),
         }
     }
 }
@@ -157,6 +191,24 @@ mod tests {
     fn a_path_that_could_leave_the_root_is_refused() {
         for bad in ["/a", "a/", "a//b", "..", "a/../b", "./a", "a\0"] {
             assert_eq!(RelPath::new(bad), None, "{bad:?}");
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(proptest::test_runner::Config {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn order_and_ancestry_go_name_by_name(texts in proptest::collection::vec("((a|a-|a{20})(/(a|a-|a{20})){0,4})?", 1..20)) {
+            let map: BTreeMap<_, _> = texts.iter().map(|text| (path(text), ())).collect();
+            assert!(map.keys().is_sorted_by(|one, other| one.names().lt(other.names())));
+            for path in map.keys() {
+                let expected: Vec<_> = path.ancestors().filter(|dir| map.contains_key(dir)).collect();
+                assert!(above(&map, path).map(|(dir, ())| dir).eq(&expected));
+            }
         }
     }
 
