@@ -13,8 +13,9 @@ mod store;
 mod sys;
 
 pub use attempt::{
-    Action, Attempt, AttemptOptions, Change, Ending, FileType, GitSummary, Job, Outcome, Reason, Report, Step,
-    StepRecord, Tree, TreeOptions, Verdict,
+    Action, Attempt, AttemptOptions, Change, Collected, CommitOptions, Ending, FileDiff, FileType, GitSummary, Job,
+    KeptAttempt, KeptView, Outcome, PastCommit, Reason, Recovery, Report, Retention, Step, StepRecord, Tree,
+    TreeOptions, UndoOptions, Verdict,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use git::Disposition;

@@ -4,15 +4,15 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use super::report::TIMED_OUT;
-use super::{Attempt, Outcome, Reason, Report, Step, StepRecord, Verdict};
+use super::{Attempt, CommitOptions, Outcome, Reason, Report, Retention, Step, StepRecord, Verdict};
 use crate::error::Result;
 
 /// What to do with an attempt once there is a verdict on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Ending {
     /// Land its changes.
-    Commit,
+    Commit(CommitOptions),
     /// Store it.
     Keep,
     /// Discard what this run did.
@@ -56,25 +56,24 @@ impl Job {
 impl Attempt {
     /// Ends the attempt as `ending` says. Whatever goes wrong is in the report.
     pub fn end(mut self, ending: Ending) -> Report {
-        let outcome = match ending {
-            Ending::Commit => Outcome::Committed,
+        let mut report = self.report_of_steps(match ending {
+            Ending::Commit(_) => Outcome::Committed,
             Ending::Keep => Outcome::Kept,
             Ending::RollBack => Outcome::RolledBack,
-        };
-        let (mut report, listed) = match self.report(outcome) {
-            Ok(report) => (report, Ok(())),
-            Err(error) => (self.report_of_steps(outcome), Err(error)),
-        };
-        let ended = listed.and_then(|()| match ending {
-            Ending::Commit => self.land(),
-            Ending::Keep => self.save(),
-            Ending::RollBack => Ok(()),
         });
-        match ended {
-            Err(error) if ending != Ending::RollBack => {
-                report.fail(if self.is_saved { Outcome::Kept } else { Outcome::RolledBack }, &error);
-            }
-            _ => {}
+        let ended = match &ending {
+            Ending::Commit(options) => self.land(options, &mut report),
+            Ending::Keep => self.describe(&mut report).and_then(|()| self.save()),
+            // Nothing can go wrong that is not in the verdict already.
+            Ending::RollBack => self.describe(&mut report).or(Ok(())),
+        };
+        if let Err(error) = ended {
+            report.fail(if self.is_saved { Outcome::Kept } else { Outcome::RolledBack }, &error);
+        }
+        let tree = self.tree.clone();
+        drop(self);
+        if let Err(error) = tree.collect_garbage(&Retention::default()) {
+            report.warnings.push(error.to_string());
         }
         report
     }

@@ -2,7 +2,11 @@
 //!
 //! An [`Attempt`] is mounted when its first step runs, so a kept one can be read or committed with no mount at all.
 
+mod diff;
+mod history;
 mod job;
+mod kept;
+mod landing;
 mod listing;
 mod mount;
 mod report;
@@ -14,14 +18,17 @@ use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use self::diff::FileDiff;
+pub use self::history::{Collected, PastCommit, Recovery, Retention, UndoOptions};
 pub use self::job::{Ending, Job};
+pub use self::kept::{KeptAttempt, KeptView};
+pub use self::landing::CommitOptions;
 pub use self::listing::{Action, Change, FileType};
 use self::mount::Mounted;
 pub use self::report::{GitSummary, Outcome, Reason, Report, Verdict};
 pub use self::step::{Step, StepRecord};
 pub use self::tree::{Tree, TreeOptions};
 use self::work::Work;
-use crate::commit;
 use crate::error::{Error, Result};
 use crate::fuse::Counts;
 use crate::git::Baseline;
@@ -97,14 +104,13 @@ impl Attempt {
 
     /// Its net changes to work-tree paths, in path order.
     pub fn changes(&mut self) -> Result<Vec<Change>> {
-        self.catch_up()?;
-        self.work.list(&self.tree, &self.baseline, self.claim.contents())
+        Ok(self.report(Outcome::Kept)?.changes)
     }
 
     /// Lands its changes in the tree, whole or not at all. If they cannot land, the attempt is kept.
     pub fn commit(mut self) -> Result<Report> {
-        let report = self.report(Outcome::Committed)?;
-        self.land().map(|()| report)
+        let mut report = self.report_of_steps(Outcome::Committed);
+        self.land(&CommitOptions::default(), &mut report).map(|()| report)
     }
 
     /// Stores it under its name, to be continued, committed or discarded later.
@@ -146,13 +152,18 @@ impl Attempt {
     }
 
     fn report(&mut self, outcome: Outcome) -> Result<Report> {
-        Ok(Report { changes: self.changes()?, ..self.report_of_steps(outcome) })
+        let mut report = self.report_of_steps(outcome);
+        self.describe(&mut report).map(|()| report)
+    }
+
+    /// Puts its changes in `report`.
+    fn describe(&mut self, report: &mut Report) -> Result<()> {
+        self.catch_up()?;
+        self.work.describe(&self.tree, &self.baseline, self.claim.contents(), report)
     }
 
     fn report_of_steps(&self, outcome: Outcome) -> Report {
-        let history = &self.work.history;
-        let report = Report::new(self.name(), self.tree.path(), outcome, history.verdict.clone());
-        Report { steps: history.steps.clone(), requests: self.counts.by_kind().collect(), ..report }
+        Report { requests: self.counts.by_kind().collect(), ..self.work.report(self.name(), &self.tree, outcome) }
     }
 
     /// Ends the mount, unless the layers lack something that a step wrote.
@@ -166,21 +177,9 @@ impl Attempt {
     fn save(&mut self) -> Result<()> {
         self.unmount()?;
         if !self.is_saved {
-            self.claim.save(&self.work.manifest(self.work.changes.clone())?)?;
+            self.claim.save(&self.work.manifest()?)?;
             self.is_saved = true;
         }
-        Ok(())
-    }
-
-    fn land(&mut self) -> Result<()> {
-        self.unmount()?;
-        if self.work.changes.is_empty() && self.claim.load()?.is_none() {
-            return Ok(());
-        }
-        // Kept first, so that neither a conflict nor a crash can lose it.
-        self.save()?;
-        let roots: Vec<_> = self.work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
-        commit::lock(&self.tree.store, &roots)?.commit(&self.claim, &self.work.changes, commit::Options::default())?;
         Ok(())
     }
 }

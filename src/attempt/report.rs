@@ -143,15 +143,31 @@ pub struct Report {
     /// The paths that also changed outside.
     #[serde(serialize_with = "all_lossy")]
     pub conflicts: Vec<PathBuf>,
+    /// What else the user should know.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
     /// How many requests of each kind the mount served.
     pub requests: BTreeMap<String, u64>,
 }
 
 impl Report {
     pub(super) fn new(attempt: &str, tree: &Path, outcome: Outcome, verdict: Verdict) -> Self {
-        let (steps, changes, git, held_back, conflicts, requests) = Default::default();
+        let (steps, changes, git, held_back, conflicts, warnings, requests) = Default::default();
         let (attempt, tree) = (attempt.into(), tree.into());
-        Self { version: 1, attempt, tree, outcome, verdict, steps, changes, git, held_back, conflicts, requests }
+        Self {
+            version: 1,
+            attempt,
+            tree,
+            outcome,
+            verdict,
+            steps,
+            changes,
+            git,
+            held_back,
+            conflicts,
+            warnings,
+            requests,
+        }
     }
 
     /// The report of a run on `tree` that `error` stopped before it began.
@@ -168,10 +184,10 @@ impl Report {
     }
 }
 
-fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+pub(super) fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&path.to_string_lossy())
 }
 
-fn all_lossy<S: Serializer>(paths: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
+pub(super) fn all_lossy<S: Serializer>(paths: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(paths.iter().map(|path| path.to_string_lossy()))
 }

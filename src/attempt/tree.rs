@@ -1,12 +1,13 @@
 //! A working tree, with the state that belongs to it.
 
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use super::{Attempt, AttemptOptions};
-use crate::change::Root;
-use crate::error::{Context, Result};
+use crate::change::{RelPath, Root};
+use crate::error::{Context, Error, Result};
 use crate::git::{self, Layout};
 use crate::store::{self, Store};
+use crate::sys::dir::Dir;
 
 /// Where to find a tree and its state.
 #[derive(Clone, Debug, Default)]
@@ -59,7 +60,24 @@ impl Tree {
             .collect()
     }
 
-    pub(super) fn recover(&self) -> Result<()> {
-        crate::commit::recover(&self.store).map(drop)
+    pub(super) fn dir(&self) -> Result<Dir> {
+        Dir::open(self.path()).context(|| format!("cannot open {}", self.path().display()))
+    }
+
+    /// Where the tree has `path`, which is absolute or relative to the starting directory, and need not exist.
+    pub(super) fn locate(&self, path: &Path) -> Result<RelPath> {
+        let mut plain = PathBuf::new();
+        for part in self.start.join(path).components() {
+            match part {
+                Component::ParentDir => drop(plain.pop()),
+                part => plain.push(part),
+            }
+        }
+        // The way to the tree may lead through symlinks; within it, a name is taken as it is.
+        let mut ways_in = plain.ancestors().filter(|top| top.canonicalize().is_ok_and(|top| top == self.path()));
+        RelPath::within(self.path(), &plain).or_else(|| RelPath::within(ways_in.next()?, &plain)).ok_or_else(|| {
+            Error::usage(format!("{} is outside the tree {}", path.display(), self.path().display()))
+                .with_hint("give paths as you would to git, from the current directory")
+        })
     }
 }

@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::listing::{self, Labels};
-use super::{Change, StepRecord, Tree, Verdict};
+use super::{Outcome, Report, StepRecord, Tree, Verdict};
 use crate::change::{ChangeSet, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
@@ -52,21 +52,38 @@ impl Work {
         Ok(Self { changes: manifest.changes, history, labels })
     }
 
-    /// A manifest of `changes`, which are these or some of them.
-    pub fn manifest(&self, changes: ChangeSet) -> Result<Manifest> {
+    pub fn manifest(&self) -> Result<Manifest> {
+        let changes = self.changes.clone();
         let history = serde_json::to_vec(&self.history).context(|| "cannot record the attempt's steps")?;
         let labels = postcard::to_stdvec(&self.labels).context(|| "cannot record the attempt's labels")?;
         Ok(Manifest { changes, notes: [(HISTORY.into(), history.into()), (LABELS.into(), labels.into())].into() })
     }
 
-    /// The changes to work-tree paths. A path keeps the label that it first got.
-    pub fn list(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir) -> Result<Vec<Change>> {
-        let changes = self.changes.roots.first().ok_or_else(|| Error::failed("the attempt covers no tree"))?;
-        let dir = Dir::open(tree.path()).context(|| format!("cannot open {}", tree.path().display()))?;
-        let listed = listing::list(changes, &dir, contents);
-        let paths = listing::unlabelled(&listed, &self.labels);
-        let labels = git::label(&tree.layout, baseline, &paths);
-        self.labels.extend(paths.into_iter().map(|(path, ..)| path).zip(labels));
-        Ok(listed.iter().map(|one| one.labelled(&self.labels)).collect())
+    /// The changes within the tree itself.
+    pub fn in_tree(&self) -> Result<&RootChanges> {
+        self.changes.roots.first().ok_or_else(|| Error::failed("the attempt covers no tree"))
+    }
+
+    /// A report of the steps, as yet without the changes.
+    pub fn report(&self, name: &str, tree: &Tree, outcome: Outcome) -> Report {
+        let History { steps, verdict } = self.history.clone();
+        Report { steps, ..Report::new(name, tree.path(), outcome, verdict) }
+    }
+
+    /// Puts the changes in `report`. A path keeps the label that it first got.
+    pub fn describe(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
+        let mut labels = std::mem::take(&mut self.labels);
+        let listed = listing::list(self.in_tree()?, &tree.dir()?, contents);
+        let paths = listing::unlabelled(&listed, &labels);
+        let found = git::label(&tree.layout, baseline, &paths);
+        labels.extend(paths.into_iter().map(|(path, ..)| path).zip(found));
+        report.changes = listed.iter().map(|one| one.labelled(&labels)).collect();
+        self.labels = labels;
+        Ok(())
+    }
+
+    /// The same history and labels, over other changes.
+    pub fn with_changes(&self, changes: ChangeSet) -> Self {
+        Self { changes, history: self.history.clone(), labels: self.labels.clone() }
     }
 }

@@ -14,7 +14,9 @@
 //! These types are stored as they are declared, so a change to any of them needs a new format version.
 
 mod content;
+mod files;
 mod path;
+mod split;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -23,6 +25,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::content::{Bytes, Content, Opened, digest};
+pub use self::files::{FileChange, Side};
 pub use self::path::{MAX_DEPTH, RelPath, above, beneath};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;

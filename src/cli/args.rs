@@ -3,18 +3,45 @@
 use std::path::PathBuf;
 
 use super::run::RunArgs;
+use super::{commit, diff, gc, list, log, recover, rollback, status, undo};
 
 /// Run a command in a copy-on-write overlay of the working tree.
 ///
 /// If the command exits 0, all its changes land in the tree. Otherwise the tree stays exactly as it was, untracked and
 /// ignored files included.
 #[derive(Debug, clap::Parser)]
-#[command(name = "overlay-run", version, arg_required_else_help = true)]
+#[command(name = "overlay-run", version, arg_required_else_help = true, subcommand_negates_reqs = true)]
+#[command(subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
 pub struct Args {
+    #[command(subcommand)]
+    pub verb: Option<Verb>,
     #[command(flatten)]
     pub run: RunArgs,
     #[command(flatten)]
     pub global: Global,
+}
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Verb {
+    /// List the kept attempts
+    List(list::Args),
+    /// List the changes of a kept attempt
+    Status(status::Args),
+    /// Show a kept attempt as a patch that `git apply` takes
+    Diff(diff::Args),
+    /// Commit a kept attempt, or part of it
+    Commit(commit::Args),
+    /// Discard a kept attempt, or its later runs
+    #[command(visible_aliases = ["discard", "abort"])]
+    Rollback(rollback::Args),
+    /// List the past commits that can be undone
+    Log(log::Args),
+    /// Reverse a commit
+    Undo(undo::Args),
+    /// Finish an interrupted commit; every other verb does this first
+    Recover(recover::Args),
+    /// Drop old undo records, and what dead runs left
+    Gc(gc::Args),
 }
 
 /// Options that every verb takes.
@@ -29,4 +56,11 @@ pub struct Global {
     /// List every change, the steps and the mount's request counts
     #[arg(short, long, global = true)]
     pub verbose: bool,
+}
+
+/// Names a kept attempt.
+#[derive(Debug, clap::Args)]
+pub struct Which {
+    /// The kept attempt [default: the only one]
+    pub name: Option<String>,
 }

@@ -1,26 +1,64 @@
-//! Arguments in; text, JSON and an exit status out. Built on the library's public API alone.
+//! Arguments in; text, JSON and an exit status out. Built on the library's public API alone, with a file for each verb.
 
 mod args;
+mod commit;
+mod context;
+mod diff;
+mod gc;
+mod list;
+mod log;
 mod output;
+mod recover;
+mod report_file;
+mod rollback;
 mod run;
+mod status;
 mod summary;
+mod undo;
 mod values;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::Parser;
-use overlay_run::{Tree, TreeOptions};
+use clap::parser::ValueSource;
+use clap::{CommandFactory, FromArgMatches};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use self::args::{Args, Global};
+use self::args::{Args, Verb};
 use self::output::Failure;
 
 pub fn main() -> ExitCode {
-    let args = Args::parse();
-    let status = start_tracing().and_then(|()| run::run(&args.global, args.run)).unwrap_or_else(Failure::announce);
+    let status = start_tracing().and_then(|()| dispatch(parse()?)).unwrap_or_else(Failure::announce);
     ExitCode::from(status as u8)
+}
+
+fn parse() -> Result<Args, Failure> {
+    let mut command = Args::command();
+    let matches = command.get_matches_mut();
+    let given = |arg: &&clap::Arg| matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
+    // clap would take a run's option before a verb, and nothing would read it.
+    if let Some(verb) = matches.subcommand_name()
+        && let Some(stray) = command.get_arguments().filter(|arg| !arg.is_global_set()).find(given)
+    {
+        let hint = format!("put the verb first; `overlay-run {verb} --help` lists its options");
+        return Err(Failure::usage(format!("{stray} cannot come before `{verb}`"), hint));
+    }
+    Ok(Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()))
+}
+
+fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {
+    match verb {
+        None => run::run(&global, run),
+        Some(Verb::List(args)) => list::run(&global, &args),
+        Some(Verb::Status(args)) => status::run(&global, &args),
+        Some(Verb::Diff(args)) => diff::run(&global, &args),
+        Some(Verb::Commit(args)) => commit::run(&global, args),
+        Some(Verb::Rollback(args)) => rollback::run(&global, &args),
+        Some(Verb::Log(args)) => log::run(&global, &args),
+        Some(Verb::Undo(args)) => undo::run(&global, &args),
+        Some(Verb::Recover(args)) => recover::run(&global, &args),
+        Some(Verb::Gc(args)) => gc::run(&global, &args),
+    }
 }
 
 fn start_tracing() -> Result<(), Failure> {
@@ -33,17 +71,4 @@ fn start_tracing() -> Result<(), Failure> {
         .with(filter)
         .init();
     Ok(())
-}
-
-impl Global {
-    fn find_tree(&self) -> overlay_run::Result<Tree> {
-        let mut options = TreeOptions::default();
-        options.tree.clone_from(&self.tree);
-        Tree::find(".", &options)
-    }
-
-    /// The best name for the tree where it could not be found.
-    fn intended_tree(&self) -> PathBuf {
-        std::path::absolute(self.tree.clone().unwrap_or_else(|| ".".into())).unwrap_or_default()
-    }
 }

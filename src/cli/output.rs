@@ -3,7 +3,7 @@
 use std::fmt::Write as _;
 use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anstyle::{AnsiColor, Style};
 use overlay_run::ErrorKind;
@@ -21,11 +21,12 @@ pub struct Failure {
     message: String,
     hint: Option<String>,
     kind: ErrorKind,
+    conflicts: Vec<PathBuf>,
 }
 
 impl Failure {
     pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: Some(hint.into()), kind: ErrorKind::Failed }
+        Self { message: message.into(), hint: Some(hint.into()), kind: ErrorKind::Failed, conflicts: Vec::new() }
     }
 
     pub fn usage(message: impl Into<String>, hint: impl Into<String>) -> Self {
@@ -34,20 +35,52 @@ impl Failure {
 
     /// Says what happened, and returns the exit status.
     pub fn announce(self) -> i32 {
-        say(&format!("{}{}", headline(&self.message), hint_line(self.hint.as_deref())));
+        say(&format!(
+            "{}{}{}",
+            headline(&self.message),
+            conflict_lines(&self.conflicts),
+            hint_line(self.hint.as_deref())
+        ));
         self.kind.exit_code()
     }
 }
 
 impl From<overlay_run::Error> for Failure {
     fn from(error: overlay_run::Error) -> Self {
-        Self { message: error.to_string(), hint: error.hint().map(str::to_owned), kind: error.kind() }
+        let (hint, conflicts) = (error.hint().map(str::to_owned), error.conflicts().to_vec());
+        Self { message: error.to_string(), hint, kind: error.kind(), conflicts }
     }
 }
 
 /// Writes to stderr, in colour where that is wanted. If stderr is gone there is nobody to tell.
 pub fn say(text: &str) {
     let _ = anstream::stderr().write_all(text.as_bytes());
+}
+
+/// Writes a verb's result to stdout, in colour where that is wanted, and returns the exit status.
+pub fn print(text: &str) -> Result<i32, Failure> {
+    printed(anstream::stdout().write_all(text.as_bytes()))
+}
+
+pub fn print_json(value: &impl serde::Serialize) -> Result<i32, Failure> {
+    printed(write_json(std::io::stdout().lock(), value))
+}
+
+pub fn write_json(out: impl Write, value: &impl serde::Serialize) -> std::io::Result<()> {
+    let mut out = std::io::BufWriter::new(out);
+    serde_json::to_writer_pretty(&mut out, value)?;
+    out.write_all(b"\n")?;
+    out.flush()
+}
+
+/// The exit status after writing to stdout. A reader that has had enough is no failure.
+pub fn printed(written: std::io::Result<()>) -> Result<i32, Failure> {
+    match written {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Failure::new(format!("cannot write to stdout: {cause}"), "send the output somewhere else"))
+        }
+        _ => Ok(0),
+    }
 }
 
 pub fn headline(message: &str) -> String {
@@ -57,6 +90,10 @@ pub fn headline(message: &str) -> String {
 pub fn hint_line(hint: Option<&str>) -> String {
     let lines = hint.into_iter().flat_map(str::lines);
     lines.map(|line| format!("{CYAN}hint:{CYAN:#} {}\n", escape(line.as_bytes()))).collect()
+}
+
+pub fn conflict_lines(paths: &[PathBuf]) -> String {
+    paths.iter().map(|conflict| format!("  {RED}conflict:{RED:#} {}\n", path(conflict))).collect()
 }
 
 pub fn path(path: &Path) -> String {

@@ -12,6 +12,17 @@ use super::output::{self, CYAN, DIM, GREEN, RED, YELLOW, count, escape, headline
 /// How many changes that git could bring back, or that are new, are listed.
 const SHORT: usize = 20;
 
+/// How much to list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    /// A few changes, and all that git could not bring back.
+    Short,
+    /// Every change, but each ignored directory on one line.
+    Folded,
+    /// Every change, the steps and the request counts.
+    Full,
+}
+
 type Row = Vec<(Style, String)>;
 
 /// Tells how a run ended, as fully as `global` asks.
@@ -23,19 +34,21 @@ pub fn tell(report: &Report, global: &Global) {
         return;
     }
     let mut text = headline(&outcome(report));
-    if !global.quiet {
-        text += &body(report, global.verbose);
+    if global.quiet {
+        text += &output::conflict_lines(&report.conflicts);
+    } else {
+        text += &body(report, if global.verbose { Detail::Full } else { Detail::Short });
     }
     output::say(&(text + &hint_line(hint(report).as_deref())));
 }
 
 /// The lines under the headline.
-pub fn body(report: &Report, in_full: bool) -> String {
-    let mut text = table("  ", &rows(&report.changes, in_full));
-    for path in &report.conflicts {
-        text += &format!("  {RED}conflict:{RED:#} {}\n", output::path(path));
+pub fn body(report: &Report, detail: Detail) -> String {
+    let mut text = table("  ", &rows(&report.changes, detail)) + &output::conflict_lines(&report.conflicts);
+    for warning in &report.warnings {
+        text += &format!("  {YELLOW}note:{YELLOW:#} {}\n", escape(warning.as_bytes()));
     }
-    if in_full {
+    if detail == Detail::Full {
         for step in &report.steps {
             text += &format!(
                 "  {DIM}{}: exit {} after {:.2} s{DIM:#}\n",
@@ -56,6 +69,8 @@ fn outcome(report: &Report) -> String {
     let name = &report.attempt;
     let cause = report.verdict.message.as_deref().map(|cause| cause.trim_end_matches('.'));
     match (report.outcome, cause) {
+        // A commit that stopped says itself what became of the tree.
+        (_, Some(cause)) if cause.starts_with("not committed: ") => format!("{cause}."),
         (Outcome::Committed, None) if report.changes.is_empty() => "committed, with no change to the work tree.".into(),
         (Outcome::Committed, None) => format!("committed {}.", count(report.changes.len(), "change")),
         (Outcome::Committed, Some(cause)) => format!("committed, but {cause}."),
@@ -70,11 +85,8 @@ fn outcome(report: &Report) -> String {
 
 fn hint(report: &Report) -> Option<String> {
     let name = &report.attempt;
-    report.verdict.hint.clone().or_else(|| match report.outcome {
-        Outcome::Kept => Some(format!("see `overlay-run diff {name}`, then `commit {name}` or `rollback {name}`")),
-        Outcome::Conflict => Some(format!("see `overlay-run diff {name}`, then `overlay-run commit --merge {name}`")),
-        _ => None,
-    })
+    let next = || format!("see `overlay-run diff {name}`, then `commit {name}` or `rollback {name}`");
+    report.verdict.hint.clone().or_else(|| (report.outcome == Outcome::Kept).then(next))
 }
 
 /// Whether the change takes away something that exists nowhere else.
@@ -82,7 +94,7 @@ fn displaces_untracked(change: &Change) -> bool {
     change.disposition == Disposition::UntrackedExisting && change.file_type != FileType::Dir
 }
 
-fn rows(changes: &[Change], in_full: bool) -> Vec<Row> {
+fn rows(changes: &[Change], detail: Detail) -> Vec<Row> {
     let mut folded: BTreeMap<&Path, Vec<&Change>> = BTreeMap::new();
     let (mut rows, mut optional, mut left_out) = (Vec::new(), 0, 0);
     for (index, change) in changes.iter().enumerate() {
@@ -91,11 +103,11 @@ fn rows(changes: &[Change], in_full: bool) -> Vec<Row> {
             && change.file_type == FileType::Dir
             && changes.get(index + 1).is_some_and(|next| next.path.starts_with(&change.path));
         match &change.ignored_dir {
-            _ if in_full => rows.push(row(change)),
+            _ if detail == Detail::Full => rows.push(row(change)),
             Some(dir) => folded.entry(dir).or_default().push(change),
             None if is_implied => {}
             None if displaces_untracked(change) => rows.push(row(change)),
-            None if optional == SHORT => left_out += 1,
+            None if optional == SHORT && detail == Detail::Short => left_out += 1,
             None => {
                 optional += 1;
                 rows.push(row(change));

@@ -7,6 +7,8 @@ mod ignore;
 mod index;
 mod label;
 mod layout;
+mod merge;
+mod patch;
 mod program;
 
 #[cfg(test)]
@@ -18,3 +20,5 @@ mod tests;
 pub use self::dirs::GitDirs;
 pub use self::label::{Baseline, Disposition, Label, label};
 pub use self::layout::{Layout, find_layout};
+pub use self::merge::merge_with_tree;
+pub use self::patch::{Blob, Patch, git_mode};

@@ -1,0 +1,169 @@
+//! A tree's past commits: listing, undoing and pruning them, and finishing one that was interrupted.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use serde::{Serialize, Serializer};
+
+use super::Tree;
+use super::landing::{accept_replaced_roots, unfinished};
+use super::report::all_lossy;
+use super::work::Work;
+use super::{Outcome, Report};
+use crate::commit::{self, RecordInfo, Recovered};
+use crate::error::{Error, Result};
+use crate::git::Baseline;
+
+/// A commit that can be undone.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PastCommit {
+    /// Its number; a tree's commits are numbered in order.
+    pub id: u64,
+    /// The attempt that it landed, or whose commit it undid.
+    pub attempt: String,
+    /// When it landed.
+    #[serde(serialize_with = "timestamp")]
+    pub at: SystemTime,
+    /// How many paths it changed.
+    pub changes: u64,
+    /// The space that its undo record takes.
+    pub bytes: u64,
+    /// The commit that it undid.
+    pub undoes: Option<u64>,
+    /// Whether a later commit undid it, and still stands.
+    pub undone: bool,
+}
+
+/// How to undo.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct UndoOptions {
+    /// Overwrite what was edited since. That can in turn be undone.
+    pub force: bool,
+}
+
+/// How an interrupted commit was finished.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Recovery {
+    /// The attempt that was being committed.
+    pub attempt: String,
+    /// Whether the tree is now the new one. If not, it is the old one and the attempt is still kept.
+    pub landed: bool,
+    /// Paths that were edited since the interruption, and were left as they are.
+    #[serde(serialize_with = "all_lossy")]
+    pub left: Vec<PathBuf>,
+    /// The folder of the versions that could not go back to those paths.
+    pub rescued: Option<PathBuf>,
+}
+
+/// How many undo records to keep. The newest is always kept.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Retention {
+    /// At most this many.
+    pub count: usize,
+    /// None older than this.
+    pub age: Duration,
+    /// At most this many bytes in all.
+    pub size: u64,
+}
+
+impl Default for Retention {
+    fn default() -> Self {
+        let commit::Retention { count, age, size } = commit::Retention::default();
+        Self { count, age, size }
+    }
+}
+
+/// What [`Tree::collect_garbage`] removed.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Collected {
+    /// Undo records.
+    pub records: usize,
+    /// The space that they took.
+    pub bytes: u64,
+    /// Layers of runs that died.
+    pub layers: usize,
+}
+
+impl Tree {
+    /// Finishes an interrupted commit, if there is one. Every other call on the tree does this first, in silence.
+    pub fn recover(&self) -> Result<Option<Recovery>> {
+        Ok(commit::recover(&self.store)?.map(Recovery::from))
+    }
+
+    /// The commits that can be undone, newest first.
+    pub fn log(&self) -> Result<Vec<PastCommit>> {
+        self.recover()?;
+        Ok(commit::log(&self.store)?.into_iter().map(PastCommit::from).collect())
+    }
+
+    /// Reverses the commit numbered `id`, by a commit of its own. The report lists what that changed.
+    pub fn undo(&self, id: u64, options: &UndoOptions) -> Result<Report> {
+        self.recover()?;
+        let mut record = commit::record(&self.store, id)?;
+        if record.info.undone && !options.force {
+            return Err(Error::failed(format!("commit {id} has been undone already"))
+                .with_hint("to have it back, undo the commit that undid it; `overlay-run log` shows which"));
+        }
+        let mut work = Work::default().with_changes(std::mem::take(&mut record.changes));
+        if options.force {
+            accept_replaced_roots(&mut work.changes);
+        }
+        let mut report = work.report(&record.info.name, self, Outcome::Committed);
+        work.describe(self, &Baseline::take(&self.layout), &record.contents, &mut report)?;
+        let roots: Vec<_> = work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
+        let how = commit::Options { force: options.force, ..Default::default() };
+        let receipt = commit::lock(&self.store, &roots)?.undo(&record, &work.changes, how)?;
+        report.warnings.extend(receipt.unfinished.map(unfinished));
+        Ok(report)
+    }
+
+    /// Removes the undo records beyond `retention`, and the layers of runs that died. Kept attempts and unfinished
+    /// commits are never touched. [`super::Attempt::end`] does this too, with the default retention.
+    pub fn collect_garbage(&self, retention: &Retention) -> Result<Collected> {
+        let Retention { count, age, size } = *retention;
+        let (layers, pruned) =
+            (self.store.sweep()?, commit::prune(&self.store, &commit::Retention { count, age, size })?);
+        Ok(Collected { records: pruned.records, bytes: pruned.bytes, layers })
+    }
+}
+
+impl From<RecordInfo> for PastCommit {
+    fn from(RecordInfo { id, name, at, changes, bytes, undoes, undone }: RecordInfo) -> Self {
+        Self { id, attempt: name, at: at.into(), changes, bytes, undoes, undone }
+    }
+}
+
+impl From<Recovered> for Recovery {
+    fn from(Recovered { attempt, landed, left, rescued }: Recovered) -> Self {
+        Self { attempt, landed, left, rescued }
+    }
+}
+
+impl fmt::Display for Recovery {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let of = if self.attempt.is_empty() { String::new() } else { format!(" of {}", self.attempt) };
+        match self.landed {
+            true => write!(out, "finished an interrupted commit{of}: it has landed whole")?,
+            false => {
+                write!(out, "reversed an interrupted commit{of}: the tree is as it was before, and nothing is lost")?
+            }
+        }
+        if !self.left.is_empty() {
+            let left: Vec<_> = self.left.iter().map(|path| path.display().to_string()).collect();
+            write!(out, ". Edited since, and left alone: {}", left.join(", "))?;
+        }
+        self.rescued.as_ref().map_or(Ok(()), |folder| write!(out, ". The earlier versions are in {}", folder.display()))
+    }
+}
+
+/// As RFC 3339, which has room for the years 1970 to 9999.
+pub(super) fn timestamp<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
+    let latest = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
+    serializer.collect_str(&humantime::format_rfc3339_seconds(*time.clamp(&SystemTime::UNIX_EPOCH, &latest)))
+}

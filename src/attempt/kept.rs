@@ -1,0 +1,96 @@
+//! Finding, reading, opening and discarding the attempts that a tree keeps.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::history::timestamp;
+use super::work::Work;
+use super::{Attempt, AttemptOptions, Outcome, Report, Tree};
+use crate::error::{Error, Result};
+use crate::git::Baseline;
+use crate::store::Name;
+use crate::sys::dir::Dir;
+
+/// A kept attempt, as listed.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct KeptAttempt {
+    /// Its name.
+    pub name: String,
+    /// When its latest run ended.
+    #[serde(serialize_with = "timestamp")]
+    pub kept_at: SystemTime,
+    /// The space that it takes on disk.
+    pub bytes: u64,
+    /// How many runs it has had.
+    pub runs: usize,
+    /// Whether a process has it open.
+    pub in_use: bool,
+}
+
+/// A kept attempt as its latest run left it, for reading. It can be had while the attempt is in use.
+pub struct KeptView {
+    pub(super) tree: Tree,
+    name: Name,
+    pub(super) work: Work,
+    pub(super) contents: Dir,
+}
+
+impl KeptView {
+    /// Its steps and its changes.
+    pub fn report(&mut self) -> Result<Report> {
+        let mut report = self.work.report(self.name.as_str(), &self.tree, Outcome::Kept);
+        self.work.describe(&self.tree, &Baseline::take(&self.tree.layout), &self.contents, &mut report)?;
+        Ok(report)
+    }
+}
+
+impl Tree {
+    /// The kept attempts, oldest first.
+    pub fn kept(&self) -> Result<Vec<KeptAttempt>> {
+        self.recover()?;
+        let kept = self.store.kept()?.into_iter().map(|info| KeptAttempt {
+            name: info.name.to_string(),
+            kept_at: info.kept_at.into(),
+            bytes: info.bytes,
+            runs: info.runs,
+            in_use: info.in_use,
+        });
+        Ok(kept.collect())
+    }
+
+    /// Reads the kept attempt `name`.
+    pub fn view(&self, name: &str) -> Result<KeptView> {
+        let name = self.recovered(name)?;
+        let (manifest, contents) = self.store.peek(&name)?;
+        Ok(KeptView { tree: self.clone(), name, work: Work::from_manifest(manifest)?, contents })
+    }
+
+    /// As [`Self::begin`], but the attempt that `options` names must have been kept.
+    pub fn open(&self, options: &AttemptOptions) -> Result<Attempt> {
+        let name = self.recovered(options.name.as_deref().unwrap_or_default())?;
+        Attempt::new(self, self.store.claim_kept(&name)?, options)
+    }
+
+    /// Removes the kept attempt `name` for good, without reading it.
+    pub fn discard(&self, name: &str) -> Result<()> {
+        self.store.claim_kept(&self.recovered(name)?)?.discard()
+    }
+
+    /// Returns the kept attempt `name` to the end of its `run`th run, counting from 1.
+    pub fn rewind(&self, name: &str, run: usize) -> Result<()> {
+        if run == 0 {
+            return Err(Error::usage("runs are counted from 1").with_hint("discard the attempt to be rid of them all"));
+        }
+        let claim = self.store.claim_kept(&self.recovered(name)?)?;
+        claim.truncate_runs(run)?;
+        claim.release()
+    }
+
+    /// Checks `name`, and that no commit of it is unfinished.
+    fn recovered(&self, name: &str) -> Result<Name> {
+        let name = Name::new(name)?;
+        self.recover().map(|_| name)
+    }
+}

@@ -1,0 +1,115 @@
+//! From an attempt's changes to the commit of all or part of them.
+
+use std::path::PathBuf;
+
+use super::history::Recovery;
+use super::work::Work;
+use super::{Attempt, Report, Verdict};
+use crate::change::{Body, ChangeSet, RelPath, Root, RootChanges};
+use crate::commit;
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::git;
+use crate::sys::dir::Dir;
+
+/// How to commit.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CommitOptions {
+    /// Commit only the changes at or beneath these paths, with what they cannot land without; the rest stays kept.
+    /// Each is absolute, or relative to the directory from which the tree was found.
+    pub paths: Vec<PathBuf>,
+    /// Merge text files that also changed outside. One that does not merge cleanly is still a conflict.
+    pub merge: bool,
+    /// Take the attempt's side in a conflict. What that displaces can be had back by undoing the commit.
+    pub force: bool,
+}
+
+impl Attempt {
+    /// Commits, and says in `report` what landed.
+    pub(super) fn land(&mut self, options: &CommitOptions, report: &mut Report) -> Result<()> {
+        self.unmount()?;
+        self.describe(report)?;
+        report.verdict = Verdict::default();
+        if self.work.changes.is_empty() && options.paths.is_empty() && self.claim.load()?.is_none() {
+            return Ok(());
+        }
+        // Kept first, so that neither a conflict nor a crash can lose it.
+        self.save()?;
+        let (mut changes, rest) = match self.select(&options.paths)? {
+            Some((mut part, rest)) => {
+                part.describe(&self.tree, &self.baseline, self.claim.contents(), report)?;
+                (part.changes, Some(rest.manifest()?))
+            }
+            None => (std::mem::take(&mut self.work.changes), None),
+        };
+        if options.merge || options.force {
+            accept_replaced_roots(&mut changes);
+        }
+        let roots: Vec<_> = changes.roots.iter().map(|changes| changes.root.clone()).collect();
+        let locked = commit::lock(&self.tree.store, &roots)?;
+        report.warnings.extend(locked.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
+        for changes in changes.roots.iter_mut().filter(|_| options.merge) {
+            let dir =
+                Dir::open(changes.root.path()).context(|| format!("cannot open {}", changes.root.path().display()))?;
+            git::merge_with_tree(changes, &dir, self.claim.contents());
+        }
+        let how = commit::Options { force: options.force, remainder: rest.as_ref(), ..Default::default() };
+        let receipt = locked.commit(&self.claim, &changes, how).map_err(|error| self.advise(error, options))?;
+        report.warnings.extend(receipt.unfinished.map(unfinished));
+        report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
+        Ok(())
+    }
+
+    /// The work at `paths` and the rest; `None` if that is all of it.
+    fn select(&self, paths: &[PathBuf]) -> Result<Option<(Work, Work)>> {
+        let wanted = paths.iter().map(|path| self.tree.locate(path)).collect::<Result<Vec<_>>>()?;
+        if wanted.is_empty() || wanted.iter().any(|path| path.is_empty()) {
+            return Ok(None);
+        }
+        let whole = self.work.in_tree()?;
+        let changed = || whole.before.keys().chain(whole.after.keys());
+        if let Some(idle) = wanted.iter().find(|&wanted| !changed().any(|path| path.is_within(wanted))) {
+            return Err(Error::usage(format!("the attempt has no change at {idle}"))
+                .with_hint(format!("`overlay-run status {}` lists its changes", self.name())));
+        }
+        let (part, rest) = whole.split(|path| wanted.iter().any(|wanted| path.is_within(wanted)));
+        let others = self.work.changes.roots.iter().skip(1).cloned();
+        let rest = ChangeSet { roots: std::iter::once(rest).chain(others).collect() };
+        if rest.roots.iter().all(only_retimes) {
+            return Ok(None);
+        }
+        Ok(Some((self.work.with_changes(ChangeSet { roots: vec![part] }), self.work.with_changes(rest))))
+    }
+
+    fn advise(&self, error: Error, options: &CommitOptions) -> Error {
+        if error.kind() != ErrorKind::Conflict || !options.merge {
+            return error;
+        }
+        let name = self.name();
+        error.with_hint(format!(
+            "the two sides do not merge: see `overlay-run diff {name}`, then edit the tree, commit other paths, or take \
+             the attempt's side with `overlay-run commit --merge --force {name}`"
+        ))
+    }
+}
+
+/// Whether nothing changes but timestamps.
+fn only_retimes(changes: &RootChanges) -> bool {
+    let retimed = |(path, node): (&RelPath, &crate::change::Node)| {
+        matches!(node.body, Body::Existing { altered } if !altered.beyond_times()) && node.from.as_ref() == Some(path)
+    };
+    changes.before.len() == changes.after.len() && changes.after.iter().all(retimed)
+}
+
+/// Aims the changes at whatever directories have the roots' paths now. Each path is still checked on its own.
+pub(super) fn accept_replaced_roots(changes: &mut ChangeSet) {
+    for changes in &mut changes.roots {
+        if let Ok(now) = Root::at(changes.root.path()) {
+            changes.root = now;
+        }
+    }
+}
+
+pub(super) fn unfinished(cause: String) -> String {
+    format!("the changes landed, but clearing up failed, and the next command will try again: {cause}")
+}

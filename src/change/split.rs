@@ -1,0 +1,145 @@
+//! Splitting a root's changes in two: those that land now, and the rest, restated against the tree that results.
+//!
+//! A chosen change brings along only what it cannot land without: the directories that it goes into, the other end of
+//! its rename, whatever had its name, its hard links, and for a removed directory all that it held.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::{Altered, Body, Node, RelPath, RootChanges, beneath};
+use crate::sys::stat::Kind;
+
+/// An entry of one of the two maps.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Key<'a> {
+    Before(&'a RelPath),
+    After(&'a RelPath),
+}
+
+impl RootChanges {
+    /// The changes at the paths that are `wanted`, and the rest. A node is asked about by both its old and new path.
+    pub fn split(&self, wanted: impl Fn(&RelPath) -> bool) -> (Self, Self) {
+        let whole = self.with_remade_directories_kept();
+        let links = Links::of(&whole);
+        let before =
+            whole.before.keys().filter(|path| wanted(path) || links.place_after(path).is_some_and(|to| wanted(&to)));
+        let after = whole.after.keys().filter(|path| wanted(path));
+        let mut waiting: Vec<_> = before.map(Key::Before).chain(after.map(Key::After)).collect();
+        let mut chosen = BTreeSet::new();
+        while let Some(key) = waiting.pop() {
+            if chosen.insert(key) {
+                links.needs(key, &mut waiting);
+            }
+        }
+
+        let empty = || Self { root: self.root.clone(), ..Self::default() };
+        let (mut now, mut rest) = (empty(), empty());
+        let is_chosen = |path| chosen.contains(&Key::Before(path));
+        let restated = |path: &RelPath| {
+            let moved = |dir: RelPath| {
+                let (dir, to) = links.survivors.get_key_value(&dir).filter(|(dir, _)| is_chosen(dir))?;
+                Some(to.join(path.strip(dir)?))
+            };
+            path.ancestors().find_map(moved).unwrap_or_else(|| path.clone())
+        };
+        for (path, base) in &whole.before {
+            match is_chosen(path) {
+                true => now.before.insert(path.clone(), base.clone()),
+                false => rest.before.insert(restated(path), base.clone()),
+            };
+        }
+        for (path, node) in &whole.after {
+            let lands = chosen.contains(&Key::After(path));
+            let from = node.from.as_ref().filter(|from| is_chosen(from) == lands);
+            match lands {
+                true => now.after.insert(path.clone(), Node { from: from.cloned(), ..node.clone() }),
+                false => rest.after.insert(path.clone(), Node { from: from.map(restated), ..node.clone() }),
+            };
+        }
+        (now, rest)
+    }
+
+    /// The same changes, with each directory that was removed and made again taken for the same one, so that its
+    /// entries no longer depend on one another.
+    pub fn with_remade_directories_kept(&self) -> Self {
+        let mut changes = self.clone();
+        let moved: BTreeSet<&RelPath> = self.after.values().filter_map(Node::existing).collect();
+        for (path, node) in self.after.iter().filter(|(_, node)| node.body == Body::Dir) {
+            let Some(place) = changes.place_in_tree(path).filter(|place| !moved.contains(place)) else { continue };
+            let Some(base) = self.before.get(&place).filter(|base| base.version.kind() == Kind::Dir) else { continue };
+            let (mode, xattrs) = (node.meta.mode != base.version.mode, !node.meta.xattrs.is_empty());
+            let body = Body::Existing { altered: Altered { mode, xattrs, ..Altered::default() } };
+            changes.after.insert(path.clone(), Node { body, from: Some(place), ..node.clone() });
+        }
+        changes
+    }
+}
+
+/// How the entries depend on one another.
+struct Links<'a> {
+    changes: &'a RootChanges,
+    /// Where each existing node goes.
+    survivors: BTreeMap<&'a RelPath, &'a RelPath>,
+    /// Where each file went that was renamed and rewritten, if nothing took its old name.
+    successors: BTreeMap<&'a RelPath, &'a RelPath>,
+    hard_links: HashMap<u64, Vec<&'a RelPath>>,
+}
+
+impl<'a> Links<'a> {
+    fn of(changes: &'a RootChanges) -> Self {
+        let survivors = changes.after.iter().filter_map(|(path, node)| Some((node.existing()?, path))).collect();
+        let mut links = Self { changes, survivors, successors: BTreeMap::new(), hard_links: HashMap::new() };
+        for (path, node) in &changes.after {
+            if let Some(link) = node.link {
+                links.hard_links.entry(link).or_default().push(path);
+            }
+            if let Some(from) = node.from.as_ref().filter(|from| changes.before.contains_key(from))
+                && links.place_after(from).is_none_or(|place| !changes.after.contains_key(&place))
+            {
+                links.successors.insert(from, path);
+            }
+        }
+        links
+    }
+
+    /// What the tree's place `path` will be called; `None` inside a removed directory.
+    fn place_after(&self, path: &RelPath) -> Option<RelPath> {
+        let Some(dir) = path.ancestors().find(|dir| self.changes.before.contains_key(dir)) else {
+            return Some(path.clone());
+        };
+        Some(self.survivors.get(&dir)?.join(path.strip(&dir)?))
+    }
+
+    fn stays(&self, path: &RelPath, node: &Node) -> bool {
+        node.existing().is_some() && self.changes.place_in_tree(path).as_ref() == node.existing()
+    }
+
+    fn needs(&self, key: Key<'a>, needed: &mut Vec<Key<'a>>) {
+        let RootChanges { before, after, .. } = self.changes;
+        let in_before = |path: &RelPath| before.get_key_value(path).map(|(path, _)| Key::Before(path));
+        match key {
+            Key::Before(path) => {
+                match self.survivors.get(path) {
+                    Some(to) => needed.push(Key::After(to)),
+                    None => needed.extend(beneath(before, path).map(|(path, _)| Key::Before(path))),
+                }
+                needed.extend(self.successors.get(path).map(|to| Key::After(to)));
+                let mut above = path.ancestors().filter_map(|dir| self.survivors.get(&dir).copied());
+                needed.extend(above.find(|to| after.get(to).is_some_and(|node| !self.stays(to, node))).map(Key::After));
+            }
+            Key::After(path) => {
+                let Some(node) = after.get(path) else { return };
+                needed.extend(self.changes.place_in_tree(path).as_ref().and_then(in_before));
+                let source =
+                    node.from.as_ref().filter(|from| node.existing().is_some() || self.successors.contains_key(from));
+                needed.extend(source.and_then(in_before));
+                if let Some(names) = node.link.and_then(|link| self.hard_links.get(&link)) {
+                    // The first name needs all the others, and they need it.
+                    let others = if names.first() == Some(&path) { names.len() } else { 1 };
+                    needed.extend(names.iter().take(others).map(|name| Key::After(name)));
+                }
+                let mut above = path.ancestors().filter_map(|dir| after.get_key_value(&dir));
+                needed.extend(above.find(|(dir, node)| !self.stays(dir, node)).map(|(dir, _)| Key::After(dir)));
+            }
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! `commit`: land a kept attempt, or part of it.
+
+use std::path::PathBuf;
+
+use overlay_run::{AttemptOptions, CommitOptions, Ending};
+
+use super::args::{Global, Which};
+use super::output::Failure;
+use super::report_file::ReportFile;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    which: Which,
+    /// Merge text files that also changed outside; one that does not merge cleanly is still a conflict
+    #[arg(long)]
+    merge: bool,
+    /// Take the attempt's side in a conflict; `undo` brings back what that displaces
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    report: ReportFile,
+    /// Commit only the changes at or beneath these paths; the rest stays kept
+    #[arg(last = true, value_name = "PATH")]
+    paths: Vec<PathBuf>,
+}
+
+pub fn run(global: &Global, args: Args) -> Result<i32, Failure> {
+    let tree = global.open_tree()?;
+    let mut which = AttemptOptions::default();
+    which.name = Some(args.which.resolve(&tree)?);
+    let mut how = CommitOptions::default();
+    (how.paths, how.merge, how.force) = (args.paths, args.merge, args.force);
+    args.report.around(global, || Ok(tree.open(&which)?.end(Ending::Commit(how))))
+}

@@ -1,0 +1,27 @@
+//! `status`: the changes of a kept attempt.
+
+use super::args::{Global, Which};
+use super::output::{self, BOLD, Failure, count, escape};
+use super::summary::{self, Detail};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    which: Which,
+    /// Print the JSON report
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
+    let tree = global.open_tree()?;
+    let report = tree.view(&args.which.resolve(&tree)?)?.report()?;
+    if args.json {
+        return output::print_json(&report);
+    }
+    let failure =
+        report.verdict.message.as_ref().map(|cause| format!(" Its last run failed: {}.", escape(cause.as_bytes())));
+    let changes = count(report.changes.len(), "change");
+    let title = format!("{BOLD}{}{BOLD:#}: {changes}.{}\n", report.attempt, failure.unwrap_or_default());
+    output::print(&(title + &summary::body(&report, if global.verbose { Detail::Full } else { Detail::Folded })))
+}

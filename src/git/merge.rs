@@ -1,0 +1,103 @@
+//! Three-way merging of an attempt's changes with what was done to the same files outside.
+//!
+//! Only the change set is rewritten: a merged change is restated against the tree's present version, and whatever does
+//! not merge cleanly is left as it was, for the commit to refuse. So no conflict marker is ever written.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use git2::MergeFileInput;
+
+use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, RootChanges, Version};
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Kind, Stat, Time};
+
+/// The largest file that is merged.
+const LARGEST: u64 = 64 << 20;
+
+/// Merges what can be merged. `tree` is the real directory.
+pub fn merge_with_tree(changes: &mut RootChanges, tree: &Dir, contents: &Dir) {
+    let (mut restated, mut unresolved) = (Vec::new(), BTreeSet::new());
+    for (path, node) in &changes.after {
+        let Some(source) = node.from.clone().or_else(|| changes.place_in_tree(path)) else { continue };
+        let Some(base) = changes.before.get(&source) else { continue };
+        match merge_node(node, (&source, base), tree, contents) {
+            Ok(Some((node, base))) => restated.push((path.clone(), node, source, base)),
+            failed => {
+                let _ = failed.inspect_err(|error| tracing::debug!("cannot merge {path}: {error}"));
+                unresolved.insert(source);
+            }
+        }
+    }
+    // A base is replaced only if every node that depends on it has taken in the outside change.
+    for (path, node, source, base) in restated.into_iter().filter(|(_, _, source, _)| !unresolved.contains(source)) {
+        changes.after.insert(path, node);
+        changes.before.insert(source, base);
+    }
+}
+
+fn merge_node(
+    node: &Node,
+    (source, base): (&RelPath, &Base),
+    tree: &Dir,
+    contents: &Dir,
+) -> io::Result<Option<(Node, Base)>> {
+    let Some(found) = tree.stat(source)?.filter(|found| found.kind() == base.version.kind()) else { return Ok(None) };
+    let mut node = node.clone();
+    if found.kind() == Kind::Dir {
+        // A renamed directory takes along what was put in it meanwhile.
+        return Ok(node.existing().is_some().then(|| (node, Base { since: Time::now(), ..base.clone() })));
+    }
+    if base.version.matches(&found) || node.link.is_some() || node.kind() != found.kind() {
+        return Ok(None);
+    }
+    match (base.version.mode, node.meta.mode, found.mode) {
+        (old, ours, theirs) if ours == old => node.meta.mode = theirs,
+        (old, ours, theirs) if theirs == old || theirs == ours => {}
+        _ => return Ok(None),
+    }
+    let known = match (&mut node.body, &base.known) {
+        // The attempt only moved it or changed its metadata, so the outside contents and their time stand.
+        (Body::Existing { altered }, _) => {
+            altered.times = false;
+            Known::Nothing
+        }
+        (Body::File { content, size }, Known::Bytes(old)) if found.size.max(*size) <= LARGEST => {
+            let file = tree.file(source)?;
+            let theirs = Opened::File(file.try_clone()?).read()?;
+            if Version::from(&Stat::of(&file)?) != Version::from(&found) {
+                return Ok(None);
+            }
+            let (old, ours) = (old.open(contents)?.read()?, content.open(contents)?.read()?);
+            let Some(merged) = merge_text(&old, &ours, &theirs) else { return Ok(None) };
+            if merged != ours {
+                (*size, *content, node.meta.mtime) = (merged.len() as u64, Content::inline(merged), Time::now());
+            }
+            Known::Bytes(Content::inline(theirs))
+        }
+        _ => return Ok(None),
+    };
+    Ok(Some((node, Base { version: Version::from(&found), known, ..base.clone() })))
+}
+
+/// The text with the changes of both sides; `None` if they overlap, or if any of the three is binary.
+pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
+    if base == theirs || ours == theirs {
+        return Some(ours.to_vec());
+    }
+    if base == ours {
+        return Some(theirs.to_vec());
+    }
+    if [base, ours, theirs].iter().any(|bytes| bytes.contains(&0)) {
+        return None;
+    }
+    let [base, ours, theirs] = [base, ours, theirs].map(|bytes| {
+        let mut input = MergeFileInput::new();
+        input.content(bytes);
+        input
+    });
+    // Any call that starts libgit2 will do; merging does not start it.
+    git2::Config::new().ok()?;
+    let merged = git2::merge_file(&base, &ours, &theirs, None).ok()?;
+    merged.is_automergeable().then(|| merged.content().to_vec())
+}
