@@ -10,7 +10,7 @@ use super::disk::Writer;
 use crate::change::Opened;
 use crate::store::{CONTENTS, DISCARDED, Manifest, Name, Store, format, run_file, runs, stored_contents};
 use crate::sys::dir::Dir;
-use crate::sys::stat::{Kind, Stat};
+use crate::sys::stat::Kind;
 
 const REMAINDER: &[u8] = b"remainder";
 const UNALIASED: &[u8] = b"content.new";
@@ -30,16 +30,10 @@ pub fn write_remainder(writer: &Writer, store: &Store, name: &Name, remainder: &
 
 /// For a commit that landed: removes the attempt, or if it `keeps` a remainder, makes that its only run.
 pub fn settle(writer: &Writer, store: &Store, name: &Name, keeps: bool) -> io::Result<()> {
-    let Some(folder) = open(store, name)? else { return Ok(()) };
     if !keeps {
-        let (attempts, discarded) =
-            (Dir::open(&store.attempts_dir())?, format!("{DISCARDED}{}", Stat::of(&folder)?.ino));
-        writer.replace((&attempts, name.as_str().as_bytes()), (&attempts, discarded.as_bytes()))?;
-        writer.sync()?;
-        // It is no longer kept. A sweep may be removing it too, and the next one takes what is left.
-        let _ = writer.remove((&attempts, discarded.as_bytes()));
-        return Ok(());
+        return discard(writer, store, name);
     }
+    let Some(folder) = open(store, name)? else { return Ok(()) };
     if folder.stat(REMAINDER)?.is_some() {
         let next = runs(&folder)?.last().map_or(1, |last| last.saturating_add(1));
         writer.replace((&folder, REMAINDER), (&folder, run_file(next).as_bytes()))?;
@@ -56,6 +50,21 @@ pub fn settle(writer: &Writer, store: &Store, name: &Name, keeps: bool) -> io::R
     let contents = folder.dir(CONTENTS.as_bytes())?;
     let names = contents.list(b"")?;
     names.iter().filter(|name| !named.contains(&name[..])).try_for_each(|name| writer.remove((&contents, name)))
+}
+
+/// The content files that landed are now files of the tree under a second name, so none may be left for a sweep.
+fn discard(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
+    let (attempts, discarded) = (Dir::open(&store.attempts_dir())?, format!("{DISCARDED}landed"));
+    let (kept, discarded) = ((&attempts, name.as_str().as_bytes()), (&attempts, discarded.as_bytes()));
+    // A sweep may be removing it too.
+    let remove = || present(writer.remove(discarded)).map(drop);
+    if attempts.stat(kept.1)?.is_some() {
+        remove()?;
+        writer.replace(kept, discarded)?;
+    }
+    writer.dirtied(&attempts)?;
+    writer.sync()?;
+    remove()
 }
 
 /// For a commit that did not land, once its slots are gone: gives the attempt its own copy of any content file that

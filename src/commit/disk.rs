@@ -188,10 +188,12 @@ impl<'a> Writer<'a> {
     pub fn sync(&self) -> io::Result<()> {
         let Unsynced { nodes, many } = self.unsynced.take();
         if !many {
-            return nodes.values().flatten().try_for_each(|file| match self.call(Call::Sync, || file.sync_all()) {
-                // Some filesystems have no way to sync a directory.
-                Err(error) if is_unsupported(&error) => Ok(()),
-                done => done,
+            return nodes.values().flatten().try_for_each(|file| {
+                match self.disk.perform(Call::Sync, &mut || file.sync_all()) {
+                    // Some filesystems have no way to sync a directory.
+                    Err(error) if is_unsupported(&error) => Ok(()),
+                    done => done,
+                }
             });
         }
         let mut mounts: HashMap<u64, Option<File>> = HashMap::new();
@@ -200,8 +202,8 @@ impl<'a> Writer<'a> {
             *chosen = chosen.take().or(file);
         }
         mounts.values().try_for_each(|file| {
-            self.call(Call::Sync, || match file {
-                Some(file) => rustix::fs::syncfs(file),
+            self.disk.perform(Call::Sync, &mut || match file {
+                Some(file) => Ok(rustix::fs::syncfs(file)?),
                 None => {
                     rustix::fs::sync();
                     Ok(())

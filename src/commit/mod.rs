@@ -21,6 +21,8 @@ mod records;
 mod reverse;
 mod revert;
 mod stage;
+#[cfg(test)]
+mod tests;
 mod transaction;
 
 use std::path::PathBuf;

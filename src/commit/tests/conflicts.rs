@@ -1,0 +1,174 @@
+//! What conflicts, what does not, and what the rules and `force` change about that.
+
+use std::fs::File;
+
+use super::crashes::{commit_point, crash_at_the_commit_point};
+use super::script::{identity, rel, snapshot};
+use super::world::{Faulty, World};
+use crate::change::{Phase, Policy, Treatment};
+use crate::commit::Options;
+use crate::error::ErrorKind;
+
+const TREE: &str = "write f old; write bin !old; mkdir d/e; write d/f old; write d/e/f old; mkdir other";
+
+/// The attempt, the outside change, and the paths that conflict.
+const CONFLICTS: [(&str, &str, &str); 18] = [
+    ("write f new; write bin !new", "write f mine; write bin !mine", "bin f"),
+    ("write f new", "rm f", "f"),
+    ("rm f", "write f mine", "f"),
+    ("write n new", "write n mine", "n"),
+    ("mkdir n; write n/f new; write n/g new", "mkdir n; write n/f mine", "n/f"),
+    ("mkdir n", "write n mine", "n"),
+    ("write f new", "rm f; mkdir f; write f/draft mine", "f"),
+    ("rm d; write d new", "write d/e/f mine", "d/e/f"),
+    ("rm d", "write d/e/draft mine", "d/e/draft"),
+    ("rm d; mkdir d; write d/f new", "write d/draft mine", "d/draft"),
+    ("mv d moved", "write d/e/f mine", "d/e/f"),
+    ("mv d moved", "rm d/e/f", "d/e"),
+    ("mv f moved", "write f mine", "f"),
+    ("write d/e/n new", "rm d", "d/e/n"),
+    ("write d/n new; rm d/f", "mv d other/d; symlink d other/d", "d/f d/n"),
+    ("write bin !new", "touch bin 9", "bin"),
+    ("chmod f 600", "chmod f 755", "f"),
+    ("mv f bin", "write bin !mine", "bin"),
+];
+
+#[track_caller]
+fn assert_conflicts(world: &World, paths: &str) {
+    let before = identity(&snapshot(&world.tree));
+    let error = world.commit().unwrap_err();
+    let expected: Vec<_> = paths.split(' ').map(|path| world.tree.join(path)).collect();
+    assert_eq!((error.kind(), error.conflicts()), (ErrorKind::Conflict, &expected[..]), "{error}");
+    assert_eq!(identity(&snapshot(&world.tree)), before);
+    assert!(world.is_kept() && error.hint().is_some());
+}
+
+#[test]
+fn every_kind_of_conflict_is_named_and_leaves_the_tree_untouched() {
+    for (attempt, outside, paths) in CONFLICTS {
+        let world = World::new(TREE, attempt);
+        world.outside(outside);
+        assert_conflicts(&world, paths);
+    }
+}
+
+#[test]
+fn force_takes_the_attempts_side_and_undo_gives_back_the_users() {
+    for (attempt, outside, _) in CONFLICTS {
+        let world = World::new(TREE, attempt);
+        world.outside(outside);
+        let mine = snapshot(&world.tree);
+        world.commit_on(&Faulty::default(), &Options { force: true, ..Options::default() }).unwrap();
+        let now = snapshot(&world.tree);
+        for (path, node) in &world.changes.roots[0].after {
+            assert_eq!(now[path].stat.mode, node.meta.mode, "{attempt}");
+            assert!(node.existing().is_some() || now[path].bytes == world.new[path].bytes, "{attempt}");
+        }
+        world.undo_last().unwrap();
+        world.assert_looks(&mine);
+    }
+}
+
+#[test]
+fn other_files_equal_contents_and_a_touch_do_not_conflict() {
+    for (attempt, outside, path, expected) in [
+        ("write f new", "write d/f mine; write draft mine", "f", "new"),
+        ("write f new", "touch f 9", "f", "new"),
+        ("write f new", "save f old", "f", "new"),
+        ("write bin !new", "write bin !new", "bin", "!new"),
+        ("write n new", "write n new", "n", "new"),
+        ("rm d; write f new", "rm d", "f", "new"),
+        ("rm d; write f new", "rm d/e", "f", "new"),
+        ("mv bin moved", "mv bin moved", "moved", "!old"),
+        ("mkdir n; write n/f new", "mkdir n; write n/g mine", "n/g", "mine"),
+        ("touch f 5", "write f mine", "f", "mine"),
+    ] {
+        let world = World::new(TREE, attempt);
+        world.outside(outside);
+        world.commit().unwrap_or_else(|error| panic!("{attempt}: {error}"));
+        assert_eq!((world.read(path).as_str(), world.is_kept()), (expected, false));
+        assert!(world.new.keys().all(|path| world.tree.join(path.as_path()).exists()));
+    }
+}
+
+#[test]
+fn a_file_that_is_open_for_writing_conflicts_until_it_is_closed() {
+    let world = World::new(TREE, "write f new; rm d");
+    let open = ["d/e/f", "f"].map(|path| File::options().append(true).open(world.tree.join(path)).unwrap());
+    assert_conflicts(&world, "d/e/f f");
+    drop(open);
+    let _reader = File::open(world.tree.join("f")).unwrap();
+    world.commit().unwrap();
+}
+
+#[test]
+fn a_file_that_is_opened_for_writing_after_the_check_conflicts() {
+    let (world, open) = (World::new(TREE, "write f new"), std::cell::OnceCell::new());
+    let before = |_| _ = open.get_or_init(|| File::options().append(true).open(world.tree.join("f")).unwrap());
+    let error =
+        world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default()).unwrap_err();
+    assert_eq!(error.conflicts(), [world.tree.join("f")]);
+    assert!(!world.assert_whole());
+}
+
+#[test]
+fn a_tree_that_was_replaced_is_refused() {
+    let world = World::new(TREE, "write n new");
+    super::script::run(world.tree.parent().unwrap(), "mv tree away; mkdir tree");
+    assert!(world.commit().unwrap_err().to_string().contains("moved or replaced"));
+    assert_eq!(snapshot(&world.tree).len(), 1);
+}
+
+#[test]
+fn a_held_lock_conflicts_and_is_never_removed() {
+    let mut world = World::new("write index.lock theirs", "write f new");
+    world.changes.roots[0].rules.locks = ["HEAD.lock", "missing/x.lock", "index.lock"].map(rel).into();
+    assert_conflicts(&world, "index.lock");
+    world.outside("rm index.lock");
+    crash_at_the_commit_point(&world, false, true, &Options::default());
+    assert!(world.read("index.lock").starts_with("overlay-run"));
+    world.outside("save index.lock theirs");
+    world.recover();
+    assert_eq!((world.read("index.lock").as_str(), world.tree.join("HEAD.lock").exists()), ("theirs", false));
+}
+
+#[test]
+fn a_guard_that_breaks_before_the_locks_are_held_conflicts() {
+    let make = || {
+        let mut world = World::new(TREE, "write n new");
+        world.changes.roots[0].rules.guards =
+            [(rel("f"), Some((&world.old[&rel("f")].stat).into())), (rel("x"), None)].into();
+        world
+    };
+    assert!(commit_point(make) > 0);
+    let world = make();
+    let before = |number| world.outside(if number == 0 { "write f mine; write x mine" } else { "" });
+    let error =
+        world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default()).unwrap_err();
+    assert_eq!(error.conflicts().len(), 2);
+    assert_conflicts(&world, "f x");
+}
+
+#[test]
+fn the_rules_order_changes_and_settle_their_conflicts() {
+    let mut world = World::new(
+        "write head old",
+        "write a ref; write m work; mkdir z; write z/o object; write z2 object; write head new",
+    );
+    let treat = |phase, policy| Treatment { phase, policy };
+    let for_good = treat(Phase::First, Policy::AddForGood);
+    world.changes.roots[0].rules.treatments = [
+        (rel("a"), treat(Phase::Last, Policy::Conflict)),
+        (rel("head"), treat(Phase::Main, Policy::Overwrite)),
+        (rel("z/o"), for_good),
+        (rel("z2"), for_good),
+    ]
+    .into();
+    world.outside("write head mine; write z2 theirs");
+    let in_order = |_| assert!(["a", "m", "z/o"].map(|path| world.tree.join(path).exists()).is_sorted());
+    world.commit_on(&Faulty { before: Some(&in_order), ..Faulty::default() }, &Options::default()).unwrap();
+    assert_eq!(["head", "z2"].map(|path| world.read(path)), ["new", "theirs"]);
+    world.undo_on(&Faulty { before: Some(&in_order), ..Faulty::default() }, 1).unwrap();
+    assert_eq!(["head", "z/o"].map(|path| world.read(path)), ["mine", "object"]);
+    assert!(!world.tree.join("a").exists());
+}

@@ -1,0 +1,267 @@
+//! Failing and crashing at every call, and what the user does meanwhile.
+
+use std::cell::Cell;
+
+use super::script::{Snapshot, looks, run, snapshot};
+use super::world::{Fault, Faulty, STATES, State, World, as_an_ordinary_user};
+use crate::commit::disk::Call;
+use crate::commit::{Options, log};
+use crate::error::ErrorKind;
+use crate::store::Manifest;
+
+const TREE: &str = "write edit old; write bin !old; write gone x; write a !a; write b !b; write c !c; write log !1; \
+    mkdir dead/deep; write dead/deep/f x; write dead/saved !s; mkdir src; write src/f old; write src/g g; \
+    write kind file; write tool t; mkdir ro; write ro/f old; chmod ro 555; write twin !t; link twin twin2; mkdir git";
+
+/// A replacement, an addition, a removal, a cycle, a chain, a move out of a removed directory into a new one, an edit
+/// inside a renamed one, a change of type, of mode and of a file with two names, links, and read-only directories.
+const EVERY_SWAP: &str = "write edit new; write bin !new; rm gone; exchange a b; exchange b c; mv log log.1; \
+    write log !2; mkdir made; mv dead/saved made/saved; rm dead; write made/f !f; link made/f made/g; chmod made 555; \
+    mv src lib; write lib/f new; rm kind; mkdir kind; chmod tool 755; touch tool 5; write ro/f new; symlink to edit; \
+    rm twin2";
+
+pub fn every_swap(state: State) -> World {
+    let mut world = World::with(state, TREE, |dir| run(dir, EVERY_SWAP));
+    world.changes.roots[0].rules.locks.push(super::script::rel("git/index.lock"));
+    world
+}
+
+/// The number of the call that is the commit point.
+pub fn commit_point(world: impl Fn() -> World) -> usize {
+    let disk = Faulty::default();
+    let (world, point) = (world(), Cell::new(0));
+    let watch = |number| {
+        point.set(if world.store.commits_dir().join("pending/journal").exists() { number } else { point.get() })
+    };
+    world.commit_on(&Faulty { before: Some(&watch), ..disk }, &Options::default()).unwrap();
+    point.get()
+}
+
+/// Commits with a fault at each call in turn. A reversed commit is followed by the next on the same tree.
+fn fault_every_call(state: State, plain_renames: bool, fault: fn(usize) -> Fault) {
+    let (mut world, mut outcomes) = (every_swap(state), [0, 0]);
+    for number in 0.. {
+        let disk = Faulty { fault: fault(number), plain_renames, ..Faulty::default() };
+        let result = world.commit_on(&disk, &Options::default());
+        assert!(result.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::Failed), "{number}: {result:?}");
+        if result.is_err() && matches!(disk.fault, Fault::Fail(_)) {
+            assert!(!world.assert_whole(), "{number}: a failure needs no recovery");
+        }
+        let recovered = world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap();
+        assert!(recovered.is_none_or(|recovered| recovered.left.is_empty()), "{number}");
+        assert_eq!(world.assert_whole(), result.is_ok(), "{number}");
+        outcomes[usize::from(result.is_ok())] += 1;
+        if !disk.struck.get() {
+            break;
+        }
+        if result.is_ok() {
+            world = every_swap(state);
+        }
+    }
+    assert!(outcomes[0] > 50 && outcomes[1] > 5, "{outcomes:?}");
+}
+
+#[test]
+fn a_failure_at_any_call_leaves_the_tree_whole() {
+    STATES.into_iter().for_each(|state| fault_every_call(state, false, Fault::Fail));
+}
+
+#[test]
+fn a_crash_at_any_call_leaves_the_tree_whole() {
+    as_an_ordinary_user(|| STATES.into_iter().for_each(|state| fault_every_call(state, false, Fault::Crash)));
+}
+
+#[test]
+fn a_fault_at_any_call_leaves_the_tree_whole_without_exchange() {
+    for state in STATES {
+        [Fault::Fail, Fault::Crash].into_iter().for_each(|fault| fault_every_call(state, true, fault));
+    }
+}
+
+#[test]
+fn a_crash_at_any_call_of_a_recovery_leaves_the_tree_whole() {
+    for (state, plain_renames) in [(STATES[0], false), (STATES[1], false), (STATES[0], true)] {
+        for lands in [false, true] {
+            let mut world = every_swap(state);
+            for number in 0.. {
+                crash_at_the_commit_point(&world, plain_renames, lands, &Options::default());
+                let disk = Faulty { fault: Fault::Crash(number), plain_renames, ..Faulty::default() };
+                let _ = world.recover_on(&disk);
+                world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap();
+                assert_eq!(world.assert_whole(), lands, "{state:?} {number}");
+                if !disk.struck.get() {
+                    break;
+                }
+                if lands {
+                    world = every_swap(state);
+                }
+            }
+        }
+    }
+}
+
+/// Leaves every step taken, and the journal renamed or not.
+pub fn crash_at_the_commit_point(world: &World, plain_renames: bool, lands: bool, options: &Options) {
+    let [journal, landed] = ["journal", "landed"].map(|name| world.store.commits_dir().join("pending").join(name));
+    let die = |_| {
+        if landed.exists() {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    };
+    let disk = Faulty { before: Some(&die), plain_renames, ..Faulty::default() };
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| world.commit_on(&disk, options))).is_err());
+    if !lands {
+        std::fs::rename(landed, journal).unwrap();
+    }
+}
+
+#[test]
+fn a_fault_at_any_call_of_an_undo_leaves_the_tree_whole() {
+    let committed = |state| {
+        let world = every_swap(state);
+        world.commit().unwrap();
+        world
+    };
+    for (state, fault) in [(STATES[0], Fault::Crash as fn(_) -> _), (STATES[0], Fault::Fail), (STATES[1], Fault::Crash)]
+    {
+        let mut world = committed(state);
+        for number in 0.. {
+            let disk = Faulty::with(fault(number));
+            let result = world.undo_on(&disk, 1);
+            world.recover();
+            world.assert_looks(&if result.is_ok() { unlinked(&world.old) } else { world.new.clone() });
+            assert_eq!(log(&world.store).unwrap().last().unwrap().undone, result.is_ok());
+            if !disk.struck.get() {
+                result.unwrap();
+                break;
+            }
+            if result.is_ok() {
+                world = committed(state);
+            }
+        }
+    }
+}
+
+/// Undo brings a removed name back as a file of its own, even if its other name is still there.
+fn unlinked(snapshot: &Snapshot) -> Snapshot {
+    let mut snapshot = snapshot.clone();
+    snapshot.values_mut().for_each(|seen| seen.stat.nlink = 1);
+    snapshot
+}
+
+#[test]
+fn a_path_that_exists_before_and_after_is_never_missing_or_partly_written() {
+    for state in STATES {
+        let world = every_swap(state);
+        let watch = |number| {
+            let now = snapshot(&world.tree);
+            for path in world.old.keys().filter(|path| world.new.contains_key(path)) {
+                let bytes = &now.get(path).unwrap_or_else(|| panic!("{path} is missing at {number}")).bytes;
+                assert!(world.old.values().chain(world.new.get(path)).any(|seen| seen.bytes == *bytes));
+            }
+        };
+        let fault = Fault::Fail(commit_point(|| every_swap(state)));
+        world.commit_on(&Faulty { before: Some(&watch), fault, ..Faulty::default() }, &Options::default()).unwrap_err();
+        world.commit_on(&Faulty { before: Some(&watch), ..Faulty::default() }, &Options::default()).unwrap();
+    }
+}
+
+#[test]
+fn the_journal_is_synced_before_the_first_step_and_the_steps_before_the_commit_point() {
+    let (world, disk) = (World::new("write f old", "write f new"), Faulty::default());
+    world.commit_on(&disk, &Options::default()).unwrap();
+    let mut calls = disk.calls.take();
+    calls.dedup();
+    use Call::{Exchange, Rename, Sync, Write};
+    let order = [Write, Sync, Rename, Sync, Exchange, Sync, Rename, Sync];
+    assert!(calls.windows(order.len()).any(|window| window == order), "{calls:?}");
+}
+
+#[test]
+fn a_save_at_any_moment_of_a_commit_is_not_lost() {
+    let edits = ["save f mine", "write f mine", "save gone mine", "write dead/draft mine", "write fresh mine"];
+    for (state, edit) in STATES.into_iter().flat_map(|state| edits.map(|edit| (state, edit))) {
+        let make = || {
+            World::with(state, "write f !old; write gone x; mkdir dead", |dir| {
+                run(dir, "write f !new; rm gone; rm dead; write fresh new")
+            })
+        };
+        let point = commit_point(make);
+        for moment in point.saturating_sub(16)..=point {
+            let (world, saved) = (make(), Cell::new(false));
+            let save = |number| {
+                saved.set(saved.get() || (number == moment && super::script::try_run(&world.tree, edit).is_ok()))
+            };
+            let result = world.commit_on(&Faulty { before: Some(&save), ..Faulty::default() }, &Options::default());
+            assert!(result.err().is_none_or(|error| error.kind() == ErrorKind::Conflict), "{edit} at {moment}");
+            assert!(!saved.get() || world.read(edit.split(' ').nth(1).unwrap()) == "mine", "{edit} at {moment}");
+        }
+    }
+}
+
+#[test]
+fn a_save_at_any_moment_of_a_recovery_is_not_lost() {
+    for (edit, moment) in ["save f mine", "write f mine"].into_iter().flat_map(|edit| (0..5).map(move |at| (edit, at)))
+    {
+        let world = World::new("write f old", "write f new");
+        crash_at_the_commit_point(&world, false, false, &Options::default());
+        let save = |number| run(&world.tree, if number == moment { edit } else { "" });
+        world.recover_on(&Faulty { before: Some(&save), ..Faulty::default() }).unwrap();
+        assert_eq!(world.read("f"), "mine", "{edit} at {moment}");
+    }
+}
+
+#[test]
+fn edits_after_a_crash_stay_and_what_they_block_is_rescued() {
+    for (state, plain_renames) in [(STATES[0], false), (STATES[1], false), (STATES[0], true)] {
+        let world = World::with(state, "write a old-a; write b !old-b; write c old-c; write d old-d", |dir| {
+            run(dir, "write a new; write b !new; rm c; write d new; mkdir made; write made/f new");
+        });
+        crash_at_the_commit_point(&world, plain_renames, false, &Options::default());
+        assert!(world.store.claim_kept(&world.name).unwrap_err().to_string().contains("has not finished"));
+        world.outside("save a mine; write b mine; write c mine; write made/draft mine");
+        let recovered = world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap().unwrap();
+        assert_eq!(
+            ["a", "b", "c", "made/draft", "d"].map(|path| world.read(path)),
+            ["mine", "mine", "mine", "mine", "old-d"]
+        );
+        assert_eq!(recovered.left, ["a", "b", "c", "made"].map(|path| world.tree.join(path)));
+        let rescued = std::fs::read_dir(recovered.rescued.unwrap()).unwrap();
+        let mut rescued: Vec<_> =
+            rescued.map(|entry| std::fs::read_to_string(entry.unwrap().path()).unwrap()).collect();
+        rescued.sort();
+        assert_eq!(rescued, ["!old-b", "old-a", "old-c"]);
+        world.assert_unaliased();
+    }
+}
+
+#[test]
+fn the_copies_are_rescued_if_the_staging_folder_was_cleaned_away() {
+    let world = World::with(State::OtherFilesystem, "write f precious", |dir| run(dir, "write f new"));
+    crash_at_the_commit_point(&world, false, false, &Options::default());
+    let staging = snapshot(&world.tree).into_keys().find(|path| path.starts_with(b".overlay-run-")).unwrap();
+    world.outside(&format!("rm {staging}"));
+    let rescued = world.recover().unwrap().rescued.unwrap();
+    assert!(snapshot(&rescued).values().any(|seen| seen.bytes == b"precious"));
+}
+
+#[test]
+fn a_crash_at_any_call_of_a_partial_commit_keeps_all_or_the_remainder() {
+    for number in 0.. {
+        let mut world = World::new("", "write a !a; write b !b");
+        let mut rest = Manifest { changes: world.changes.clone(), ..Manifest::default() };
+        let all = rest.clone();
+        rest.changes.roots[0].after.pop_first();
+        world.changes.roots[0].after.pop_last();
+        let disk = Faulty::with(Fault::Crash(number));
+        let landed = world.commit_on(&disk, &Options { remainder: Some(&rest), ..Options::default() }).is_ok();
+        world.recover();
+        assert_eq!(looks(&snapshot(&world.tree)), looks(&world.new)[..1 + usize::from(landed)]);
+        assert_eq!(world.store.peek(&world.name).unwrap().0, if landed { rest } else { all });
+        assert_eq!(world.store.kept().unwrap()[0].runs, 1);
+        world.assert_unaliased();
+        if !disk.struck.get() {
+            break;
+        }
+    }
+}

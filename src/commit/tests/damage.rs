@@ -1,0 +1,80 @@
+//! Damaged manifests and journals cause no panic, and no write outside the roots.
+
+use std::fs;
+use std::path::Path;
+
+use proptest::prelude::*;
+use proptest::sample::Index;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::crashes::{crash_at_the_commit_point, every_swap};
+use super::landing::seeded;
+use super::script::{identity, run, snapshot};
+use super::world::{Faulty, STATES, World};
+use crate::commit::Options;
+
+fn damage() -> impl Strategy<Value = Vec<(Index, u8)>> {
+    prop::collection::vec((any::<Index>(), prop_oneof![any::<u8>(), 0..4u8, Just(b'.'), Just(b'/')]), 1..4)
+}
+
+/// Returns the file's new bytes, if they differ.
+fn spoil(path: &Path, damage: &[(Index, u8)], fix_checksum: bool) -> Option<Vec<u8>> {
+    let sound = fs::read(path).unwrap();
+    let mut bytes = sound.clone();
+    let (summed, sum) = bytes.split_last_chunk_mut().unwrap();
+    damage.iter().for_each(|(at, byte)| *at.get_mut(summed) = *byte);
+    if fix_checksum {
+        *sum = xxh3_64(summed).to_le_bytes();
+    }
+    fs::write(path, &bytes).unwrap();
+    (bytes != sound).then_some(bytes)
+}
+
+/// All that lies beside the tree, which includes a directory of the same names.
+fn surroundings(world: &World) -> Vec<String> {
+    let mut all = snapshot(world.tree.parent().unwrap());
+    all.retain(|path, _| !path.is_within(&super::script::rel("tree")));
+    identity(&all)
+}
+
+proptest! {
+    #![proptest_config(seeded(100))]
+
+    #[test]
+    fn a_damaged_manifest_is_refused_or_stays_within_the_roots(damage in damage(), fix_checksum in prop::bool::weighted(0.9)) {
+        let mut world = every_swap(STATES[0]);
+        run(&world.tree, "symlink out ../plain");
+        let (path, outside) = (world.store.attempts_dir().join("try/run.1"), surroundings(&world));
+        let Some(bytes) = spoil(&path, &damage, fix_checksum) else { return Ok(()) };
+        match world.store.peek(&world.name) {
+            Ok((manifest, _)) => {
+                prop_assert!(fix_checksum);
+                world.changes = manifest.changes;
+                let _ = world.commit_on(&Faulty::default(), &Options { force: true, ..Options::default() });
+            }
+            Err(_) => prop_assert_eq!(fs::read(&path).unwrap(), bytes),
+        }
+        prop_assert_eq!(surroundings(&world), outside);
+    }
+
+    #[test]
+    fn a_damaged_journal_is_refused_or_stays_within_the_roots(
+        damage in damage(),
+        fix_checksum in prop::bool::weighted(0.9),
+        landed: bool,
+        state in prop::sample::select(&STATES[..]),
+    ) {
+        let world = every_swap(state);
+        crash_at_the_commit_point(&world, false, landed, &Options::default());
+        let path = world.store.commits_dir().join("pending").join(if landed { "landed" } else { "journal" });
+        let (outside, inside) = (surroundings(&world), identity(&snapshot(&world.tree)));
+        let Some(bytes) = spoil(&path, &damage, fix_checksum) else { return Ok(()) };
+        let recovered = world.recover_on(&Faulty::default());
+        if !fix_checksum {
+            prop_assert!(recovered.is_err_and(|error| error.hint().is_some()));
+            prop_assert_eq!((fs::read(&path).unwrap(), identity(&snapshot(&world.tree))), (bytes, inside));
+        }
+        let _ = world.undo_on(&Faulty::default(), 1);
+        prop_assert_eq!(surroundings(&world), outside);
+    }
+}

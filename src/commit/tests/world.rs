@@ -1,0 +1,272 @@
+//! A scratch tree with a kept attempt, and a disk that fails on request.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::OFlags;
+use rustix::io::Errno;
+use tempfile::TempDir;
+
+use super::script::{Seen, Snapshot, identity, looks, rel, run, snapshot};
+use crate::change::{Altered, Base, Body, ChangeSet, Content, Known, Meta, Node, RelPath, Root, RootChanges};
+use crate::commit::disk::{Call, Disk};
+use crate::commit::lock::lock_on;
+use crate::commit::transaction::Source;
+use crate::commit::{Options, Receipt, Recovered, log, record};
+use crate::error::Result;
+use crate::store::{Claim, Manifest, Name, Store};
+use crate::sys::dir::Dir;
+use crate::sys::remove::remove_all;
+use crate::sys::stat::{Kind, Stat, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    SameFilesystem,
+    OtherFilesystem,
+}
+
+pub const STATES: [State; 2] = [State::SameFilesystem, State::OtherFilesystem];
+
+pub struct World {
+    temps: [TempDir; 2],
+    pub tree: PathBuf,
+    pub store: Store,
+    pub name: Name,
+    pub old: Snapshot,
+    /// What the attempt's script made of a plain copy of the tree.
+    pub new: Snapshot,
+    pub changes: ChangeSet,
+}
+
+impl World {
+    pub fn new(tree: &str, attempt: &str) -> Self {
+        Self::with(State::SameFilesystem, tree, |dir| run(dir, attempt))
+    }
+
+    /// Files whose bytes start with `!` stand for binary ones: they are stored, and their bases are not known.
+    pub fn with(state: State, script: &str, attempt: impl FnOnce(&Path)) -> Self {
+        let other = if state == State::OtherFilesystem { "/dev/shm".into() } else { std::env::temp_dir() };
+        let temps = [TempDir::new().unwrap(), TempDir::new_in(other).unwrap()];
+        let [here, there] = temps.each_ref().map(|temp| Stat::of(Dir::open(temp.path()).unwrap()).unwrap().mount);
+        assert_eq!(here != there, state == State::OtherFilesystem, "this test needs TMPDIR to be off /dev/shm");
+        let [tree, plain] = ["tree", "plain"].map(|name| {
+            let dir = temps[0].path().canonicalize().unwrap().join(name);
+            std::fs::create_dir(&dir).unwrap();
+            run(&dir, script);
+            snapshot(&dir).keys().for_each(|path| run(&dir, &format!("touch {path} 1000")));
+            dir
+        });
+        let (old, plain_old) = (snapshot(&tree), snapshot(&plain));
+        // Held open, so that no inode number is used twice.
+        let _held: Vec<_> = plain_old.keys().map(|path| Dir::open(&plain).unwrap().node(path).unwrap()).collect();
+        attempt(&plain);
+        let (store, name) = (Store::open(temps[1].path(), &tree).unwrap(), Name::new("try").unwrap());
+        let mut world = Self { temps, tree, store, name, old, new: snapshot(&plain), changes: ChangeSet::default() };
+        let claim = world.store.claim(Some(&world.name)).unwrap();
+        world.changes.roots.push(world.difference(&plain_old, &claim));
+        claim.save(&Manifest { changes: world.changes.clone(), ..Manifest::default() }).unwrap();
+        world
+    }
+
+    fn difference(&self, plain_old: &Snapshot, claim: &Claim) -> RootChanges {
+        let mut changes = RootChanges { root: Root::at(&self.tree).unwrap(), ..RootChanges::default() };
+        let origins: HashMap<_, _> = plain_old.iter().map(|(path, seen)| (seen.stat.ino, path)).collect();
+        let mut gone = self.old.clone();
+        for (path, seen @ Seen { stat, bytes, xattrs }) in &self.new {
+            let place = changes.place_in_tree(path);
+            let is_same = |from: &&RelPath| {
+                gone.contains_key(from)
+                    && plain_old.get(from).is_some_and(|was| was.stat.ino == stat.ino && was.bytes == *bytes)
+            };
+            let from = place.iter().chain(origins.get(&stat.ino).copied()).find(is_same).cloned();
+            let body = match &from {
+                Some(from) => {
+                    let was = &plain_old[from];
+                    let times = stat.kind() != Kind::Dir && was.stat.mtime != stat.mtime;
+                    let altered = Altered {
+                        mode: was.stat.mode != stat.mode,
+                        xattrs: was.xattrs != *xattrs,
+                        times,
+                        owner: false,
+                    };
+                    let old = gone.remove(from).unwrap();
+                    if place.as_ref() == Some(from) && altered == Altered::default() {
+                        continue;
+                    }
+                    changes.before.insert(from.clone(), base(&old));
+                    Body::Existing { altered }
+                }
+                None => body(seen, claim),
+            };
+            let link = (from.is_none() && stat.kind() == Kind::File && stat.nlink > 1).then_some(stat.ino);
+            let meta = Meta::new(stat, xattrs.clone());
+            changes.after.insert(path.clone(), Node { body, meta, from, link, by: Default::default() });
+        }
+        changes.before.extend(gone.iter().map(|(path, seen)| (path.clone(), base(seen))));
+        changes
+    }
+
+    pub fn outside(&self, script: &str) {
+        // Longer than a tick of the clock that stamps files.
+        std::thread::sleep(std::time::Duration::from_millis(12));
+        run(&self.tree, script);
+    }
+
+    pub fn read(&self, path: &str) -> String {
+        std::fs::read_to_string(self.tree.join(path)).unwrap()
+    }
+
+    pub fn commit(&self) -> Result<Receipt> {
+        self.commit_on(&Faulty::default(), &Options::default())
+    }
+
+    pub fn commit_on(&self, disk: &Faulty, options: &Options) -> Result<Receipt> {
+        let claim = self.store.claim_kept(&self.name)?;
+        lock_on(disk, &self.store, &self.roots())?.land(disk, Source::Attempt(&claim), &self.changes, options)
+    }
+
+    pub fn undo_on(&self, disk: &Faulty, id: u64) -> Result<Receipt> {
+        let record = record(&self.store, id)?;
+        lock_on(disk, &self.store, &self.roots())?.land(
+            disk,
+            Source::Record(&record),
+            &record.changes,
+            &Options::default(),
+        )
+    }
+
+    pub fn undo_last(&self) -> Result<Receipt> {
+        self.undo_on(&Faulty::default(), log(&self.store)?[0].id)
+    }
+
+    pub fn recover_on(&self, disk: &Faulty) -> Result<Option<Recovered>> {
+        Ok(lock_on(disk, &self.store, &[])?.recovered().cloned())
+    }
+
+    pub fn recover(&self) -> Option<Recovered> {
+        self.recover_on(&Faulty::default()).unwrap()
+    }
+
+    fn roots(&self) -> Vec<Root> {
+        self.changes.roots.iter().map(|root| root.root.clone()).collect()
+    }
+
+    pub fn is_kept(&self) -> bool {
+        !self.store.kept().unwrap().is_empty()
+    }
+
+    #[track_caller]
+    pub fn assert_looks(&self, expected: &Snapshot) {
+        assert_eq!(looks(&snapshot(&self.tree)), looks(expected));
+    }
+
+    /// Asserts that the tree is wholly old with the attempt kept, or wholly new, and says whether it is new.
+    #[track_caller]
+    pub fn assert_whole(&self) -> bool {
+        assert!(!self.store.commits_dir().join("pending").exists() && !self.store.folder().join("rescued").exists());
+        if self.is_kept() {
+            assert_eq!(identity(&snapshot(&self.tree)), identity(&self.old));
+            self.assert_unaliased();
+        } else {
+            self.assert_looks(&self.new);
+        }
+        !self.is_kept()
+    }
+
+    #[track_caller]
+    pub fn assert_unaliased(&self) {
+        let (_, contents) = self.store.peek(&self.name).unwrap();
+        assert!(contents.list(b"").unwrap().iter().all(|name| contents.stat(name).unwrap().unwrap().nlink == 1));
+    }
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        // A temporary directory cannot empty read-only ones by itself.
+        for temp in &self.temps {
+            let dir = Dir::open(temp.path()).unwrap();
+            dir.list(b"").unwrap().iter().for_each(|name| remove_all(&dir, name).unwrap());
+        }
+    }
+}
+
+fn base(seen: &Seen) -> Base {
+    let known = seen.stat.kind() != Kind::Dir && !seen.bytes.starts_with(b"!");
+    let known = if known { Known::Bytes(Content::inline(seen.bytes.clone())) } else { Known::Nothing };
+    Base { version: (&seen.stat).into(), known, since: Time::now(), by: Default::default() }
+}
+
+fn body(Seen { stat, bytes, .. }: &Seen, claim: &Claim) -> Body {
+    match stat.kind() {
+        Kind::File if bytes.starts_with(b"!") => {
+            let name = rel(&claim.next_content_number().unwrap().to_string());
+            let file = claim.contents().open_with(&name, OFlags::WRONLY | OFlags::CREATE).unwrap();
+            std::fs::File::from(file).write_all(bytes).unwrap();
+            Body::File { content: Content::Stored(name), size: stat.size }
+        }
+        Kind::File => Body::File { content: Content::inline(bytes.clone()), size: stat.size },
+        Kind::Dir => Body::Dir,
+        Kind::Symlink => Body::Symlink { target: bytes.clone() },
+        Kind::Special => Body::Special { rdev: stat.rdev },
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Fault {
+    #[default]
+    None,
+    /// This call alone finds the disk full.
+    Fail(usize),
+    /// Neither this call nor any later one happens.
+    Crash(usize),
+}
+
+/// Counts calls, fails them on request, and skips syncs, which no process can observe.
+#[derive(Default)]
+pub struct Faulty<'a> {
+    pub fault: Fault,
+    /// Refuses `EXCHANGE` and `NOREPLACE`.
+    pub plain_renames: bool,
+    /// Runs before each call, given its number.
+    pub before: Option<&'a dyn Fn(usize)>,
+    pub calls: RefCell<Vec<Call>>,
+    pub struck: Cell<bool>,
+}
+
+impl Faulty<'_> {
+    pub fn with(fault: Fault) -> Self {
+        Self { fault, ..Self::default() }
+    }
+}
+
+impl Disk for Faulty<'_> {
+    fn perform(&self, call: Call, act: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> {
+        if self.plain_renames && matches!(call, Call::Exchange | Call::RenameNoReplace) {
+            return Err(Errno::INVAL.into());
+        }
+        let number = self.calls.borrow().len();
+        self.calls.borrow_mut().push(call);
+        if matches!(self.fault, Fault::Fail(at) if number == at)
+            || matches!(self.fault, Fault::Crash(at) if number >= at)
+        {
+            self.struck.set(true);
+            return Err(Errno::NOSPC.into());
+        }
+        self.before.inspect(|before| before(number));
+        if call == Call::Sync { Ok(()) } else { act() }
+    }
+}
+
+/// Runs `test` on a thread for which permissions count.
+pub fn as_an_ordinary_user(test: impl FnOnce() + Send) {
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            if rustix::process::geteuid().is_root() {
+                rustix::thread::set_thread_uid(rustix::fs::Uid::from_raw(65534)).unwrap();
+            }
+            test();
+        });
+    });
+}
