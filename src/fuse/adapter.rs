@@ -97,7 +97,12 @@ impl Adapter {
 
     fn make(&self, op: Op, request: &Request, dir: INodeNo, name: &OsStr, new: NewNode<'_>, reply: ReplyEntry) {
         let process = process_name(request.pid());
-        self.entry(op, dir, reply, || self.layer.create(dir.0, Some(name.as_bytes()), new, &process).map(Some));
+        self.entry(op, dir, reply, || match self.layer.create(dir.0, Some(name.as_bytes()), new, &process) {
+            // The kernel asks only when it takes the name to be free. Told that it is out of date, it looks again, and
+            // an `open` with `O_CREAT` gets the file that was made outside.
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Err(rustix::io::Errno::STALE.into()),
+            made => made.map(Some),
+        });
     }
 
     fn done(&self, op: Op, id: INodeNo, reply: ReplyEmpty, work: impl FnOnce() -> io::Result<()>) {
@@ -153,11 +158,6 @@ fn generation(attr: &Attr) -> Generation {
 
 fn new_node(mode: u32, owner: Owner) -> NewNode<'static> {
     NewNode { mode, uid: owner.uid, gid: owner.gid, ..NewNode::default() }
-}
-
-/// Access lists are neither enforced nor inherited here. Told so, `cp -p` and the like fall back to `chmod`.
-fn refuse_acl(name: &OsStr) -> io::Result<()> {
-    if name.as_bytes().starts_with(b"system.") { Err(rustix::io::Errno::OPNOTSUPP.into()) } else { Ok(()) }
 }
 
 impl Filesystem for Adapter {
@@ -447,14 +447,17 @@ impl Filesystem for Adapter {
             _ => XattrMode::Either,
         };
         self.done(Op::Setxattr, id, reply, || {
-            refuse_acl(name)?;
-            self.layer.set_xattr(id.0, name.as_bytes(), Some(value), mode, &process_name(request.pid()))
+            let before = self.layer.attr(id.0)?.stat.mode;
+            self.layer.set_xattr(id.0, name.as_bytes(), Some(value), mode, &process_name(request.pid()))?;
+            if self.layer.attr(id.0)?.stat.mode != before {
+                self.upkeep.expire_attr(id.0);
+            }
+            Ok(())
         });
     }
 
     fn removexattr(&self, request: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
         self.done(Op::Setxattr, id, reply, || {
-            refuse_acl(name)?;
             self.layer.set_xattr(id.0, name.as_bytes(), None, XattrMode::Replace, &process_name(request.pid()))
         });
     }

@@ -6,6 +6,8 @@
 mod adapter;
 mod callers;
 mod counts;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 mod watch;
 
@@ -14,6 +16,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use fuser::{Config, MountOption, Session, SessionACL};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::adapter::Adapter;
 pub use self::callers::Identity;
@@ -29,6 +32,8 @@ const MAX_THREADS: usize = 8;
 /// The threads that serve one mount. They end when the mount does.
 pub struct Server {
     session: JoinHandle<std::io::Result<()>>,
+    /// For asking whether the kernel is still connected.
+    device: OwnedFd,
     upkeep: Arc<Upkeep>,
     layer: Arc<Layer>,
 }
@@ -47,15 +52,19 @@ impl Server {
         );
         let adapter = Adapter { layer: layer.clone(), upkeep: upkeep.clone(), identity, counts };
         // The kernel decides who may use the mount, from its options and the modes that we show.
-        let session = Session::from_fd(adapter, device, SessionACL::All, config).context(starting)?;
+        let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
+            .context(starting)?;
         upkeep.connect(session.notifier());
         let session = std::thread::Builder::new().name("fuse".into()).spawn(|| session.run()).context(starting)?;
-        Ok(Self { session, upkeep, layer })
+        Ok(Self { session, device, upkeep, layer })
     }
 
     /// Fails if the server has stopped, since the layer may then lack what was written.
     pub fn check(&self) -> Result<()> {
-        if self.session.is_finished() {
+        // The threads take a while to end after an abort, which has by then lost the kernel's dirty pages.
+        let mut device = [PollFd::new(&self.device, PollFlags::empty())];
+        let aborted = rustix::event::poll(&mut device, Some(&Timespec::default())) == Ok(1);
+        if aborted || self.session.is_finished() {
             let root = self.layer.root().path().display();
             return Err(Error::failed(format!("the FUSE server for {root} stopped while the attempt was running"))
                 .with_hint("run the command again; OVERLAY_RUN_LOG=debug shows more"));

@@ -1,7 +1,8 @@
 //! Keeps the kernel's caches true to the tree.
 //!
 //! What comes from a watched directory is cached for good, and dropped when the watch reports a change; anything else
-//! is cached briefly. Notifications wait for locks that a request may hold, so no request handler ever sends one.
+//! is cached briefly. Notifications wait for locks that a request may hold, so no request handler sends one,
+//! except by [`Upkeep::expire_attr`].
 
 use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
@@ -125,6 +126,8 @@ impl Upkeep {
     fn rewatch(&self, watches: &Watches, top: Option<Id>, stale: &mut Vec<Stale>) {
         let top = match top {
             Some(top) if watches.covers(top).is_none() => return,
+            // Its id may go to another directory, which must not pass for watched.
+            Some(top) if self.layer.source_of(top).is_none() => return watches.remove(top),
             Some(top) => self.layer.source_of(top),
             None => Some(Arc::default()),
         };
@@ -151,7 +154,7 @@ impl Upkeep {
             // The kernel answers with an error where it had nothing cached.
             let _ = match stale {
                 Stale::Entry(dir, name) => notifier.inval_entry(INodeNo(*dir), OsStr::from_bytes(name)),
-                Stale::Dir(dir) => notifier.inval_inode(INodeNo(*dir), 0, 0),
+                Stale::Dir(id) | Stale::Bytes(id) => notifier.inval_inode(INodeNo(*id), 0, 0),
             };
         }
     }
@@ -160,6 +163,13 @@ impl Upkeep {
     pub fn flush(&self, id: Id) {
         if let Some(notifier) = self.notifier.get() {
             let _ = notifier.inval_inode(INodeNo(id), 0, 0);
+        }
+    }
+
+    /// Has the kernel ask for a node's attributes again. This touches no page, and so waits for nothing.
+    pub fn expire_attr(&self, id: Id) {
+        if let Some(notifier) = self.notifier.get() {
+            let _ = notifier.inval_inode(INodeNo(id), -1, 0);
         }
     }
 

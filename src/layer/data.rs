@@ -159,9 +159,10 @@ impl Layer {
             Kind::Special => Body::Special,
             Kind::Dir => return Err(Errno::ISDIR.into()),
         };
+        let mode = state.stat.mode;
         let own = state.own_mut()?;
         if own.xattrs.is_none() {
-            own.xattrs = Some(Arc::new(self.source_xattrs(node)?));
+            own.xattrs = Some(Arc::new(self.source_xattrs(node, mode)?));
         }
         own.body = body;
         state.stat.nlink = own.places.len() as u32;

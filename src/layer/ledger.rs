@@ -44,6 +44,8 @@ pub enum Stale {
     Entry(Id, Name),
     /// A directory's attributes and listing.
     Dir(Id),
+    /// What was read of a file, which still has its version.
+    Bytes(Id),
 }
 
 impl Ledger {
@@ -226,7 +228,9 @@ impl Layer {
             }
             let mut state = node.state.write();
             let first_read = (state.dir.is_none()).then(|| self.served.get(&origin.path()).map(|read| *read));
-            let base = first_read.flatten().filter(|read| read.kind() == state.stat.kind());
+            // An empty version may only have been listed, so it counts while the bytes that followed it are unread.
+            let counts = |read: &Version| read.size > 0 || (state.stat.size > 0 && !state.served);
+            let base = first_read.flatten().filter(|read| read.kind() == state.stat.kind() && counts(read));
             let base = base.unwrap_or_else(|| Version::from(&state.stat));
             state.own = Some(Box::new(Own {
                 places: vec![(origin.parent, origin.name.clone())],

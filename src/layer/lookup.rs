@@ -121,20 +121,39 @@ impl Layer {
         let Ok(node) = self.table.get(id) else { return };
         let state = node.state.read();
         self.remember_if_served(&node, &state);
+        let mut beneath = seen_in(&state);
         if is_unused(&state) {
             self.table.remove(&node);
+        }
+        drop(state);
+        // What was read in a directory that has gone is still the base of whatever takes its path.
+        while let Some(id) = beneath.pop() {
+            let Ok(node) = self.table.get(id) else { continue };
+            let state = node.state.read();
+            self.remember_if_served(&node, &state);
+            beneath.extend(seen_in(&state));
         }
     }
 
     pub(super) fn remember_if_served(&self, node: &Node, state: &State) {
-        if let Some(origin) = node.origin.as_ref().filter(|_| state.served) {
-            self.served.entry(origin.path()).or_insert_with(|| Version::from(state.source()));
+        // A cache answers the reads of an empty file by itself, so any that it holds may have been read.
+        let maybe_read = state.lookups > 0 && state.stat.kind() == Kind::File && state.source().size == 0;
+        if let Some(origin) = node.origin.as_ref().filter(|_| state.served || maybe_read) {
+            let version = Version::from(state.source());
+            let mut first = self.served.entry(origin.path()).or_insert(version);
+            if first.size == 0 {
+                *first = version;
+            }
         }
     }
 
     /// Returns the parent of a node that it dropped, which may now be unused too.
     fn drop_if_unused(&self, node: &Arc<Node>) -> Option<Arc<Node>> {
         let origin = node.origin.as_ref().filter(|_| node.id != ROOT)?;
+        // Renames can put an owned directory above the one that it came from, and turn the order of their locks round.
+        if !is_unused(&node.state.read()) {
+            return None;
+        }
         let parent = self.table.get(origin.parent).ok().filter(|parent| !Arc::ptr_eq(parent, node));
         let mut parent_state = parent.as_ref().map(|parent| parent.state.write());
         let state = node.state.read();
@@ -154,6 +173,10 @@ impl Layer {
         drop(parent_state);
         parent
     }
+}
+
+fn seen_in(state: &State) -> Vec<Id> {
+    state.dir.iter().flat_map(|entries| entries.seen.values().copied()).collect()
 }
 
 fn is_unused(state: &State) -> bool {

@@ -7,12 +7,14 @@ use rustix::io::Errno;
 
 use super::data::CAPABILITY;
 use super::node::{Attr, Id, Node, Own};
-use super::{Layer, Process};
+use super::{Layer, Process, acl};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 
 /// The most that one node's attributes may take, names included.
 const XATTR_SPACE: usize = 64 * 1024;
+/// The kinds of attribute, beside access lists, that a filesystem can be expected to take at commit.
+const XATTR_PREFIXES: [&[u8]; 3] = [b"user.", b"trusted.", b"security."];
 
 /// The metadata to set; `None` leaves a part alone.
 #[derive(Clone, Copy, Debug, Default)]
@@ -71,6 +73,9 @@ impl Layer {
             if let Some(xattrs) = own.xattrs.as_mut().filter(|xattrs| chown && xattrs.contains_key(CAPABILITY)) {
                 Arc::make_mut(xattrs).remove(CAPABILITY);
             }
+            if let Some(xattrs) = own.xattrs.as_mut().filter(|xattrs| xattrs.contains_key(acl::ACCESS)) {
+                acl::follow_mode(Arc::make_mut(xattrs), stat.mode);
+            }
             (stat.uid, stat.gid) = (new.uid.unwrap_or(stat.uid), new.gid.unwrap_or(stat.gid));
             stat.atime = new.atime.unwrap_or(stat.atime);
             stat.mtime = new.mtime.or(new.size.map(|_| now)).unwrap_or(stat.mtime);
@@ -82,10 +87,10 @@ impl Layer {
     pub fn xattrs(&self, id: Id) -> io::Result<Arc<Xattrs>> {
         let node = self.table.get(id)?;
         let own = node.state.read().own.as_ref().and_then(|own| own.xattrs.clone());
-        own.map_or_else(|| self.source_xattrs(&node).map(Arc::new), Ok)
+        own.map_or_else(|| self.source_xattrs(&node, node.attr().stat.mode).map(Arc::new), Ok)
     }
 
-    /// Sets an extended attribute or, with no value, removes it.
+    /// Sets an extended attribute or, with no value, removes it. An access list sets the mode too.
     pub fn set_xattr(
         &self,
         id: Id,
@@ -94,12 +99,18 @@ impl Layer {
         mode: XattrMode,
         process: &Process,
     ) -> io::Result<()> {
+        let is_acl = name == acl::ACCESS || name == acl::DEFAULT;
+        if !is_acl && !XATTR_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+            return Err(Errno::OPNOTSUPP.into());
+        }
+        let access = value.filter(|_| name == acl::ACCESS);
         let mut xattrs = Arc::unwrap_or_clone(self.xattrs(id)?);
-        let was = match value {
+        let was = match value.filter(|_| !access.is_some_and(acl::is_plain)) {
             Some(value) => xattrs.insert(name.into(), value.into()),
             None => xattrs.remove(name),
         };
         match (was, mode) {
+            _ if is_acl => {}
             (Some(_), XattrMode::Create) => return Err(Errno::EXIST.into()),
             (None, XattrMode::Replace) => return Err(Errno::NODATA.into()),
             _ => {}
@@ -110,6 +121,7 @@ impl Layer {
         let now = self.clock.now();
         self.alter(&self.table.get(id)?, Some(process), |stat, own| {
             (own.xattrs, stat.ctime) = (Some(Arc::new(xattrs)), now);
+            stat.mode = access.map_or(stat.mode, |list| acl::mode_under(list, stat.mode));
         })
     }
 

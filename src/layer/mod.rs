@@ -7,6 +7,7 @@
 //! Locks are taken in the order ledger, directory, entry. Only changes take the ledger, so lookups and reads share no
 //! lock. The caller checks permissions, and does not overlap a change to a directory with a lookup in it.
 
+mod acl;
 mod contents;
 mod data;
 mod ledger;

@@ -97,11 +97,17 @@ impl Layer {
         self.detach(&mut ledger, &dir, name, &node, &by)
     }
 
+    /// Fails with `ESTALE` if what would move has not been looked up: the caller knows an older version by that name,
+    /// and would go on to know it by the new one.
     pub fn rename(&self, from: (Id, &[u8]), to: (Id, &[u8]), mode: RenameMode, process: &Process) -> io::Result<()> {
         let (from_dir, to_dir) = (self.table.get(from.0)?, self.table.get(to.0)?);
         let mut ledger = self.ledger.lock();
         let node = self.child(&from_dir, from.1)?.ok_or(Errno::NOENT)?;
         let other = self.child(&to_dir, to.1)?;
+        let mut moving = std::iter::once(&node).chain(other.as_ref().filter(|_| mode == RenameMode::Exchange));
+        if moving.any(|node| node.state.read().lookups == 0) {
+            return Err(Errno::STALE.into());
+        }
         if !from_dir.attr().stat.shares_mount_with(&to_dir.attr().stat) {
             return Err(Errno::XDEV.into());
         }

@@ -45,6 +45,9 @@ impl Layer {
             }
         } else if owned.is_some() && self.give_up_if_only_retimed(&dir, name, &node, now.as_ref())? {
             stale.push(entry);
+        } else if was.kind() == Kind::File && matches!(node.state.read().body(), Body::Tree) {
+            // Writes through a mapping, or within one tick of the clock, need not move the version.
+            stale.push(Stale::Bytes(node.id));
         }
         Ok(())
     }

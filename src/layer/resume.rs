@@ -3,7 +3,7 @@
 //! The tree may have moved on since. Every base is kept as it was, so that the commit still sees each conflict; where a
 //! node that the changes need is gone, a stand-in takes its place, which cannot be read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
@@ -25,9 +25,13 @@ impl Layer {
     }
 
     fn replay(&self, changes: &RootChanges) -> io::Result<()> {
+        let overtaken = self.overtaken(changes)?;
+        let before = changes.before.iter().filter(|(path, _)| !overtaken.contains(path));
+        let after =
+            changes.after.iter().filter(|(_, kept)| kept.existing().is_none_or(|from| !overtaken.contains(from)));
         let ledger = &mut *self.ledger.lock();
         let mut taken = BTreeMap::new();
-        for (path, base) in &changes.before {
+        for (path, base) in before {
             taken.insert(path, self.take_at(ledger, path, base)?);
         }
         for (node, origin) in taken.values().filter_map(|node| Some((node, node.origin.as_ref()?))) {
@@ -40,7 +44,7 @@ impl Layer {
         let moved: BTreeMap<_, _> =
             changes.after.values().filter_map(|kept| taken.remove_entry(kept.existing()?)).collect();
         let mut placed = Vec::new();
-        for (path, kept) in &changes.after {
+        for (path, kept) in after {
             let node = match kept.link.and_then(|link| links.get(&link)) {
                 Some(linked) => linked.clone(),
                 None => match kept.existing() {
@@ -61,9 +65,24 @@ impl Layer {
         }
         // Last, since placing an entry moves its directory's times.
         for (path, node, kept) in placed {
-            restore_meta(&node, kept, changes.place_in_tree(path).as_ref() == kept.existing())?;
+            restore_meta(&node, kept, is_in_place(changes, path, kept))?;
         }
         Ok(())
+    }
+
+    /// The nodes that only got new times and have since been edited or removed outside, which stands.
+    fn overtaken<'a>(&self, changes: &'a RootChanges) -> io::Result<BTreeSet<&'a RelPath>> {
+        let mut overtaken = BTreeSet::new();
+        for (path, kept) in &changes.after {
+            if matches!(kept.body, change::Body::Existing { altered } if !altered.beyond_times())
+                && is_in_place(changes, path, kept)
+                && let Some((from, base)) = kept.existing().and_then(|from| changes.before.get_key_value(from))
+                && !self.tree.stat(from)?.is_some_and(|now| base.version.matches(&now))
+            {
+                overtaken.insert(from);
+            }
+        }
+        Ok(overtaken)
     }
 
     /// Takes over the node at `path`, while every name is still as in the tree.
@@ -144,8 +163,12 @@ impl Layer {
     }
 }
 
+fn is_in_place(changes: &RootChanges, path: &RelPath, kept: &change::Node) -> bool {
+    kept.existing().is_some_and(|from| changes.place_in_tree(path).as_ref() == Some(from))
+}
+
 fn restore_meta(node: &Node, kept: &change::Node, in_place: bool) -> io::Result<()> {
-    let mut altered = match kept.body {
+    let altered = match kept.body {
         change::Body::Existing { altered } => altered,
         _ => Altered { mode: true, owner: true, xattrs: true, times: true },
     };
@@ -155,10 +178,6 @@ fn restore_meta(node: &Node, kept: &change::Node, in_place: bool) -> io::Result<
     own.by = By(Some(Arc::new(kept.by.clone())));
     if let Some(taken) = own.taken.as_mut().filter(|_| in_place) {
         taken.moved = None;
-        if !altered.beyond_times() && !taken.base.matches(&taken.source) {
-            // It was only touched here and has been edited outside, so the edit stands.
-            (altered.times, taken.base, taken.saved) = (false, Version::from(&taken.source), None);
-        }
     }
     if altered.mode {
         stat.mode = meta.mode;

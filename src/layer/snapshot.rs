@@ -56,7 +56,7 @@ impl Layer {
                 }
                 // What a step read has since been deleted outside, and this may well be its rewrite.
                 (_, Some(place)) if !taken.contains_key(&place) && node.kind() != Kind::Dir => {
-                    if let Some(version) = self.served.get(&place).map(|read| *read) {
+                    if let Some(version) = self.served.get(&place).map(|read| *read).filter(|read| read.size > 0) {
                         let base = Base { version, known: Known::Nothing, since: Time::now(), by: node.by.clone() };
                         changes.before.insert(place, base);
                     }
@@ -108,7 +108,7 @@ impl Layer {
                 let altered = Altered {
                     mode: stat.mode != was.mode,
                     owner: (stat.uid, stat.gid) != (was.uid, was.gid),
-                    xattrs: own.xattrs.is_some() && described.meta.xattrs != self.source_xattrs(node)?,
+                    xattrs: own.xattrs.is_some() && described.meta.xattrs != self.source_xattrs(node, stat.mode)?,
                     times: own.retimed,
                 };
                 change::Body::Existing { altered }
@@ -143,7 +143,7 @@ impl Layer {
         let chosen = |all: &Xattrs| -> Xattrs {
             all.clone().into_iter().filter(|(name, _)| name != b"security.selinux").collect()
         };
-        same_bytes && self.source_xattrs(old).is_ok_and(|old| chosen(&old) == chosen(&meta.xattrs))
+        same_bytes && self.source_xattrs(old, base.mode).is_ok_and(|old| chosen(&old) == chosen(&meta.xattrs))
     }
 }
 

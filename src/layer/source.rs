@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::Layer;
 use super::contents::{FileKey, Held};
 use super::node::{Body, Node};
+use super::{Layer, acl};
 use crate::sys::copy::read_range;
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat};
@@ -44,11 +44,14 @@ impl Layer {
         Ok(rustix::fs::readlinkat(link, "", Vec::new())?.into_bytes())
     }
 
-    pub(super) fn source_xattrs(&self, node: &Node) -> io::Result<Xattrs> {
-        match self.tree.node(&node.tree_path()?) {
-            Err(error) if is_absent(&error) => Ok(Xattrs::new()),
-            opened => xattr::read_all(opened?),
-        }
+    /// The attributes that the tree's node would have with this `mode`.
+    pub(super) fn source_xattrs(&self, node: &Node, mode: u32) -> io::Result<Xattrs> {
+        let mut xattrs = match self.tree.node(&node.tree_path()?) {
+            Err(error) if is_absent(&error) => Xattrs::new(),
+            opened => xattr::read_all(opened?)?,
+        };
+        acl::follow_mode(&mut xattrs, mode);
+        Ok(xattrs)
     }
 
     /// Keeps the bytes of a small text file that is about to be replaced, so that it can still be compared and merged

@@ -1,5 +1,7 @@
 //! The layer with no mount.
 
+mod random;
+
 use std::fs;
 
 use tempfile::TempDir;
@@ -38,7 +40,20 @@ impl Fixture {
     }
 
     fn rename(&self, from: &str, to: &str) {
+        self.id(from);
         self.layer.rename((ROOT, from.as_bytes()), (ROOT, to.as_bytes()), RenameMode::Replace, &None).unwrap();
+    }
+
+    /// A new layer over the same tree and content files, which goes on from `kept`.
+    fn resumed(self, kept: &RootChanges) -> Self {
+        let Self { tree, contents, layer } = self;
+        drop(layer);
+        let numbers = fs::read_dir(contents.path()).unwrap().map(|entry| entry.unwrap().file_name());
+        let next = numbers.map(|name| name.to_str().unwrap().parse::<u64>().unwrap() + 1).max().unwrap_or(0);
+        let held = Contents::new(Dir::open(contents.path()).unwrap(), next);
+        let layer = Layer::new(kept.root.clone(), held, Options::default()).unwrap();
+        layer.resume(kept).unwrap();
+        Self { tree, contents, layer }
     }
 
     fn content_files(&self) -> usize {
@@ -130,4 +145,58 @@ fn a_file_that_replaces_another_is_credited_to_both_steps() {
     it.create("temporary", b"2");
     it.rename("temporary", "f");
     assert_eq!(it.layer.changes().unwrap().after[&path("f")].by.steps, ["builder".into(), "fix:1".into()]);
+}
+
+#[test]
+fn what_was_read_in_a_directory_that_was_replaced_outside_is_still_the_base() {
+    let it = fixture(&[("d/e/f", b"old")]);
+    it.layer.read(it.id("d/e/f"), 0, 99).unwrap();
+    fs::remove_dir_all(it.tree.path().join("d")).unwrap();
+    assert!(it.layer.lookup(ROOT, b"d").unwrap().is_none());
+    fs::create_dir_all(it.tree.path().join("d/e")).unwrap();
+    fs::write(it.tree.path().join("d/e/f"), "edited outside").unwrap();
+    it.layer.set_meta(it.id("d/e/f"), NewMeta { size: Some(0), ..NewMeta::default() }, &None).unwrap();
+    assert_eq!(it.layer.changes().unwrap().before[&path("d/e/f")].version.size, 3);
+}
+
+#[test]
+fn forgetting_a_directory_does_not_deadlock_with_changes_to_its_former_parent_within_it() {
+    let it = Arc::new(fixture(&[("a/b/f", b"1")]));
+    let (outer, inner) = (it.id("a"), it.id("a/b"));
+    it.layer.rename((outer, b"b"), (ROOT, b"b"), RenameMode::Replace, &None).unwrap();
+    it.layer.rename((ROOT, b"a"), (inner, b"a"), RenameMode::Replace, &None).unwrap();
+    let (done, finished) = std::sync::mpsc::channel();
+    for forgets in [true, false] {
+        let (it, done) = (it.clone(), done.clone());
+        std::thread::spawn(move || {
+            for _ in 0..50_000 {
+                if forgets { it.layer.forget(inner, 0) } else { it.layer.lookup(inner, b"a").map(drop).unwrap() }
+            }
+            done.send(()).unwrap();
+        });
+    }
+    (0..2).for_each(|_| finished.recv_timeout(std::time::Duration::from_secs(60)).unwrap());
+}
+
+#[test]
+fn resuming_keeps_each_base_and_lets_a_touched_file_give_way() {
+    let it = fixture(&[("edited", b"1"), ("removed", b"1"), ("written", b"1"), ("moved", b"1")]);
+    let touch = NewMeta { atime: Some(Default::default()), mtime: Some(Default::default()), ..NewMeta::default() };
+    for name in ["edited", "removed"] {
+        it.layer.set_meta(it.id(name), touch, &None).unwrap();
+    }
+    it.layer.write(it.id("written"), 0, b"mine", &None).unwrap();
+    it.rename("moved", "there");
+    let kept = it.layer.changes().unwrap();
+    ["edited", "written"].iter().for_each(|name| fs::write(it.tree.path().join(name), "outside").unwrap());
+    ["removed", "moved"].iter().for_each(|name| fs::remove_file(it.tree.path().join(name)).unwrap());
+
+    let it = it.resumed(&kept);
+    assert!(it.layer.lookup(ROOT, b"removed").unwrap().is_none());
+    assert_eq!(it.layer.read(it.id("edited"), 0, 99).unwrap(), b"outside");
+    assert_eq!(it.layer.read(it.id("written"), 0, 99).unwrap(), b"mine");
+    assert_eq!(it.layer.read(it.id("there"), 0, 99).unwrap_err().raw_os_error(), Some(libc::ESTALE));
+    let changes = it.layer.changes().unwrap();
+    assert_eq!(paths(&changes), [["moved", "written"], ["there", "written"]]);
+    assert!(changes.before.iter().all(|(path, base)| base.version == kept.before[path].version));
 }

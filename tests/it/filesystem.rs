@@ -5,7 +5,7 @@ use crate::support::{Run, Scratch, each_user, needs};
 /// Builds a C program as `$OUT/NAME`, for the calls that no shell command makes.
 pub fn compile(scratch: &Scratch, name: &str, body: &str) {
     let headers = ["assert", "dirent", "errno", "fcntl", "stdio", "stdlib", "string", "unistd", "sys/mman", "sys/stat"];
-    let more = ["sys/file", "sys/socket", "sys/un", "sys/wait", "sys/statvfs", "sys/xattr"];
+    let more = ["sys/file", "sys/socket", "sys/un", "sys/wait", "sys/statvfs", "sys/xattr", "sys/mount"];
     let includes: String = headers.iter().chain(&more).map(|header| format!("#include <{header}.h>\n")).collect();
     let source = format!("#define _GNU_SOURCE\n{includes}int main(int argc, char **argv) {{ {body}\nreturn 0; }}");
     std::fs::write(scratch.out.join(format!("{name}.c")), source).unwrap();
@@ -13,7 +13,7 @@ pub fn compile(scratch: &Scratch, name: &str, body: &str) {
 }
 
 /// Waits, within a script, for an outside edit to show.
-const UNTIL: &str =
+pub const UNTIL: &str =
     r#"until_true() { for _ in $(seq 500); do eval "$1" 2>/dev/null && return; sleep 0.01; done; exit 9; }"#;
 
 #[test]
@@ -262,5 +262,48 @@ fn root_can_chown_and_a_step_can_drop_privileges() {
         scratch.sh("echo 1 >f; chmod 4755 f");
         scratch.attempt(&[], script).succeeds();
         assert_eq!(scratch.sh("stat -c '%u:%g %a' f d/g"), "7:8 755\n9:9 644\n");
+    }
+}
+
+#[test]
+fn an_aborted_mount_bars_the_commit_even_if_the_builder_ignores_it() {
+    if needs::root() {
+        let scratch = Scratch::new();
+        let body = r#"assert(write(creat("dirty", 0644), "x", 1) == 1); umount2(".", MNT_FORCE);"#;
+        compile(&scratch, "abort", body);
+        scratch.attempt(&[], "echo 1 >f; exec $OUT/abort").exits(125).says("stopped");
+        assert_eq!(scratch.sh("ls"), "");
+    }
+}
+
+#[test]
+fn an_attribute_that_no_filesystem_would_take_is_refused_at_once() {
+    each_user(|scratch| {
+        compile(scratch, "set", r#"assert(setxattr("f", "odd.k", "v", 1, 0) == -1 && errno == EOPNOTSUPP);"#);
+        scratch.attempt(&[], "touch f; $OUT/set").succeeds();
+    });
+}
+
+#[test]
+fn access_lists_are_copied_and_follow_the_mode() {
+    // The kernel passes access lists to a server only in the first user namespace.
+    if needs::root() {
+        let entries =
+            [(0x01, 6, u32::MAX), (0x02, 6, 9), (0x04, 4, u32::MAX), (0x10, 6, u32::MAX), (0x20, 0, u32::MAX)];
+        let entries = entries.into_iter().flat_map(|(tag, access, id)| [[tag, 0, access, 0], id.to_le_bytes()]);
+        let list: Vec<u8> = [2, 0, 0, 0].into_iter().chain(entries.flatten()).collect();
+        let [plain, tree] = [(); 2].map(|()| {
+            let scratch = Scratch::new();
+            scratch.sh("for name in a b c d e; do echo 1 >$name; done");
+            for name in ["a", "b", "c", "d"] {
+                let flags = rustix::fs::XattrFlags::empty();
+                rustix::fs::setxattr(scratch.tree.join(name), "system.posix_acl_access", &list, flags).unwrap();
+            }
+            scratch
+        });
+        let script = "cp -a a copy; sed -i s/1/2/ a; echo 2 >>b; chmod 600 b; chmod 640 c; cp -p c other; echo 2 >>c
+            cp -p e d; stat -c '%n %a' *";
+        assert_eq!(tree.attempt(&[], script).succeeds().stdout, plain.sh(script));
+        tree.snapshot().assert_same(&plain.snapshot());
     }
 }

@@ -4,6 +4,7 @@ mod equivalence;
 mod filesystem;
 mod harness;
 mod main_job;
+mod outside;
 mod player;
 mod process;
 mod support;
