@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 
 use crate::player::{self, assert_same_lines, op, populated, runner, seen, set_times};
-use crate::support::each_user;
+use crate::support::{Run, each_user};
 
 #[test]
 fn random_operations_match_a_plain_directory_inside_after_rollback_and_after_commit() {
@@ -24,4 +24,45 @@ fn random_operations_match_a_plain_directory_inside_after_rollback_and_after_com
         });
         result.unwrap();
     });
+}
+
+#[test]
+fn operations_spread_over_kept_runs_and_committed_in_pieces_match_a_plain_directory() {
+    each_user(|_| {
+        let piece = proptest::prop_oneof!["[abc]", "[abc]/[abc]", "[ab]/[abc]/[abc]"];
+        let result = runner(20).run(&(vec(vec(op(), 1..20), 1..4), vec(piece, 0..6)), |(runs, pieces)| {
+            let (plain, tree) = (populated(), populated());
+            let before = tree.snapshot();
+            for ops in &runs {
+                plain.sh(&player::command(&plain, "ops", ops));
+                tree.attempt(&["-q", "--keep", "--name", "work"], &player::command(&tree, "ops", ops)).succeeds();
+                let [found, expected] = [&tree, &plain].map(|scratch| without_directory_times(seen(scratch, "ops")));
+                assert_same_lines(&found, &expected);
+            }
+            for piece in pieces.iter().map(String::as_str).chain(["."]) {
+                let done = tree.overlay(&["commit", "--", piece]).run();
+                let is_idle = ["has no change at", "no kept attempt"].iter().any(|words| done.stderr.contains(words));
+                assert!(done.status.success() || is_idle, "{piece}: {done}");
+            }
+            tree.snapshot().assert_same(&plain.snapshot());
+            assert_eq!(set_times(&tree.tree), set_times(&plain.tree));
+            for past in tree.json(&["log", "--json"]).as_array().unwrap() {
+                tree.overlay(&["undo", &format!("@{}", past["id"])]).run().succeeds();
+            }
+            tree.snapshot().assert_same(&before);
+            Ok(())
+        });
+        result.unwrap();
+    });
+}
+
+/// A directory that holds a changed path gets a new mtime when its attempt is continued, as it does at commit.
+fn without_directory_times(mut lines: Vec<String>) -> Vec<String> {
+    for line in &mut lines {
+        if let Some((start, _)) = line.split_once("Ok(\"40") {
+            let names = line.split_once('[').map_or("", |(_, names)| names);
+            *line = format!("{} {names}", &line[..start.len() + 9]);
+        }
+    }
+    lines
 }

@@ -1,11 +1,14 @@
 //! The integration tests: the real binary, real mounts, real git and real processes, on scratch trees.
 
+mod diff;
 mod equivalence;
 mod filesystem;
 mod harness;
+mod kept;
 mod main_job;
 mod outside;
 mod player;
 mod process;
 mod support;
 mod terminal;
+mod undo;

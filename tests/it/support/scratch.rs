@@ -114,6 +114,12 @@ impl Scratch {
         running.finish()
     }
 
+    /// What a verb that succeeds prints as JSON.
+    #[track_caller]
+    pub fn json(&self, args: &[&str]) -> Value {
+        serde_json::from_str(&self.overlay(args).run().succeeds().stdout).unwrap()
+    }
+
     pub fn report_path(&self) -> PathBuf {
         self.out.join("report.json")
     }
