@@ -20,6 +20,10 @@ pub enum ErrorKind {
     CommandNotRunnable,
     /// The attempt went past a limit on its size, its number of files or its depth.
     Limit,
+    /// The changes could not be recorded as a git commit. The tree is untouched.
+    GitCommit,
+    /// The attempt was committed, but the push failed.
+    Push,
     /// Anything else.
     Failed,
 }
@@ -54,6 +58,10 @@ impl Error {
 
     pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
         Self { hint: Some(hint.into()), ..self }
+    }
+
+    pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
     }
 
     /// The class of failure.

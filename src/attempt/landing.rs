@@ -9,6 +9,7 @@ use crate::change::{Body, ChangeSet, RelPath, Root, RootChanges};
 use crate::commit;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git;
+use crate::store::Manifest;
 use crate::sys::dir::Dir;
 
 /// How to commit.
@@ -22,6 +23,12 @@ pub struct CommitOptions {
     pub merge: bool,
     /// Take the attempt's side in a conflict. What that displaces can be had back by undoing the commit.
     pub force: bool,
+    /// Land git hooks and settings instead of holding them back.
+    pub allow_git_config: bool,
+    /// First record what lands as a git commit with this message, as [`Attempt::git_commit`] does.
+    pub git_commit: Option<String>,
+    /// Once it has landed, push the branch, if the attempt moved it.
+    pub push: bool,
 }
 
 impl Attempt {
@@ -35,28 +42,45 @@ impl Attempt {
         }
         // Kept first, so that neither a conflict nor a crash can lose it.
         self.save()?;
-        let (mut changes, rest) = match self.select(&options.paths)? {
-            Some((mut part, rest)) => {
-                part.describe(&self.tree, &self.baseline, self.claim.contents(), report)?;
-                (part.changes, Some(rest.manifest()?))
-            }
-            None => (std::mem::take(&mut self.work.changes), None),
-        };
-        if options.merge || options.force {
-            accept_replaced_roots(&mut changes);
+        let rest = self.select(&options.paths)?.map(|(part, rest)| {
+            self.work = part;
+            rest.manifest()
+        });
+        let rest = rest.transpose()?;
+        self.take_in_outside_changes(options)?;
+        if let Some(message) = &options.git_commit {
+            self.record(message, options.allow_git_config)?;
         }
+        if rest.is_some() || options.git_commit.is_some() {
+            self.describe(report)?;
+        }
+        let push = options.push.then(|| self.plan_push());
+        self.apply(options, rest.as_ref(), report)?;
+        report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
+        push.map_or(Ok(()), |push| self.push(push, report))
+    }
+
+    fn take_in_outside_changes(&mut self, options: &CommitOptions) -> Result<()> {
+        if options.merge || options.force {
+            accept_replaced_roots(&mut self.work.changes);
+        }
+        for changes in self.work.changes.roots.iter_mut().filter(|_| options.merge) {
+            let root = changes.root.path();
+            let dir = Dir::open(root).context(|| format!("cannot open {}", root.display()))?;
+            git::merge_with_tree(changes, &dir, self.claim.contents());
+        }
+        Ok(())
+    }
+
+    /// Lands `self.work`, leaving `rest` kept.
+    fn apply(&mut self, options: &CommitOptions, rest: Option<&Manifest>, report: &mut Report) -> Result<()> {
+        let changes = std::mem::take(&mut self.work.changes);
         let roots: Vec<_> = changes.roots.iter().map(|changes| changes.root.clone()).collect();
         let locked = commit::lock(&self.tree.store, &roots)?;
         report.warnings.extend(locked.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
-        for changes in changes.roots.iter_mut().filter(|_| options.merge) {
-            let dir =
-                Dir::open(changes.root.path()).context(|| format!("cannot open {}", changes.root.path().display()))?;
-            git::merge_with_tree(changes, &dir, self.claim.contents());
-        }
-        let how = commit::Options { force: options.force, remainder: rest.as_ref(), ..Default::default() };
+        let how = commit::Options { force: options.force, remainder: rest, ..Default::default() };
         let receipt = locked.commit(&self.claim, &changes, how).map_err(|error| self.advise(error, options))?;
         report.warnings.extend(receipt.unfinished.map(unfinished));
-        report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
         Ok(())
     }
 

@@ -9,6 +9,7 @@ mod kept;
 mod landing;
 mod listing;
 mod mount;
+mod publish;
 mod report;
 mod step;
 mod tree;
@@ -16,7 +17,7 @@ mod work;
 
 use std::ffi::OsString;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub use self::diff::FileDiff;
 pub use self::history::{Collected, PastCommit, Recovery, Retention, UndoOptions};
@@ -31,7 +32,7 @@ pub use self::tree::{Tree, TreeOptions};
 use self::work::Work;
 use crate::error::{Error, Result};
 use crate::fuse::Counts;
-use crate::git::Baseline;
+use crate::git::{Baseline, Conduct, Variables};
 use crate::process::{Control, Launch};
 use crate::store::Claim;
 
@@ -43,6 +44,12 @@ pub struct AttemptOptions {
     pub name: Option<String>,
     /// Lets another thread interrupt its steps.
     pub control: Control,
+    /// Leave `GIT_DIR` and its kin in the steps' environment.
+    pub keep_git_env: bool,
+    /// Let git ask for credentials on the terminal, and start an editor or a pager.
+    pub allow_prompts: bool,
+    /// The limit for each of our own git calls, where it is shorter than their usual one.
+    pub git_timeout: Option<Duration>,
 }
 
 /// One transaction over a tree. Dropping it rolls it back.
@@ -136,7 +143,10 @@ impl Attempt {
     fn environment(&self, extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
         let ours = [("OVERLAY_RUN_ATTEMPT", self.name()), ("OVERLAY_RUN_TRY", "1")];
         let all = std::env::vars_os().chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
-        std::collections::BTreeMap::from_iter(all).into_iter().collect()
+        let mut variables = Variables::from_iter(all);
+        let AttemptOptions { keep_git_env, allow_prompts, .. } = self.options;
+        Conduct { keep_git_env, allow_prompts, inside_attempt: true }.apply(&mut variables, &self.tree.layout);
+        variables.into_iter().collect()
     }
 
     fn check(&self) -> Result<()> {

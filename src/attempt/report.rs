@@ -16,8 +16,9 @@ impl ErrorKind {
     pub fn exit_code(self) -> i32 {
         match self {
             Self::Usage => 2,
-            Self::Limit => REJECTED,
+            Self::Limit | Self::GitCommit => REJECTED,
             Self::Conflict => 122,
+            Self::Push => 123,
             Self::Failed => 125,
             Self::CommandNotRunnable => 126,
             Self::CommandNotFound => 127,
@@ -52,6 +53,10 @@ pub enum Reason {
     BuilderFailed,
     /// The attempt went past a limit.
     Limit,
+    /// Its changes could not be recorded as a git commit.
+    GitCommitFailed,
+    /// It was committed, but the branch could not be pushed.
+    PushFailed,
     /// A step took too long.
     Timeout,
     /// A signal stopped the run.
@@ -92,6 +97,8 @@ impl From<&Error> for Verdict {
         let reason = match error.kind() {
             ErrorKind::CommandNotFound | ErrorKind::CommandNotRunnable => Reason::BuilderFailed,
             ErrorKind::Limit => Reason::Limit,
+            ErrorKind::GitCommit => Reason::GitCommitFailed,
+            ErrorKind::Push => Reason::PushFailed,
             // The steps passed; the outcome tells of the conflict.
             ErrorKind::Conflict => Reason::Passed,
             ErrorKind::Usage | ErrorKind::Failed => Reason::Error,
@@ -177,7 +184,11 @@ impl Report {
 
     /// Records that `error` kept the attempt from ending as intended.
     pub(super) fn fail(&mut self, outcome: Outcome, error: &Error) {
-        self.outcome = if error.kind() == ErrorKind::Conflict { Outcome::Conflict } else { outcome };
+        self.outcome = match error.kind() {
+            ErrorKind::Conflict => Outcome::Conflict,
+            ErrorKind::Push => Outcome::Committed,
+            _ => outcome,
+        };
         self.verdict = error.into();
         self.conflicts =
             error.conflicts().iter().map(|path| path.strip_prefix(&self.tree).unwrap_or(path).into()).collect();

@@ -18,6 +18,9 @@ pub struct Args {
     /// Take the attempt's side in a conflict; `undo` brings back what that displaces
     #[arg(long)]
     force: bool,
+    /// Commit git hooks and config instead of holding them back
+    #[arg(long)]
+    allow_git_config: bool,
     #[command(flatten)]
     report: ReportFile,
     /// Commit only the changes at or beneath these paths; the rest stays kept
@@ -31,5 +34,6 @@ pub fn run(global: &Global, args: Args) -> Result<i32, Failure> {
     which.name = Some(args.which.resolve(&tree)?);
     let mut how = CommitOptions::default();
     (how.paths, how.merge, how.force) = (args.paths, args.merge, args.force);
+    how.allow_git_config = args.allow_git_config;
     args.report.around(global, || Ok(tree.open(&which)?.end(Ending::Commit(how))))
 }

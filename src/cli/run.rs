@@ -32,6 +32,15 @@ pub struct RunArgs {
     /// The limit for each step: 90, 90s, 5m, 1h
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     timeout: Option<Duration>,
+    /// Commit git hooks and config instead of holding them back
+    #[arg(long)]
+    allow_git_config: bool,
+    /// Leave GIT_DIR and its kin in the steps' environment
+    #[arg(long)]
+    keep_git_env: bool,
+    /// Let git ask for credentials on the terminal
+    #[arg(long)]
+    allow_prompts: bool,
     /// The command to run, and its arguments
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -57,6 +66,7 @@ pub fn run(global: &Global, args: RunArgs) -> Result<i32, Failure> {
 fn attempt(global: &Global, args: &RunArgs) -> overlay_run::Result<Report> {
     let mut options = AttemptOptions::default();
     options.name.clone_from(&args.name);
+    (options.keep_git_env, options.allow_prompts) = (args.keep_git_env, args.allow_prompts);
     let _signals = overlay_run::forward_signals(&options.control)?;
     let mut attempt = global.open_tree()?.begin(&options)?;
     let mut job = Job::default();
@@ -67,10 +77,12 @@ fn attempt(global: &Global, args: &RunArgs) -> overlay_run::Result<Report> {
 
 impl RunArgs {
     fn ending(&self, passed: bool) -> Ending {
+        let mut commit = CommitOptions::default();
+        commit.allow_git_config = self.allow_git_config;
         match (passed, self.on_success, self.on_failure) {
             _ if self.dry_run => Ending::RollBack,
             _ if self.keep => Ending::Keep,
-            (true, None | Some(OnSuccess::Commit), _) => Ending::Commit(CommitOptions::default()),
+            (true, None | Some(OnSuccess::Commit), _) => Ending::Commit(commit),
             (true, Some(OnSuccess::Keep), _) | (false, _, Some(OnFailure::Keep)) => Ending::Keep,
             (true, Some(OnSuccess::Rollback), _) | (false, _, None | Some(OnFailure::Rollback)) => Ending::RollBack,
         }

@@ -3,6 +3,7 @@
 //! Safety never depends on anything here, and nothing here writes to a repository.
 
 mod dirs;
+mod environment;
 mod ignore;
 mod index;
 mod label;
@@ -18,6 +19,7 @@ mod hermetic;
 mod tests;
 
 pub use self::dirs::GitDirs;
+pub use self::environment::{Conduct, Variables};
 pub use self::label::{Baseline, Disposition, Label, label};
 pub use self::layout::{Layout, find_layout};
 pub use self::merge::merge_with_tree;
