@@ -3,6 +3,8 @@
 //! An [`Attempt`] is mounted when its first step runs, so a kept one can be read or committed with no mount at all.
 
 mod diff;
+#[cfg(test)]
+mod exhaustive;
 mod history;
 mod job;
 mod kept;
