@@ -86,10 +86,23 @@ fn rename(writer: &Writer, ground: &Ground, step: &Rename) -> Result<(), Stop> {
     let require = |holds: bool| if holds { Ok(()) } else { Err(Stop::changed(site)) };
     let (from, to) = ground.place(&step.from)?.zip(ground.place(&step.to)?).ok_or_else(|| Stop::changed(site))?;
     require(holds(&from, Some(step.node))? && holds(&to, step.displaced)?)?;
+    // What leaves the tree is met here for the first time, so its ctime counts too, unless another name can move that.
+    let leaving = if matches!(step.to, Place::Slot(_)) {
+        Some((&from, step.node))
+    } else {
+        step.displaced.map(|version| (&to, version))
+    };
+    if let Some((spot, version)) = leaving {
+        require(spot.stat()?.is_some_and(|found| found.nlink > 1 || version.matches(&found)))?;
+    }
     let done = match step.displaced {
         Some(_) => writer.exchange(from.entry(), to.entry()),
         None => writer.rename(from.entry(), to.entry()),
     };
+    if done.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::CrossesDevices) {
+        let why = "its filesystem cannot rename it, as overlayfs cannot a directory from a container's image";
+        return Err(at(&site.path)(io::Error::other(why)).into());
+    }
     require(!done.as_ref().is_err_and(|error| is_absent(error) || error.kind() == io::ErrorKind::AlreadyExists))?;
     done.map_err(at(&site.path))?;
     // Only what left the tree counts. What went in is the user's to change from this moment on.
@@ -114,6 +127,13 @@ fn set(writer: &Writer, ground: &Ground, site: &Site, ino: u64, (old, new): (&At
     // Setting the times of a file that was just edited would hide the edit.
     if is_times && stat.kind() != Kind::Dir && !old.holds(node.as_fd(), &stat)? {
         return Ok(());
+    }
+    // Only the permission bits, since the system may have dropped the others.
+    if let (Attr::Mode(old), Attr::Mode(new)) = (old, new)
+        && stat.kind() == Kind::File
+        && [old, new].iter().all(|&mode| (mode ^ stat.mode) & 0o777 != 0)
+    {
+        return Err(Stop::changed(site));
     }
     writer.dirtied(&node)?;
     Ok(writer.set(&node, new).map_err(at(&site.path))?)

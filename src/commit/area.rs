@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use super::check::at;
 use super::disk::{Entry, Writer, is_unsupported};
+use super::flatten::is_on_overlayfs;
 use super::journal::{INTENT, Intent, Place, SLOTS, Site, Slot};
 use super::landing::Landing;
 use crate::change::{RelPath, Root};
@@ -20,10 +21,11 @@ use crate::sys::stat::Stat;
 pub fn open_root(root: &Root) -> Result<Dir> {
     let path = root.path().display();
     let open = || Dir::open(root.path()).and_then(|dir| Ok((Root::at(&path_of(&dir))?, dir)));
+    // Overlayfs gives a directory a new birth time when it copies it up, at the first write beneath it.
+    let same_birth =
+        |now: &Root, dir: &Dir| now.born.zip(root.born).is_none_or(|(now, then)| now == then) || is_on_overlayfs(dir);
     match open() {
-        Ok((now, dir)) if now.ino == root.ino && now.born.zip(root.born).is_none_or(|(now, then)| now == then) => {
-            Ok(dir)
-        }
+        Ok((now, dir)) if now.ino == root.ino && same_birth(&now, &dir) => Ok(dir),
         Err(error) if !is_absent(&error) => Err(Error::failed(format!("cannot open {path}: {error}"))),
         _ => Err(Error::failed(format!("{path} has been moved or replaced since these changes were made"))
             .with_hint("move the original directory back, or carry the changes over with `overlay-run diff`")),

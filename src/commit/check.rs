@@ -6,7 +6,9 @@ use std::io;
 use super::attr::merged;
 use super::compare::{Writers, is_base, is_equal};
 use super::ctimes::Ctimes;
+use super::flatten;
 use super::landing::{Landing, place_after, survivors};
+use super::paths::PathMap;
 use crate::change::{
     Altered, Base, Body, Content, Known, MAX_DEPTH, Meta, Node, Policy, RelPath, RootChanges, Version,
 };
@@ -35,6 +37,7 @@ impl Checker<'_> {
         let mut check = Check {
             with: self,
             given,
+            given_before: given.before.keys().map(|path| (path.clone(), ())).collect(),
             given_survivors: survivors(&given.after),
             landing: Landing::new(given, dir),
             amended: HashMap::new(),
@@ -50,6 +53,12 @@ impl Checker<'_> {
         check.removed_directories()?;
         check.conflicts.changed.extend(self.broken_guards(&check.landing)?);
         if check.conflicts.changed.is_empty() {
+            if flatten::is_needed(&check.landing) {
+                flatten::spell_out_moves(&mut check.landing)?;
+                // For the mount points among them, while the directories still count as leaving.
+                check.parents()?;
+                flatten::leave_directories_in_place(&mut check.landing);
+            }
             check.parents()?;
             check.copy_what_cannot_move()?;
         }
@@ -77,6 +86,7 @@ impl Checker<'_> {
 struct Check<'a, 'b> {
     with: &'b Checker<'b>,
     given: &'a RootChanges,
+    given_before: PathMap<()>,
     given_survivors: BTreeMap<RelPath, RelPath>,
     landing: Landing<'a>,
     /// Existing nodes of `after` that are dropped, or that get a body of their own.
@@ -111,12 +121,14 @@ impl Check<'_, '_> {
 
     fn base(&mut self, path: &RelPath, base: &Base) -> io::Result<()> {
         let found = self.landing.dir.stat(path)?;
-        let place = place_after(&self.given.before, &self.given_survivors, path);
+        let place = place_after(&self.given_before, &self.given_survivors, path);
         let stays_in_before = match self.given_survivors.get(path).cloned() {
             Some(to) => self.surviving_base(path, base, found.as_ref(), &to, place.as_ref() == Some(&to))?,
             None => self.removed_base(path, base, found.as_ref(), place.as_ref())?,
         };
-        self.landing.before.extend(found.filter(|_| stays_in_before).map(|found| (path.clone(), found)));
+        if let Some(found) = found.filter(|_| stays_in_before) {
+            self.landing.before.insert(path.clone(), found);
+        }
         Ok(())
     }
 
@@ -229,7 +241,7 @@ impl Check<'_, '_> {
             };
             for entry in names.iter().map(|name| path.join(name)) {
                 let Some(found) = self.landing.dir.stat(&entry)? else { continue };
-                let stays = |to| place_after(&self.given.before, &self.given_survivors, &entry).as_ref() == Some(to);
+                let stays = |to| place_after(&self.given_before, &self.given_survivors, &entry).as_ref() == Some(to);
                 let comes_along = found.kind() == Kind::Dir && self.given_survivors.get(&entry).is_some_and(stays);
                 if comes_along || !self.given.before.contains_key(&entry) {
                     waiting.push((entry, found));
@@ -287,7 +299,9 @@ impl Check<'_, '_> {
             }
             let meta = Meta { mode, uid: like.uid, gid: like.gid, atime: now, mtime: now, ..Meta::default() };
             let made = Node { body: Body::Dir, meta, from: None, link: None, by: Default::default() };
-            self.landing.after.entry(dir).or_insert(made);
+            if !self.landing.after.contains_key(&dir) {
+                self.landing.after.insert(dir, made);
+            }
         }
         Ok(())
     }
@@ -321,8 +335,8 @@ impl Check<'_, '_> {
             before.keys().chain(&self.given.rules.locks).filter_map(RelPath::parent).collect();
         parents.extend(after.keys().map(|path| self.landing.anchor(path)));
         parents.iter().try_for_each(|dir| self.landing.visit(dir).map(drop).map_err(at(dir)))?;
-        for (path, stat) in self.landing.before.iter().filter(|(_, stat)| stat.kind() == Kind::Dir) {
-            if !self.landing.stays(path) && stat.mount != self.mount_above(path)? {
+        for (path, stat) in self.landing.before.iter().filter(|(path, _)| !self.landing.stays(path)) {
+            if !stat.shares_mount_with(self.landing.parent(&path.parent().unwrap_or_default())?) {
                 return Err(at(path)(io::Error::other("it is a mount point, which cannot be moved or removed")));
             }
         }

@@ -164,6 +164,12 @@ impl<'a> Writer<'a> {
         self.dirtied(dir)
     }
 
+    /// Removes a directory, if it is empty.
+    pub fn remove_dir(&self, (dir, name): Entry) -> io::Result<()> {
+        self.call(Call::Remove, || rustix::fs::unlinkat(dir, name, AtFlags::REMOVEDIR))?;
+        self.dirtied(dir)
+    }
+
     /// Includes `node` in the next sync.
     pub fn dirtied(&self, node: impl AsFd) -> io::Result<()> {
         let stat = Stat::of(&node)?;

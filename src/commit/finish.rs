@@ -77,10 +77,12 @@ impl Pending {
         // Which way we go must be durable before we set out.
         writer.dirtied(&pending)?;
         writer.sync()?;
+        let mut short_of_space = None;
         match &self.journal {
             Some(journal) if self.landed => {
                 apply::release_locks(writer, &ground, journal)?;
-                remove_staging_folders(writer, &ground, intent)?;
+                recovered.left = remove_staging_folders(writer, &ground, intent)?;
+                recovered.left.extend(remove_emptied(writer, &ground, journal)?);
                 tidy_record(writer, &pending, journal)?;
                 attempt.iter().try_for_each(|name| attempt::settle(writer, store, name, journal.keeps))?;
                 writer.sync()?;
@@ -96,15 +98,23 @@ impl Pending {
                 recovered.rescued = reverter.rescue(store, &pending)?;
                 writer.sync()?;
                 // Unlinking a second name moves a ctime too, but only of our own content files.
-                reverter.record_ctimes(store)?;
+                match reverter.record_ctimes(store) {
+                    Err(error) if is_full(&error) => short_of_space = Some(reverter),
+                    done => done?,
+                }
                 writer.remove((&pending, JOURNAL.as_bytes()))?;
                 writer.sync()?;
             }
             None => {}
         }
         // With no journal, the slots hold only what we made.
-        remove_staging_folders(writer, &ground, intent)?;
+        recovered.left.extend(remove_staging_folders(writer, &ground, intent)?);
         writer.remove((&pending, SLOTS.as_bytes()))?;
+        // Now that the journal and the slots have made room. A false conflict is better than a commit that cannot end.
+        match short_of_space.map_or(Ok(()), |reverter| reverter.record_ctimes(store)) {
+            Err(error) if is_full(&error) => {}
+            done => done?,
+        }
         attempt.iter().try_for_each(|name| attempt::restore(writer, store, name))?;
         writer.sync()?;
         writer.remove((&pending, INTENT.as_bytes()))?;
@@ -120,23 +130,58 @@ fn marked_attempt(pending: &Dir) -> io::Result<Option<Name>> {
     }))
 }
 
-fn remove_staging_folders(writer: &Writer, ground: &Ground, intent: &Intent) -> io::Result<()> {
+fn is_full(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+/// Whether a removal was refused in a way that trying again would not change, and so must not hold up every command.
+fn is_refused(removed: io::Result<()>) -> io::Result<bool> {
+    use io::ErrorKind::{DirectoryNotEmpty, PermissionDenied, ResourceBusy};
+    match removed {
+        Err(error) if matches!(error.kind(), PermissionDenied | ResourceBusy | DirectoryNotEmpty) => Ok(true),
+        removed => removed.map(|()| false),
+    }
+}
+
+/// Returns those that have to stay.
+fn remove_staging_folders(writer: &Writer, ground: &Ground, intent: &Intent) -> io::Result<Vec<PathBuf>> {
+    let (name, mut left) = (intent.folder_name(), Vec::new());
     for host in &intent.hosts {
-        if let Some(host) = ground.dir(host)? {
-            remove_from_root(writer, (&host, intent.folder_name().as_bytes()))?;
+        if let Some(dir) = ground.dir(host)?
+            && is_refused(remove_from_root(writer, (&dir, name.as_bytes())))?
+        {
+            left.push(intent.absolute(host).join(&name));
         }
     }
-    Ok(())
+    Ok(left)
+}
+
+/// Returns those that have to stay.
+fn remove_emptied(writer: &Writer, ground: &Ground, journal: &Journal) -> io::Result<Vec<PathBuf>> {
+    let mut left = Vec::new();
+    for (site, ino) in journal.emptied.iter().rev() {
+        if let Some(spot) = ground.site(site)?
+            && spot.stat()?.is_some_and(|stat| stat.kind() == Kind::Dir && stat.ino == *ino)
+            && is_refused(even_if_read_only(writer, &spot.dir, || writer.remove_dir(spot.entry())))?
+        {
+            left.push(journal.intent.absolute(site));
+        }
+    }
+    Ok(left)
 }
 
 /// Removes something of ours from a directory that may be read-only by now.
 pub fn remove_from_root(writer: &Writer, at: Entry) -> io::Result<()> {
-    match writer.remove(at) {
+    even_if_read_only(writer, at.0, || writer.remove(at))
+}
+
+fn even_if_read_only(writer: &Writer, dir: &Dir, remove: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    match remove() {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            let mode = Stat::of(at.0)?.mode;
-            writer.set(at.0, &Attr::Mode(mode | 0o300))?;
-            let removed = writer.remove(at);
-            writer.set(at.0, &Attr::Mode(mode)).and(removed)
+            let mode = Stat::of(dir)?.mode;
+            writer.set(dir, &Attr::Mode(mode | 0o300))?;
+            let removed = remove();
+            writer.set(dir, &Attr::Mode(mode)).and(removed)
         }
         done => done,
     }

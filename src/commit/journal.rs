@@ -121,6 +121,8 @@ pub struct Journal {
     pub touched: Vec<(Site, Version)>,
     /// Displaced files in the record that have other names too. It holds copies, so these go once the commit lands.
     pub aliases: Vec<RelPath>,
+    /// Directories to remove once the commit lands, if they are empty: parents first, each with its inode.
+    pub emptied: Vec<(Site, u64)>,
     /// The changes that undo this commit.
     pub undo: ChangeSet,
     pub note: ByteBuf,

@@ -1,11 +1,13 @@
 //! One root's changes, restated against the tree as it is now. It keeps the invariants of a change set.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::rc::Rc;
 
 use rustix::io::Errno;
 
+use super::paths::PathMap;
 use crate::change::{Meta, Node, Phase, Policy, RelPath, RootChanges, beneath};
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
@@ -15,29 +17,33 @@ pub struct Landing<'a> {
     /// The changes as they were given, for their root and their rules.
     pub given: &'a RootChanges,
     pub dir: Rc<Dir>,
-    pub before: BTreeMap<RelPath, Stat>,
-    pub after: BTreeMap<RelPath, Node>,
+    pub before: PathMap<Stat>,
+    pub after: PathMap<Node>,
     /// Where each node of `before` that is not removed ends up.
     pub survivors: BTreeMap<RelPath, RelPath>,
     /// Files of `after` whose stored content is a path in the root, instead of a content file.
     pub copies: HashSet<RelPath>,
     /// The tree's directories that hold a changed path, by their paths in the tree.
     pub parents: HashMap<RelPath, Stat>,
+    /// Directories that are in neither map, and are removed once the commit has landed and left them empty.
+    pub emptied: BTreeMap<RelPath, Stat>,
+    /// The anchors found so far for entries of new directories, by directory.
+    anchors: RefCell<HashMap<RelPath, RelPath>>,
 }
 
 impl<'a> Landing<'a> {
     pub fn new(given: &'a RootChanges, dir: Dir) -> Self {
-        let (before, after, survivors, copies, parents) = Default::default();
-        Self { given, dir: Rc::new(dir), before, after, survivors, copies, parents }
+        let (before, after, survivors, copies, parents, emptied, anchors) = Default::default();
+        Self { given, dir: Rc::new(dir), before, after, survivors, copies, parents, emptied, anchors }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.before.is_empty() && self.after.is_empty()
+        self.before.is_empty() && self.after.is_empty() && self.emptied.is_empty()
     }
 
     /// As [`RootChanges::place_in_tree`].
     pub fn place_in_tree(&self, path: &RelPath) -> Option<RelPath> {
-        let Some((dir, node)) = path.ancestors().find_map(|dir| self.after.get_key_value(&dir)) else {
+        let Some((dir, node)) = self.after.above(path) else {
             return Some(path.clone());
         };
         Some(node.existing()?.join(path.strip(dir)?))
@@ -80,7 +86,20 @@ impl<'a> Landing<'a> {
 
     /// The path in the tree of the nearest directory above the final `path` that is not new.
     pub fn anchor(&self, path: &RelPath) -> RelPath {
-        path.ancestors().find_map(|dir| self.origin(&dir)).unwrap_or_default()
+        let (mut anchors, mut new) = (self.anchors.borrow_mut(), Vec::new());
+        let anchor = path.ancestors().find_map(|dir| {
+            let anchor = anchors.get(&dir).cloned().or_else(|| self.origin(&dir));
+            new.extend(anchor.is_none().then_some(dir));
+            anchor
+        });
+        let anchor = anchor.unwrap_or_default();
+        anchors.extend(new.into_iter().map(|dir| (dir, anchor.clone())));
+        anchor
+    }
+
+    /// To be called when a directory of `after` has changed since [`Self::anchor`] was.
+    pub fn forget_anchors(&mut self) {
+        self.anchors.get_mut().clear();
     }
 
     /// The status of a directory that the check saw holding a changed path.
@@ -126,13 +145,9 @@ impl<'a> Landing<'a> {
 }
 
 /// [`Landing::place_after`], for any pair of such maps.
-pub fn place_after<T>(
-    before: &BTreeMap<RelPath, T>,
-    survivors: &BTreeMap<RelPath, RelPath>,
-    path: &RelPath,
-) -> Option<RelPath> {
-    let Some(dir) = path.ancestors().find(|dir| before.contains_key(dir)) else { return Some(path.clone()) };
-    Some(survivors.get(&dir)?.join(path.strip(&dir)?))
+pub fn place_after<T>(before: &PathMap<T>, survivors: &BTreeMap<RelPath, RelPath>, path: &RelPath) -> Option<RelPath> {
+    let Some((dir, _)) = before.above(path) else { return Some(path.clone()) };
+    Some(survivors.get(dir)?.join(path.strip(dir)?))
 }
 
 /// Where each existing node of `after` comes from and goes to.

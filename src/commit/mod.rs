@@ -13,9 +13,11 @@ mod compare;
 mod ctimes;
 mod disk;
 mod finish;
+mod flatten;
 mod journal;
 mod landing;
 mod lock;
+mod paths;
 mod plan;
 mod records;
 mod reverse;
@@ -53,7 +55,7 @@ pub struct Options<'a> {
 pub struct Receipt {
     /// Its undo record; `None` if the tree needed no change.
     pub id: Option<u64>,
-    /// Why clearing up afterwards failed, if it did. The next recovery completes it.
+    /// Why clearing up afterwards fell short, if it did. The next recovery completes whatever can be completed.
     pub unfinished: Option<String>,
 }
 
@@ -63,7 +65,8 @@ pub struct Recovered {
     pub attempt: String,
     /// Whether the tree is the new one. If not, it is the old one and the attempt is kept.
     pub landed: bool,
-    /// Paths that were changed outside since the commit began, and were left as they are.
+    /// Paths that were left as they are: those changed outside since the commit began, and after a commit that
+    /// landed, those that we may not remove.
     pub left: Vec<PathBuf>,
     /// The folder of what could not go back to those paths.
     pub rescued: Option<PathBuf>,

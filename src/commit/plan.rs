@@ -19,6 +19,7 @@ use super::attr::{self, Attr};
 use super::disk::Writer;
 use super::journal::{Op, Place, Rename, Site, Slot};
 use super::landing::Landing;
+use super::paths::PathMap;
 use super::stage::Staged;
 use crate::change::{Body, Meta, Phase, RelPath, Version, beneath};
 use crate::sys::stat::{Kind, Stat};
@@ -30,7 +31,7 @@ pub struct Plan {
     pub renames: BTreeMap<Phase, Vec<Op>>,
     pub closing: Vec<Op>,
     /// The slot in which each removed node ends up, with all that is beneath it, by its path in the tree.
-    pub displaced: BTreeMap<RelPath, Slot>,
+    pub displaced: PathMap<Slot>,
 }
 
 /// Joins the steps of all roots, phase by phase.
@@ -70,7 +71,7 @@ struct Planner<'a> {
     areas: &'a mut Areas,
     writer: &'a Writer<'a>,
     /// Both ends of every move.
-    moves: BTreeMap<RelPath, ()>,
+    moves: PathMap<()>,
     /// The nodes that wait in slots, by their final paths.
     ready: HashMap<RelPath, (Slot, Version)>,
     plan: Plan,
@@ -103,9 +104,10 @@ impl Planner<'_> {
     fn take_out(&mut self) -> io::Result<(BTreeSet<RelPath>, HashMap<RelPath, RelPath>)> {
         let landing = self.landing;
         let (mut settled, mut carried) = (BTreeSet::new(), HashMap::new());
+        let leaving: PathMap<()> = landing.departures().map(|(path, _)| (path.clone(), ())).collect();
         for (path, stat) in landing.departures().rev() {
             match landing.place_after(path).filter(|place| landing.after.contains_key(place)) {
-                Some(_) if path.ancestors().all(|dir| landing.stays(&dir)) => drop(settled.insert(path.clone())),
+                Some(_) if leaving.above(path).is_none() => drop(settled.insert(path.clone())),
                 Some(place) if !landing.survivors.contains_key(path) => drop(carried.insert(place, path.clone())),
                 _ => {
                     let slot = self.areas.slot_for(landing, &path.parent().unwrap_or_default())?;
@@ -175,7 +177,7 @@ impl Planner<'_> {
     fn came_out(&mut self, path: &RelPath, slot: Slot) -> io::Result<()> {
         match self.landing.survivors.get(path) {
             Some(to) => drop(self.ready.insert(to.clone(), (slot, self.version(path)?))),
-            None => drop(self.plan.displaced.insert(path.clone(), slot)),
+            None => self.plan.displaced.insert(path.clone(), slot),
         }
         Ok(())
     }
@@ -188,7 +190,7 @@ impl Planner<'_> {
             steps.extend(landing.destination(path).map(|to| (to, (stat.ino, close))));
         }
         let filled: BTreeSet<_> = landing.arrivals().filter_map(|(path, _)| path.parent()).collect();
-        for (path, node) in &landing.after {
+        for (path, node) in landing.after.iter() {
             if let (Body::Existing { altered }, Some(from)) = (&node.body, &node.from) {
                 let stat = landing.before.get(from).ok_or(Errno::INVAL)?;
                 let mut old = if altered.xattrs { landing.meta(from, stat)? } else { Meta::new(stat, BTreeMap::new()) };
@@ -217,7 +219,8 @@ impl Planner<'_> {
         let by_the_rules = self.landing.phase(path);
         let near_a_move = || {
             beneath(&self.moves, path).next().is_some()
-                || std::iter::once(path.clone()).chain(path.ancestors()).any(|path| self.moves.contains_key(&path))
+                || self.moves.contains_key(path)
+                || self.moves.above(path).is_some()
         };
         if by_the_rules == Phase::Main || near_a_move() { Phase::Main } else { by_the_rules }
     }

@@ -13,6 +13,7 @@ use super::check::at;
 use super::disk::Writer;
 use super::journal::{COPIES, SLOTS, Slot};
 use super::landing::Landing;
+use super::paths::PathMap;
 use super::stage::Staged;
 use crate::change::{
     Base, Body, Content, Known, Meta, Node, Opened, Phase, Policy, RelPath, RootChanges, Rules, Treatment, Version,
@@ -40,11 +41,11 @@ impl<'a> Reverser<'a> {
         &mut self,
         landing: &Landing,
         staged: &BTreeMap<RelPath, Staged>,
-        displaced: &BTreeMap<RelPath, Slot>,
+        displaced: &PathMap<Slot>,
     ) -> io::Result<RootChanges> {
         let mut after = BTreeMap::new();
         let mut links = HashMap::new();
-        for (path, stat) in &landing.before {
+        for (path, stat) in landing.before.iter().chain(&landing.emptied) {
             let from = landing.survivors.get(path).cloned();
             let body = match (from.as_ref().and_then(|to| landing.after.get(to)), stat.kind()) {
                 (Some(node), _) => node.body.clone(),
@@ -72,10 +73,9 @@ impl<'a> Reverser<'a> {
         landing: &Landing,
         path: &RelPath,
         stat: &Stat,
-        displaced: &BTreeMap<RelPath, Slot>,
+        displaced: &PathMap<Slot>,
     ) -> io::Result<RelPath> {
-        let mut upwards = std::iter::once(path.clone()).chain(path.ancestors());
-        let (top, slot) = upwards.find_map(|top| displaced.get_key_value(&top)).ok_or(Errno::INVAL)?;
+        let (top, slot) = displaced.get_key_value(path).or_else(|| displaced.above(path)).ok_or(Errno::INVAL)?;
         let in_slot = RelPath::root().join(format!("{SLOTS}/{}", slot.number).as_bytes());
         let in_slot = in_slot.join(path.strip(top).unwrap_or_default());
         self.bytes = self.bytes.saturating_add(stat.blocks.saturating_mul(512));
@@ -109,11 +109,14 @@ pub fn labelled(number: u64, path: &RelPath) -> Vec<u8> {
 fn bases(landing: &Landing, staged: &BTreeMap<RelPath, Staged>) -> io::Result<BTreeMap<RelPath, Base>> {
     let mut for_good = HashSet::new();
     for path in staged.keys().filter(|path| landing.policy(path) == Policy::AddForGood) {
-        for_good
-            .extend(std::iter::once(path.clone()).chain(path.ancestors()).take_while(|path| staged.contains_key(path)));
+        for path in std::iter::once(path.clone()).chain(path.ancestors()) {
+            if !staged.contains_key(&path) || !for_good.insert(path) {
+                break;
+            }
+        }
     }
     let (mut bases, since) = (BTreeMap::new(), Time::now());
-    for (path, node) in &landing.after {
+    for (path, node) in landing.after.iter() {
         let replaces = || landing.place_in_tree(path).is_some_and(|place| landing.before.contains_key(&place));
         if for_good.contains(path) && !replaces() {
             continue;

@@ -89,7 +89,11 @@ impl<'a> Reverter<'a> {
         }
         if !is(at_to, Some(step.node)) {
             self.spoken_for.extend(step.displaced.map(|_| &step.from));
-            if is(at_from, step.displaced) || (made_in.is_some() && at_from.is_none() && at_to.is_some()) {
+            let area_is_gone = from.is_none() && step.displaced.is_some() && matches!(step.from, Place::Slot(_));
+            if area_is_gone
+                || is(at_from, step.displaced)
+                || (made_in.is_some() && at_from.is_none() && at_to.is_some())
+            {
                 self.left.insert(site);
             }
             return Ok(());

@@ -1,7 +1,7 @@
 //! One commit, from its check to its end, and what to tell the user if it stops short.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 
@@ -15,6 +15,7 @@ use super::finish::{Pending, pending_path};
 use super::journal::{Intent, JOURNAL, Journal, LANDED, Site, Slot};
 use super::landing::Landing;
 use super::lock::DeferredSignals;
+use super::paths::PathMap;
 use super::records::{self, Record, RecordInfo};
 use super::reverse::Reverser;
 use super::stage::Stager;
@@ -48,7 +49,7 @@ struct Prepared {
     ground: Ground,
     pending: Dir,
     /// For each root, [`plan::Plan::displaced`].
-    displaced: Vec<BTreeMap<RelPath, Slot>>,
+    displaced: Vec<PathMap<Slot>>,
 }
 
 impl Transaction<'_> {
@@ -75,10 +76,21 @@ impl Transaction<'_> {
                 let id = Some(journal.id);
                 let finished =
                     Pending { landed: true, journal: Some(journal), intent: None }.finish(self.store, self.disk);
-                Ok(Receipt { id, unfinished: finished.err().map(|error| error.to_string()) })
+                let unfinished = match finished {
+                    Ok(Recovered { left, .. }) => left.first().map(|path| format!("cannot remove {}", path.display())),
+                    Err(error) => Some(error.to_string()),
+                };
+                Ok(Receipt { id, unfinished })
             }
             Err(stop) => {
-                let finish = |pending: Pending| pending.finish(self.store, self.disk);
+                let finish = |mut pending: Pending| {
+                    // The new ctime of a file that conflicts is the user's doing, and must not be put down to us.
+                    if let (Some(journal), Stop::Conflict { changed, .. }) = (&mut pending.journal, &stop) {
+                        let changed: HashSet<_> = changed.iter().collect();
+                        journal.touched.retain(|(site, _)| !changed.contains(site));
+                    }
+                    pending.finish(self.store, self.disk)
+                };
                 match Pending::read(self.store).and_then(|pending| pending.map_or(Ok(Recovered::default()), finish)) {
                     // Over a network, a rename can take effect and still report a failure.
                     Ok(Recovered { landed: true, .. }) => {
@@ -106,7 +118,8 @@ impl Transaction<'_> {
         for (root, (given, dir)) in changes.roots.iter().zip(dirs).enumerate() {
             let (landing, conflicts) = checker.check(given, dir)?;
             if let Some(state) = RelPath::within(given.root.path(), self.store.folder())
-                && let Some(dir) = state.ancestors().find(|dir| !landing.stays(dir))
+                && let Some(dir) =
+                    state.ancestors().find(|dir| !landing.stays(dir) || landing.emptied.contains_key(dir))
             {
                 return Err(at(&dir)(io::Error::other("it holds the state directory, so it cannot move")).into());
             }
@@ -174,7 +187,11 @@ impl Transaction<'_> {
         self.write_remainder(writer)?;
         let (ops, touched) = (plan::sequence(&mut plans), touched(landings, ctimes));
         let (keeps, note) = (self.options.remainder.is_some(), self.options.note.clone().into());
-        let journal = Journal { intent, id, keeps, locks, ops, staged, touched, aliases, undo, note };
+        let emptied = landings.iter().enumerate().flat_map(|(root, landing)| {
+            landing.emptied.iter().map(move |(path, stat)| (Site { root, path: path.clone() }, stat.ino))
+        });
+        let emptied = emptied.collect();
+        let journal = Journal { intent, id, keeps, locks, ops, staged, touched, aliases, emptied, undo, note };
         writer.publish((&pending, JOURNAL.as_bytes()), Journal::MAGIC, &journal)?;
         let displaced = plans.into_iter().map(|plan| plan.displaced).collect();
         Ok(Prepared { journal, ground: areas.ground, pending, displaced })
@@ -219,7 +236,7 @@ impl Transaction<'_> {
     fn confirm(&self, landings: &[Landing], prepared: &Prepared) -> Result<(), Stop> {
         let (writers, mut changed) = (Writers::new(), Vec::new());
         for (root, (landing, displaced)) in landings.iter().zip(&prepared.displaced).enumerate() {
-            for (top, &slot) in displaced {
+            for (top, &slot) in displaced.iter() {
                 let spot = prepared.ground.slot(slot).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
                 let forced = self.options.force || landing.policy(top) == Policy::Overwrite;
                 let expected = |within: &RelPath| landing.before.get(&top.join(within)).map(Version::from);
@@ -311,7 +328,7 @@ fn count(landing: &Landing) -> u64 {
         !landing.survivors.contains_key(path)
             && !landing.after.contains_key(&landing.place_after(path).unwrap_or((*path).clone()))
     };
-    (made.count() + landing.before.keys().filter(gone).count()) as u64
+    (made.count() + landing.before.keys().filter(gone).count() + landing.emptied.len()) as u64
 }
 
 /// See [`Journal::touched`].

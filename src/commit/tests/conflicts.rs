@@ -4,7 +4,7 @@ use std::fs::File;
 
 use super::crashes::{commit_point, crash_at_the_commit_point};
 use super::script::{identity, rel, snapshot};
-use super::world::{Faulty, World};
+use super::world::{Faulty, State, World};
 use crate::change::{Phase, Policy, Treatment};
 use crate::commit::Options;
 use crate::error::ErrorKind;
@@ -109,6 +109,27 @@ fn a_file_that_is_opened_for_writing_after_the_check_conflicts() {
         world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default()).unwrap_err();
     assert_eq!(error.conflicts(), [world.tree.join("f")]);
     assert!(!world.assert_whole());
+}
+
+#[test]
+fn a_change_between_check_and_swap_conflicts_even_if_it_keeps_size_and_mtime() {
+    for (attempt, outside) in [
+        ("write f new", "write f odd; touch f 1000"),
+        ("rm f", "write f odd; touch f 1000"),
+        ("write f new", "xattr f mine"),
+        ("chmod f 600", "chmod f 755"),
+    ] {
+        let world = World::with(State::OtherFilesystem, "write f !old", |dir| super::script::run(dir, attempt));
+        let outside = outside.replace("odd", "!odd");
+        let before = |number| {
+            if number == 0 {
+                world.outside(&outside)
+            }
+        };
+        let error = world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default());
+        assert_eq!(error.unwrap_err().conflicts(), [world.tree.join("f")], "{outside}");
+        assert_conflicts(&world, "f");
+    }
 }
 
 #[test]

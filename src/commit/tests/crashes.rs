@@ -20,6 +20,11 @@ const EVERY_SWAP: &str = "write edit new; write bin !new; rm gone; exchange a b;
     mv src lib; write lib/f new; rm kind; mkdir kind; chmod tool 755; touch tool 5; write ro/f new; symlink to edit; \
     rm twin2";
 
+/// Where the state is, and whether the filesystem has only plain renames.
+const GROUNDS: [(State, bool); 4] = [(STATES[0], false), (STATES[1], false), (STATES[0], true), (STATES[1], true)];
+
+const FAULTS: [fn(usize) -> Fault; 2] = [Fault::Fail, Fault::Crash];
+
 pub fn every_swap(state: State) -> World {
     let mut world = World::with(state, TREE, |dir| run(dir, EVERY_SWAP));
     world.changes.roots[0].rules.locks.push(super::script::rel("git/index.lock"));
@@ -38,8 +43,8 @@ pub fn commit_point(world: impl Fn() -> World) -> usize {
 }
 
 /// Commits with a fault at each call in turn. A reversed commit is followed by the next on the same tree.
-fn fault_every_call(state: State, plain_renames: bool, fault: fn(usize) -> Fault) {
-    let (mut world, mut outcomes) = (every_swap(state), [0, 0]);
+pub fn fault_every_call(make: impl Fn() -> World, plain_renames: bool, fault: fn(usize) -> Fault) {
+    let (mut world, mut outcomes) = (make(), [0, 0]);
     for number in 0.. {
         let disk = Faulty { fault: fault(number), plain_renames, ..Faulty::default() };
         let result = world.commit_on(&disk, &Options::default());
@@ -55,7 +60,7 @@ fn fault_every_call(state: State, plain_renames: bool, fault: fn(usize) -> Fault
             break;
         }
         if result.is_ok() {
-            world = every_swap(state);
+            world = make();
         }
     }
     assert!(outcomes[0] > 50 && outcomes[1] > 5, "{outcomes:?}");
@@ -63,29 +68,31 @@ fn fault_every_call(state: State, plain_renames: bool, fault: fn(usize) -> Fault
 
 #[test]
 fn a_failure_at_any_call_leaves_the_tree_whole() {
-    STATES.into_iter().for_each(|state| fault_every_call(state, false, Fault::Fail));
+    STATES.into_iter().for_each(|state| fault_every_call(|| every_swap(state), false, Fault::Fail));
 }
 
 #[test]
 fn a_crash_at_any_call_leaves_the_tree_whole() {
-    as_an_ordinary_user(|| STATES.into_iter().for_each(|state| fault_every_call(state, false, Fault::Crash)));
+    as_an_ordinary_user(|| {
+        STATES.into_iter().for_each(|state| fault_every_call(|| every_swap(state), false, Fault::Crash))
+    });
 }
 
 #[test]
 fn a_fault_at_any_call_leaves_the_tree_whole_without_exchange() {
     for state in STATES {
-        [Fault::Fail, Fault::Crash].into_iter().for_each(|fault| fault_every_call(state, true, fault));
+        FAULTS.into_iter().for_each(|fault| fault_every_call(|| every_swap(state), true, fault));
     }
 }
 
 #[test]
-fn a_crash_at_any_call_of_a_recovery_leaves_the_tree_whole() {
-    for (state, plain_renames) in [(STATES[0], false), (STATES[1], false), (STATES[0], true)] {
-        for lands in [false, true] {
+fn a_fault_at_any_call_of_a_recovery_leaves_the_tree_whole() {
+    for (state, plain_renames) in GROUNDS {
+        for (lands, fault) in FAULTS.into_iter().flat_map(|fault| [(false, fault), (true, fault)]) {
             let mut world = every_swap(state);
             for number in 0.. {
                 crash_at_the_commit_point(&world, plain_renames, lands, &Options::default());
-                let disk = Faulty { fault: Fault::Crash(number), plain_renames, ..Faulty::default() };
+                let disk = Faulty { fault: fault(number), plain_renames, ..Faulty::default() };
                 let _ = world.recover_on(&disk);
                 world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap();
                 assert_eq!(world.assert_whole(), lands, "{state:?} {number}");
@@ -97,6 +104,22 @@ fn a_crash_at_any_call_of_a_recovery_leaves_the_tree_whole() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn a_disk_that_fills_at_any_call_and_stays_full_needs_no_recovery() {
+    for state in STATES {
+        let world = every_swap(state);
+        let full = |number| world.commit_on(&Faulty::with(Fault::Full(number)), &Options::default());
+        let failures = (0..).take_while(|&number| full(number).is_err()).inspect(|_| assert!(!world.assert_whole()));
+        let failures = failures.count();
+        assert!(failures > 40 && world.assert_whole(), "{failures}");
+
+        let world = every_swap(state);
+        crash_at_the_commit_point(&world, false, false, &Options::default());
+        world.recover_on(&Faulty::with(Fault::Full(0))).unwrap();
+        assert!(!world.assert_whole());
     }
 }
 
@@ -122,13 +145,12 @@ fn a_fault_at_any_call_of_an_undo_leaves_the_tree_whole() {
         world.commit().unwrap();
         world
     };
-    for (state, fault) in [(STATES[0], Fault::Crash as fn(_) -> _), (STATES[0], Fault::Fail), (STATES[1], Fault::Crash)]
-    {
+    for ((state, plain_renames), fault) in GROUNDS.into_iter().flat_map(|ground| FAULTS.map(|fault| (ground, fault))) {
         let mut world = committed(state);
         for number in 0.. {
-            let disk = Faulty::with(fault(number));
+            let disk = Faulty { fault: fault(number), plain_renames, ..Faulty::default() };
             let result = world.undo_on(&disk, 1);
-            world.recover();
+            world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap();
             world.assert_looks(&if result.is_ok() { unlinked(&world.old) } else { world.new.clone() });
             assert_eq!(log(&world.store).unwrap().last().unwrap().undone, result.is_ok());
             if !disk.struck.get() {
@@ -213,7 +235,7 @@ fn a_save_at_any_moment_of_a_recovery_is_not_lost() {
 
 #[test]
 fn edits_after_a_crash_stay_and_what_they_block_is_rescued() {
-    for (state, plain_renames) in [(STATES[0], false), (STATES[1], false), (STATES[0], true)] {
+    for (state, plain_renames) in GROUNDS {
         let world = World::with(state, "write a old-a; write b !old-b; write c old-c; write d old-d", |dir| {
             run(dir, "write a new; write b !new; rm c; write d new; mkdir made; write made/f new");
         });

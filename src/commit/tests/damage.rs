@@ -11,7 +11,10 @@ use super::crashes::{crash_at_the_commit_point, every_swap};
 use super::landing::seeded;
 use super::script::{identity, run, snapshot};
 use super::world::{Faulty, STATES, World};
-use crate::commit::Options;
+use crate::commit::journal::{Intent, Journal};
+use crate::commit::{Options, RecordInfo};
+use crate::store::Manifest;
+use crate::store::format::{self, Magic};
 
 fn damage() -> impl Strategy<Value = Vec<(Index, u8)>> {
     prop::collection::vec((any::<Index>(), prop_oneof![any::<u8>(), 0..4u8, Just(b'.'), Just(b'/')]), 1..4)
@@ -35,6 +38,27 @@ fn surroundings(world: &World) -> Vec<String> {
     let mut all = snapshot(world.tree.parent().unwrap());
     all.retain(|path, _| !path.is_within(&super::script::rel("tree")));
     identity(&all)
+}
+
+/// Reads a file that a release wrote, and asserts that nothing in it was passed over.
+fn fixture<T: serde::Serialize + serde::de::DeserializeOwned>(name: &str, magic: &Magic) -> T {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/commit/tests/format-1").join(name);
+    let (value, mut again) = (format::read(&path, magic).unwrap().unwrap(), Vec::new());
+    format::write(&mut again, magic, &value).unwrap();
+    assert!(again == fs::read(path).unwrap(), "{name}");
+    value
+}
+
+#[test]
+fn format_1_is_still_read() {
+    let manifest: Manifest = fixture("run.1", Manifest::MAGIC);
+    let journal: Journal = fixture("journal", Journal::MAGIC);
+    let (intent, info): (Intent, RecordInfo) = (fixture("intent", Intent::MAGIC), fixture("info", RecordInfo::MAGIC));
+    assert_eq!((intent.token, info.name.as_str(), info.id), (journal.intent.token, "try", 1));
+    let (forward, back) = (&manifest.changes.roots[0], &journal.undo.roots[0]);
+    assert_eq!(forward.after[&super::script::rel("tool")].meta.mode, 0o100_755);
+    assert!(forward.before.keys().eq(back.after.keys()) && forward.after.keys().eq(back.before.keys()));
+    crate::store::validate(&manifest.changes, forward.root.path()).unwrap();
 }
 
 proptest! {

@@ -16,7 +16,7 @@ pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-fn command() -> impl Strategy<Value = String> {
+pub fn command() -> impl Strategy<Value = String> {
     let path = || "[abc](/[ab]){0,2}";
     (0..10, path(), path(), 0..100).prop_map(|(verb, one, other, number)| match verb {
         0 => format!("write {one} {number}"),
@@ -90,7 +90,14 @@ fn every_kind_of_node_and_metadata_lands_and_comes_back() {
 #[test]
 fn the_deepest_path_lands_and_comes_back() {
     let deep = vec!["d"; MAX_DEPTH - 1].join("/");
-    assert_round_trip("", &format!("mkdir {deep}; write {deep}/f x"));
+    let files =
+        |text| (1..MAX_DEPTH).map(|depth| format!("write {}/a {text};", &deep[..2 * depth - 1])).collect::<String>();
+    let world =
+        World::new(&format!("mkdir {deep}; {}", files("old")), &format!("{} mkdir n/{}", files("new"), &deep[2..]));
+    world.commit().unwrap();
+    world.assert_looks(&world.new);
+    world.undo_last().unwrap();
+    world.assert_looks(&world.old);
 }
 
 #[test]

@@ -3,7 +3,12 @@
 mod conflicts;
 mod crashes;
 mod damage;
+mod ground;
 mod landing;
+#[expect(dead_code, reason = "shared with the integration tests, which use the rest")]
+#[allow(clippy::duplicate_mod)]
+#[path = "../../../tests/it/support/needs.rs"]
+mod needs;
 mod records;
 mod script;
 mod world;

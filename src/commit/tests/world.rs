@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use tempfile::TempDir;
@@ -25,6 +26,8 @@ use crate::sys::stat::{Kind, Stat, Time};
 pub enum State {
     SameFilesystem,
     OtherFilesystem,
+    /// The tree comes from the lower layer of an overlayfs that has the state too. Needs [`with_mounts`].
+    Container,
 }
 
 pub const STATES: [State; 2] = [State::SameFilesystem, State::OtherFilesystem];
@@ -47,9 +50,10 @@ impl World {
 
     /// Files whose bytes start with `!` stand for binary ones: they are stored, and their bases are not known.
     pub fn with(state: State, script: &str, attempt: impl FnOnce(&Path)) -> Self {
-        let other = if state == State::OtherFilesystem { "/dev/shm".into() } else { std::env::temp_dir() };
-        let temps = [TempDir::new().unwrap(), TempDir::new_in(other).unwrap()];
-        let [here, there] = temps.each_ref().map(|temp| Stat::of(Dir::open(temp.path()).unwrap()).unwrap().mount);
+        // The tree is on a real disk where the state is elsewhere, since that reuses inode numbers as tmpfs does not.
+        let first = if state == State::OtherFilesystem { std::env::temp_dir() } else { "/dev/shm".into() };
+        let temps = [first, "/dev/shm".into()].map(|place| TempDir::new_in(place).unwrap());
+        let [here, there] = temps.each_ref().map(|temp| mount_of(temp.path()));
         assert_eq!(here != there, state == State::OtherFilesystem, "this test needs TMPDIR to be off /dev/shm");
         let [tree, plain] = ["tree", "plain"].map(|name| {
             let dir = temps[0].path().canonicalize().unwrap().join(name);
@@ -58,11 +62,16 @@ impl World {
             snapshot(&dir).keys().for_each(|path| run(&dir, &format!("touch {path} 1000")));
             dir
         });
-        let (old, plain_old) = (snapshot(&tree), snapshot(&plain));
+        let plain_old = snapshot(&plain);
         // Held open, so that no inode number is used twice.
-        let _held: Vec<_> = plain_old.keys().map(|path| Dir::open(&plain).unwrap().node(path).unwrap()).collect();
+        let reuses = plain_old.keys().filter(|_| state == State::OtherFilesystem);
+        let _held: Vec<_> = reuses.map(|path| Dir::open(&plain).unwrap().node(path).unwrap()).collect();
         attempt(&plain);
-        let (store, name) = (Store::open(temps[1].path(), &tree).unwrap(), Name::new("try").unwrap());
+        if state == State::Container {
+            mount_overlay(temps[0].path(), temps[1].path());
+        }
+        let (old, state_dir) = (snapshot(&tree), temps[usize::from(state != State::Container)].path().join("state"));
+        let (store, name) = (Store::open(&state_dir, &tree).unwrap(), Name::new("try").unwrap());
         let mut world = Self { temps, tree, store, name, old, new: snapshot(&plain), changes: ChangeSet::default() };
         let claim = world.store.claim(Some(&world.name)).unwrap();
         world.changes.roots.push(world.difference(&plain_old, &claim));
@@ -112,6 +121,23 @@ impl World {
         // Longer than a tick of the clock that stamps files.
         std::thread::sleep(std::time::Duration::from_millis(12));
         run(&self.tree, script);
+    }
+
+    /// Mounts a container's filesystem afresh, under another mount id and device number.
+    pub fn reboot(&self) {
+        let [top, layers] = self.temps.each_ref().map(TempDir::path);
+        let device = || std::os::unix::fs::MetadataExt::dev(&top.metadata().unwrap());
+        let (before, spare) = (device(), TempDir::new().unwrap());
+        umount2(top, MntFlags::MNT_DETACH).unwrap();
+        for mounted in 1.. {
+            // Takes the lowest free device number, which may well be the one that was just given up.
+            mount_tmpfs(spare.path(), "size=4k");
+            mount_overlay(top, layers);
+            if device() != before {
+                return (0..mounted).for_each(|_| umount2(spare.path(), MntFlags::MNT_DETACH).unwrap());
+            }
+            umount2(top, MntFlags::MNT_DETACH).unwrap();
+        }
     }
 
     pub fn read(&self, path: &str) -> String {
@@ -184,6 +210,10 @@ impl World {
 
 impl Drop for World {
     fn drop(&mut self) {
+        let is_mounted = |path: &Path| mount_of(path) != mount_of(path.parent().unwrap());
+        if is_mounted(self.temps[0].path()) {
+            umount2(self.temps[0].path(), MntFlags::MNT_DETACH).unwrap();
+        }
         // A temporary directory cannot empty read-only ones by itself.
         for temp in &self.temps {
             let dir = Dir::open(temp.path()).unwrap();
@@ -217,8 +247,10 @@ fn body(Seen { stat, bytes, .. }: &Seen, claim: &Claim) -> Body {
 pub enum Fault {
     #[default]
     None,
-    /// This call alone finds the disk full.
+    /// This call alone fails.
     Fail(usize),
+    /// From this call on, the disk is full: names can be changed and removed, but nothing can be made.
+    Full(usize),
     /// Neither this call nor any later one happens.
     Crash(usize),
 }
@@ -249,10 +281,11 @@ impl Disk for Faulty<'_> {
         let number = self.calls.borrow().len();
         self.calls.borrow_mut().push(call);
         if matches!(self.fault, Fault::Fail(at) if number == at)
+            || matches!((self.fault, call), (Fault::Full(at), Call::Create | Call::Write | Call::Link) if number >= at)
             || matches!(self.fault, Fault::Crash(at) if number >= at)
         {
             self.struck.set(true);
-            return Err(Errno::NOSPC.into());
+            return Err(if let Fault::Full(_) = self.fault { Errno::NOSPC } else { Errno::IO }.into());
         }
         self.before.inspect(|before| before(number));
         if call == Call::Sync { Ok(()) } else { act() }
@@ -269,4 +302,35 @@ pub fn as_an_ordinary_user(test: impl FnOnce() + Send) {
             test();
         });
     });
+}
+
+/// Runs `test` on a thread with a mount namespace of its own, if one can be had.
+pub fn with_mounts(test: impl FnOnce() + Send) {
+    let unshare = || nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS);
+    let ran = std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            unshare().map(|()| {
+                mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+                test();
+            })
+        });
+        thread.join().unwrap()
+    });
+    let _ = super::needs::that(ran.is_ok(), "the right to make a mount namespace");
+}
+
+pub fn mount_tmpfs(at: &Path, options: &str) {
+    mount(Some("tmpfs"), at, Some("tmpfs"), MsFlags::empty(), Some(options)).unwrap();
+}
+
+/// Covers `top` with an overlayfs that has it as its lower layer.
+fn mount_overlay(top: &Path, layers: &Path) {
+    run(layers, "mkdir upper; mkdir work");
+    let (lower, layers) = (top.display(), layers.display());
+    let options = format!("lowerdir={lower},upperdir={layers}/upper,workdir={layers}/work,redirect_dir=off");
+    mount(Some("overlay"), top, Some("overlay"), MsFlags::empty(), Some(&options[..])).unwrap();
+}
+
+fn mount_of(path: &Path) -> u64 {
+    Stat::of(Dir::open(path).unwrap()).unwrap().mount
 }

@@ -1,0 +1,80 @@
+//! Restates a landing so that no directory has to be renamed, which overlayfs refuses for one of a lower layer: in a
+//! container, that is every directory that came with the image.
+//!
+//! A moved directory becomes a new one, into which its entries move. A removed one loses its entries one by one, and
+//! goes once the commit has landed. Only one that gives way to a file still needs a rename.
+
+use std::io;
+
+use super::check::at;
+use super::landing::Landing;
+use crate::change::{Altered, Body, MAX_DEPTH, Node, RelPath};
+use crate::sys::dir::Dir;
+use crate::sys::stat::Kind;
+
+pub fn is_on_overlayfs(dir: &Dir) -> bool {
+    rustix::fs::fstatfs(dir).is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC)
+}
+
+pub fn is_needed(landing: &Landing) -> bool {
+    let mut dirs = landing.departures().filter(|(_, stat)| stat.kind() == Kind::Dir);
+    dirs.any(|(path, _)| landing.dir.dir(path).is_ok_and(|dir| is_on_overlayfs(&dir)))
+}
+
+/// Turns the move of a directory into its removal, the making of another, and a move of each entry.
+pub fn spell_out_moves(landing: &mut Landing) -> io::Result<()> {
+    let is_dir = |path| landing.before.get(path).is_some_and(|stat| stat.kind() == Kind::Dir);
+    let moved = landing.survivors.iter().filter(|(from, to)| from != to && is_dir(*from));
+    let mut waiting: Vec<_> = moved.map(|(from, to)| (from.clone(), to.clone())).collect();
+    while let Some((from, to)) = waiting.pop() {
+        if from.names().count() > MAX_DEPTH {
+            return Err(at(&from)(io::Error::other(format!("it lies over {MAX_DEPTH} directories deep"))));
+        }
+        for name in landing.dir.list(&from).map_err(at(&from))? {
+            let (from, to) = (from.join(&name), to.join(&name));
+            if !landing.before.contains_key(&from)
+                && let Some(stat) = landing.dir.stat(&from).map_err(at(&from))?
+            {
+                let (body, meta) = (Body::Existing { altered: Altered::default() }, landing.meta(&from, &stat)?);
+                let node = Node { body, meta, from: Some(from.clone()), link: None, by: Default::default() };
+                landing.before.insert(from.clone(), stat);
+                landing.after.insert(to.clone(), node);
+                landing.survivors.insert(from.clone(), to.clone());
+                waiting.extend((stat.kind() == Kind::Dir).then_some((from, to)));
+            }
+        }
+        if let (Some(stat), Some(node)) = (landing.before.get(&from), landing.after.get(&to))
+            && let Body::Existing { altered } = node.body
+        {
+            let meta = super::attr::merged(&landing.meta(&from, stat)?, &node.meta, altered);
+            let made = Node { body: Body::Dir, meta, ..node.clone() };
+            landing.after.insert(to, made);
+            landing.survivors.remove(&from);
+        }
+    }
+    landing.forget_anchors();
+    Ok(())
+}
+
+/// Has each removed directory serve as the new one of its name, or else stay until it is empty. No directory may move.
+pub fn leave_directories_in_place(landing: &mut Landing) {
+    let is_removed = |path: &RelPath| !landing.survivors.contains_key(path);
+    let removed = landing.before.iter().filter(|(path, stat)| stat.kind() == Kind::Dir && is_removed(path));
+    let removed: Vec<_> = removed.map(|(path, stat)| (path.clone(), *stat)).collect();
+    for (path, stat) in removed {
+        match landing.after.get(&path) {
+            Some(node) if node.body == Body::Dir => {
+                let body = Body::Existing { altered: Altered { mode: true, owner: true, xattrs: true, times: true } };
+                let reused = Node { body, from: Some(path.clone()), ..node.clone() };
+                landing.after.insert(path.clone(), reused);
+                landing.survivors.insert(path.clone(), path);
+            }
+            None if landing.place_after(&path).is_some() => {
+                landing.before.remove(&path);
+                landing.emptied.insert(path, stat);
+            }
+            _ => {}
+        }
+    }
+    landing.forget_anchors();
+}

@@ -1,0 +1,65 @@
+//! A map of paths that finds the nearest entry above a path in one pass over it, however deep it lies.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Deref;
+
+use crate::change::RelPath;
+
+pub struct PathMap<T> {
+    map: BTreeMap<RelPath, T>,
+    /// The hash of every path that the map has held. Only an ancestor with one of these is worth looking up.
+    hashes: HashSet<u64, foldhash::fast::FixedState>,
+}
+
+impl<T> PathMap<T> {
+    pub fn insert(&mut self, path: RelPath, value: T) {
+        self.hashes.insert(path.iter().fold(0, |hash, &byte| extend_hash(hash, byte)));
+        self.map.insert(path, value);
+    }
+
+    pub fn remove(&mut self, path: &RelPath) -> Option<T> {
+        self.map.remove(path)
+    }
+
+    /// The entry of the nearest directory above `path` that has one.
+    pub fn above(&self, path: &RelPath) -> Option<(&RelPath, &T)> {
+        if let found @ Some(_) = self.map.get_key_value(&path.parent()?) {
+            return found;
+        }
+        let (mut hash, mut ends) = (0, vec![0]);
+        for (end, &byte) in path.iter().enumerate() {
+            if byte == b'/' && self.hashes.contains(&hash) {
+                ends.push(end);
+            }
+            hash = extend_hash(hash, byte);
+        }
+        ends.into_iter().rev().find_map(|end| self.map.get_key_value(&RelPath::root().join(&path[..end])))
+    }
+}
+
+/// A step of FNV-1a, by which a path's hash passes through that of each of its ancestors.
+fn extend_hash(hash: u64, byte: u8) -> u64 {
+    (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+}
+
+impl<T> Default for PathMap<T> {
+    fn default() -> Self {
+        Self { map: BTreeMap::new(), hashes: HashSet::default() }
+    }
+}
+
+impl<T> Deref for PathMap<T> {
+    type Target = BTreeMap<RelPath, T>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.map
+    }
+}
+
+impl<T> FromIterator<(RelPath, T)> for PathMap<T> {
+    fn from_iter<I: IntoIterator<Item = (RelPath, T)>>(entries: I) -> Self {
+        let mut map = Self::default();
+        entries.into_iter().for_each(|(path, value)| map.insert(path, value));
+        map
+    }
+}
