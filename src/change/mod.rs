@@ -61,13 +61,8 @@ impl RootChanges {
         Some(node.existing()?.join(path.strip(dir)?))
     }
 
-    /// As [`Self::place_in_tree`], but taking a directory that was removed and made again for the same one.
-    pub fn former_path(&self, path: &RelPath) -> RelPath {
-        let moved = above(&self.after, path).find_map(|(dir, node)| Some(node.existing()?.join(path.strip(dir)?)));
-        moved.unwrap_or_else(|| path.clone())
-    }
-
-    /// Each entry of `after` with its [`Self::former_path`], in one pass.
+    /// Each entry of `after` with its former path: as [`Self::place_in_tree`], but taking a directory that was removed
+    /// and made again for the same one.
     pub fn with_former_paths(&self) -> impl Iterator<Item = (&RelPath, RelPath, &Node)> {
         let mut existing: Vec<(&RelPath, &RelPath)> = Vec::new();
         self.after.iter().map(move |(path, node)| {

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use fuser::{Config, MountOption, Session, SessionACL};
+use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::adapter::Adapter;
@@ -55,7 +56,12 @@ impl Server {
         let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
             .context(starting)?;
         upkeep.connect(session.notifier());
-        let session = std::thread::Builder::new().name("fuse".into()).spawn(|| session.run()).context(starting)?;
+        let serve = || {
+            // Passing `ulimit -f` must fail the one write, not end the process.
+            SigSet::from(Signal::SIGXFSZ).thread_block()?;
+            session.run()
+        };
+        let session = std::thread::Builder::new().name("fuse".into()).spawn(serve).context(starting)?;
         Ok(Self { session, device, upkeep, layer })
     }
 

@@ -52,7 +52,8 @@ pub type Process = Option<Arc<str>>;
 pub struct Options {
     /// Paths that do not show, and that cannot be replaced, moved or removed.
     pub hidden: Vec<RelPath>,
-    /// Set when the steps can name no group but this one. A file that replaces another then takes over its group.
+    /// Set when the steps can name no group but this one, nor copy an access list. A file that replaces another then
+    /// takes over both.
     pub only_group: Option<u32>,
 }
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use super::Layer;
 use super::contents::Held;
 use super::node::{Body, Node, Own, ROOT, Taken};
+use super::{Layer, acl};
 use crate::change::{self, Altered, Base, Known, MAX_DEPTH, Meta, Opened, RelPath, RootChanges};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::sys::stat::{Kind, Stat, Time};
@@ -91,6 +91,12 @@ impl Layer {
         {
             if self.options.only_group == Some(stat.gid) {
                 described.meta.gid = was.source.gid;
+                // Without its list, the group would gain whatever the list gave to anyone.
+                let list =
+                    self.source_xattrs(&old.node, stat.mode).ok().and_then(|mut all| all.remove_entry(acl::ACCESS));
+                if let Some((name, list)) = list.filter(|_| stat.kind() == Kind::File) {
+                    described.meta.xattrs.entry(name).or_insert(list);
+                }
             }
             let moved_away = matches!(old.own.body, Body::Tree) && !old.own.places.is_empty();
             if described.link.is_none() && !moved_away && self.is_same(frozen, &described.meta, &old.node, was) {

@@ -46,7 +46,15 @@ impl Dir {
 
     /// Opens a file for reading. Never waits, even if it has become a FIFO.
     pub fn file(&self, path: &[u8]) -> io::Result<File> {
-        self.open_with(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY).map(File::from)
+        self.open_to_read(path, OFlags::NONBLOCK | OFlags::NOCTTY).map(File::from)
+    }
+
+    /// Reading leaves the atime alone, which only the owner may ask for.
+    fn open_to_read(&self, path: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
+        match self.open_with(path, flags | OFlags::RDONLY | OFlags::NOATIME) {
+            Err(error) if error.raw_os_error() == Some(libc::EPERM) => self.open_with(path, flags | OFlags::RDONLY),
+            opened => opened,
+        }
     }
 
     /// A handle on the node at `path` itself, of any kind, which needs no permission on it.
@@ -76,7 +84,7 @@ impl Dir {
 
     /// The names in the directory at `path`, in the filesystem's order, without `.` and `..`.
     pub fn list(&self, path: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        let dir = self.open_with(path, OFlags::RDONLY | OFlags::DIRECTORY)?;
+        let dir = self.open_to_read(path, OFlags::DIRECTORY)?;
         let mut buffer = vec![MaybeUninit::uninit(); 32 * 1024];
         let mut entries = RawDir::new(dir, &mut buffer);
         let mut names = Vec::new();

@@ -1,6 +1,6 @@
 //! The mount as a filesystem: what random operations do not reach, the kernel's traps, and outside edits.
 
-use crate::support::{Run, Scratch, each_user, needs};
+use crate::support::{Run, Scratch, each_user, is_root, needs};
 
 /// Builds a C program as `$OUT/NAME`, for the calls that no shell command makes.
 pub fn compile(scratch: &Scratch, name: &str, body: &str) {
@@ -284,26 +284,47 @@ fn an_attribute_that_no_filesystem_would_take_is_refused_at_once() {
     });
 }
 
-#[test]
-fn access_lists_are_copied_and_follow_the_mode() {
-    // The kernel passes access lists to a server only in the first user namespace.
-    if needs::root() {
-        let entries =
-            [(0x01, 6, u32::MAX), (0x02, 6, 9), (0x04, 4, u32::MAX), (0x10, 6, u32::MAX), (0x20, 0, u32::MAX)];
-        let entries = entries.into_iter().flat_map(|(tag, access, id)| [[tag, 0, access, 0], id.to_le_bytes()]);
-        let list: Vec<u8> = [2, 0, 0, 0].into_iter().chain(entries.flatten()).collect();
-        let [plain, tree] = [(); 2].map(|()| {
-            let scratch = Scratch::new();
-            scratch.sh("for name in a b c d e; do echo 1 >$name; done");
-            for name in ["a", "b", "c", "d"] {
-                let flags = rustix::fs::XattrFlags::empty();
-                rustix::fs::setxattr(scratch.tree.join(name), "system.posix_acl_access", &list, flags).unwrap();
-            }
-            scratch
-        });
-        let script = "cp -a a copy; sed -i s/1/2/ a; echo 2 >>b; chmod 600 b; chmod 640 c; cp -p c other; echo 2 >>c
-            cp -p e d; stat -c '%n %a' *";
-        assert_eq!(tree.attempt(&[], script).succeeds().stdout, plain.sh(script));
-        tree.snapshot().assert_same(&plain.snapshot());
+/// A tree in which all but `e` let user 9 write, and their group only read.
+fn with_access_lists() -> Scratch {
+    let entries = [(0x01, 6, u32::MAX), (0x02, 6, 9), (0x04, 4, u32::MAX), (0x10, 6, u32::MAX), (0x20, 0, u32::MAX)];
+    let entries = entries.into_iter().flat_map(|(tag, access, id)| [[tag, 0, access, 0], id.to_le_bytes()]);
+    let list: Vec<u8> = [2, 0, 0, 0].into_iter().chain(entries.flatten()).collect();
+    let scratch = Scratch::new();
+    scratch.sh("for name in a b c d e; do echo 1 >$name; done");
+    for name in ["a", "b", "c", "d"] {
+        let flags = rustix::fs::XattrFlags::empty();
+        rustix::fs::setxattr(scratch.tree.join(name), "system.posix_acl_access", &list, flags).unwrap();
     }
+    scratch
+}
+
+#[test]
+fn access_lists_survive_edits_and_follow_the_mode() {
+    each_user(|_| {
+        let (plain, tree) = (with_access_lists(), with_access_lists());
+        let edits = "sed -i s/1/2/ a; echo 2 >>b; chmod 600 b; chmod 640 c; echo 2 >>c; cp -a d $OUT/copy";
+        // The kernel passes access lists to a server only in the first user namespace.
+        let copies = if is_root() { "cp -a a copy; cp -p c other; cp -p e d" } else { ":" };
+        let script = format!("{edits}; {copies}; stat -c '%n %a' *");
+        assert_eq!(tree.attempt(&[], &script).succeeds().stdout, plain.sh(&script));
+        tree.snapshot().assert_same(&plain.snapshot());
+    });
+}
+
+#[test]
+fn reading_through_the_mount_leaves_access_times_alone() {
+    each_user(|scratch| {
+        scratch.sh("mkdir d; echo 1 >d/f; touch -d @5 d/f d");
+        scratch.attempt(&[], "cat d/*; exit 1").exits(1);
+        assert_eq!(scratch.sh("stat -c %X d d/f"), "5\n5\n");
+    });
+}
+
+#[test]
+fn a_copy_up_past_the_file_size_limit_is_an_error_and_not_a_death() {
+    each_user(|scratch| {
+        scratch.sh("seq 200000 >f");
+        let script = r#"ulimit -f 100; exec "$OVERLAY_RUN" -- sh -c 'printf x | dd of=f conv=notrunc; true'"#;
+        scratch.command("sh").args(["-ec", script]).run().exits(125).says("File too large");
+    });
 }
