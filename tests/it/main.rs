@@ -1,5 +1,6 @@
 //! The integration tests: the real binary, real mounts, real git and real processes, on scratch trees.
 
+mod concurrency;
 mod diff;
 mod equivalence;
 mod filesystem;
