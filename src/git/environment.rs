@@ -1,12 +1,59 @@
-//! The environment in which git runs, in a step or for us.
+//! The environment in which git runs, in a step or for us: tied to no repository, and waiting for nobody.
+//!
+//! Only variables change. Nothing is read, written or started, so the result holds in whichever repository a step
+//! enters and in a sandbox. Credential helpers and the choice of ssh program are never touched, and applying the same
+//! conduct twice equals applying it once.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 
 use super::Layout;
 
 /// A whole environment.
 pub type Variables = BTreeMap<OsString, OsString>;
+
+/// What git exports to hooks and aliases, or obeys, to act on one repository wherever it is started.
+const REPOSITORY_VARIABLES: [&str; 13] = [
+    "GIT_ALTERNATE_OBJECT_DIRECTORIES",
+    "GIT_COMMON_DIR",
+    "GIT_CONFIG",
+    "GIT_DIR",
+    "GIT_GRAFT_FILE",
+    "GIT_IMPLICIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_INTERNAL_SUPER_PREFIX",
+    "GIT_OBJECT_DIRECTORY",
+    "GIT_PREFIX",
+    "GIT_QUARANTINE_PATH",
+    "GIT_SHALLOW_FILE",
+    "GIT_WORK_TREE",
+];
+
+const NO_PROMPTS: [(&str, &str); 6] = [
+    ("GIT_TERMINAL_PROMPT", "0"),
+    // Outranks `core.askPass`. If `false` is not on PATH, that is a refusal too.
+    ("GIT_ASKPASS", "false"),
+    ("SSH_ASKPASS", "false"),
+    // Sends OpenSSH's every question to the askpass instead of the terminal, however ssh came to be started.
+    ("SSH_ASKPASS_REQUIRE", "force"),
+    ("GCM_INTERACTIVE", "never"),
+    // Outranks `core.pager` and `pager.<command>`.
+    ("GIT_PAGER", "cat"),
+];
+
+/// Settings rather than variables, so that a step's own `git -c core.editor=...` wins as well as its `GIT_EDITOR`.
+const NO_EDITOR: [&str; 2] = [
+    // Git takes `:` to mean that the text stands as proposed.
+    "core.editor=:",
+    // A setting cannot be unset, so this does what git does without it: use the ordinary editor.
+    r#"sequence.editor=edit() { eval "$(git var GIT_EDITOR) \"\$@\""; }; edit"#,
+];
+
+const REFUSING_SEQUENCE_EDITOR: &str = "echo 'overlay-run: the inherited GIT_SEQUENCE_EDITOR might wait, so it was not \
+    run; set it within the command, or pass --allow-prompts' >&2; false";
+
+/// An empty `core.fsmonitor` is off in every git, whereas one before 2.36 would run `false` as a hook.
+const NO_BACKGROUND_WORK: [&str; 3] = ["gc.auto=0", "maintenance.auto=false", "core.fsmonitor="];
 
 /// How git is to behave.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,8 +68,141 @@ pub struct Conduct {
 impl Conduct {
     /// Must come after every other source of environment.
     pub fn apply(self, variables: &mut Variables, _layout: &Layout) {
+        let mut settings = Vec::new();
+        if !self.keep_git_env {
+            variables.retain(|name, _| !REPOSITORY_VARIABLES.iter().any(|listed| name == listed));
+        }
         if !self.allow_prompts {
-            variables.insert("GIT_TERMINAL_PROMPT".into(), "0".into());
+            variables.extend(NO_PROMPTS.map(|(name, value)| (name.into(), value.into())));
+            put_ssh_in_batch_mode(variables);
+            disarm_editors(variables);
+            settings.extend(NO_EDITOR);
+        }
+        if self.inside_attempt {
+            settings.extend(NO_BACKGROUND_WORK);
+        }
+        add_settings(variables, &settings);
+    }
+}
+
+fn disarm_editors(variables: &mut Variables) {
+    variables.remove(OsStr::new("GIT_EDITOR"));
+    // This one is usually a script. Skipping it would report success for a rebase other than the one asked for.
+    if let Some(editor) = variables.get_mut(OsStr::new("GIT_SEQUENCE_EDITOR"))
+        && ![":", "true", "/bin/true", "/usr/bin/true", "cat"].iter().any(|harmless| editor == harmless)
+    {
+        *editor = REFUSING_SEQUENCE_EDITOR.into();
+    }
+}
+
+/// Adds `settings`, none of which holds a single quote, as `git -c` would. Unlike entries under `GIT_CONFIG_COUNT`,
+/// they outrank all that was inherited, survive a step that sets its own count, and leave the user's count as it is.
+fn add_settings(variables: &mut Variables, settings: &[&str]) {
+    if !settings.is_empty() {
+        let quoted: Vec<_> = settings.iter().map(|setting| format!("'{setting}'")).collect();
+        append_once(variables.entry("GIT_CONFIG_PARAMETERS".into()).or_default(), &quoted.join(" "));
+    }
+}
+
+/// Extends an inherited `GIT_SSH_COMMAND`, at the place where git adds options of its own. One is never introduced: it
+/// would outrank `GIT_SSH` and every `core.sshCommand`, including those of repositories that do not exist yet.
+fn put_ssh_in_batch_mode(variables: &mut Variables) {
+    let variant = variables.get(OsStr::new("GIT_SSH_VARIANT")).filter(|variant| *variant != "auto").cloned();
+    let Some(command) = variables.get_mut(OsStr::new("GIT_SSH_COMMAND")).filter(|command| !command.is_empty()) else {
+        return;
+    };
+    let kind = match variant {
+        Some(variant) => variant.to_string_lossy().into_owned(),
+        None => program_name(&command.to_string_lossy()),
+    };
+    match kind.as_str() {
+        "ssh" => append_once(command, "-o BatchMode=yes"),
+        "plink" | "putty" => append_once(command, "-batch"),
+        // Git itself gives TortoisePlink `-batch`, and any other program may take no options at all.
+        _ => {}
+    }
+}
+
+/// The name by which git recognises the program of a shell command: no directory, no `.exe`, and in lower case.
+fn program_name(command: &str) -> String {
+    let mut word = String::new();
+    let mut quote = None;
+    let mut characters = command.trim_start().chars();
+    while let Some(character) = characters.next() {
+        match (character, quote) {
+            ('\'' | '"', None) => quote = Some(character),
+            (_, Some(open)) if character == open => quote = None,
+            ('\\', None | Some('"')) => word.extend(characters.next()),
+            (_, None) if character.is_ascii_whitespace() => break,
+            _ => word.push(character),
+        }
+    }
+    let name = word.rsplit('/').next().unwrap_or_default().to_ascii_lowercase();
+    name.strip_suffix(".exe").unwrap_or(&name).into()
+}
+
+fn append_once(value: &mut OsString, words: &str) {
+    if value.is_empty() {
+        value.push(words);
+    } else if value != words && !value.as_encoded_bytes().ends_with(format!(" {words}").as_bytes()) {
+        value.push(format!(" {words}"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStringExt;
+
+    use super::*;
+
+    fn applied(conduct: Conduct, mut variables: Variables) -> Variables {
+        conduct.apply(&mut variables, &Layout { tree: "/tree".into(), roots: Vec::new(), repository: None });
+        variables
+    }
+
+    fn variables(pairs: &[(&str, &str)]) -> Variables {
+        pairs.iter().map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    #[test]
+    fn applying_twice_equals_applying_once() {
+        let busy = [("GIT_SSH_COMMAND", "ssh"), ("GIT_CONFIG_PARAMETERS", "'a.b=c'"), ("GIT_SEQUENCE_EDITOR", "vi")];
+        for bits in 0..8 {
+            let [keep_git_env, allow_prompts, inside_attempt] = [1, 2, 4].map(|bit| bits & bit != 0);
+            let conduct = Conduct { keep_git_env, allow_prompts, inside_attempt };
+            for inherited in [&busy[..], &[], &[("GIT_CONFIG_PARAMETERS", "")]] {
+                let once = applied(conduct, variables(inherited));
+                assert_eq!(applied(conduct, once.clone()), once, "{conduct:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn with_everything_allowed_outside_an_attempt_nothing_changes() {
+        let inherited = variables(&[("GIT_DIR", "x"), ("GIT_EDITOR", "vi"), ("GIT_SSH_COMMAND", "ssh")]);
+        let conduct = Conduct { keep_git_env: true, allow_prompts: true, inside_attempt: false };
+        assert_eq!(applied(conduct, inherited.clone()), inherited);
+    }
+
+    #[test]
+    fn an_ssh_command_gains_only_an_option_that_its_program_takes() {
+        for (command, variant, added) in [
+            (&b"ssh -i \xff"[..], "auto", " -o BatchMode=yes"),
+            (b" '/my tools/ssh' -v", "auto", " -o BatchMode=yes"),
+            (br"/my\ tools/SSH.exe", "auto", " -o BatchMode=yes"),
+            (br#""/it's/plink" -v"#, "auto", " -batch"),
+            (b"wrapper", "ssh", " -o BatchMode=yes"),
+            (b"wrapper", "putty", " -batch"),
+            (b"wrapper /bin/ssh", "auto", ""),
+            (b"/ssh/wrapper", "auto", ""),
+            (b"tortoiseplink", "auto", ""),
+            (b"ssh", "simple", ""),
+            (b"", "ssh", ""),
+        ] {
+            let mut inherited = variables(&[("GIT_SSH_VARIANT", variant)]);
+            inherited.insert("GIT_SSH_COMMAND".into(), OsString::from_vec(command.into()));
+            let expected = OsString::from_vec([command, added.as_bytes()].concat());
+            assert_eq!(applied(Conduct::default(), inherited)[OsStr::new("GIT_SSH_COMMAND")], expected);
         }
     }
 }
