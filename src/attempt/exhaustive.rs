@@ -137,6 +137,8 @@ fn on_layer(layer: &Layer, op: Op) -> io::Result<()> {
         let ((dir, name), top) = (entry(path)?, layer.attr(ROOT)?.stat);
         layer.create(dir, Some(name), NewNode { mode, uid: top.uid, gid: top.gid, rdev: 0, target }, &None)
     };
+    // The kernel looks a node up before it moves it, and the layer counts on that.
+    let known = |path| node(path).and_then(|_| entry(path));
     match op {
         Op::Append(path) => {
             let file = node(path).or_else(|_| create(path, libc::S_IFREG | 0o644, b""))?;
@@ -150,20 +152,16 @@ fn on_layer(layer: &Layer, op: Op) -> io::Result<()> {
             layer.set_meta(node(path)?.id, NewMeta { mode, ..NewMeta::default() }, &None).map(drop)
         }
         Op::Link(from, to) => layer.link(node(from)?.id, entry(to)?.0, entry(to)?.1, &None).map(drop),
-        Op::Rename(from, to) => layer.rename(entry(from)?, entry(to)?, RenameMode::Replace, &None),
-        Op::Exchange(one, other) => layer.rename(entry(one)?, entry(other)?, RenameMode::Exchange, &None),
+        Op::Rename(from, to) => layer.rename(known(from)?, entry(to)?, RenameMode::Replace, &None),
+        Op::Exchange(one, other) => layer.rename(known(one)?, known(other)?, RenameMode::Exchange, &None),
     }
 }
 
-/// Runs `ops` in the folder `scratch`. Returns false, having tested nothing, if a plain directory refuses the last.
-fn test(scratch: &Path, ops: &[Op]) -> bool {
-    let [plain, tree, state] = ["plain", "tree", "state"].map(|name| scratch.join(name));
-    plant(&plain);
-    if ops.iter().try_for_each(|&op| on_disk(&plain, op)).is_err() {
-        return false;
-    }
+/// Runs `ops` in the folder `scratch`. On a plain directory they gave `new`.
+fn test(scratch: &Path, ops: &[Op], new: Look) {
+    let [tree, state] = ["tree", "state"].map(|name| scratch.join(name));
     plant(&tree);
-    let (old, new) = (look(&tree), look(&plain));
+    let old = look(&tree);
     let store = Store::open(&state, &tree).unwrap();
     let (claim, root) = (store.claim(None).unwrap(), Root::at(&tree).unwrap());
     let contents = Contents::new(claim.contents().dir(b"").unwrap(), 1);
@@ -187,13 +185,24 @@ fn test(scratch: &Path, ops: &[Op]) -> bool {
     assert_eq!(["f", "d/f"].map(|path| tree.join(path).metadata().unwrap().modified().unwrap()), [old_time(); 2]);
     drop(claim);
     fs::remove_dir_all(state).unwrap();
-    true
 }
 
 /// Tests every sequence that begins with `ops` and goes on, and returns how many there are.
 fn extend(scratch: &Path, all: &[Op], ops: &[Op]) -> usize {
-    let longer = all.iter().map(|&op| [ops, &[op]].concat()).filter(|longer| test(scratch, longer));
-    longer.map(|longer| 1 + if longer.len() < 3 { extend(scratch, all, &longer) } else { 0 }).sum()
+    let plain = scratch.join("plain");
+    let replay = || {
+        plant(&plain);
+        ops.iter().for_each(|&op| on_disk(&plain, op).unwrap());
+    };
+    replay();
+    let mut count = 0;
+    for &op in all.iter().filter(|&&op| on_disk(&plain, op).is_ok()) {
+        let longer = [ops, &[op]].concat();
+        test(scratch, &longer, look(&plain));
+        count += 1 + if longer.len() < 3 { extend(scratch, all, &longer) } else { 0 };
+        replay();
+    }
+    count
 }
 
 #[test]
