@@ -20,7 +20,12 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Why a commit stopped short.
 pub enum Stop {
-    Conflict { changed: Vec<Site>, open: Vec<Site> },
+    Conflict {
+        changed: Vec<Site>,
+        open: Vec<Site>,
+    },
+    /// A step found the tree changed since the check.
+    Changed(Site),
     LockHeld(Site),
     Failed(io::Error),
 }
@@ -31,7 +36,7 @@ impl Stop {
     }
 
     fn changed(site: &Site) -> Self {
-        Self::Conflict { changed: vec![site.clone()], open: Vec::new() }
+        Self::Changed(site.clone())
     }
 }
 

@@ -1,12 +1,13 @@
 //! Ends the pending commit, whichever way its journal says. It may be cut short at any call and run again.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use super::area::{Ground, open_root, present};
 use super::attr::Attr;
 use super::disk::{Disk, Entry, Writer};
-use super::journal::{INTENT, Intent, JOURNAL, Journal, LANDED, SLOTS};
+use super::journal::{INTENT, Intent, JOURNAL, Journal, LANDED, Op, SLOTS};
 use super::revert::Reverter;
 use super::{Recovered, apply, attempt, records};
 use crate::change::{Body, Content, Root};
@@ -83,6 +84,7 @@ impl Pending {
                 apply::release_locks(writer, &ground, journal)?;
                 recovered.left = remove_staging_folders(writer, &ground, intent)?;
                 recovered.left.extend(remove_emptied(writer, &ground, journal)?);
+                close_directories(writer, &ground, journal)?;
                 tidy_record(writer, &pending, journal)?;
                 attempt.iter().try_for_each(|name| attempt::settle(writer, store, name, journal.keeps))?;
                 writer.sync()?;
@@ -168,6 +170,24 @@ fn remove_emptied(writer: &Writer, ground: &Ground, journal: &Journal) -> io::Re
         }
     }
     Ok(left)
+}
+
+/// Takes back the permission that an [`even_if_read_only`] gave, if it was cut short.
+fn close_directories(writer: &Writer, ground: &Ground, journal: &Journal) -> io::Result<()> {
+    let mut seen = HashSet::new();
+    for op in journal.ops.iter().rev() {
+        if let Op::Set { site, ino, new: last @ Attr::Mode(mode), .. } = op
+            && seen.insert((site.root, ino))
+            && Kind::of(*mode) == Kind::Dir
+            && mode & 0o300 != 0o300
+            && let Ok(Some((dir, stat))) = apply::find(ground, site, *ino)
+            && stat.mode == mode | 0o300
+        {
+            writer.dirtied(&dir)?;
+            writer.set(&dir, last)?;
+        }
+    }
+    Ok(())
 }
 
 /// Removes something of ours from a directory that may be read-only by now.

@@ -1,7 +1,7 @@
 //! One commit, from its check to its end, and what to tell the user if it stops short.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 
@@ -85,9 +85,8 @@ impl Transaction<'_> {
             Err(stop) => {
                 let finish = |mut pending: Pending| {
                     // The new ctime of a file that conflicts is the user's doing, and must not be put down to us.
-                    if let (Some(journal), Stop::Conflict { changed, .. }) = (&mut pending.journal, &stop) {
-                        let changed: HashSet<_> = changed.iter().collect();
-                        journal.touched.retain(|(site, _)| !changed.contains(site));
+                    if let (Some(journal), Stop::Changed(changed)) = (&mut pending.journal, &stop) {
+                        journal.touched.retain(|(site, _)| site != changed);
                     }
                     pending.finish(self.store, self.disk)
                 };
@@ -267,6 +266,9 @@ impl Transaction<'_> {
         };
         let (cause, hint, sites) = match stop {
             Stop::Failed(error) => (error.to_string(), format!("remove the cause, then run `{again}`"), Vec::new()),
+            Stop::Changed(site) => {
+                return self.explain(changes, Stop::Conflict { changed: vec![site], open: Vec::new() }, reversed);
+            }
             Stop::LockHeld(site) => {
                 let hint =
                     format!("wait for the program that holds it, or remove it if there is none; then run `{again}`");

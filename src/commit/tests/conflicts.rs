@@ -103,27 +103,28 @@ fn a_file_that_is_open_for_writing_conflicts_until_it_is_closed() {
 
 #[test]
 fn a_file_that_is_opened_for_writing_after_the_check_conflicts() {
-    let (world, open) = (World::new(TREE, "write f new"), std::cell::OnceCell::new());
-    let before = |_| _ = open.get_or_init(|| File::options().append(true).open(world.tree.join("f")).unwrap());
+    let (world, open) = (World::new(TREE, "write bin !new"), std::cell::OnceCell::new());
+    let before = |_| _ = open.get_or_init(|| File::options().append(true).open(world.tree.join("bin")).unwrap());
     let error =
         world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default()).unwrap_err();
-    assert_eq!(error.conflicts(), [world.tree.join("f")]);
+    assert_eq!(error.conflicts(), [world.tree.join("bin")]);
     assert!(!world.assert_whole());
+    drop(open);
+    world.commit().unwrap();
 }
 
 #[test]
 fn a_change_between_check_and_swap_conflicts_even_if_it_keeps_size_and_mtime() {
     for (attempt, outside) in [
-        ("write f new", "write f odd; touch f 1000"),
-        ("rm f", "write f odd; touch f 1000"),
+        ("write f new", "write f !odd; touch f 1000"),
+        ("rm f", "write f !odd; touch f 1000"),
         ("write f new", "xattr f mine"),
         ("chmod f 600", "chmod f 755"),
     ] {
         let world = World::with(State::OtherFilesystem, "write f !old", |dir| super::script::run(dir, attempt));
-        let outside = outside.replace("odd", "!odd");
         let before = |number| {
             if number == 0 {
-                world.outside(&outside)
+                world.outside(outside)
             }
         };
         let error = world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default());

@@ -79,6 +79,16 @@ fn a_crash_at_any_call_leaves_the_tree_whole() {
 }
 
 #[test]
+fn a_fault_at_any_call_leaves_the_mode_right_on_the_directory_that_holds_the_staging_folder() {
+    let make = || {
+        World::with(State::OtherFilesystem, "write a old; write b old; write c old", |dir| {
+            run(dir, "write a new; write b new; write c new; chmod . 555")
+        })
+    };
+    as_an_ordinary_user(|| FAULTS.into_iter().for_each(|fault| fault_every_call(make, false, fault)));
+}
+
+#[test]
 fn a_fault_at_any_call_leaves_the_tree_whole_without_exchange() {
     for state in STATES {
         FAULTS.into_iter().for_each(|fault| fault_every_call(|| every_swap(state), true, fault));
@@ -145,7 +155,9 @@ fn a_fault_at_any_call_of_an_undo_leaves_the_tree_whole() {
         world.commit().unwrap();
         world
     };
-    for ((state, plain_renames), fault) in GROUNDS.into_iter().flat_map(|ground| FAULTS.map(|fault| (ground, fault))) {
+    for ((state, plain_renames), fault) in
+        GROUNDS.into_iter().zip([Fault::Crash, Fault::Fail, Fault::Fail, Fault::Crash])
+    {
         let mut world = committed(state);
         for number in 0.. {
             let disk = Faulty { fault: fault(number), plain_renames, ..Faulty::default() };

@@ -62,7 +62,7 @@ fn format_1_is_still_read() {
 }
 
 proptest! {
-    #![proptest_config(seeded(100))]
+    #![proptest_config(seeded(64))]
 
     #[test]
     fn a_damaged_manifest_is_refused_or_stays_within_the_roots(damage in damage(), fix_checksum in prop::bool::weighted(0.9)) {

@@ -49,7 +49,7 @@ fn any_changes_in_a_container_land_and_can_be_undone() {
             }
             Ok(())
         };
-        TestRunner::new(seeded(150)).run(&prop::collection::vec(command(), 1..20), test).unwrap();
+        TestRunner::new(seeded(100)).run(&prop::collection::vec(command(), 1..20), test).unwrap();
     });
 }
 

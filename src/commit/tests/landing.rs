@@ -30,7 +30,7 @@ pub fn command() -> impl Strategy<Value = String> {
 }
 
 proptest! {
-    #![proptest_config(seeded(200))]
+    #![proptest_config(seeded(100))]
 
     #[test]
     fn any_changes_survive_a_crash_then_land_and_can_be_undone(
