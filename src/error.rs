@@ -60,6 +60,11 @@ impl Error {
         Self { hint: Some(hint.into()), ..self }
     }
 
+    /// Puts the `effect` of this error before its cause.
+    pub(crate) fn because(self, effect: &str) -> Self {
+        Self { message: format!("{effect}: {}", self.message), ..self }
+    }
+
     pub(crate) fn with_kind(self, kind: ErrorKind) -> Self {
         Self { kind, ..self }
     }

@@ -27,6 +27,10 @@ pub struct Job {
     pub builder: Vec<OsString>,
     /// The limit for each step.
     pub timeout: Option<Duration>,
+    /// Once the attempt has passed, record it as a git commit with this message: see [`Attempt::git_commit`].
+    pub git_commit: Option<String>,
+    /// Let the hooks and settings that the attempt wrote apply to that commit.
+    pub allow_git_config: bool,
 }
 
 impl Job {
@@ -38,6 +42,9 @@ impl Job {
     }
 
     fn judge(&self, attempt: &mut Attempt) -> Result<Verdict> {
+        if self.git_commit.is_some() {
+            attempt.tree.layout.check_repository()?;
+        }
         let built = attempt.run(Step::new("builder", &self.builder).timeout(self.timeout))?;
         let verdict = match attempt.options.control.received() {
             // An interactive builder takes Ctrl-C in its stride, and may well go on to succeed.
@@ -49,7 +56,11 @@ impl Job {
             _ if !built.succeeded() => Verdict::failed(Reason::BuilderFailed, built.exit_code, describe(&built)),
             _ => Verdict::default(),
         };
-        attempt.catch_up().map(|()| verdict)
+        attempt.catch_up()?;
+        if let Some(message) = self.git_commit.as_ref().filter(|_| verdict.passed()) {
+            attempt.record(message, self.allow_git_config)?;
+        }
+        Ok(verdict)
     }
 }
 
@@ -70,6 +81,7 @@ impl Attempt {
         if let Err(error) = ended {
             report.fail(if self.is_saved { Outcome::Kept } else { Outcome::RolledBack }, &error);
         }
+        report.warnings.append(&mut self.notes);
         let tree = self.tree.clone();
         drop(self);
         if let Err(error) = tree.collect_garbage(&Retention::default()) {

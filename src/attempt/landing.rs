@@ -54,7 +54,7 @@ impl Attempt {
         if rest.is_some() || options.git_commit.is_some() {
             self.describe(report)?;
         }
-        let push = options.push.then(|| self.plan_push());
+        let push = options.push.then(|| self.plan_push(options.allow_git_config));
         self.apply(options, rest.as_ref(), report)?;
         report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
         push.map_or(Ok(()), |push| self.push(push, report))

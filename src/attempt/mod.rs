@@ -69,6 +69,8 @@ pub struct Attempt {
     work_is_behind: bool,
     /// `work` is the latest run in the store.
     is_saved: bool,
+    /// For the report's warnings.
+    notes: Vec<String>,
 }
 
 impl Attempt {
@@ -84,6 +86,7 @@ impl Attempt {
             is_saved: kept.is_some(),
             work: kept.map_or_else(|| Work::new(tree), Ok)?,
             work_is_behind: false,
+            notes: Vec::new(),
         })
     }
 

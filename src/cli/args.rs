@@ -1,9 +1,12 @@
 //! The top of the command line.
 
 use std::path::PathBuf;
+use std::time::Duration;
+
+use overlay_run::AttemptOptions;
 
 use super::run::RunArgs;
-use super::{commit, diff, gc, list, log, recover, rollback, status, undo};
+use super::{commit, diff, export, gc, list, log, recover, rollback, status, undo, values};
 
 /// Run a command in a copy-on-write overlay of the working tree.
 ///
@@ -34,6 +37,8 @@ pub enum Verb {
     /// Discard a kept attempt, or its later runs
     #[command(visible_aliases = ["discard", "abort"])]
     Rollback(rollback::Args),
+    /// Write a kept attempt as a git commit on a new branch, leaving the tree alone
+    Export(export::Args),
     /// List the past commits that can be undone
     Log(log::Args),
     /// Reverse a commit
@@ -63,4 +68,24 @@ pub struct Global {
 pub struct Which {
     /// The kept attempt [default: the only one]
     pub name: Option<String>,
+}
+
+/// How a verb's own calls of git behave.
+#[derive(Debug, clap::Args)]
+pub struct GitCalls {
+    /// A shorter limit for each call of git than its usual 30s, or 5m for a push
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    timeout: Option<Duration>,
+    /// Let git ask for credentials on the terminal
+    #[arg(long)]
+    allow_prompts: bool,
+}
+
+impl GitCalls {
+    /// For opening the kept attempt `name`.
+    pub fn options(&self, name: String) -> AttemptOptions {
+        let mut options = AttemptOptions::default();
+        (options.name, options.git_timeout, options.allow_prompts) = (Some(name), self.timeout, self.allow_prompts);
+        options
+    }
 }

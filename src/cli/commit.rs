@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
-use overlay_run::{AttemptOptions, CommitOptions, Ending};
+use overlay_run::{CommitOptions, Ending};
 
-use super::args::{Global, Which};
+use super::args::{GitCalls, Global, Which};
 use super::output::Failure;
 use super::report_file::ReportFile;
+use super::values;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -18,6 +19,14 @@ pub struct Args {
     /// Take the attempt's side in a conflict; `undo` brings back what that displaces
     #[arg(long)]
     force: bool,
+    /// Record the attempt's own changes as a git commit
+    #[arg(long, value_name = "MESSAGE", value_parser = values::message)]
+    git_commit: Option<String>,
+    /// Then push the branch, if the attempt added a git commit to it
+    #[arg(long)]
+    push: bool,
+    #[command(flatten)]
+    git: GitCalls,
     /// Commit git hooks and config instead of holding them back
     #[arg(long)]
     allow_git_config: bool,
@@ -30,10 +39,10 @@ pub struct Args {
 
 pub fn run(global: &Global, args: Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
-    let mut which = AttemptOptions::default();
-    which.name = Some(args.which.resolve(&tree)?);
+    let which = args.git.options(args.which.resolve(&tree)?);
+    let _signals = overlay_run::forward_signals(&which.control)?;
     let mut how = CommitOptions::default();
     (how.paths, how.merge, how.force) = (args.paths, args.merge, args.force);
-    how.allow_git_config = args.allow_git_config;
+    (how.git_commit, how.push, how.allow_git_config) = (args.git_commit, args.push, args.allow_git_config);
     args.report.around(global, || Ok(tree.open(&which)?.end(Ending::Commit(how))))
 }

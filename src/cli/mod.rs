@@ -4,6 +4,7 @@ mod args;
 mod commit;
 mod context;
 mod diff;
+mod export;
 mod gc;
 mod list;
 mod log;
@@ -54,6 +55,7 @@ fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {
         Some(Verb::Diff(args)) => diff::run(&global, &args),
         Some(Verb::Commit(args)) => commit::run(&global, args),
         Some(Verb::Rollback(args)) => rollback::run(&global, &args),
+        Some(Verb::Export(args)) => export::run(&global, &args),
         Some(Verb::Log(args)) => log::run(&global, &args),
         Some(Verb::Undo(args)) => undo::run(&global, &args),
         Some(Verb::Recover(args)) => recover::run(&global, &args),

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::time::Duration;
 
-use overlay_run::{AttemptOptions, CommitOptions, Ending, Job, Report};
+use overlay_run::{AttemptOptions, CommitOptions, Ending, Job, Reason, Report, Verdict};
 
 use super::args::Global;
 use super::output::Failure;
@@ -32,6 +32,12 @@ pub struct RunArgs {
     /// The limit for each step: 90, 90s, 5m, 1h
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     timeout: Option<Duration>,
+    /// Record the attempt's own changes as a git commit
+    #[arg(long, value_name = "MESSAGE", value_parser = values::message)]
+    git_commit: Option<String>,
+    /// After that, push the branch
+    #[arg(long, requires = "git_commit", conflicts_with = "keep")]
+    push: bool,
     /// Commit git hooks and config instead of holding them back
     #[arg(long)]
     allow_git_config: bool,
@@ -67,21 +73,23 @@ fn attempt(global: &Global, args: &RunArgs) -> overlay_run::Result<Report> {
     let mut options = AttemptOptions::default();
     options.name.clone_from(&args.name);
     (options.keep_git_env, options.allow_prompts) = (args.keep_git_env, args.allow_prompts);
+    options.git_timeout = args.timeout;
     let _signals = overlay_run::forward_signals(&options.control)?;
     let mut attempt = global.open_tree()?.begin(&options)?;
     let mut job = Job::default();
     (job.builder, job.timeout) = (args.command.clone(), args.timeout);
-    let passed = job.run(&mut attempt).passed();
-    Ok(attempt.end(args.ending(passed)))
+    (job.git_commit, job.allow_git_config) = (args.git_commit.clone(), args.allow_git_config);
+    let verdict = job.run(&mut attempt);
+    Ok(attempt.end(args.ending(&verdict)))
 }
 
 impl RunArgs {
-    fn ending(&self, passed: bool) -> Ending {
+    fn ending(&self, verdict: &Verdict) -> Ending {
         let mut commit = CommitOptions::default();
-        commit.allow_git_config = self.allow_git_config;
-        match (passed, self.on_success, self.on_failure) {
+        (commit.allow_git_config, commit.push) = (self.allow_git_config, self.push);
+        match (verdict.passed(), self.on_success, self.on_failure) {
             _ if self.dry_run => Ending::RollBack,
-            _ if self.keep => Ending::Keep,
+            _ if self.keep || verdict.reason == Reason::GitCommitFailed => Ending::Keep,
             (true, None | Some(OnSuccess::Commit), _) => Ending::Commit(commit),
             (true, Some(OnSuccess::Keep), _) | (false, _, Some(OnFailure::Keep)) => Ending::Keep,
             (true, Some(OnSuccess::Rollback), _) | (false, _, None | Some(OnFailure::Rollback)) => Ending::RollBack,

@@ -1,4 +1,4 @@
-//! Durations and sizes, as people write and read them.
+//! The values of options, as people write and read them.
 
 use std::time::{Duration, SystemTime};
 
@@ -12,6 +12,11 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         Err(_) => humantime::parse_duration(text).ok(),
     };
     parsed.filter(|limit| !limit.is_zero()).ok_or_else(|| "give a time above zero, such as 90, 90s, 5m or 1h".into())
+}
+
+/// A git commit's message.
+pub fn message(text: &str) -> Result<String, String> {
+    if text.trim().is_empty() { Err("git takes no empty message".into()) } else { Ok(text.into()) }
 }
 
 /// A number of bytes, with an optional unit. Every unit is a power of 1,024.

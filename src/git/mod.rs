@@ -3,6 +3,7 @@
 //! Safety never depends on anything here, and nothing here writes to a repository.
 
 mod dirs;
+mod entries;
 mod environment;
 mod ignore;
 mod index;
@@ -11,6 +12,10 @@ mod layout;
 mod merge;
 mod patch;
 mod program;
+mod push;
+mod record;
+mod redact;
+mod selection;
 
 #[cfg(test)]
 #[path = "../../tests/it/support/git.rs"]
@@ -24,3 +29,7 @@ pub use self::label::{Baseline, Disposition, Label, label};
 pub use self::layout::{Layout, find_layout};
 pub use self::merge::merge_with_tree;
 pub use self::patch::{Blob, Patch, git_mode};
+pub use self::program::{Git, Place};
+pub use self::push::PushPlan;
+pub use self::record::check_new_branch;
+pub use self::selection::{Candidates, Selection};

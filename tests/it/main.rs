@@ -13,6 +13,7 @@ mod main_job;
 mod outside;
 mod player;
 mod process;
+mod publish;
 mod support;
 mod terminal;
 mod undo;

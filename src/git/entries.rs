@@ -1,0 +1,139 @@
+//! What `HEAD`, the index and the work tree hold, as git itself sees it: after filters, and in any repository format.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::PathBuf;
+
+use super::program::{BUDGET, Git, line};
+use crate::change::RelPath;
+use crate::error::{Error, Result};
+
+/// The mode of a submodule's entry.
+pub const GITLINK: u32 = 0o160_000;
+
+/// A path's mode and object id.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub mode: u32,
+    pub id: String,
+}
+
+/// By path within the work tree.
+pub type Entries = BTreeMap<RelPath, Entry>;
+
+impl Git<'_> {
+    /// The commit that `HEAD` names; `None` on an unborn branch.
+    pub(super) fn head(&self) -> Result<Option<String>> {
+        self.ask(&["rev-parse", "--quiet", "--verify", "HEAD"])
+    }
+
+    /// Where [`Self::scratch_index`] keeps its index. It is written only inside a mount, and never lands.
+    pub fn scratch_index_path(&self) -> PathBuf {
+        self.repository.git_dir.join("overlay-run-index")
+    }
+
+    /// Git with an index of its own, which holds `head`.
+    pub(super) fn scratch_index(&self, head: Option<&str>) -> Result<Self> {
+        let scratch = self.with("GIT_INDEX_FILE", self.scratch_index_path());
+        let output = self.scratch_index_path().to_str().map(|path| format!("--index-output={path}"));
+        match (head, output) {
+            // Starting from the real index keeps what it knows of each file, so that none is hashed again.
+            (Some(head), Some(output)) => self.run(&["read-tree", "--reset", "-i", &output, head]),
+            (head, _) => scratch.run(&["read-tree", head.unwrap_or("--empty")]),
+        }?;
+        Ok(scratch)
+    }
+
+    /// The index's entries at the `wanted` paths, and its submodules.
+    pub(super) fn entries(&self, wanted: &BTreeSet<&RelPath>) -> Result<Entries> {
+        let listing = self.run(&["ls-files", "--stage", "-z"])?;
+        let entries = records(&listing).filter_map(|record| {
+            let (facts, path) = record.split_at(record.iter().position(|&byte| byte == b'\t')?);
+            let mut facts = str::from_utf8(facts).ok()?.split(' ');
+            let (mode, path) = (u32::from_str_radix(facts.next()?, 8).ok()?, RelPath::new(path.get(1..)?)?);
+            (mode == GITLINK || wanted.contains(&path)).then_some((path, Entry { mode, id: facts.next()?.into() }))
+        });
+        Ok(entries.collect())
+    }
+
+    /// Stages the work tree's files at `paths`, and returns their entries.
+    pub(super) fn stage(&self, paths: &BTreeSet<&RelPath>) -> Result<Entries> {
+        if paths.is_empty() {
+            return Ok(Entries::new());
+        }
+        self.feed(&["update-index", "--add", "--replace", "-z", "--stdin"], &joined(paths.iter().copied(), b""))?;
+        self.entries(paths).map(|entries| entries.into_iter().filter(|(path, _)| paths.contains(path)).collect())
+    }
+
+    /// Sets or removes entries of the index. `like` is any id of this repository.
+    pub(super) fn set_entries(&self, entries: &BTreeMap<RelPath, Option<Entry>>, like: &str) -> Result<()> {
+        let none = Entry { mode: 0, id: "0".repeat(like.len()) };
+        // Removals first, since a file may give way to a directory.
+        let ordered = entries
+            .iter()
+            .filter(|(_, entry)| entry.is_none())
+            .chain(entries.iter().filter(|(_, entry)| entry.is_some()));
+        let lines = ordered.flat_map(|(path, entry)| {
+            let Entry { mode, id } = entry.as_ref().unwrap_or(&none);
+            [format!("{mode:o} {id}\t").as_bytes(), path, b"\0"].concat()
+        });
+        self.feed(&["update-index", "-z", "--index-info"], &Vec::from_iter(lines)).map(drop)
+    }
+
+    /// What the commit `HEAD` changed.
+    pub(super) fn changed_by_head(&self) -> Result<BTreeMap<RelPath, Option<Entry>>> {
+        let listing =
+            self.run(&["diff-tree", "-r", "-z", "--root", "--no-commit-id", "--no-renames", "--no-abbrev", "HEAD"])?;
+        let records: Vec<_> = records(&listing).collect();
+        let changed = records.chunks_exact(2).filter_map(|pair| {
+            let facts: Vec<_> = str::from_utf8(pair[0]).ok()?.split(' ').collect();
+            let entry = Entry { mode: u32::from_str_radix(facts.get(1)?, 8).ok()?, id: (*facts.get(3)?).into() };
+            Some((RelPath::new(pair[1])?, (entry.mode != 0).then_some(entry)))
+        });
+        Ok(changed.collect())
+    }
+
+    /// Those of `paths` that git ignores.
+    pub(super) fn ignored<'p>(&self, paths: impl Iterator<Item = &'p RelPath>) -> Result<BTreeSet<RelPath>> {
+        // The prefix keeps a name that starts with a colon from being read as magic.
+        let (args, input) = (["check-ignore", "-z", "--stdin"], joined(paths, b"./"));
+        if input.is_empty() {
+            return Ok(BTreeSet::new());
+        }
+        let output = self.call(&args, &input, BUDGET)?;
+        let listing = if output.code == 1 { Vec::new() } else { output.checked(&args)? };
+        Ok(records(&listing).filter_map(|path| RelPath::new(path.strip_prefix(b"./").unwrap_or(path))).collect())
+    }
+
+    /// The bytes of these blobs, by id.
+    pub(super) fn blobs(&self, ids: BTreeSet<&str>) -> Result<HashMap<String, Vec<u8>>> {
+        let mut blobs = HashMap::new();
+        if ids.is_empty() {
+            return Ok(blobs);
+        }
+        let output = self.feed(&["cat-file", "--batch"], Vec::from_iter(ids.iter().copied()).join("\n").as_bytes())?;
+        let mut rest = &output[..];
+        for id in ids {
+            let mut next = || {
+                let (header, body) = rest.split_at(rest.iter().position(|&byte| byte == b'\n')? + 1);
+                let (bytes, after) = body.split_at_checked(line(header).rsplit(' ').next()?.parse().ok()?)?;
+                rest = after.get(1..)?;
+                Some(bytes.to_vec())
+            };
+            blobs.insert(id.into(), next().ok_or_else(|| Error::failed(format!("git cannot read the object {id}")))?);
+        }
+        Ok(blobs)
+    }
+
+    /// Stores `bytes` as they are, and returns their id.
+    pub(super) fn write_blob(&self, bytes: &[u8]) -> Result<String> {
+        self.feed(&["hash-object", "-w", "--no-filters", "--stdin"], bytes).map(|id| line(&id))
+    }
+}
+
+fn records(listing: &[u8]) -> impl Iterator<Item = &[u8]> {
+    listing.split(|&byte| byte == 0).filter(|record| !record.is_empty())
+}
+
+fn joined<'p>(paths: impl Iterator<Item = &'p RelPath>, prefix: &[u8]) -> Vec<u8> {
+    paths.flat_map(|path| [prefix, path, b"\0"].concat()).collect()
+}

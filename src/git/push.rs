@@ -1,0 +1,99 @@
+//! Pushing the current branch once an attempt has landed.
+//!
+//! The push runs outside the attempt, so nothing that the attempt wrote may decide what runs or where it goes. That is
+//! settled by noting those things before the commit, and comparing after it.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use super::program::{Git, PUSH_BUDGET};
+use crate::change::{ChangeSet, RelPath, beneath};
+use crate::error::{Error, Result};
+
+/// The settings that say where a push goes and what it runs on the way.
+const ROUTE: &str = r"^(remote\..*\.(url|pushurl|receivepack|vcs|proxy)|url\..*|credential\..*|http\..*|core\.(sshcommand|gitproxy|askpass|hookspath)|hook\..*|lfs\.(customtransfer|standalone|url|pushurl).*|filter\..*)$";
+
+/// How things stood before the commit.
+pub struct PushPlan {
+    head: Option<String>,
+    route: Option<String>,
+    had_hook: bool,
+    changes_hooks: bool,
+}
+
+impl PushPlan {
+    /// `git` runs outside, and `changes` are about to land.
+    pub fn new(git: &Git<'_>, changes: &ChangeSet, holds_back: &[PathBuf]) -> Result<Self> {
+        let mut hooks = git.run(&["rev-parse", "--git-path", "hooks"])?;
+        hooks.pop();
+        let hooks = git.repository.work_tree.join(OsString::from_vec(hooks));
+        let hook = hooks.join("pre-push");
+        // Either may be a symlink to a file elsewhere in the tree, and a hook may call its neighbours' folder.
+        let mut places = vec![hooks.clone()];
+        places.extend([&hooks, &hook].into_iter().filter_map(|path| path.canonicalize().ok()));
+        places.extend(hooks.parent().filter(|_| hooks.ends_with("_")).map(Path::to_owned));
+        places.retain(|place| !holds_back.iter().any(|held| place.starts_with(held)));
+        let changes_hooks = places.iter().any(|place| touches(changes, place));
+        Ok(Self { head: git.head()?, route: route(git)?, had_hook: hook.exists(), changes_hooks })
+    }
+
+    /// Pushes without force, and returns where to; `None` if the attempt left the branch where it was.
+    pub fn push(&self, git: &Git<'_>) -> Result<Option<String>> {
+        if git.head()? == self.head {
+            return Ok(None);
+        }
+        let refuse =
+            |why: &str| Err(Error::failed(why).with_hint("look over the change, then run `git push` yourself"));
+        if route(git)? != self.route {
+            return refuse("the attempt changed the settings that a push uses");
+        }
+        if self.changes_hooks && self.had_hook {
+            return refuse("the attempt changed the hooks that a push runs");
+        }
+        let Some(local) = git.ask(&["symbolic-ref", "--quiet", "HEAD"])? else { return refuse("HEAD is on no branch") };
+        let branch = local.trim_start_matches("refs/heads/");
+        let setting = |key: &str| git.ask(&["config", "--get", key]);
+        let upstream = setting(&format!("branch.{branch}.remote"))?;
+        let chosen =
+            setting(&format!("branch.{branch}.pushRemote"))?.or(setting("remote.pushDefault")?).or(upstream.clone());
+        let remotes = git.ask(&["remote"])?.unwrap_or_default();
+        let remote =
+            chosen.unwrap_or_else(|| if remotes.lines().count() == 1 { remotes.clone() } else { "origin".into() });
+        // A branch's setting can also be a bare URL, and the attempt may have written it.
+        if !remotes.lines().any(|known| known == remote) {
+            return refuse(&format!("the branch {branch} has no remote to push to"));
+        }
+        let follows =
+            setting("push.default")?.is_some_and(|mode| mode == "upstream") && upstream.as_ref() == Some(&remote);
+        let target = setting(&format!("branch.{branch}.merge"))?.filter(|_| follows).unwrap_or(local.clone());
+
+        // An explicit refspec overrides any configured one, which could force.
+        let (mirror, refspec) = (format!("remote.{remote}.mirror=false"), format!("{local}:{target}"));
+        let mut args = vec!["-c", &mirror];
+        args.extend(self.changes_hooks.then_some(["-c", "core.hooksPath=/dev/null"]).into_iter().flatten());
+        args.extend(["push", "--", &remote, &refspec]);
+        git.call(&args, b"", PUSH_BUDGET)?.checked(&args)?;
+        Ok(Some(format!("{remote}/{}", target.trim_start_matches("refs/heads/"))))
+    }
+}
+
+fn route(git: &Git<'_>) -> Result<Option<String>> {
+    git.ask(&["config", "--get-regexp", ROUTE])
+}
+
+/// Whether `changes` alter anything at or beneath `place`, or move or replace a directory above it.
+fn touches(changes: &ChangeSet, place: &Path) -> bool {
+    let plain: PathBuf = place.components().collect();
+    changes.roots.iter().any(|changes| {
+        RelPath::within(changes.root.path(), &plain).is_some_and(|place| {
+            let is_replaced = |path: RelPath| match changes.after.get(&path) {
+                Some(node) => node.existing() != Some(&path) || path == place,
+                None => changes.before.contains_key(&path),
+            };
+            beneath(&changes.before, &place).next().is_some()
+                || beneath(&changes.after, &place).next().is_some()
+                || place.ancestors().chain([place.clone()]).any(is_replaced)
+        })
+    })
+}

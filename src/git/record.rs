@@ -1,0 +1,145 @@
+//! Making a git commit of a selection: on the current branch inside an attempt, or on a new branch of the real
+//! repository.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::layout::{Layout, Repository};
+use super::program::{Git, line};
+use super::selection::Selection;
+use crate::change::{Body, ChangeSet, RelPath};
+use crate::error::{Context, Error, Result};
+use crate::sys::dir::Dir;
+
+/// While one of these exists, `git commit` would conclude that operation with only our selection in it.
+const UNFINISHED: [(&str, &str); 3] =
+    [("MERGE_HEAD", "merge"), ("CHERRY_PICK_HEAD", "cherry-pick"), ("REVERT_HEAD", "revert")];
+
+/// A commit that exists only inside an attempt, ready to be carried out of it.
+pub struct Packed {
+    pub commit: String,
+    pack: Vec<u8>,
+}
+
+impl Layout {
+    /// Fails unless the tree is in a git work tree.
+    pub fn check_repository(&self) -> Result<()> {
+        self.require_repository().map(drop)
+    }
+
+    pub(super) fn require_repository(&self) -> Result<&Repository> {
+        self.repository.as_ref().ok_or_else(|| {
+            Error::usage(format!("{} is not in a git work tree", self.tree.display()))
+                .with_hint("run `git init` there first")
+        })
+    }
+
+    /// The paths at and beneath which a step could change what git runs, and as whom it commits.
+    pub fn settings(&self) -> Vec<PathBuf> {
+        let dirs = self.repository.iter().flat_map(|repository| [&repository.git_dir, &repository.common_dir]);
+        dirs.flat_map(|dir| ["config", "config.worktree", "hooks"].map(|name| dir.join(name))).collect()
+    }
+}
+
+impl Selection {
+    /// Commits as `git commit` does, hooks and all, and brings the index up to date. Returns whether there was
+    /// anything to record.
+    pub fn commit(&self, git: &Git<'_>, message: &str) -> Result<bool> {
+        if self.entries.is_empty() {
+            return Ok(false);
+        }
+        for (head, operation) in UNFINISHED {
+            if git.ask(&["rev-parse", "--quiet", "--verify", head])?.is_some() {
+                return Err(Error::failed(format!("a {operation} is in progress"))
+                    .with_hint(format!("land the attempt without a git commit, then conclude the {operation}")));
+            }
+        }
+        self.staged(git)?.run(&["commit", "--quiet", "--message", message])?;
+        // A hook may have added to the commit, so the index follows what it really holds.
+        let mut entries: BTreeMap<_, _> = self.entries.clone();
+        entries.extend(git.changed_by_head()?);
+        for (path, entry) in &self.restaged {
+            match entry {
+                Some(entry) => entries.insert(path.clone(), Some(entry.clone())),
+                None => entries.remove(path),
+            };
+        }
+        git.set_entries(&entries, &git.head()?.unwrap_or_default()).map(|()| true)
+    }
+
+    /// Makes the commit without moving any ref, and packs what a repository that has `known` lacks of it. `None` if
+    /// the attempt adds nothing to `known`.
+    pub fn pack(&self, git: &Git<'_>, message: &str, known: Option<&str>) -> Result<Option<Packed>> {
+        let commit = if self.entries.is_empty() {
+            self.head.clone().filter(|head| Some(head.as_str()) != known)
+        } else {
+            let tree = line(&self.staged(git)?.run(&["write-tree"])?);
+            let mut args = vec!["commit-tree", &tree, "-m", message];
+            args.extend(self.head.iter().flat_map(|head| ["-p", head]));
+            args.extend(
+                git.ask(&["config", "--type=bool", "commit.gpgSign"])?.filter(|sign| sign == "true").map(|_| "-S"),
+            );
+            Some(line(&git.run(&args)?))
+        };
+        let Some(commit) = commit else { return Ok(None) };
+        let range = format!("{commit}\n{}", known.map(|known| format!("^{known}\n")).unwrap_or_default());
+        let pack = git.feed(&["pack-objects", "--revs", "--stdout", "--quiet"], range.as_bytes())?;
+        Ok(Some(Packed { commit, pack }))
+    }
+
+    /// Git with an index that holds the commit to be made.
+    fn staged<'a>(&self, git: &Git<'a>) -> Result<Git<'a>> {
+        let scratch = git.scratch_index(self.head.as_deref())?;
+        let any_id = self.head.as_ref().or(self.entries.values().flatten().map(|entry| &entry.id).next());
+        scratch.set_entries(&self.entries, any_id.map_or("", String::as_str)).map(|()| scratch)
+    }
+}
+
+/// Fails unless the real repository can have a new branch of this name.
+pub fn check_new_branch(git: &Git<'_>, branch: &str) -> Result<()> {
+    let name = format!("refs/heads/{branch}");
+    if branch.starts_with('-') || branch == "HEAD" || git.ask(&["check-ref-format", &name])?.is_none() {
+        return Err(
+            Error::usage(format!("{branch:?} cannot be the name of a branch")).with_hint("see git-check-ref-format(1)")
+        );
+    }
+    let is_current = git.ask(&["symbolic-ref", "--quiet", "HEAD"])?.is_some_and(|current| current == name);
+    if is_current || git.ask(&["rev-parse", "--quiet", "--verify", &name])?.is_some() {
+        return Err(Error::failed(format!("the branch {branch} exists already")).with_hint("choose another name"));
+    }
+    Ok(())
+}
+
+impl Packed {
+    /// Adds the commit to the real repository, on a new branch. `inside` is what the mount that made it wrote.
+    pub fn unpack(&self, git: &Git<'_>, branch: &str, inside: &ChangeSet, contents: &Dir) -> Result<()> {
+        let lfs = git.repository.common_dir.join("lfs/objects");
+        copy_lfs_objects(&lfs, inside, contents).context(|| format!("cannot add to {}", lfs.display()))?;
+        git.feed(&["unpack-objects", "-q", "--strict"], &self.pack)?;
+        git.run(&["update-ref", "-m", "overlay-run export", &format!("refs/heads/{branch}"), &self.commit, ""])
+            .map(drop)
+    }
+}
+
+/// Git LFS keeps what its filter takes in beside git's objects, each under a name made of its hash.
+fn copy_lfs_objects(store: &Path, inside: &ChangeSet, contents: &Dir) -> io::Result<()> {
+    for changes in &inside.roots {
+        let Some(top) = RelPath::within(changes.root.path(), store) else { continue };
+        for (path, node) in crate::change::beneath(&changes.after, &top) {
+            let is_hash =
+                path.strip(&top).is_some_and(|name| name.iter().all(|byte| byte.is_ascii_hexdigit() || *byte == b'/'));
+            let (Body::File { content, .. }, true) = (&node.body, is_hash) else { continue };
+            let target = changes.root.join(path);
+            let Some(folder) = target.parent().filter(|_| !target.exists()) else { continue };
+            fs::create_dir_all(folder)?;
+            let copy = tempfile::NamedTempFile::new_in(folder)?;
+            content.open(contents)?.copy_to(copy.as_file())?;
+            copy.as_file().set_permissions(std::os::unix::fs::PermissionsExt::from_mode(node.meta.mode & 0o666))?;
+            copy.as_file().sync_all()?;
+            copy.persist(target)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,229 @@
+//! Which of an attempt's changes go into a git commit, and with what contents.
+//!
+//! A file's entry is `HEAD`'s, plus the difference between the file before the attempt and after it. So the user's own
+//! uncommitted hunks stay out, and where the two overlap there is no answer. Git is asked twice: in a mount with no
+//! changes, for how things stood, and in one with the attempt's. Neither call can write to the real repository.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::entries::{Entries, Entry, GITLINK};
+use super::merge::merge_text;
+use super::program::Git;
+use super::{GitDirs, Layout};
+use crate::change::{Authors, RelPath, RootChanges};
+use crate::error::{Context, Error, Result};
+use crate::sys::dir::Dir;
+use crate::sys::stat::Kind;
+
+/// A file that may belong in the commit. Paths are within git's work tree.
+struct Candidate {
+    from: Option<RelPath>,
+    existed: bool,
+    exists: bool,
+    /// Whether the real tree has a file there now.
+    is_in_tree: bool,
+}
+
+/// The files that the attempt's authors changed.
+pub struct Candidates {
+    files: BTreeMap<RelPath, Candidate>,
+    /// The repositories within the tree in which they changed something.
+    pub nested: BTreeSet<RelPath>,
+}
+
+/// How the user left the candidates.
+pub struct Standing {
+    pub head: Option<String>,
+    committed: Entries,
+    staged: Entries,
+    on_disk: Entries,
+    /// Of those on disk that are not as committed.
+    blobs: HashMap<String, Vec<u8>>,
+}
+
+/// What to record.
+#[derive(Default)]
+pub struct Selection {
+    /// The commit that it goes on top of.
+    pub head: Option<String>,
+    pub entries: BTreeMap<RelPath, Option<Entry>>,
+    /// What the index is to hold where the user had staged something; `None` leaves it as it is.
+    pub restaged: BTreeMap<RelPath, Option<Entry>>,
+}
+
+impl Candidates {
+    /// `is_author` says whose changes count.
+    pub fn of(
+        layout: &Layout,
+        changes: &RootChanges,
+        tree: &Dir,
+        is_author: impl Fn(&Authors) -> bool,
+    ) -> Result<Self> {
+        let prefix = RelPath::within(&layout.require_repository()?.work_tree, &layout.tree).unwrap_or_default();
+        let kind_in_tree = |path: &RelPath| tree.stat(path).ok().flatten().map(|found| found.kind());
+        let mut is_repository = HashMap::new();
+        let mut holds_git = |dir: &RelPath| {
+            let dot_git = dir.join(b".git");
+            let in_tree = || {
+                kind_in_tree(&dot_git).is_some()
+                    || changes.place_in_tree(&dot_git).is_some_and(|was| kind_in_tree(&was).is_some())
+            };
+            *is_repository.entry(dir.clone()).or_insert_with(|| changes.after.contains_key(&dot_git) || in_tree())
+        };
+        let gits = GitDirs::find(changes, tree);
+        let (mut files, mut nested) = (BTreeMap::new(), BTreeSet::new());
+        for (path, file) in changes.files(tree).context(|| "cannot read a renamed directory")? {
+            let is_theirs = file.before.iter().chain(&file.after).any(|side| is_author(side.by));
+            if !is_theirs || gits.contains(&path) || path.names().any(|name| name.eq_ignore_ascii_case(b".git")) {
+                continue;
+            }
+            if let Some(top) = path.ancestors().find(|dir| !dir.is_empty() && holds_git(dir)) {
+                nested.insert(prefix.join(&top));
+                continue;
+            }
+            let is_in_tree = matches!(kind_in_tree(&path), Some(Kind::File | Kind::Symlink));
+            let (existed, exists) = (file.before.is_some(), file.after.is_some());
+            files.insert(
+                prefix.join(&path),
+                Candidate { from: file.from.map(|from| prefix.join(&from)), existed, exists, is_in_tree },
+            );
+        }
+        Ok(Self { files, nested })
+    }
+
+    fn paths(&self) -> BTreeSet<&RelPath> {
+        self.files.iter().flat_map(|(path, file)| std::iter::once(path).chain(&file.from)).collect()
+    }
+
+    /// `git` runs in a mount with no changes.
+    pub fn standing(&self, git: &Git<'_>) -> Result<Standing> {
+        let (head, paths) = (git.head()?, self.paths());
+        let staged = git.entries(&paths)?;
+        let scratch = git.scratch_index(head.as_deref())?;
+        let committed = scratch.entries(&paths)?;
+        let tracked = self.files.iter().filter(|(path, file)| file.is_in_tree && staged.contains_key(path));
+        let on_disk = scratch.stage(&tracked.map(|(path, _)| path).collect())?;
+        let edited = on_disk.iter().filter(|(path, entry)| committed.get(path).is_some_and(|old| old.id != entry.id));
+        let blobs = git.blobs(edited.map(|(_, entry)| entry.id.as_str()).collect())?;
+        Ok(Standing { head, committed, staged, on_disk, blobs })
+    }
+
+    /// `git` runs in a mount with the attempt's changes.
+    pub fn select(&self, git: &Git<'_>, user: &Standing) -> Result<Selection> {
+        let (head, paths) = (git.head()?, self.paths());
+        let staged = git.entries(&paths)?;
+        let scratch = git.scratch_index(head.as_deref())?;
+        let committed = scratch.entries(&paths)?;
+
+        let is_tracked = |path: &RelPath| user.staged.contains_key(path);
+        let in_submodule =
+            |path: &RelPath| path.ancestors().any(|dir| staged.get(&dir).is_some_and(|entry| entry.mode == GITLINK));
+        let mut files: BTreeMap<_, _> = self.files.iter().collect();
+        // What began as an untracked file is the user's, under whatever name.
+        files.retain(|path, file| {
+            (is_tracked(path) || file.from.as_ref().map_or(!file.existed, is_tracked)) && !in_submodule(path)
+        });
+        let new = files.iter().filter(|(path, file)| file.exists && !is_tracked(path));
+        let ignored = git.ignored(new.map(|(path, _)| *path))?;
+        files.retain(|path, _| !ignored.contains(path));
+        let results = scratch.stage(&files.iter().filter(|(_, file)| file.exists).map(|(path, _)| *path).collect())?;
+
+        let mut merger = Merger { git, blobs: user.blobs.clone() };
+        let (mut selection, mut tangled) = (Selection { head, ..Selection::default() }, Vec::new());
+        let sources: BTreeSet<_> = files.values().filter_map(|file| file.from.as_ref()).collect();
+        for (&path, file) in &files {
+            let origin = file.from.as_ref().filter(|from| is_tracked(from)).unwrap_or(path);
+            let [was_committed, was_staged, was] =
+                [&user.committed, &user.staged, &user.on_disk].map(|entries| entries.get(origin));
+            let (now_committed, result) = (committed.get(path), results.get(path));
+            if result == now_committed
+                || (result.is_some() && result == was && (origin == path || was_committed.is_none()))
+            {
+                continue;
+            }
+            let Some(result) = result else {
+                selection.entries.insert(path.clone(), None);
+                if was_staged != was_committed && !sources.contains(path) {
+                    selection.restaged.insert(path.clone(), None);
+                }
+                continue;
+            };
+            let Some(entry) = merger.without_users_hunks(was_committed, was, now_committed, result)? else {
+                tangled.push(path);
+                continue;
+            };
+            if Some(&entry) == now_committed {
+                continue;
+            }
+            if let Some((base, theirs)) = was_committed.zip(was_staged).filter(|(base, theirs)| base != theirs) {
+                match merger.merge(base, theirs, &entry)? {
+                    Some(both) => drop(selection.restaged.insert(path.clone(), Some(both))),
+                    None => tangled.push(path),
+                }
+            }
+            selection.entries.insert(path.clone(), Some(entry));
+        }
+        // A submodule's commit is recorded where a step staged it.
+        for (path, _) in staged.iter().chain(&user.staged).filter(|(_, entry)| entry.mode == GITLINK) {
+            let entry = staged.get(path);
+            if entry != user.staged.get(path) && entry != committed.get(path) && !files.contains_key(path) {
+                selection.entries.insert(path.clone(), entry.cloned());
+            }
+        }
+        if tangled.is_empty() {
+            return Ok(selection);
+        }
+        let names: Vec<_> = tangled.iter().map(ToString::to_string).collect();
+        Err(Error::failed(format!(
+            "the attempt's changes to {} cannot be separated from your uncommitted ones",
+            names.join(", ")
+        ))
+        .with_hint("commit your own changes there with git first, or land the attempt without a git commit"))
+    }
+}
+
+struct Merger<'a> {
+    git: &'a Git<'a>,
+    blobs: HashMap<String, Vec<u8>>,
+}
+
+impl Merger<'_> {
+    /// `result`, less the user's edit from `committed` to `was`. `now_committed` differs from `committed` where a step
+    /// made commits of its own. `None` if the two cannot be told apart.
+    fn without_users_hunks(
+        &mut self,
+        committed: Option<&Entry>,
+        was: Option<&Entry>,
+        now_committed: Option<&Entry>,
+        result: &Entry,
+    ) -> Result<Option<Entry>> {
+        let Some(was) = was else { return Ok(Some(result.clone())) };
+        let Some(committed) = committed else { return Ok(None) };
+        if let Some(now) = now_committed.filter(|now| *now != committed && was != committed)
+            && self.merge(was, committed, now)?.is_some_and(|without| without != *now)
+        {
+            // A step has committed the user's edit already, so leaving it out would revert it.
+            return Ok(Some(result.clone()));
+        }
+        self.merge(was, committed, result)
+    }
+
+    fn merge(&mut self, base: &Entry, ours: &Entry, theirs: &Entry) -> Result<Option<Entry>> {
+        let mode = if theirs.mode == base.mode { ours.mode } else { theirs.mode };
+        let id = if theirs.id == base.id || theirs.id == ours.id {
+            ours.id.clone()
+        } else if ours.id == base.id {
+            theirs.id.clone()
+        } else if [base, ours, theirs].iter().any(|entry| Kind::of(entry.mode) != Kind::File) {
+            return Ok(None);
+        } else {
+            let ids = [base, ours, theirs].map(|entry| entry.id.as_str());
+            let lacking = self.git.blobs(ids.into_iter().filter(|id| !self.blobs.contains_key(*id)).collect())?;
+            let [base, ours, theirs] =
+                ids.map(|id| self.blobs.get(id).or(lacking.get(id)).map_or(&[][..], Vec::as_slice));
+            let Some(merged) = merge_text(base, ours, theirs) else { return Ok(None) };
+            self.git.write_blob(&merged)?
+        };
+        Ok(Some(Entry { mode, id }))
+    }
+}
