@@ -28,7 +28,7 @@ pub fn open_root(root: &Root) -> Result<Dir> {
         Ok((now, dir)) if now.ino == root.ino && same_birth(&now, &dir) => Ok(dir),
         Err(error) if !is_absent(&error) => Err(Error::failed(format!("cannot open {path}: {error}"))),
         _ => Err(Error::failed(format!("{path} has been moved or replaced since these changes were made"))
-            .with_hint("move the original directory back, or carry the changes over with `overlay-run diff`")),
+            .with_hint("move the original directory back, or `overlay-run commit --merge` to apply them to this one")),
     }
 }
 

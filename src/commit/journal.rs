@@ -12,7 +12,7 @@ use super::attr::Attr;
 use crate::change::{ChangeSet, RelPath, Root, Version};
 use crate::error::Result;
 use crate::store::format::{self, Magic};
-use crate::store::{Store, validate};
+use crate::store::{Store, relocate, validate};
 
 pub const INTENT: &str = "intent";
 pub const JOURNAL: &str = "journal";
@@ -79,7 +79,8 @@ impl Intent {
 
     pub fn read(pending: &Path, store: &Store) -> Result<Option<Self>> {
         let path = pending.join(INTENT);
-        let intent = format::read::<Self>(&path, Self::MAGIC)?;
+        let mut intent = format::read::<Self>(&path, Self::MAGIC)?;
+        relocate(intent.as_mut().and_then(|intent| intent.roots.first_mut()), store.tree());
         intent.iter().try_for_each(|intent| intent.validate(store)).map_err(|why| format::damaged(&path, why))?;
         Ok(intent)
     }
@@ -132,7 +133,9 @@ impl Journal {
     pub const MAGIC: &Magic = b"OVRUNJNL";
 
     pub fn read(path: &Path, store: &Store) -> Result<Option<Self>> {
-        let Some(journal) = format::read::<Self>(path, Self::MAGIC)? else { return Ok(None) };
+        let Some(mut journal) = format::read::<Self>(path, Self::MAGIC)? else { return Ok(None) };
+        relocate(journal.intent.roots.first_mut(), store.tree());
+        relocate(journal.undo.roots.first_mut().map(|changes| &mut changes.root), store.tree());
         let valid = journal.intent.validate(store).and_then(|()| validate(&journal.undo, store.tree()));
         valid.map_err(|why| format::damaged(path, why))?;
         Ok(Some(journal))

@@ -148,6 +148,9 @@ impl Claim {
 
     /// Adds a run. Once this returns, it survives a power cut.
     pub fn save(&self, manifest: &Manifest) -> Result<()> {
+        if let Err(error) = self.store.remember_path() {
+            tracing::debug!("the attempt will not follow the tree if that moves: {error}");
+        }
         self.append(manifest).map_err(|error| self.store.unwritable(error))
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::format::{self, Magic};
-use super::validate;
+use super::{relocate, validate};
 use crate::change::{Body, ChangeSet, Content, Known, RelPath};
 use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
@@ -62,7 +62,8 @@ pub(super) fn latest(attempt: &Path, tree: &Path) -> Result<Option<Manifest>> {
 
 pub(super) fn read(attempt: &Path, run: u64, tree: &Path) -> Result<Option<Manifest>> {
     let path = attempt.join(run_file(run));
-    let Some(manifest) = format::read::<Manifest>(&path, Manifest::MAGIC)? else { return Ok(None) };
+    let Some(mut manifest) = format::read::<Manifest>(&path, Manifest::MAGIC)? else { return Ok(None) };
+    relocate(manifest.changes.roots.first_mut().map(|changes| &mut changes.root), tree);
     validate(&manifest.changes, tree).map_err(|why| format::damaged(&path, why))?;
     Ok(Some(manifest))
 }

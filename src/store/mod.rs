@@ -6,6 +6,7 @@
 mod claim;
 pub mod format;
 mod manifest;
+mod moves;
 mod name;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ use rustix::fs::{Access, AtFlags, StatxFlags};
 
 pub use self::claim::{Claim, DISCARDED};
 pub use self::manifest::{CONTENTS, Manifest, run_file, runs, stored_contents};
+pub use self::moves::relocate;
 pub use self::name::Name;
 pub use self::validate::validate;
 use crate::error::{Context, Error, Result};
@@ -80,7 +82,11 @@ impl Store {
             make_private(&attempts)?;
             rustix::fs::access(&attempts, Access::WRITE_OK)?;
             let state_dir = state_dir.canonicalize()?;
-            Ok(Self { folder: state_dir.join(&key), state_dir, tree })
+            let store = Self { folder: state_dir.join(&key), state_dir, tree };
+            if let Err(error) = store.follow_move() {
+                tracing::debug!("what was stored for the tree's earlier path stays there: {error}");
+            }
+            Ok(store)
         };
         open().context(|| format!("cannot write to the state directory {}", state_dir.display())).map_err(|error| {
             error.with_hint("make it writable, or set OVERLAY_RUN_STATE_DIR to a directory that you can write")
@@ -184,7 +190,11 @@ fn key(path: &Path) -> io::Result<String> {
             identity.extend(source.as_bytes());
         }
     }
-    Ok(format!("{:032x}", xxhash_rust::xxh3::xxh3_128(&identity)))
+    Ok(key_of(&identity))
+}
+
+fn key_of(identity: &[u8]) -> String {
+    format!("{:032x}", xxhash_rust::xxh3::xxh3_128(identity))
 }
 
 fn overlay_source(mountinfo: &str, mount: u64) -> Option<&str> {

@@ -3,7 +3,6 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
@@ -85,8 +84,8 @@ impl Dir {
     /// The names in the directory at `path`, in the filesystem's order, without `.` and `..`.
     pub fn list(&self, path: &[u8]) -> io::Result<Vec<Vec<u8>>> {
         let dir = self.open_to_read(path, OFlags::DIRECTORY)?;
-        let mut buffer = vec![MaybeUninit::uninit(); 32 * 1024];
-        let mut entries = RawDir::new(dir, &mut buffer);
+        let mut buffer = Vec::with_capacity(32 * 1024);
+        let mut entries = RawDir::new(dir, buffer.spare_capacity_mut());
         let mut names = Vec::new();
         while let Some(entry) = entries.next() {
             let entry = entry?;

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Run, Scratch, each_user};
+use crate::support::{Run, Scratch, each_user, needs};
 
 fn names(scratch: &Scratch) -> Vec<String> {
     let listed = scratch.json(&["list", "--json"]);
@@ -222,6 +222,19 @@ fn a_replaced_tree_is_refused_until_asked_for() {
         scratch.exact_snapshot().assert_same(&before);
         scratch.overlay(&["commit", "--merge"]).run().succeeds();
         assert_eq!(scratch.sh("tail -n1 f; ls . ../was"), "10\n.:\nf\nnew\n\n../was:\nf\n");
+    });
+}
+
+#[test]
+fn attempts_and_undo_records_follow_a_tree_that_was_moved() {
+    each_user(|scratch| {
+        if !needs::that(scratch.tree.metadata().unwrap().created().is_ok(), "a filesystem with birth times") {
+            return;
+        }
+        scratch.attempt(&[], "echo 1 >first").succeeds();
+        keep(scratch, "work", "seq 99999 >big");
+        let moved = "mv ../tree ../moved; cd ../moved; \"$OVERLAY_RUN\" undo; \"$OVERLAY_RUN\" commit; ls; wc -l <big";
+        assert_eq!(scratch.sh(moved), "big\n99999\n");
     });
 }
 

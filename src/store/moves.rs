@@ -1,0 +1,58 @@
+//! Following a tree that was moved. Its folder is named for its path, so a link named for its inode and birth time
+//! remembers that path, and the first command at the new one takes the folder along.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use super::{Store, key_of, make_private};
+use crate::change::Root;
+
+impl Store {
+    /// Takes over the folder that the tree had at its last path, if that path is gone and this one has stored nothing.
+    pub(super) fn follow_move(&self) -> io::Result<()> {
+        let Some(link) = self.identity_link() else { return Ok(()) };
+        let Some(last) = fs::read_link(&link).ok().filter(|last| *last != self.tree && !last.exists()) else {
+            return Ok(());
+        };
+        let key = key_of(last.as_os_str().as_encoded_bytes());
+        let old = Self { folder: self.state_dir.join(&key), state_dir: self.state_dir.clone(), tree: last };
+        // Whoever is still at work there would lose track of their files.
+        let attempts = fs::read_dir(old.attempts_dir())?.filter_map(|entry| Some(entry.ok()?.path()));
+        let locks = attempts.chain([self.state_dir.join("locks").join(key)]).filter_map(|path| File::open(path).ok());
+        let _held = locks.map(|lock| lock.try_lock().map(|()| lock)).collect::<Result<Vec<_>, _>>()?;
+        fs::remove_dir(self.attempts_dir())?;
+        let moved = fs::rename(&old.folder, &self.folder);
+        make_private(&self.attempts_dir()).and(moved)?;
+        self.remember_path()
+    }
+
+    /// Must come before anything is stored that should follow the tree.
+    pub(super) fn remember_path(&self) -> io::Result<()> {
+        let Some(link) = self.identity_link() else { return Ok(()) };
+        if fs::read_link(&link).is_ok_and(|last| last == self.tree) {
+            return Ok(());
+        }
+        link.parent().map(make_private).transpose()?;
+        let _ = fs::remove_file(&link);
+        symlink(&self.tree, link)
+    }
+
+    /// `None` where the filesystem records no birth times, since an inode number alone is soon reused.
+    fn identity_link(&self) -> Option<PathBuf> {
+        let Root { ino, born, .. } = Root::at(&self.tree).ok()?;
+        let is_plain = self.folder.ends_with(key_of(self.tree.as_os_str().as_encoded_bytes()));
+        born.filter(|_| is_plain)
+            .map(|born| self.state_dir.join(format!("trees/{ino}-{}.{}", born.seconds, born.nanos)))
+    }
+}
+
+/// Gives a stored root its present path, if it is the very directory that is at `tree` now.
+pub fn relocate(stored: Option<&mut Root>, tree: &Path) {
+    if let Some(stored) = stored.filter(|stored| stored.path() != tree && stored.born.is_some())
+        && Root::at(tree).is_ok_and(|now| (now.ino, now.born) == (stored.ino, stored.born))
+    {
+        stored.path = tree.into();
+    }
+}
