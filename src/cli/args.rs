@@ -55,6 +55,9 @@ pub struct Global {
     /// The tree [default: the git work tree around the current directory, else that directory]
     #[arg(long, value_name = "DIR", global = true)]
     pub tree: Option<PathBuf>,
+    /// Take options from `[profile.NAME]` in your config file or the tree's .overlay-run.toml; flags win
+    #[arg(short, long, value_name = "NAME", global = true)]
+    pub profile: Option<String>,
     /// Say nothing unless something goes wrong
     #[arg(short, long, global = true, overrides_with = "verbose")]
     pub quiet: bool,

@@ -2,6 +2,7 @@
 
 mod args;
 mod commit;
+mod config;
 mod context;
 mod diff;
 mod export;
@@ -20,8 +21,9 @@ mod values;
 
 use std::process::ExitCode;
 
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
-use clap::{CommandFactory, FromArgMatches};
+use clap::{ArgMatches, Command, CommandFactory, FromArgMatches};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
@@ -34,17 +36,35 @@ pub fn main() -> ExitCode {
 }
 
 fn parse() -> Result<Args, Failure> {
+    let words: Vec<_> = std::env::args_os().collect();
     let mut command = Args::command();
-    let matches = command.get_matches_mut();
+    let typed = command.try_get_matches_from_mut(&words);
+    let flags = match &typed {
+        Ok(flags) => flags.clone(),
+        // The config may have what is missing.
+        Err(error) if error.kind() == ErrorKind::MissingRequiredArgument => {
+            Args::command().ignore_errors(true).get_matches_from(&words)
+        }
+        Err(error) => error.exit(),
+    };
+    refuse_options_before_verb(&command, &flags)?;
+    let matches = match config::complete(&command, &words, &flags)? {
+        Some(words) => Args::command().try_get_matches_from(words),
+        None => typed,
+    };
+    Ok(matches.and_then(|matches| Args::from_arg_matches(&matches)).unwrap_or_else(|error| error.exit()))
+}
+
+/// clap would take a run's option before a verb, and nothing would read it.
+fn refuse_options_before_verb(command: &Command, matches: &ArgMatches) -> Result<(), Failure> {
     let given = |arg: &&clap::Arg| matches.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
-    // clap would take a run's option before a verb, and nothing would read it.
     if let Some(verb) = matches.subcommand_name()
         && let Some(stray) = command.get_arguments().filter(|arg| !arg.is_global_set()).find(given)
     {
         let hint = format!("put the verb first; `overlay-run {verb} --help` lists its options");
         return Err(Failure::usage(format!("{stray} cannot come before `{verb}`"), hint));
     }
-    Ok(Args::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()))
+    Ok(())
 }
 
 fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {

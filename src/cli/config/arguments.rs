@@ -1,0 +1,127 @@
+//! Fitting settings into the command line, less those that the flags override or that the verb has no use for.
+//!
+//! clap does not tell which options exclude or need which, so that is found by trial parses.
+
+use std::ffi::OsString;
+
+use clap::error::{ContextKind, ContextValue, ErrorKind};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Command};
+
+use super::precedence::adds_up;
+use super::setting::{Setting, Source};
+use crate::cli::output::Failure;
+
+pub struct CommandLine<'a> {
+    command: &'a Command,
+    flags: &'a ArgMatches,
+    /// The program and the verb.
+    head: Vec<OsString>,
+    /// All else that was typed. It follows the settings, since the last of two options that override each other wins.
+    typed: Vec<OsString>,
+}
+
+impl<'a> CommandLine<'a> {
+    pub fn new(command: &'a Command, words: &[OsString], flags: &'a ArgMatches) -> Self {
+        let mut typed = words.to_vec();
+        let mut head: Vec<_> = typed.drain(..words.len().min(1)).collect();
+        if flags.subcommand().is_some() {
+            // Options may come first, and their values may look like verbs.
+            let has_verb = |last: &usize| {
+                let parsed = command.clone().ignore_errors(true).try_get_matches_from(&words[..last + 2]);
+                parsed.is_ok_and(|matches| matches.subcommand().is_some())
+            };
+            head.extend((0..typed.len()).find(has_verb).map(|verb| typed.remove(verb)));
+        }
+        Self { command, flags, head, typed }
+    }
+
+    /// The whole command line. `settings` come weakest first.
+    pub fn with(&self, mut settings: Vec<Setting>) -> Result<Vec<OsString>, Failure> {
+        settings.retain(|setting| self.has_room_for(&setting.key));
+        if self.error(&settings, &self.typed).is_some() {
+            let displaced = self.settle_conflicts(&mut settings)?;
+            self.settle_needs(&mut settings, displaced)?;
+        }
+        Ok(self.words(&settings, &self.typed))
+    }
+
+    fn has_room_for(&self, key: &str) -> bool {
+        let verb = self.flags.subcommand().and_then(|(name, flags)| Some((self.command.find_subcommand(name)?, flags)));
+        let (verb, flags) = verb.unwrap_or((self.command, self.flags));
+        let mut options = verb.get_arguments().chain(self.command.get_arguments().filter(|arg| arg.is_global_set()));
+        let is_typed = |arg: &Arg| flags.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
+        options.find(|arg| arg.get_long() == Some(key)).is_some_and(|arg| adds_up(key) || !is_typed(arg))
+    }
+
+    /// Removes and returns the settings that conflict with something stronger.
+    fn settle_conflicts(&self, settings: &mut Vec<Setting>) -> Result<Vec<Setting>, Failure> {
+        let conflict = |settings: &[&Setting], typed: &[OsString]| {
+            self.error(settings.iter().copied(), typed).is_some_and(|error| error.kind() == ErrorKind::ArgumentConflict)
+        };
+        let mut displaced = Vec::new();
+        for setting in std::mem::take(settings).into_iter().rev() {
+            if conflict(&[&setting], &self.typed) {
+                displaced.push(setting);
+                continue;
+            }
+            match settings.iter().rfind(|stronger| conflict(&[&setting, stronger], &[])) {
+                None => settings.insert(0, setting),
+                Some(stronger) if (stronger.source, setting.source) == (Source::UserProfile, Source::Defaults) => {
+                    displaced.push(setting);
+                }
+                // A table contradicts itself, or the tree and the user disagree, and either may be the protection.
+                Some(other) => {
+                    let (file, line) = (setting.place.file.display(), setting.place.line);
+                    let what = format!("`{}` cannot be used with `{}` ({file}, line {line})", other.key, setting.key);
+                    return Err(other.place.fault(what, "remove one of them, or give one as a flag"));
+                }
+            }
+        }
+        Ok(displaced)
+    }
+
+    /// Removes the settings that need an option which is not there. A profile was asked for, so there this is an error,
+    /// unless that option was displaced.
+    fn settle_needs(&self, settings: &mut Vec<Setting>, mut displaced: Vec<Setting>) -> Result<(), Failure> {
+        let always = self.missing([], &[]);
+        loop {
+            let mut missing = self.missing(&*settings, &self.typed);
+            missing.retain(|need| !always.contains(need));
+            // clap waives the need for an option that conflicts with a given one.
+            let is_displaced = |need: &str| displaced.iter().any(|gone| option_name(need) == Some(&gone.key));
+            let is_unmet = |need: &String| missing.contains(need) || is_displaced(need);
+            let unmet = |(index, setting)| Some((index, self.missing([setting], &[]).into_iter().find(is_unmet)?));
+            let Some((index, need)) = settings.iter().enumerate().find_map(unmet) else { return Ok(()) };
+            let setting = settings.remove(index);
+            if setting.source != Source::Defaults && !need.trim_start_matches('<').split('|').any(is_displaced) {
+                let what = format!("`{}` needs {need}", setting.key);
+                return Err(setting.place.fault(what, "add that to the profile, or give it as a flag"));
+            }
+            displaced.push(setting);
+        }
+    }
+
+    /// The required options that are absent, as clap writes them.
+    fn missing<'s>(&self, settings: impl IntoIterator<Item = &'s Setting>, typed: &[OsString]) -> Vec<String> {
+        let error = self.error(settings, typed).filter(|error| error.kind() == ErrorKind::MissingRequiredArgument);
+        match error.as_ref().and_then(|error| error.get(ContextKind::InvalidArg)) {
+            Some(ContextValue::Strings(options)) => options.clone(),
+            _ => Vec::new(),
+        }
+    }
+
+    fn error<'s>(&self, settings: impl IntoIterator<Item = &'s Setting>, typed: &[OsString]) -> Option<clap::Error> {
+        self.command.clone().arg_required_else_help(false).try_get_matches_from(self.words(settings, typed)).err()
+    }
+
+    fn words<'s>(&self, settings: impl IntoIterator<Item = &'s Setting>, typed: &[OsString]) -> Vec<OsString> {
+        let configured = settings.into_iter().flat_map(Setting::arguments);
+        self.head.iter().cloned().chain(configured).chain(typed.iter().cloned()).collect()
+    }
+}
+
+/// `fix` for `--fix <CMD>`.
+fn option_name(usage: &str) -> Option<&str> {
+    usage.strip_prefix("--")?.split([' ', '=', '>']).next()
+}

@@ -1,0 +1,76 @@
+//! Defaults and profiles: TOML files whose keys are the long options.
+//!
+//! Settings are turned into arguments before the command line is parsed, and all that is known of an option is asked of
+//! clap, so a new option needs nothing here. The tree's file is read only for `--profile`, and never loosens anything.
+
+mod arguments;
+mod document;
+mod file;
+mod precedence;
+mod setting;
+#[cfg(test)]
+mod tests;
+mod trust;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{ArgMatches, Command, FromArgMatches};
+use overlay_run::{Tree, TreeOptions};
+
+use self::arguments::CommandLine;
+use self::document::Document;
+use self::setting::{Options, Owner};
+use super::args::Global;
+use super::output::Failure;
+
+const TREE_FILE: &str = ".overlay-run.toml";
+
+/// `words`, which were parsed as `flags`, with the configured options added. `None` if nothing is configured.
+pub fn complete(command: &Command, words: &[OsString], flags: &ArgMatches) -> Result<Option<Vec<OsString>>, Failure> {
+    let global = Global::from_arg_matches(flags).unwrap_or_else(|error| error.exit());
+    let options = Options::new(command, flags.subcommand_name());
+    let user_file = user_file();
+    let user =
+        user_file.as_deref().map(|path| file::read(path, Owner::User, &options)).transpose()?.unwrap_or_default();
+    let mut tree = Document::default();
+    if let Some(name) = &global.profile {
+        let tree_file = find_tree(&global, &user, name)?.path().join(TREE_FILE);
+        tree = file::read(&tree_file, Owner::Tree, &options)?;
+        if !user.profiles.contains_key(name) && !tree.profiles.contains_key(name) {
+            return Err(unknown_profile(name, [&user, &tree], user_file.into_iter().chain([tree_file])));
+        }
+    }
+    let settings = precedence::combine(user, tree, global.profile.as_deref());
+    if settings.is_empty() {
+        return Ok(None);
+    }
+    CommandLine::new(command, words, flags).with(settings).map(Some)
+}
+
+fn user_file() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|folder| folder.is_absolute());
+    Some(named.or_else(|| Some(setting::home()?.join(".config")))?.join("overlay-run/config.toml"))
+}
+
+/// The user's own file may say which tree is meant.
+fn find_tree(global: &Global, user: &Document, profile: &str) -> overlay_run::Result<Tree> {
+    let mut settings = user.profiles.get(profile).into_iter().flatten().chain(&user.defaults);
+    let configured = settings.find(|setting| setting.key == "tree").and_then(|setting| setting.values().first());
+    let mut options = TreeOptions::default();
+    options.tree = global.tree.clone().or_else(|| configured.map(PathBuf::from));
+    Tree::find(".", &options)
+}
+
+fn unknown_profile(name: &str, documents: [&Document; 2], files: impl Iterator<Item = PathBuf>) -> Failure {
+    let mut known: Vec<_> = documents.iter().flat_map(|document| document.profiles.keys()).cloned().collect();
+    known.sort();
+    known.dedup();
+    let files: Vec<_> = files.map(|file| file.display().to_string()).collect();
+    let hint = if known.is_empty() {
+        format!("add a [profile.{name}] table")
+    } else {
+        format!("the profiles are: {}", known.join(", "))
+    };
+    Failure::usage(format!("there is no profile `{name}` in {}", files.join(" or ")), hint)
+}

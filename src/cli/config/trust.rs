@@ -1,0 +1,54 @@
+//! What a tree's profile may say. Its author may be a stranger, so a key that is not listed here is refused.
+
+use super::setting::{Setting, Value};
+use crate::cli::output::Failure;
+
+/// How a tree's setting meets the user's setting of the same key.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rule {
+    /// It wins over a default, and loses to the user's profile.
+    Ordinary,
+    /// Both hold.
+    Adds,
+    /// It can only be `true`, and then holds.
+    SwitchesOn,
+    /// The lower holds.
+    Lowers,
+}
+
+const ALLOWED: [(&str, Rule); 10] = [
+    ("verify", Rule::Adds),
+    ("fix", Rule::Ordinary),
+    ("score", Rule::Ordinary),
+    ("retries", Rule::Ordinary),
+    ("timeout", Rule::Ordinary),
+    ("protect", Rule::Adds),
+    ("hide", Rule::Adds),
+    ("sandbox", Rule::SwitchesOn),
+    ("max-size", Rule::Lowers),
+    ("max-files", Rule::Lowers),
+];
+
+pub fn rule(key: &str) -> Option<Rule> {
+    ALLOWED.iter().find(|(allowed, _)| *allowed == key).map(|(_, rule)| *rule)
+}
+
+pub fn admit(setting: Setting) -> Result<Setting, Failure> {
+    let key = &setting.key;
+    let refused = match (rule(key), &setting.value) {
+        (None, _) => format!("set `{key}`"),
+        (Some(Rule::SwitchesOn), Value::Switch(false)) => format!("switch `{key}` off"),
+        (_, Value::Each(globs)) if key == "protect" && globs.iter().any(|glob| negates(&glob.to_string_lossy())) => {
+            "lift a protection with `!`".into()
+        }
+        _ => return Ok(setting),
+    };
+    let allowed = ALLOWED.map(|(key, _)| key).join(", ");
+    let hint =
+        format!("use a flag or your own config file for that\na tree's profile may only tighten, with: {allowed}");
+    Err(setting.place.fault(format!("a tree's profile cannot {refused}"), hint))
+}
+
+fn negates(glob: &str) -> bool {
+    glob.lines().any(|line| line.trim_start_matches('\u{feff}').trim_start().starts_with('!'))
+}
