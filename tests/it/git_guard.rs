@@ -45,6 +45,10 @@ fn breaches(project: &Path) -> Vec<String> {
 }
 
 fn breaches_in(file: &str, source: &str) -> Vec<String> {
+    // Clap's type of the same name starts nothing.
+    if source.contains("clap::") && !source.contains("process") {
+        return Vec::new();
+    }
     let tests_start = if file.contains("tests") { Some(0) } else { source.find("mod tests {") };
     let mut excepted: Vec<_> = EXCEPTIONS.iter().filter(|(listed, _)| *listed == file).collect();
     let mut is_allowed = |at: usize| {
@@ -80,6 +84,8 @@ fn the_guard_fires_on_each_way_round_the_helper() {
         ("src/new.rs", format!("{NEW}\"git\");"), Some(1)),
         ("src/new.rs", format!("{NEW}\"/usr/bin/git\");"), Some(1)),
         ("tests/it/new.rs", format!("git::isolate(&mut {NEW}\"git\")).status();"), None),
+        ("src/tests.rs", format!("use clap::Arg;\nstd::process::{NEW}\"sh\");"), Some(2)),
+        ("src/tests.rs", format!("clap::{NEW}\"name\");"), None),
         (RUNNER, format!("{NEW}\"git\");"), None),
     ] {
         let project = tempfile::tempdir().unwrap();
