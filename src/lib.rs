@@ -18,5 +18,5 @@ pub use attempt::{
     TreeOptions, UndoOptions, Verdict,
 };
 pub use error::{Error, ErrorKind, Result};
-pub use git::Disposition;
+pub use git::{Disposition, GitDamage};
 pub use process::{Control, SignalGuard, forward_signals};

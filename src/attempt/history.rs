@@ -7,13 +7,13 @@ use std::time::{Duration, SystemTime};
 use serde::{Serialize, Serializer};
 
 use super::Tree;
-use super::landing::{accept_replaced_roots, unfinished};
+use super::landing::{accept_replaced_roots, note_for_undo, unfinished};
 use super::report::all_lossy;
 use super::work::Work;
 use super::{Outcome, Report};
 use crate::commit::{self, RecordInfo, Recovered};
-use crate::error::{Error, Result};
-use crate::git::Baseline;
+use crate::error::{Context, Error, Result};
+use crate::git::{self, Baseline};
 
 /// A commit that can be undone.
 #[derive(Clone, Debug, Serialize)]
@@ -102,7 +102,8 @@ impl Tree {
         Ok(commit::log(&self.store)?.into_iter().map(PastCommit::from).collect())
     }
 
-    /// Reverses the commit numbered `id`, by a commit of its own. The report lists what that changed.
+    /// Reverses the commit numbered `id`, by a commit of its own. The report lists what that changed. A git commit made
+    /// since is a conflict.
     pub fn undo(&self, id: u64, options: &UndoOptions) -> Result<Report> {
         self.recover()?;
         let mut record = commit::record(&self.store, id)?;
@@ -115,10 +116,16 @@ impl Tree {
             accept_replaced_roots(&mut work.changes);
         }
         let mut report = work.report(&record.info.name, self, Outcome::Committed);
-        work.describe(self, &Baseline::take(&self.layout), &record.contents, &mut report)?;
+        work.list(self, &Baseline::take(&self.layout), &record.contents, &mut report)?;
         let roots: Vec<_> = work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
-        let how = commit::Options { force: options.force, ..Default::default() };
-        let receipt = commit::lock(&self.store, &roots)?.undo(&record, &work.changes, how)?;
+        let locked = commit::lock(&self.store, &roots)?;
+        if !record.note.is_empty() && !options.force {
+            let notes = serde_json::from_slice::<git::Notes>(&record.note);
+            notes.context(|| format!("the record of commit {id} cannot be read"))?.guard(&mut work.changes);
+        }
+        let note = note_for_undo(git::Own { layout: &self.layout, contents: &record.contents }, &work.changes)?;
+        let how = commit::Options { force: options.force, note, ..Default::default() };
+        let receipt = locked.undo(&record, &work.changes, how)?;
         report.warnings.extend(receipt.unfinished.map(unfinished));
         Ok(report)
     }

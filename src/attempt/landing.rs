@@ -5,12 +5,15 @@ use std::path::PathBuf;
 use super::history::Recovery;
 use super::work::Work;
 use super::{Attempt, Report, Verdict};
-use crate::change::{Body, ChangeSet, RelPath, Root, RootChanges};
+use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
 use crate::commit;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git;
 use crate::store::Manifest;
 use crate::sys::dir::Dir;
+
+/// How often to try a commit that git, running outside, gets in the way of.
+const TRIES: usize = 3;
 
 /// How to commit.
 #[derive(Clone, Debug, Default)]
@@ -49,6 +52,8 @@ impl Attempt {
         let rest = rest.transpose()?;
         self.take_in_outside_changes(options)?;
         if let Some(message) = &options.git_commit {
+            // Our own git commit builds on the repository as it is now.
+            self.baseline = git::Baseline::take(&self.tree.layout);
             self.record(message, options.allow_git_config)?;
         }
         if rest.is_some() || options.git_commit.is_some() {
@@ -78,8 +83,22 @@ impl Attempt {
         let roots: Vec<_> = changes.roots.iter().map(|changes| changes.root.clone()).collect();
         let locked = commit::lock(&self.tree.store, &roots)?;
         report.warnings.extend(locked.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
-        let how = commit::Options { force: options.force, remainder: rest, ..Default::default() };
-        let receipt = locked.commit(&self.claim, &changes, how).map_err(|error| self.advise(error, options))?;
+        let own = git::Own { layout: &self.tree.layout, contents: self.claim.contents() };
+        let mut tries = 1;
+        let receipt = loop {
+            let (mut treated, held) = own.treat(&changes, options.allow_git_config)?;
+            if !self.work.git.is_empty() {
+                self.work.git.guard(treated.to_mut());
+            }
+            report.hold_back(held);
+            let note = note_for_undo(own, &treated)?;
+            let how = commit::Options { force: options.force, remainder: rest, note, ..Default::default() };
+            match locked.commit(&self.claim, &treated, how) {
+                Err(error) if tries < TRIES && lost_a_race(&error, &treated) => tries += 1,
+                result => break result.map_err(|error| self.advise(error, options))?,
+            }
+        };
+        report.changes.retain(|change| !report.held_back.iter().any(|held| change.path.starts_with(held)));
         report.warnings.extend(receipt.unfinished.map(unfinished));
         Ok(())
     }
@@ -102,7 +121,9 @@ impl Attempt {
         if rest.roots.iter().all(only_retimes) {
             return Ok(None);
         }
-        Ok(Some((self.work.with_changes(ChangeSet { roots: vec![part] }), self.work.with_changes(rest))))
+        let untouched = |other: &RootChanges| RootChanges { root: other.root.clone(), ..RootChanges::default() };
+        let roots = std::iter::once(part).chain(rest.roots.iter().skip(1).map(untouched)).collect();
+        Ok(Some((self.work.with_changes(ChangeSet { roots }), self.work.with_changes(rest))))
     }
 
     fn advise(&self, error: Error, options: &CommitOptions) -> Error {
@@ -115,6 +136,25 @@ impl Attempt {
              the attempt's side with `overlay-run commit --merge --force {name}`"
         ))
     }
+}
+
+/// Whether the only conflicts are at guards, or at directories of objects. Git may have done no more than refresh the
+/// index or add an object since `changes` were made ready.
+fn lost_a_race(error: &Error, changes: &ChangeSet) -> bool {
+    let is_gits = |path: &PathBuf| {
+        changes.roots.iter().any(|RootChanges { root, rules, .. }| {
+            RelPath::within(root.path(), path).is_some_and(|path| {
+                let mut within = rules.treatments.range(&path..).take_while(|(other, _)| other.is_within(&path));
+                rules.guards.contains_key(&path) || within.any(|(_, treatment)| treatment.policy != Policy::Conflict)
+            })
+        })
+    };
+    error.kind() == ErrorKind::Conflict && error.conflicts().iter().all(is_gits)
+}
+
+/// What the record of `changes` keeps, by which an undo tells whether git has moved on.
+pub(super) fn note_for_undo(own: git::Own, changes: &ChangeSet) -> Result<Vec<u8>> {
+    serde_json::to_vec(&own.notes_for_undo(changes)).context(|| "cannot record the state of the repository")
 }
 
 /// Whether nothing changes but timestamps.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Change, StepRecord};
 use crate::error::{Error, ErrorKind};
+use crate::git::Held;
 
 pub(super) const REJECTED: i32 = 121;
 pub(super) const TIMED_OUT: i32 = 124;
@@ -147,6 +148,9 @@ pub struct Report {
     /// The paths whose changes do not land, or not in full.
     #[serde(serialize_with = "all_lossy")]
     pub held_back: Vec<PathBuf>,
+    /// For each config file among those, the keys that do not land.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty", serialize_with = "by_lossy")]
+    pub held_back_keys: BTreeMap<PathBuf, Vec<String>>,
     /// The paths that also changed outside.
     #[serde(serialize_with = "all_lossy")]
     pub conflicts: Vec<PathBuf>,
@@ -171,6 +175,7 @@ impl Report {
             changes,
             git,
             held_back,
+            held_back_keys: BTreeMap::new(),
             conflicts,
             warnings,
             requests,
@@ -180,6 +185,13 @@ impl Report {
     /// The report of a run on `tree` that `error` stopped before it began.
     pub fn not_begun(tree: &Path, error: &Error) -> Self {
         Self::new("", tree, Outcome::RolledBack, error.into())
+    }
+
+    pub(super) fn hold_back(&mut self, held: Vec<Held>) {
+        let shown = |held: &Held| held.path.strip_prefix(&self.tree).unwrap_or(&held.path).to_owned();
+        self.held_back = held.iter().map(shown).collect();
+        self.held_back_keys =
+            held.into_iter().filter(|held| !held.keys.is_empty()).map(|held| (shown(&held), held.keys)).collect();
     }
 
     /// Records that `error` kept the attempt from ending as intended.
@@ -201,4 +213,8 @@ pub(super) fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, 
 
 pub(super) fn all_lossy<S: Serializer>(paths: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_seq(paths.iter().map(|path| path.to_string_lossy()))
+}
+
+fn by_lossy<S: Serializer>(map: &BTreeMap<PathBuf, Vec<String>>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(map.iter().map(|(path, keys)| (path.to_string_lossy(), keys)))
 }

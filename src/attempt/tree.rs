@@ -51,6 +51,11 @@ impl Tree {
         Attempt::new(self, self.store.claim(name.as_ref())?, options)
     }
 
+    /// The settings that a command started with a leaked `GIT_DIR` seems to have left in the tree's repository.
+    pub fn git_damage(&self) -> Vec<git::GitDamage> {
+        git::damage(&self.layout)
+    }
+
     /// The roots as they are now.
     pub(super) fn roots(&self) -> Result<Vec<Root>> {
         self.layout

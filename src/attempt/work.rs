@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::listing::{self, Labels};
-use super::{Outcome, Report, StepRecord, Tree, Verdict};
+use super::{GitSummary, Outcome, Report, StepRecord, Tree, Verdict};
 use crate::change::{ChangeSet, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
@@ -13,12 +13,15 @@ use crate::sys::dir::Dir;
 
 /// The manifest's notes: JSON where fields will be added, and postcard where there is one entry for each path.
 const HISTORY: &str = "history";
+const GIT: &str = "git";
 const LABELS: &str = "labels";
 
 #[derive(Clone, Default)]
 pub struct Work {
     pub changes: ChangeSet,
     pub history: History,
+    /// What its changes to git's own files rest on.
+    pub git: git::Notes,
     labels: Labels,
 }
 
@@ -49,14 +52,17 @@ impl Work {
         }
         let history = note(&manifest, HISTORY, |bytes| serde_json::from_slice(bytes))?;
         let labels = note(&manifest, LABELS, |bytes| postcard::from_bytes(bytes))?;
-        Ok(Self { changes: manifest.changes, history, labels })
+        let git = note(&manifest, GIT, |bytes| serde_json::from_slice(bytes))?;
+        Ok(Self { changes: manifest.changes, history, git, labels })
     }
 
     pub fn manifest(&self) -> Result<Manifest> {
         let changes = self.changes.clone();
         let history = serde_json::to_vec(&self.history).context(|| "cannot record the attempt's steps")?;
         let labels = postcard::to_stdvec(&self.labels).context(|| "cannot record the attempt's labels")?;
-        Ok(Manifest { changes, notes: [(HISTORY.into(), history.into()), (LABELS.into(), labels.into())].into() })
+        let git = serde_json::to_vec(&self.git).context(|| "cannot record the state of the repository")?;
+        let notes = [(HISTORY, history), (GIT, git), (LABELS, labels)].map(|(key, note)| (key.into(), note.into()));
+        Ok(Manifest { changes, notes: notes.into() })
     }
 
     /// The changes within the tree itself.
@@ -70,8 +76,22 @@ impl Work {
         Report { steps, ..Report::new(name, tree.path(), outcome, verdict) }
     }
 
-    /// Puts the changes in `report`. A path keeps the label that it first got.
+    /// Puts the changes in `report`, with what a commit would hold back of them, and notes what they rest on.
     pub fn describe(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
+        let own = git::Own { layout: &tree.layout, contents };
+        own.observe(&mut self.changes, &mut self.git, baseline);
+        match own.treat(&self.changes, false) {
+            Ok((_, held)) => report.hold_back(held),
+            // That stops a commit, but must not keep the attempt from being saved.
+            Err(error) => tracing::warn!("{error}"),
+        }
+        self.list(tree, baseline, contents, report)
+    }
+
+    /// Puts the changes in `report`. A path keeps the label that it first got.
+    pub fn list(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
+        let summary = git::Own { layout: &tree.layout, contents }.summary(&self.changes);
+        report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
         let mut labels = std::mem::take(&mut self.labels);
         let listed = listing::list(self.in_tree()?, &tree.dir()?, contents);
         let paths = listing::unlabelled(&listed, &labels);
@@ -82,8 +102,8 @@ impl Work {
         Ok(())
     }
 
-    /// The same history and labels, over other changes.
+    /// The same history, notes and labels, over other changes.
     pub fn with_changes(&self, changes: ChangeSet) -> Self {
-        Self { changes, history: self.history.clone(), labels: self.labels.clone() }
+        Self { changes, history: self.history.clone(), git: self.git.clone(), labels: self.labels.clone() }
     }
 }

@@ -4,13 +4,15 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anstyle::Style;
-use overlay_run::{Action, Change, Disposition, FileType, Outcome, Reason, Report};
+use overlay_run::{Action, Change, Disposition, FileType, GitSummary, Outcome, Reason, Report};
 
 use super::args::Global;
 use super::output::{self, CYAN, DIM, GREEN, RED, YELLOW, count, escape, headline, hint_line, table};
 
 /// How many changes that git could bring back, or that are new, are listed.
 const SHORT: usize = 20;
+/// How many refs are named.
+const REFS: usize = 3;
 
 /// How much to list.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,7 +46,8 @@ pub fn tell(report: &Report, global: &Global) {
 
 /// The lines under the headline.
 pub fn body(report: &Report, detail: Detail) -> String {
-    let mut text = table("  ", &rows(&report.changes, detail)) + &output::conflict_lines(&report.conflicts);
+    let mut text = table("  ", &rows(&report.changes, detail)) + &git_line(&report.git, detail);
+    text += &(held_back_lines(report) + &output::conflict_lines(&report.conflicts));
     for warning in &report.warnings {
         text += &format!("  {YELLOW}note:{YELLOW:#} {}\n", escape(warning.as_bytes()));
     }
@@ -61,6 +64,41 @@ pub fn body(report: &Report, detail: Detail) -> String {
             let counts: Vec<_> = report.requests.iter().map(|(kind, number)| format!("{number} {kind}")).collect();
             text += &format!("  {DIM}requests: {}{DIM:#}\n", counts.join(", "));
         }
+    }
+    text
+}
+
+fn git_line(git: &GitSummary, detail: Detail) -> String {
+    let short = |id: &Option<String>| id.as_ref().map_or("none".into(), |id| id.chars().take(7).collect::<String>());
+    let mut parts =
+        Vec::from_iter(git.head.as_ref().map(|[old, new]| format!("HEAD {} -> {}", short(old), short(new))));
+    let named = if detail == Detail::Full { git.refs.len() } else { git.refs.len().min(REFS) };
+    parts.extend(git.refs[..named].iter().map(|name| escape(name.as_bytes())));
+    parts.extend((named < git.refs.len()).then(|| count(git.refs.len() - named, "other ref")));
+    parts.extend(git.index.then(|| "the index".into()));
+    if parts.is_empty() { String::new() } else { format!("  {CYAN}git:{CYAN:#} {}\n", parts.join(", ")) }
+}
+
+fn held_back_lines(report: &Report) -> String {
+    let mut text = String::new();
+    for path in &report.held_back {
+        let keys = report.held_back_keys.get(path).map(|keys| format!(" ({})", escape(keys.join(", ").as_bytes())));
+        text += &format!("  {YELLOW}held back:{YELLOW:#} {}{}\n", output::path(path), keys.unwrap_or_default());
+    }
+    let causes: [(&[&str], &str); 2] = [
+        (&["core.bare", "core.worktree"], "`git init` or `git config`"),
+        (&["user.name", "user.email"], "`git config` to give itself an identity"),
+    ];
+    for (keys, command) in causes {
+        if let Some(key) = report.held_back_keys.values().flatten().find(|key| keys.contains(&key.as_str())) {
+            text += &format!(
+                "  {YELLOW}note:{YELLOW:#} {key} was likely set by a test that ran {command}, and reached this repository \
+                 instead of its own through GIT_DIR or its working directory\n"
+            );
+        }
+    }
+    if !text.is_empty() {
+        text += &format!("  {DIM}what is held back lands only with --allow-git-config{DIM:#}\n");
     }
     text
 }

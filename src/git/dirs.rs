@@ -66,7 +66,7 @@ impl GitDirs {
 }
 
 /// Every directory that is or holds a changed path, and every changed `.git` file; parents first.
-fn candidates(changes: &RootChanges) -> BTreeMap<RelPath, bool> {
+pub(super) fn candidates(changes: &RootChanges) -> BTreeMap<RelPath, bool> {
     let before = changes.before.iter().map(|(path, base)| (path, base.version.kind()));
     let after = changes.after.iter().map(|(path, node)| (path, node.kind()));
     let mut found = BTreeMap::new();
@@ -83,7 +83,7 @@ fn candidates(changes: &RootChanges) -> BTreeMap<RelPath, bool> {
     found
 }
 
-fn is_git_dir(dir: &RelPath, kind_at: impl Fn(&RelPath) -> Option<Kind>) -> bool {
+pub(super) fn is_git_dir(dir: &RelPath, kind_at: impl Fn(&RelPath) -> Option<Kind>) -> bool {
     let has = |name: &[u8], kind| kind_at(&dir.join(name)).is_some_and(|found| found == kind || found == Kind::Symlink);
     has(b"HEAD", Kind::File) && (has(b"objects", Kind::Dir) && has(b"refs", Kind::Dir) || has(b"commondir", Kind::File))
 }

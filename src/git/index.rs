@@ -1,9 +1,10 @@
-//! Asking an index which of some paths it tracks.
+//! Asking an index which of some paths it tracks, and whether it has the same entries as another.
 //!
 //! This is the one cost that grows with the tree, so it is a single pass over the file in constant memory. libgit2
 //! would hash the file and allocate each entry, and it refuses split, sparse and SHA-256 indexes; `git ls-files`
 //! touches a split index's shared file. The format is that of gitformat-index(5), versions 2 to 4.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
@@ -11,12 +12,14 @@ use std::os::unix::fs::FileExt;
 
 use super::layout::{self, Repository};
 use super::program;
+use crate::change::digest;
 use crate::error::{Context, Result};
 
 /// The sizes of SHA-1 and SHA-256 ids. An index does not say which it uses, but parses to its end with only one.
 const ID_SIZES: [usize; 2] = [20, 32];
 /// An entry begins with ten 32-bit fields of file status.
 const STATUS_SIZE: usize = 40;
+const MODE: Range<usize> = 24..28;
 const EXTENDED_FLAG: u16 = 0x4000;
 const LENGTH_MASK: u16 = 0x0fff;
 
@@ -48,6 +51,34 @@ pub fn tracked(repository: &Repository, index: &File, paths: &[&[u8]]) -> Result
     let mut tracked = vec![false; paths.len()];
     found.into_iter().for_each(|number| tracked[number] = true);
     Ok(tracked)
+}
+
+/// Tells indexes apart by their entries alone: not by file status, caches, format, or how they are split.
+/// `read` gives the bytes of a file beside it.
+pub fn entries_digest(index: &[u8], read: impl Fn(&str) -> Option<Vec<u8>>) -> io::Result<u128> {
+    let sum_with = |id_size| {
+        let mut sum = 0_u128;
+        let mut add =
+            |name: &[u8], meaning: u128| sum = sum.wrapping_add(digest(&[name, &meaning.to_be_bytes()].concat()));
+        // An entry that replaces one of the shared file's has no name.
+        let mut replacements = VecDeque::new();
+        let split = parse(index, index.len() as u64, id_size, |_, entry| match entry.name.is_empty() {
+            true => replacements.push_back(entry.meaning()),
+            false => add(&entry.name, entry.meaning()),
+        })?;
+        if let Some(split) = split {
+            let shared = read(&format!("sharedindex.{}", split.id)).ok_or_else(damaged)?;
+            parse(&shared[..], shared.len() as u64, id_size, |position, entry| {
+                let replacement = is_set(&split.replaced, position).then(|| replacements.pop_front()).flatten();
+                if !is_set(&split.deleted, position) {
+                    add(&entry.name, replacement.unwrap_or_else(|| entry.meaning()));
+                }
+            })?;
+        }
+        Ok(sum)
+    };
+    let [usual, other] = ID_SIZES;
+    sum_with(usual).or_else(|_: io::Error| sum_with(other))
 }
 
 /// A path, or with a final slash everything beneath one, and the number of the path that asked.
@@ -88,10 +119,11 @@ struct Scan<'a> {
     split: Option<Split>,
 }
 
-/// Where a split index keeps most of its entries, and the positions of those that no longer count.
+/// Where a split index keeps most of its entries, and the positions of those that it deletes or replaces.
 struct Split {
     id: String,
     deleted: Vec<Range<u64>>,
+    replaced: Vec<Range<u64>>,
 }
 
 impl<'a> Scan<'a> {
@@ -102,58 +134,79 @@ impl<'a> Scan<'a> {
     }
 
     fn with_id_size(file: &File, id_size: usize, keys: &'a [Key], deleted: &[Range<u64>]) -> io::Result<Self> {
-        let end = file.metadata()?.len().saturating_sub(id_size as u64);
-        let mut input = BufReader::with_capacity(64 * 1024, Positioned { file, offset: 0 }.take(end));
-        let (signature, version, count) = (array(&mut input)?, word(&mut input)?, word(&mut input)?);
-        if &signature != b"DIRC" || !(2..=4).contains(&version) {
-            return Err(io::Error::other("its format is unknown"));
-        }
-
-        let mut scan = Self { search: Search::new(keys), folded: Vec::new(), split: None };
-        let mut entry = Entry { status_and_id: vec![0; STATUS_SIZE + id_size], name: Vec::new() };
-        let mut deleted = deleted.iter().peekable();
-        for position in 0..u64::from(count) {
-            entry.advance(&mut input, version)?;
-            while deleted.next_if(|range| range.end <= position).is_some() {}
-            if deleted.peek().is_some_and(|range| range.contains(&position)) {
-                continue;
+        let (mut search, mut folded) = (Search::new(keys), Vec::new());
+        let input = BufReader::with_capacity(64 * 1024, Positioned { file, offset: 0 });
+        let split = parse(input, file.metadata()?.len(), id_size, |position, entry| {
+            if is_set(deleted, position) {
+                return;
             }
-            scan.search.visit(&entry.name);
-            if entry.name.ends_with(b"/") && scan.search.wants_beneath(&entry.name) {
-                scan.folded.push((entry.name.clone(), hex(&entry.status_and_id[STATUS_SIZE..])));
+            search.visit(&entry.name);
+            if entry.name.ends_with(b"/") && search.wants_beneath(&entry.name) {
+                folded.push((entry.name.clone(), hex(&entry.status_and_id[STATUS_SIZE..])));
             }
-        }
-
-        while !input.fill_buf()?.is_empty() {
-            let (signature, size) = (array(&mut input)?, word(&mut input)?);
-            let mut body = input.by_ref().take(size.into());
-            match &signature {
-                b"link" => scan.split = Split::read(&mut body, id_size)?,
-                b"sdir" | [b'A'..=b'Z', ..] => {}
-                _ => return Err(io::Error::other("it needs an unknown extension")),
-            }
-            io::copy(&mut body, &mut io::sink())?;
-            if body.limit() > 0 {
-                return Err(damaged());
-            }
-        }
-        Ok(scan)
+        })?;
+        Ok(Self { search, folded, split })
     }
+}
+
+/// Shows `visit` each entry of an index of `size` bytes, with its position.
+fn parse(
+    input: impl BufRead,
+    size: u64,
+    id_size: usize,
+    mut visit: impl FnMut(u64, &Entry),
+) -> io::Result<Option<Split>> {
+    let mut input = input.take(size.saturating_sub(id_size as u64));
+    let (signature, version, count) = (array(&mut input)?, word(&mut input)?, word(&mut input)?);
+    if &signature != b"DIRC" || !(2..=4).contains(&version) {
+        return Err(io::Error::other("its format is unknown"));
+    }
+    let mut entry = Entry { status_and_id: vec![0; STATUS_SIZE + id_size], flags: [0; 2], name: Vec::new() };
+    for position in 0..u64::from(count) {
+        entry.advance(&mut input, version)?;
+        visit(position, &entry);
+    }
+
+    let mut split = None;
+    while !input.fill_buf()?.is_empty() {
+        let (signature, size) = (array(&mut input)?, word(&mut input)?);
+        let mut body = input.by_ref().take(size.into());
+        match &signature {
+            b"link" => split = Split::read(&mut body, id_size)?,
+            b"sdir" | [b'A'..=b'Z', ..] => {}
+            _ => return Err(io::Error::other("it needs an unknown extension")),
+        }
+        io::copy(&mut body, &mut io::sink())?;
+        if body.limit() > 0 {
+            return Err(damaged());
+        }
+    }
+    Ok(split)
 }
 
 struct Entry {
     status_and_id: Vec<u8>,
+    /// The stage and the marks that a user can set, then the extended flags.
+    flags: [u16; 2],
     name: Vec<u8>,
 }
 
 impl Entry {
+    /// A digest of its mode, id and flags.
+    fn meaning(&self) -> u128 {
+        let flags = self.flags.map(u16::to_be_bytes);
+        digest(&[&self.status_and_id[MODE], &self.status_and_id[STATUS_SIZE..], flags.as_flattened()].concat())
+    }
+
     /// Becomes the next entry. Version 4 gives each name as an edit to the one before.
     fn advance(&mut self, input: &mut impl BufRead, version: u32) -> io::Result<()> {
         input.read_exact(&mut self.status_and_id)?;
         let flags = u16::from_be_bytes(array(input)?);
         let mut size = self.status_and_id.len() + 2;
+        self.flags = [flags & !(EXTENDED_FLAG | LENGTH_MASK), 0];
         if flags & EXTENDED_FLAG != 0 {
-            size += array::<2>(input)?.len();
+            self.flags[1] = u16::from_be_bytes(array(input)?);
+            size += 2;
         }
         let dropped = if version == 4 { varint(input)? } else { self.name.len() };
         self.name.truncate(self.name.len().checked_sub(dropped).ok_or_else(damaged)?);
@@ -173,8 +226,8 @@ impl Split {
         if id.iter().all(|&byte| byte == 0) {
             return Ok(None);
         }
-        let deleted = if input.fill_buf()?.is_empty() { Vec::new() } else { bitmap(input)? };
-        Ok(Some(Self { id: hex(&id), deleted }))
+        let mut next = || if input.fill_buf()?.is_empty() { Ok(Vec::new()) } else { bitmap(input) };
+        Ok(Some(Self { id: hex(&id), deleted: next()?, replaced: next()? }))
     }
 }
 
@@ -195,10 +248,15 @@ fn bitmap(input: &mut impl Read) -> io::Result<Vec<Range<u64>>> {
         }
         position = end;
     }
+    let _last_marker = word(input)?;
     Ok(set)
 }
 
-fn varint(input: &mut impl Read) -> io::Result<usize> {
+fn is_set(bitmap: &[Range<u64>], position: u64) -> bool {
+    bitmap.get(bitmap.partition_point(|range| range.end <= position)).is_some_and(|range| range.contains(&position))
+}
+
+pub(super) fn varint(input: &mut impl Read) -> io::Result<usize> {
     let mut value = 0_usize;
     loop {
         let [byte] = array(input)?;
@@ -220,7 +278,7 @@ fn array<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
     Ok(bytes)
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub(super) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::ignore::Ignores;
 use super::index;
 use super::layout::{self, Layout, Repository};
+use super::own::Start;
 use crate::change::RelPath;
 use crate::sys::dir::Dir;
 
@@ -18,12 +19,13 @@ use crate::sys::dir::Dir;
 /// cost, and nothing is read until it is needed.
 #[derive(Debug)]
 pub struct Baseline {
-    index: Option<File>,
+    pub(super) index: Option<File>,
+    pub(super) start: Start,
 }
 
 impl Baseline {
     pub fn take(layout: &Layout) -> Self {
-        Self { index: layout.repository.as_ref().and_then(open_index) }
+        Self { start: Start::take(layout), index: layout.repository.as_ref().and_then(open_index) }
     }
 }
 

@@ -1,0 +1,138 @@
+//! Edits to a root's changes that keep the invariants of a change set.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use super::view::View;
+use crate::change::{
+    Base, Body, Content, Known, MAX_DEPTH, Meta, Node, Phase, Policy, RelPath, RootChanges, Treatment, Version, beneath,
+};
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Kind, Stat};
+use crate::sys::xattr;
+
+pub struct Edit<'a> {
+    pub changes: &'a mut RootChanges,
+    pub tree: &'a Dir,
+    pub contents: &'a Dir,
+}
+
+impl Edit<'_> {
+    pub fn before(&self) -> View<'_> {
+        View::before(self.tree, self.changes, self.contents)
+    }
+
+    pub fn after(&self) -> View<'_> {
+        View::after(self.tree, self.changes, self.contents)
+    }
+
+    /// Restates each move that `matters`, given its two ends, as a removal and a copy, so that either can land alone.
+    pub fn undo_moves(&mut self, matters: impl Fn(&RelPath, &RelPath) -> bool) -> io::Result<()> {
+        loop {
+            let moves = self.changes.after.iter().filter_map(|(to, node)| Some((node.existing()?, to)));
+            let moves = moves.filter(|(from, to)| matters(from, to) && !is_in_place(self.changes, to));
+            let moves: Vec<_> = moves.map(|(_, to)| to.clone()).collect();
+            if moves.is_empty() {
+                return Ok(());
+            }
+            moves.iter().try_for_each(|to| self.copy(to))?;
+        }
+    }
+
+    /// Gives the existing node at `to` a body of its own. A directory's entries become moves.
+    fn copy(&mut self, to: &RelPath) -> io::Result<()> {
+        let Some(mut node) = self.changes.after.get(to).cloned() else { return Ok(()) };
+        let Some(from) = node.from.take() else { return Ok(()) };
+        let failed = |error: io::Error| io::Error::new(error.kind(), format!("{from:?}: {error}"));
+        if to.names().count() > MAX_DEPTH {
+            return Err(failed(io::Error::other("it lies too deep")));
+        }
+        if !matches!(node.body, Body::Existing { altered } if altered.xattrs) {
+            node.meta.xattrs = self.tree.node(&from).and_then(xattr::read_all).map_err(failed)?;
+        }
+        node.body = match node.kind() {
+            Kind::File => file(self.tree.read(&from).map_err(failed)?),
+            Kind::Symlink => Body::Symlink { target: self.tree.read_link(&from).map_err(failed)? },
+            Kind::Special => Body::Special { rdev: self.tree.stat(&from)?.map_or(0, |found| found.rdev) },
+            Kind::Dir => Body::Dir,
+        };
+        let names = if node.kind() == Kind::Dir { self.tree.list(&from).map_err(failed)? } else { Vec::new() };
+        for name in names {
+            let (was, now) = (from.join(&name), to.join(&name));
+            let is_carried = !self.changes.before.contains_key(&was) && !self.changes.after.contains_key(&now);
+            if let Some(found) = self.tree.stat(&was)?.filter(|_| is_carried) {
+                let (body, meta) = (Body::Existing { altered: Default::default() }, Meta::new(&found, BTreeMap::new()));
+                let entry = Node { body, meta, from: Some(was.clone()), link: None, by: node.by.clone() };
+                self.changes.after.insert(now, entry);
+                rebase(self.changes, &was, &found);
+            }
+        }
+        self.changes.after.insert(to.clone(), node);
+        Ok(())
+    }
+
+    /// Leaves the final `path`, and all beneath it, as the tree has it. No move may lead in or out.
+    pub fn leave(&mut self, path: &RelPath) {
+        if let Some(place) = self.changes.place_in_tree(path) {
+            self.leave_in_tree(&place);
+        }
+        remove_all(&mut self.changes.after, path);
+    }
+
+    /// Takes back the removal of the tree's `path` and all beneath it. The caller sees to the directories above.
+    pub fn leave_in_tree(&mut self, path: &RelPath) {
+        remove_all(&mut self.changes.before, path);
+    }
+
+    pub fn treat(&mut self, path: &RelPath, phase: Phase, policy: Policy) {
+        self.changes.rules.treatments.insert(path.clone(), Treatment { phase, policy });
+    }
+}
+
+pub fn file(bytes: Vec<u8>) -> Body {
+    Body::File { size: bytes.len() as u64, content: Content::inline(bytes) }
+}
+
+/// Makes what was `found` at `path` the base of the change there.
+pub fn rebase(changes: &mut RootChanges, path: &RelPath, found: &Stat) {
+    let by = changes.before.get(path).map(|base| base.by.clone()).unwrap_or_default();
+    changes.before.insert(path.clone(), Base { version: found.into(), known: Known::Nothing, since: found.ctime, by });
+}
+
+/// Takes git's lock on `path` for the commit.
+pub fn lock(changes: &mut RootChanges, path: &RelPath) {
+    changes.rules.locks.extend(RelPath::new([path, &b".lock"[..]].concat()));
+}
+
+/// Makes `path` a conflict, by a guard that no node meets.
+pub fn conflict(changes: &mut RootChanges, path: &RelPath) {
+    changes.rules.guards.insert(path.clone(), Some(Version::default()));
+}
+
+fn is_in_place(changes: &RootChanges, path: &RelPath) -> bool {
+    let from = changes.after.get(path).and_then(Node::existing);
+    from.is_some() && from == changes.place_in_tree(path).as_ref()
+}
+
+/// Whether the node at the final `path` is in the changes for its times alone.
+pub fn is_retimed(changes: &RootChanges, path: &RelPath) -> bool {
+    let body = changes.after.get(path).map(|node| &node.body);
+    matches!(body, Some(Body::Existing { altered }) if !altered.beyond_times()) && is_in_place(changes, path)
+}
+
+pub fn is_changed(changes: &RootChanges, path: &RelPath) -> bool {
+    (changes.before.contains_key(path) || changes.after.contains_key(path)) && !is_retimed(changes, path)
+}
+
+/// The changed paths beneath `dir`, some of them twice.
+pub fn changed_beneath<'a>(changes: &'a RootChanges, dir: &'a RelPath) -> impl Iterator<Item = &'a RelPath> {
+    let before = beneath(&changes.before, dir).map(|(path, _)| path);
+    before.chain(beneath(&changes.after, dir).map(|(path, _)| path)).filter(|path| !is_retimed(changes, path))
+}
+
+fn remove_all<T>(map: &mut BTreeMap<RelPath, T>, top: &RelPath) {
+    let paths: Vec<_> = beneath(map, top).map(|(path, _)| path.clone()).collect();
+    for path in paths.iter().chain([top]) {
+        map.remove(path);
+    }
+}

@@ -1,0 +1,132 @@
+//! Git's own files: what lands of them, when, and what an outside change to them means. `docs/git.md` has the table.
+//!
+//! [`Own::observe`] notes what an attempt's changes rest on, and those [`Notes`] are kept with it. Just before a commit,
+//! [`Own::treat`] rewrites a copy of the change set and [`Notes::guard`] turns the notes into rules. Nothing here writes
+//! to a root or runs git.
+
+mod config;
+mod damage;
+mod edit;
+mod packs;
+mod refs;
+mod reftable;
+mod role;
+mod settings;
+mod survey;
+mod treat;
+mod view;
+mod watch;
+
+use std::borrow::Cow;
+use std::path::{Path, PathBuf};
+
+pub use self::damage::{GitDamage, damage};
+use self::edit::{Edit, is_changed};
+use self::refs::Checkout;
+use self::survey::{GitDir, survey};
+use self::treat::{Treater, treat_work_tree};
+use self::view::View;
+pub use self::watch::{Notes, Start};
+use super::layout::{Layout, Repository};
+use crate::change::{ChangeSet, RelPath, RootChanges};
+use crate::error::{Context, Result};
+use crate::sys::dir::Dir;
+
+/// What is needed to read a change set.
+#[derive(Clone, Copy)]
+pub struct Own<'a> {
+    pub layout: &'a Layout,
+    pub contents: &'a Dir,
+}
+
+/// A path whose change does not land.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Held {
+    /// Absolute.
+    pub path: PathBuf,
+    /// If it is a config file, the keys that are held back. The others land.
+    pub keys: Vec<String>,
+}
+
+/// What changes do to the tree's own repository.
+#[derive(Default)]
+pub struct Summary {
+    pub head: Option<[Option<String>; 2]>,
+    pub refs: Vec<String>,
+    pub index: bool,
+}
+
+impl Own<'_> {
+    /// The changes as they are to land, and what is held back of them. With `allow`, nothing is.
+    pub fn treat<'c>(&self, changes: &'c ChangeSet, allow: bool) -> Result<(Cow<'c, ChangeSet>, Vec<Held>)> {
+        let (mut treated, mut held) = (Cow::Borrowed(changes), Vec::new());
+        for (number, given) in changes.roots.iter().enumerate() {
+            // A root that is gone is for the commit to report.
+            let Ok(tree) = Dir::open(given.root.path()) else { continue };
+            let git_dirs = survey(given, &tree, self.contents);
+            let guarded = if allow { Vec::new() } else { treat::guarded_in_work_tree(given, number == 0) };
+            if git_dirs.is_empty() && guarded.is_empty() {
+                continue;
+            }
+            let mut edit = Edit { changes: &mut treated.to_mut().roots[number], tree: &tree, contents: self.contents };
+            let reading = || format!("cannot sort out git's own files in {}", given.root.path().display());
+            for git_dir in &git_dirs {
+                Treater { edit: &mut edit, git_dir, roots: &self.layout.roots, allow, held: &mut held }
+                    .run()
+                    .context(reading)?;
+            }
+            treat_work_tree(&mut edit, &guarded, &mut held).context(reading)?;
+        }
+        held.sort();
+        held.dedup();
+        Ok((treated, held))
+    }
+
+    /// Sums up `changes`, which have been observed and have not landed.
+    pub fn summary(&self, changes: &ChangeSet) -> Summary {
+        let (number, checkout) = self.checkout(changes).unwrap_or_else(|| (0, Checkout::at_the_top()));
+        let Some(given) = changes.roots.get(number) else { return Summary::default() };
+        let Ok(tree) = Dir::open(given.root.path()) else { return Summary::default() };
+        let views = [View::before(&tree, given, self.contents), View::after(&tree, given, self.contents)];
+        let head = checkout.moves_head(given, &views).then(|| views.map(|view| checkout.head(&view).commit));
+        Summary {
+            head: head.filter(|[old, new]| old != new),
+            refs: checkout.changed_refs(given, &views),
+            index: is_changed(given, &checkout.index()),
+        }
+    }
+
+    /// The tree's own repository, with the number of the root that holds it.
+    fn checkout(&self, changes: &ChangeSet) -> Option<(usize, Checkout)> {
+        self.layout.repository.as_ref().and_then(|repository| locate(changes, repository))
+    }
+}
+
+fn locate(changes: &ChangeSet, repository: &Repository) -> Option<(usize, Checkout)> {
+    let within =
+        |(number, root): (usize, &RootChanges)| Some((number, Checkout::within(root.root.path(), repository)?));
+    changes.roots.iter().enumerate().find_map(within)
+}
+
+/// Where `text`, a path in one of git's files in the directory `dir`, leads, going by names alone.
+fn resolve(root: &Path, dir: &RelPath, text: &[u8]) -> Option<RelPath> {
+    let text = text.trim_ascii_end();
+    let top = RelPath::within(Path::new("/"), root)?;
+    let mut path = if text.starts_with(b"/") { RelPath::root() } else { top.join(dir) };
+    for name in text.split(|&byte| byte == b'/') {
+        path = match name {
+            b"" | b"." => continue,
+            b".." => path.parent()?,
+            name => path.join(name),
+        };
+    }
+    RelPath::new(path.strip(&top)?)
+}
+
+impl GitDir {
+    /// Its refs and index, as `view` shows the way to them.
+    fn checkout(&self, root: &Path, view: &View) -> Checkout {
+        let common = view.read(&self.at.join(b"commondir")).and_then(|text| resolve(root, &self.at, &text));
+        Checkout { common: common.unwrap_or_else(|| self.at.clone()), own: self.at.clone() }
+    }
+}

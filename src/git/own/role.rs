@@ -1,0 +1,56 @@
+//! What a path within a git directory is for, going by its name.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    /// Named after its contents.
+    Object,
+    /// A directory that holds such files.
+    ObjectDir,
+    /// A cache that git can do without.
+    Derived,
+    Lock,
+    /// Overwritten by every command of its kind.
+    Scratch,
+    Index,
+    /// A ref, a log, a list of refs, or a directory of them.
+    Ref,
+    /// Sends git to another directory.
+    Pointer,
+    HookDir,
+    Hook,
+    Config,
+    Plain,
+}
+
+impl Role {
+    pub fn of(within: &[u8]) -> Self {
+        let names: Vec<&[u8]> = within.split(|&byte| byte == b'/').collect();
+        let is_hex = |name: &[u8]| name.iter().all(u8::is_ascii_hexdigit);
+        match names[..] {
+            [b"hooks"] => Self::HookDir,
+            [b"hooks", name] if name.ends_with(b".sample") => Self::Plain,
+            [b"hooks", ..] => Self::Hook,
+            [b"config" | b"config.worktree"] => Self::Config,
+            [b"commondir"] | [b"objects", b"info", b"alternates" | b"http-alternates"] => Self::Pointer,
+            [name] | [b"refs" | b"logs" | b"reftable" | b"objects" | b"info", .., name] if name.ends_with(b".lock") => {
+                Self::Lock
+            }
+            [b"objects", b"info", b"packs" | b"commit-graph" | b"commit-graphs", ..] => Self::Derived,
+            [b"objects", b"pack", name, ..] if name.starts_with(b"multi-pack-index") => Self::Derived,
+            [b"objects"] | [b"objects", b"pack" | b"info"] => Self::ObjectDir,
+            [b"objects", fan] if fan.len() == 2 && is_hex(fan) => Self::ObjectDir,
+            [b"objects", fan, rest] if fan.len() == 2 && is_hex(fan) && is_hex(rest) => Self::Object,
+            [b"objects", b"pack", name] if name.starts_with(b"pack-") && !name.ends_with(b".keep") => Self::Object,
+            [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hex) => Self::Object,
+            [b"FETCH_HEAD" | b"ORIG_HEAD" | b"COMMIT_EDITMSG"] | [b"info", b"refs"] => Self::Scratch,
+            [b"index"] => Self::Index,
+            [b"HEAD" | b"packed-refs"] | [b"refs" | b"logs" | b"reftable", ..] => Self::Ref,
+            _ => Self::Plain,
+        }
+    }
+
+    /// Whether git may run something because of it.
+    pub fn can_run_code(self) -> bool {
+        matches!(self, Self::HookDir | Self::Hook | Self::Config)
+    }
+}

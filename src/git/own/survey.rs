@@ -1,0 +1,64 @@
+//! Finding the git directories that a root's changes touch, and what became of each. One that was removed is not among
+//! them: it leaves whole.
+
+use std::collections::BTreeMap;
+
+use super::view::{View, origin};
+use crate::change::{Body, RelPath, RootChanges, above};
+use crate::git::dirs::{candidates, is_git_dir};
+use crate::sys::dir::Dir;
+
+pub struct GitDir {
+    /// Its path once the changes have landed.
+    pub at: RelPath,
+    /// Its path in the tree or, if it is new, that of whatever it replaces.
+    pub was: RelPath,
+    /// Whether it is a git directory both before and after. If not, only its hooks and config are treated.
+    pub lasts: bool,
+}
+
+impl GitDir {
+    pub fn stays(&self) -> bool {
+        self.lasts && self.at == self.was
+    }
+}
+
+/// Outer ones come first.
+pub fn survey(changes: &RootChanges, tree: &Dir, contents: &Dir) -> Vec<GitDir> {
+    let before = |path: &RelPath| Some(tree.stat(path).ok()??.kind());
+    let after = |path: &RelPath| match changes.after.get(path) {
+        Some(node) => Some(node.kind()),
+        None => before(&origin(changes, path)?),
+    };
+    let survivors: BTreeMap<_, _> =
+        changes.after.iter().filter_map(|(to, node)| Some((node.existing()?, to))).collect();
+    let destination = |path: &RelPath| {
+        let mut upwards = std::iter::once(path.clone()).chain(path.ancestors());
+        let Some(dir) = upwards.find(|dir| changes.before.contains_key(dir)) else { return Some(path.clone()) };
+        Some(survivors.get(&dir)?.join(path.strip(&dir)?))
+    };
+    let made = |at: &RelPath| {
+        let moved = above(&changes.after, at).find_map(|(dir, node)| Some(node.existing()?.join(at.strip(dir)?)));
+        GitDir { at: at.clone(), was: moved.unwrap_or_else(|| at.clone()), lasts: false }
+    };
+
+    let mut found = BTreeMap::new();
+    for (path, _) in candidates(changes).into_iter().filter(|(_, is_dir)| *is_dir) {
+        let is_new = changes.after.get(&path).is_some_and(|node| node.body == Body::Dir);
+        if let Some(at) = destination(&path).filter(|at| !(is_new && *at == path) && is_git_dir(&path, before)) {
+            found.insert(at.clone(), GitDir { lasts: is_git_dir(&at, after), at, was: path.clone() });
+        }
+        if !found.contains_key(&path) && is_git_dir(&path, after) {
+            let was = origin(changes, &path).filter(|was| is_git_dir(was, before));
+            let git_dir = was.map_or_else(|| made(&path), |was| GitDir { at: path.clone(), was, lasts: true });
+            found.insert(path, git_dir);
+        }
+    }
+    // Git takes hooks and config from a common directory even if that has no `HEAD`.
+    let view = View::after(tree, changes, contents);
+    let fresh = found.values().filter(|git_dir| !git_dir.lasts);
+    for common in fresh.map(|git_dir| git_dir.checkout(changes.root.path(), &view).common).collect::<Vec<_>>() {
+        found.entry(common).or_insert_with_key(made);
+    }
+    found.into_values().collect()
+}
