@@ -42,6 +42,14 @@ fn under_a_pre_push_hook_a_careless_test_leaves_the_shared_config_alone() {
 }
 
 #[test]
+fn under_a_pre_push_hook_the_shared_config_survives_even_with_git_env_kept() {
+    each_user(|scratch| {
+        let (before, after) = push_with_a_careless_test(scratch, r#""$OVERLAY_RUN" --keep-git-env --"#);
+        assert_eq!(before, after);
+    });
+}
+
+#[test]
 fn repository_variables_are_removed_unless_kept() {
     each_user(|scratch| {
         scratch.sh(REPOSITORY);
