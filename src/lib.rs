@@ -13,9 +13,9 @@ mod store;
 mod sys;
 
 pub use attempt::{
-    Action, Attempt, AttemptOptions, Change, Collected, CommitOptions, Ending, FileDiff, FileType, GitSummary, Job,
-    KeptAttempt, KeptView, Outcome, PastCommit, Reason, Recovery, Report, Retention, Step, StepRecord, Tree,
-    TreeOptions, UndoOptions, Verdict,
+    Action, Attempt, AttemptOptions, Candidate, Change, Collected, CommitOptions, Ending, FileDiff, FileType,
+    GitSummary, Job, KeptAttempt, KeptView, Outcome, PastCommit, Race, Reason, Recovery, Report, Retention, Savepoint,
+    Step, StepRecord, Tree, TreeOptions, UndoOptions, Verdict,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use git::{Disposition, GitDamage};

@@ -92,7 +92,12 @@ impl Attempt {
             }
             report.hold_back(held);
             let note = note_for_undo(own, &treated)?;
-            let how = commit::Options { force: options.force, remainder: rest, note, ..Default::default() };
+            let how = commit::Options {
+                force: options.force,
+                remainder: rest,
+                note,
+                progress: self.options.progress.as_deref().map(|tell| tell as _),
+            };
             match locked.commit(&self.claim, &treated, how) {
                 Err(error) if tries < TRIES && lost_a_race(&error, &treated) => tries += 1,
                 result => break result.map_err(|error| self.advise(error, options))?,

@@ -3,6 +3,7 @@
 //! An [`Attempt`] is mounted when its first step runs, so a kept one can be read or committed with no mount at all.
 
 mod diff;
+mod ending;
 #[cfg(test)]
 mod exhaustive;
 mod history;
@@ -11,28 +12,39 @@ mod kept;
 mod landing;
 mod listing;
 mod mount;
+mod protect;
 mod publish;
+mod race;
 mod report;
+mod savepoint;
+mod score;
 mod step;
+mod tee;
 mod tree;
 mod work;
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use tempfile::TempDir;
+
 pub use self::diff::FileDiff;
+pub use self::ending::Ending;
 pub use self::history::{Collected, PastCommit, Recovery, Retention, UndoOptions};
-pub use self::job::{Ending, Job};
+pub use self::job::Job;
 pub use self::kept::{KeptAttempt, KeptView};
 pub use self::landing::CommitOptions;
 pub use self::listing::{Action, Change, FileType};
 use self::mount::Mounted;
+pub use self::race::{Candidate, Race};
 pub use self::report::{GitSummary, Outcome, Reason, Report, Verdict};
+pub use self::savepoint::Savepoint;
 pub use self::step::{Step, StepRecord};
 pub use self::tree::{Tree, TreeOptions};
 use self::work::Work;
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::fuse::Counts;
 use crate::git::{Baseline, Conduct, Variables};
 use crate::process::{Control, Launch};
@@ -52,6 +64,8 @@ pub struct AttemptOptions {
     pub allow_prompts: bool,
     /// The limit for each of our own git calls, where it is shorter than their usual one.
     pub git_timeout: Option<Duration>,
+    /// Told, as a commit goes on, how much of it is done and of how much.
+    pub progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
 }
 
 /// One transaction over a tree. Dropping it rolls it back.
@@ -71,6 +85,11 @@ pub struct Attempt {
     is_saved: bool,
     /// For the report's warnings.
     notes: Vec<String>,
+    /// Those of the race that it ran in.
+    candidates: Vec<Candidate>,
+    try_number: u32,
+    /// Holds the failure log where the attempt's own folder is hidden from the steps.
+    spare_log_dir: Option<TempDir>,
 }
 
 impl Attempt {
@@ -87,6 +106,9 @@ impl Attempt {
             work: kept.map_or_else(|| Work::new(tree), Ok)?,
             work_is_behind: false,
             notes: Vec::new(),
+            candidates: Vec::new(),
+            try_number: 1,
+            spare_log_dir: None,
         })
     }
 
@@ -97,18 +119,20 @@ impl Attempt {
 
     /// Runs a step to its end; no process of it outlives the call. A step that runs and fails is not an error.
     pub fn run(&mut self, step: Step) -> Result<StepRecord> {
-        let Step { id, argv, env, stdio, timeout } = step;
+        let Step { id, argv, env, stdio, timeout, foreground } = step;
         if argv.is_empty() {
             return Err(Error::usage("the step has no command").with_hint("give at least a program to run"));
         }
         let env = self.environment(env);
-        let launch = Launch { argv: argv.clone(), env, cwd: self.tree.start.clone(), stdio, timeout, foreground: true };
+        let launch = Launch { argv: argv.clone(), env, cwd: self.tree.start.clone(), stdio, timeout, foreground };
         let control = self.options.control.clone();
         (self.work_is_behind, self.is_saved) = (true, false);
+        // An earlier verdict says nothing of what this step will leave.
+        self.work.history.verdict = Verdict::default();
         let mounted = self.mount()?;
         let started = Instant::now();
         let exit = mounted.run(&id, launch, &control)?;
-        let record = StepRecord::new(id, &argv, exit, started.elapsed());
+        let record = StepRecord::new(id, &argv, self.try_number, exit, started.elapsed());
         tracing::debug!(?record, "the step ended");
         self.work.history.steps.push(record.clone());
         self.check().map(|()| record)
@@ -117,6 +141,11 @@ impl Attempt {
     /// Its net changes to work-tree paths, in path order.
     pub fn changes(&mut self) -> Result<Vec<Change>> {
         Ok(self.report(Outcome::Kept)?.changes)
+    }
+
+    /// The report that keeping it now would give.
+    pub fn status(&mut self) -> Result<Report> {
+        self.report(Outcome::Kept)
     }
 
     /// Lands its changes in the tree, whole or not at all. If they cannot land, the attempt is kept.
@@ -137,7 +166,7 @@ impl Attempt {
         self.claim.release()
     }
 
-    fn mount(&mut self) -> Result<&Mounted> {
+    fn mount(&mut self) -> Result<&mut Mounted> {
         let mounted = match self.mounted.take() {
             Some(mounted) => mounted,
             None => Mounted::new(&self.tree, &self.claim, &self.work.changes, &self.counts)?,
@@ -146,12 +175,24 @@ impl Attempt {
     }
 
     fn environment(&self, extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
-        let ours = [("OVERLAY_RUN_ATTEMPT", self.name()), ("OVERLAY_RUN_TRY", "1")];
-        let all = std::env::vars_os().chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
+        let ours = [("OVERLAY_RUN_ATTEMPT", self.name()), ("OVERLAY_RUN_TRY", &self.try_number.to_string())];
+        // That of an attempt around this one would pass for a failure here.
+        let inherited = std::env::vars_os().filter(|(name, _)| name != job::FAILURE_LOG);
+        let all = inherited.chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
         let mut variables = Variables::from_iter(all);
         let AttemptOptions { keep_git_env, allow_prompts, .. } = self.options;
         Conduct { keep_git_env, allow_prompts, inside_attempt: true }.apply(&mut variables, &self.tree.layout);
         variables.into_iter().collect()
+    }
+
+    /// A folder outside the roots, for files that steps are to read. It goes when the attempt does.
+    fn log_dir(&mut self) -> Result<PathBuf> {
+        let own = self.claim.scratch()?;
+        if !self.tree.layout.roots.iter().any(|root| own.starts_with(root)) {
+            return Ok(own);
+        }
+        let spare = self.spare_log_dir.take().map_or_else(|| TempDir::with_prefix("overlay-run-"), Ok);
+        Ok(self.spare_log_dir.insert(spare.context(|| "cannot make a temporary directory")?).path().into())
     }
 
     fn check(&self) -> Result<()> {
@@ -178,7 +219,8 @@ impl Attempt {
     }
 
     fn report_of_steps(&self, outcome: Outcome) -> Report {
-        Report { requests: self.counts.by_kind().collect(), ..self.work.report(self.name(), &self.tree, outcome) }
+        let (requests, candidates) = (self.counts.by_kind().collect(), self.candidates.clone());
+        Report { requests, candidates, ..self.work.report(self.name(), &self.tree, outcome) }
     }
 
     /// Ends the mount, unless the layers lack something that a step wrote.

@@ -1,6 +1,7 @@
 //! An attempt's layers, mounted over its roots in a private namespace and served from this process.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::OFlags;
 
@@ -8,7 +9,7 @@ use super::Tree;
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{Counts, Identity, Server};
-use crate::layer::{self, Contents, Layer};
+use crate::layer::{self, Contents, Layer, Mark};
 use crate::process::{Control, Exit, Launch, MountPlan, Namespace};
 use crate::store::Claim;
 use crate::sys::dir::Dir;
@@ -20,6 +21,15 @@ pub struct Mounted {
     servers: Vec<Server>,
     layers: Vec<Arc<Layer>>,
     contents: Arc<Contents>,
+    /// The serial numbers of the savepoints that are still good, in order.
+    savepoints: Vec<u64>,
+}
+
+/// The state of each layer at a savepoint.
+#[derive(Clone, Debug)]
+pub struct Marks {
+    serial: u64,
+    marks: Vec<Mark>,
 }
 
 impl Mounted {
@@ -33,7 +43,13 @@ impl Mounted {
         let source = format!("{}-{seconds:x}{nanos:08x}", claim.name());
         let (namespace, devices) = Namespace::create(&MountPlan { points, source })?;
         let identity = if namespace.is_rootless() { Identity::of_this_process() } else { Identity::All };
-        let mut mounted = Self { namespace: Some(namespace), servers: Vec::new(), layers: Vec::new(), contents };
+        let mut mounted = Self {
+            namespace: Some(namespace),
+            servers: Vec::new(),
+            layers: Vec::new(),
+            contents,
+            savepoints: Vec::new(),
+        };
         for (changes, device) in kept.roots.iter().zip(devices) {
             let state = RelPath::within(changes.root.path(), tree.store.state_dir());
             if state.as_ref().is_some_and(|state| state.is_empty()) {
@@ -63,6 +79,29 @@ impl Mounted {
             }
         }
         self.servers.iter().try_for_each(Server::check).and(exit)
+    }
+
+    pub fn mark(&mut self) -> Marks {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        self.savepoints.push(serial);
+        Marks { serial, marks: self.layers.iter().map(|layer| layer.mark()).collect() }
+    }
+
+    pub fn has(&self, marks: &Marks) -> bool {
+        self.savepoints.contains(&marks.serial)
+    }
+
+    /// Takes back every change since `marks`, which it must have.
+    pub fn return_to(&mut self, marks: &Marks) -> Result<()> {
+        self.savepoints.retain(|&serial| serial <= marks.serial);
+        for ((layer, server), &mark) in self.layers.iter().zip(&self.servers).zip(&marks.marks) {
+            let stale = layer
+                .return_to(mark)
+                .inspect_err(|error| self.contents.record_fault(format!("a return to a savepoint failed: {error}")));
+            server.invalidate(&stale.context(|| "cannot return to the savepoint")?);
+        }
+        Ok(())
     }
 
     /// Fails if the layers may lack something that a step wrote.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::{Change, StepRecord};
+use super::{Candidate, Change, StepRecord};
 use crate::error::{Error, ErrorKind};
 use crate::git::Held;
 
@@ -52,6 +52,12 @@ pub enum Reason {
     Passed,
     /// The builder did not exit with 0.
     BuilderFailed,
+    /// A verifier did not exit with 0.
+    VerifyFailed,
+    /// The score is higher than it was.
+    ScoreWorse,
+    /// A protected path changed.
+    ProtectedPath,
     /// The attempt went past a limit.
     Limit,
     /// Its changes could not be recorded as a git commit.
@@ -85,6 +91,10 @@ pub struct Verdict {
 impl Verdict {
     pub(super) fn failed(reason: Reason, exit_code: i32, message: String) -> Self {
         Self { reason, exit_code, message: Some(message), hint: None }
+    }
+
+    pub(super) fn interrupted(signal: i32, exit_code: i32) -> Self {
+        Self::failed(Reason::Interrupted, exit_code, format!("interrupted by {}", super::step::signal_name(signal)))
     }
 
     /// Whether the attempt passed.
@@ -157,13 +167,16 @@ pub struct Report {
     /// What else the user should know.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// How each candidate did, if it ran in a race.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub candidates: Vec<Candidate>,
     /// How many requests of each kind the mount served.
     pub requests: BTreeMap<String, u64>,
 }
 
 impl Report {
     pub(super) fn new(attempt: &str, tree: &Path, outcome: Outcome, verdict: Verdict) -> Self {
-        let (steps, changes, git, held_back, conflicts, warnings, requests) = Default::default();
+        let (steps, changes, git, held_back, conflicts, warnings, candidates, requests) = Default::default();
         let (attempt, tree) = (attempt.into(), tree.into());
         Self {
             version: 1,
@@ -178,6 +191,7 @@ impl Report {
             held_back_keys: BTreeMap::new(),
             conflicts,
             warnings,
+            candidates,
             requests,
         }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use overlay_run::AttemptOptions;
 
 use super::run::RunArgs;
-use super::{commit, diff, export, gc, list, log, recover, rollback, status, undo, values};
+use super::{commit, diff, export, gc, list, log, race, recover, rollback, shell, status, undo, values};
 
 /// Run a command in a copy-on-write overlay of the working tree.
 ///
@@ -37,6 +37,10 @@ pub enum Verb {
     /// Discard a kept attempt, or its later runs
     #[command(visible_aliases = ["discard", "abort"])]
     Rollback(rollback::Args),
+    /// Start a shell inside a new or kept attempt, which is kept afterwards
+    Shell(shell::Args),
+    /// Run several builders at once, and commit the first to pass or the best by --score
+    Race(Box<race::Args>),
     /// Write a kept attempt as a git commit on a new branch, leaving the tree alone
     Export(export::Args),
     /// List the past commits that can be undone

@@ -7,7 +7,7 @@ use overlay_run::{CommitOptions, Ending};
 use super::args::{GitCalls, Global, Which};
 use super::output::Failure;
 use super::report_file::ReportFile;
-use super::values;
+use super::{progress, values};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -39,7 +39,8 @@ pub struct Args {
 
 pub fn run(global: &Global, args: Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
-    let which = args.git.options(args.which.resolve(&tree)?);
+    let mut which = args.git.options(args.which.resolve(&tree)?);
+    which.progress = progress::bar(global);
     let _signals = overlay_run::forward_signals(&which.control)?;
     let mut how = CommitOptions::default();
     (how.paths, how.merge, how.force) = (args.paths, args.merge, args.force);

@@ -1,6 +1,7 @@
 //! Arguments in; text, JSON and an exit status out. Built on the library's public API alone, with a file for each verb.
 
 mod args;
+mod ask;
 mod commit;
 mod config;
 mod context;
@@ -10,10 +11,14 @@ mod gc;
 mod list;
 mod log;
 mod output;
+mod progress;
+mod race;
 mod recover;
 mod report_file;
 mod rollback;
 mod run;
+mod run_options;
+mod shell;
 mod status;
 mod summary;
 mod undo;
@@ -76,6 +81,8 @@ fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {
         Some(Verb::Commit(args)) => commit::run(&global, args),
         Some(Verb::Rollback(args)) => rollback::run(&global, &args),
         Some(Verb::Export(args)) => export::run(&global, &args),
+        Some(Verb::Shell(args)) => shell::run(&global, &args),
+        Some(Verb::Race(args)) => race::run(&global, &args),
         Some(Verb::Log(args)) => log::run(&global, &args),
         Some(Verb::Undo(args)) => undo::run(&global, &args),
         Some(Verb::Recover(args)) => recover::run(&global, &args),

@@ -14,6 +14,11 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     parsed.filter(|limit| !limit.is_zero()).ok_or_else(|| "give a time above zero, such as 90, 90s, 5m or 1h".into())
 }
 
+/// A command for `sh -c`. An empty one, as from an unset variable, would pass without checking anything.
+pub fn command(text: &str) -> Result<String, String> {
+    if text.trim().is_empty() { Err("the command is empty".into()) } else { Ok(text.into()) }
+}
+
 /// A git commit's message.
 pub fn message(text: &str) -> Result<String, String> {
     if text.trim().is_empty() { Err("git takes no empty message".into()) } else { Ok(text.into()) }

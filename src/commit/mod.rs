@@ -31,7 +31,7 @@ use std::path::PathBuf;
 
 use self::disk::{Disk, RealDisk};
 pub use self::lock::{Locked, lock, recover};
-pub use self::records::{Pruned, Record, RecordInfo, Retention, log, prune, record};
+pub use self::records::{Record, RecordInfo, Retention, log, prune, record};
 use self::transaction::{Source, Transaction};
 use crate::change::ChangeSet;
 use crate::error::Result;

@@ -36,6 +36,7 @@ pub struct Upkeep {
     /// Held while events are handled, so that [`Self::catch_up`] cannot overtake the thread.
     handling: Mutex<()>,
     stopping: AtomicBool,
+    has_answered: AtomicBool,
 }
 
 struct Watching {
@@ -45,8 +46,8 @@ struct Watching {
 
 impl Upkeep {
     pub fn new(layer: Arc<Layer>) -> Self {
-        let (notifier, watching, thread, found, handling, stopping) = Default::default();
-        Self { layer, started: Instant::now(), notifier, watching, thread, found, handling, stopping }
+        let (notifier, watching, thread, found, handling, stopping, has_answered) = Default::default();
+        Self { layer, started: Instant::now(), notifier, watching, thread, found, handling, stopping, has_answered }
     }
 
     pub fn connect(&self, notifier: Notifier) {
@@ -57,7 +58,8 @@ impl Upkeep {
     pub fn lifetime_in(self: &Arc<Self>, dir: Id) -> Duration {
         let watched = self.watching().and_then(|watching| watching.watches.covers(dir)).unwrap_or_else(|| {
             let Some(path) = self.layer.source_of(dir) else { return true };
-            if self.started.elapsed() < WATCH_AFTER {
+            // The kernel drops a reply that a notification overtakes, and until its first the root has no permissions.
+            if !self.has_answered.swap(true, Relaxed) || self.started.elapsed() < WATCH_AFTER {
                 return false;
             }
             let Some(watching) = self.watching.get_or_init(|| self.start().ok()) else { return false };

@@ -1,8 +1,8 @@
 //! Signalling steps from other threads, and passing on the signals that the host itself receives.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
 use nix::sys::signal::Signal;
@@ -29,6 +29,7 @@ struct State {
     undelivered: Option<i32>,
     killed: bool,
     guarded: bool,
+    branches: Vec<Weak<Mutex<State>>>,
 }
 
 impl Control {
@@ -37,7 +38,7 @@ impl Control {
         self.deliver(signal, Order::Signal(signal));
     }
 
-    /// The latest signal given to [`Control::signal`] or caught for this handle.
+    /// The latest signal given to [`Control::signal`] or caught for this handle; else `SIGKILL` after [`Control::kill`].
     pub fn received(&self) -> Option<i32> {
         let state = self.0.lock();
         // Ctrl-C can end a step before the forwarding thread has heard of it.
@@ -47,8 +48,28 @@ impl Control {
     /// Ends the running steps now, and any later one before it starts.
     pub fn kill(&self) {
         let mut state = self.0.lock();
-        state.killed = true;
+        (state.killed, state.received) = (true, state.received.or(Some(libc::SIGKILL)));
         state.running.iter().for_each(|step| step.send(Order::Kill));
+        state.branches().for_each(|branch| branch.kill());
+    }
+
+    /// A handle that gets whatever this one gets, and can also be used alone.
+    pub(crate) fn branch(&self) -> Self {
+        let mut state = self.0.lock();
+        let State { received, undelivered, killed, .. } = *state;
+        let branch = Arc::new(Mutex::new(State { received, undelivered, killed, ..State::default() }));
+        state.branches.retain(|branch| branch.strong_count() > 0);
+        state.branches.push(Arc::downgrade(&branch));
+        Self(branch)
+    }
+
+    /// Forgets the signals so far, which a step has dealt with.
+    pub(crate) fn forget(&self) {
+        let mut state = self.0.lock();
+        (state.received, state.undelivered) = (None, None);
+        if state.guarded {
+            signal::forget_caught();
+        }
     }
 
     fn deliver(&self, signal: i32, order: Order) {
@@ -56,6 +77,7 @@ impl Control {
         state.received = Some(signal);
         state.undelivered = state.running.is_empty().then_some(signal);
         state.running.iter().for_each(|step| step.send(order));
+        state.branches().for_each(|branch| branch.deliver(signal, order));
     }
 
     pub(super) fn attach(&self, step: &Arc<Channel>) -> Attachment<'_> {
@@ -67,6 +89,12 @@ impl Control {
         }
         state.running.push(Arc::clone(step));
         Attachment { control: self, step: Arc::clone(step) }
+    }
+}
+
+impl State {
+    fn branches(&self) -> impl Iterator<Item = Control> {
+        self.branches.iter().filter_map(Weak::upgrade).map(Control)
     }
 }
 

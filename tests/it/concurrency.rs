@@ -69,7 +69,7 @@ fn save(path: &Path, line: &str, draft: Option<&Path>) {
 #[test]
 fn no_save_is_lost_while_eight_attempts_commit_at_once() {
     each_user(|scratch| {
-        scratch.sh(&format!("mkdir shared; for n in $(seq 0 {ATTEMPTS}); do : >shared/$n; mkdir own$n; done"));
+        scratch.sh(&format!("for n in $(seq 0 {ATTEMPTS}); do : >shared-$n; mkdir own$n; done"));
         let mut saves = Vec::new();
         let (mut landings, mut conflicts) = (0, 0);
         let draft = scratch.out.join("draft");
@@ -78,7 +78,7 @@ fn no_save_is_lost_while_eight_attempts_commit_at_once() {
             let file = if number.is_multiple_of(31) { number / 31 % ATTEMPTS } else { ATTEMPTS };
             let line = format!("save {number}");
             let by_rename = number.is_multiple_of(3);
-            save(&scratch.tree.join(format!("shared/{file}")), &line, by_rename.then_some(&draft));
+            save(&scratch.tree.join(format!("shared-{file}")), &line, by_rename.then_some(&draft));
             saves.push(line);
             // The pace varies, so that on any machine some saves fall inside a commit and some commits between saves.
             thread::sleep(Duration::from_micros(250 << (number / 500 % 5)));
@@ -91,7 +91,7 @@ fn no_save_is_lost_while_eight_attempts_commit_at_once() {
                 assert!(round < 200, "{landings} attempts landed and {conflicts} conflicted; the test needs both");
                 let start = |n| {
                     let files = format!("for file in $(seq 20); do echo {round} >own{n}/$file; done");
-                    scratch.builder(&[], &format!("{files}; echo attempt {round} >>shared/{n}")).start()
+                    scratch.builder(&[], &format!("{files}; echo attempt {round} >>shared-{n}")).start()
                 };
                 for (n, has_landed) in landed((0..ATTEMPTS).map(start).collect()).into_iter().enumerate() {
                     let changed = scratch.sh(&format!("grep -rlx {round} own{n} | wc -l"));
@@ -102,7 +102,7 @@ fn no_save_is_lost_while_eight_attempts_commit_at_once() {
         });
         // A save that a commit took out by mistake, and that was saved over before it could go back, is rescued.
         let rescued = r#"find "$OVERLAY_RUN_STATE_DIR" -path '*/rescued/*' -type f -exec cat {} +"#;
-        let text = scratch.sh(&format!("cat shared/*; {rescued}"));
+        let text = scratch.sh(&format!("cat shared-*; {rescued}"));
         let found: BTreeSet<_> = text.lines().collect();
         let lost: Vec<_> = saves.iter().filter(|line| !found.contains(line.as_str())).collect();
         assert!(lost.is_empty(), "of {} saves, these are lost: {lost:?}", saves.len());

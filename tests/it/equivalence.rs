@@ -66,3 +66,33 @@ fn without_directory_times(mut lines: Vec<String>) -> Vec<String> {
     }
     lines
 }
+
+#[test]
+fn a_retry_and_a_rolled_back_fixer_leave_no_trace_inside_or_after_commit() {
+    each_user(|_| {
+        let result = runner(20).run(&[(); 4].map(|()| vec(op(), 1..25)), |[failed, built, crashed, fixed]| {
+            let (plain, tree) = (populated(), populated());
+            plain.sh(&format!(
+                "{}; {}",
+                player::command(&plain, "built", &built),
+                player::command(&plain, "fixed", &fixed)
+            ));
+            let play = |name, ops| player::command(&tree, name, ops);
+            let builder = format!(
+                "if [ $OVERLAY_RUN_TRY = 1 ]; then {}; exit 1; fi; {}",
+                play("failed", &failed),
+                play("built", &built)
+            );
+            let crash = format!("{}; kill -9 $$", play("crashed", &crashed));
+            let fix = format!("{}; touch $OUT/is-fixed", play("fixed", &fixed));
+            let options = ["-q", "--retries", "1", "--verify", "test -e $OUT/is-fixed", "--fix", &crash, "--fix", &fix];
+            tree.attempt(&options, &builder).succeeds();
+            for name in ["built", "fixed"] {
+                assert_same_lines(&seen(&tree, name), &seen(&plain, name));
+            }
+            tree.snapshot().assert_same(&plain.snapshot());
+            Ok(())
+        });
+        result.unwrap();
+    });
+}

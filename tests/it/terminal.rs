@@ -1,7 +1,8 @@
 //! The command on a terminal, started by a shell with job control as a user's would be.
 
 use std::fs::File;
-use std::io::Write;
+use std::io::{Read, Write};
+use std::os::fd::AsFd;
 
 use nix::fcntl::OFlag;
 use nix::pty::{PtyMaster, grantpt, posix_openpt, unlockpt};
@@ -49,7 +50,8 @@ impl Session {
 #[test]
 fn ctrl_c_reaches_the_command_once_and_leaves_the_mount_working() {
     each_user(|scratch| {
-        let builder = "trap 'echo INT >>log' INT; sleep 600 & pause & wait; sleep 0.3; cat log; exit 1";
+        let builder =
+            "trap 'echo INT >>log' INT; pause & until [ -e log ]; do sleep 0.05; done; sleep 0.3; cat log; exit 1";
         let mut session = Session::start(scratch, "attempt", builder);
         session.press_when_paused(scratch, "\x03");
         assert_eq!(session.output(), "INT\n");
@@ -143,4 +145,74 @@ fn an_interactive_shell_has_job_control_and_the_terminal_comes_back() {
             assert_eq!(session.output(), "stopped\nback\n0\nouter\n", "{shell}");
         }
     });
+}
+
+/// Runs `overlay-run --on-success ask`, and types each of `answers` once it has been asked for.
+fn ask(scratch: &Scratch, answers: &[&str]) -> String {
+    let script = r#""$OVERLAY_RUN" --report "$OUT/report.json" --on-success ask -- sh -c "$BUILDER" >/dev/tty"#;
+    let mut session = Session::start(scratch, script, "echo fresh >file");
+    let mut shown = String::new();
+    for (asked, answer) in answers.iter().enumerate() {
+        while shown.matches("oll back?").count() <= asked {
+            let mut bytes = [0; 4096];
+            session.shell.wait_for(session.keyboard.as_fd(), "it asked");
+            let length = session.keyboard.read(&mut bytes).unwrap();
+            shown += &String::from_utf8_lossy(&bytes[..length]);
+        }
+        session.press(answer);
+    }
+    session.output();
+    shown
+}
+
+#[test]
+fn ask_offers_commit_diff_keep_and_roll_back() {
+    let scratch = Scratch::new();
+    for (answer, outcome) in [("r\n", "rolled_back"), ("k\n", "kept"), ("\x04", "kept"), ("\x03", "kept")] {
+        ask(&scratch, &[answer]);
+        assert_eq!((scratch.report()["outcome"].as_str(), scratch.sh("ls").as_str()), (Some(outcome), ""));
+    }
+    let shown = ask(&scratch, &["what\n", "d\n", "C\n"]);
+    assert!(shown.contains("file") && shown.contains("+fresh"), "{shown}");
+    assert_eq!(scratch.read("file"), "fresh\n");
+}
+
+#[test]
+fn ask_keeps_the_attempt_when_there_is_no_terminal() {
+    Scratch::new().attempt(&["--on-success", "ask"], "touch file").succeeds().says("kept as");
+}
+
+#[test]
+fn a_builder_whose_output_is_kept_for_a_retry_still_writes_to_a_terminal() {
+    each_user(|scratch| {
+        let builder = r#"test -t 2 && printf '\033[31mred\033[0m\n' >&2; cat "$OVERLAY_RUN_FAILURE_LOG" 2>/dev/null"#;
+        let session = Session::start(scratch, r#""$OVERLAY_RUN" --retries 1 -- sh -c "$BUILDER""#, builder);
+        assert_eq!(session.output(), "red\n");
+    });
+}
+
+#[test]
+fn shell_works_in_a_new_or_kept_attempt_and_keeps_it() {
+    each_user(|scratch| {
+        for (line, seen) in [
+            ("echo 1 >f; echo ${GIT_TERMINAL_PROMPT-asks}; exit 3", "asks\n3\n"),
+            ("echo 2 >>f; cat f; exit", "1\n2\n0\n"),
+        ] {
+            let mut session = Session::start(scratch, r#""$OVERLAY_RUN" shell; echo $?"#, "");
+            session.press(&format!("{line}\n"));
+            assert_eq!(session.output(), seen);
+        }
+        assert_eq!(scratch.sh("ls; \"$OVERLAY_RUN\" commit; cat f"), "1\n2\n");
+    });
+}
+
+#[test]
+fn colour_is_for_a_terminal_and_honours_no_color() {
+    let scratch = Scratch::new();
+    for (setting, is_coloured) in [("TERM=xterm", true), ("TERM=xterm NO_COLOR=1", false)] {
+        let mut session = Session::start(&scratch, &format!(r#"{setting} "$OVERLAY_RUN" -n -- touch f; pause"#), "");
+        let mut bytes = [0; 4096];
+        let length = scratch.while_paused(&mut session.shell, |_| session.keyboard.read(&mut bytes).unwrap());
+        assert_eq!(bytes[..length].contains(&0x1b), is_coloured, "{}", bytes[..length].escape_ascii());
+    }
 }

@@ -1,0 +1,42 @@
+//! How an attempt ends once there is a verdict on it.
+
+use super::{Attempt, CommitOptions, Outcome, Report, Retention};
+
+/// What to do with an attempt once there is a verdict on it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Ending {
+    /// Land its changes.
+    Commit(CommitOptions),
+    /// Store it.
+    Keep,
+    /// Discard what this run did.
+    RollBack,
+}
+
+impl Attempt {
+    /// Ends the attempt as `ending` says. Whatever goes wrong is in the report.
+    pub fn end(mut self, ending: Ending) -> Report {
+        let mut report = self.report_of_steps(match ending {
+            Ending::Commit(_) => Outcome::Committed,
+            Ending::Keep => Outcome::Kept,
+            Ending::RollBack => Outcome::RolledBack,
+        });
+        let ended = match &ending {
+            Ending::Commit(options) => self.land(options, &mut report),
+            Ending::Keep => self.describe(&mut report).and_then(|()| self.save()),
+            // Nothing can go wrong that is not in the verdict already.
+            Ending::RollBack => self.describe(&mut report).or(Ok(())),
+        };
+        if let Err(error) = ended {
+            report.fail(if self.is_saved { Outcome::Kept } else { Outcome::RolledBack }, &error);
+        }
+        report.warnings.append(&mut self.notes);
+        let tree = self.tree.clone();
+        drop(self);
+        if let Err(error) = tree.collect_garbage(&Retention::default()) {
+            report.warnings.push(error.to_string());
+        }
+        report
+    }
+}

@@ -1,0 +1,45 @@
+//! Whether an attempt changed a path that it was to leave alone.
+
+use std::collections::BTreeSet;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use super::report::REJECTED;
+use super::{Action, Attempt, FileType, Reason, Verdict};
+use crate::change::{FileChange, RelPath};
+use crate::error::{Context, Result};
+use crate::git::Patterns;
+
+/// How many paths the verdict names.
+const NAMED: usize = 5;
+
+/// The verdict on `attempt`, if it changed a path that `protected` matches.
+pub fn violation(attempt: &mut Attempt, protected: &Patterns) -> Result<Option<Verdict>> {
+    if protected.is_empty() {
+        return Ok(None);
+    }
+    let relative = |path: &Path| RelPath::new(path.as_os_str().as_bytes());
+    let (mut paths, mut renamed_dirs) = (BTreeSet::new(), Vec::new());
+    for change in attempt.changes()? {
+        let is_dir = change.file_type == FileType::Dir;
+        let ends: Vec<_> = change.from.iter().chain([&change.path]).filter_map(|path| relative(path)).collect();
+        paths.extend(ends.iter().filter(|path| protected.matches(path, is_dir)).cloned());
+        renamed_dirs.extend(ends.into_iter().filter(|_| is_dir && change.action == Action::Renamed));
+    }
+    if !renamed_dirs.is_empty() {
+        let files =
+            attempt.work.in_tree()?.files(&attempt.tree.dir()?).context(|| "cannot read a renamed directory")?;
+        let is_hit = |(path, _): &(RelPath, FileChange)| {
+            renamed_dirs.iter().any(|dir| path.is_within(dir)) && protected.matches(path, false)
+        };
+        paths.extend(files.into_iter().filter(is_hit).map(|(path, _)| path));
+    }
+    let named: Vec<_> = paths.iter().take(NAMED).map(ToString::to_string).collect();
+    let message = match paths.len() {
+        0 => return Ok(None),
+        1 => format!("the protected path {} changed", named.join(", ")),
+        2..=NAMED => format!("the protected paths {} changed", named.join(", ")),
+        all => format!("the protected paths {} and {} more changed", named.join(", "), all - NAMED),
+    };
+    Ok(Some(Verdict::failed(Reason::ProtectedPath, REJECTED, message)))
+}

@@ -1,0 +1,134 @@
+//! The options that the main job shares with `race` and `shell`, and what they come to.
+
+use std::time::Duration;
+
+use overlay_run::{Attempt, AttemptOptions, CommitOptions, Ending, Job, Reason, Report, Verdict};
+
+use super::args::Global;
+use super::report_file::ReportFile;
+use super::{ask, progress, values};
+
+#[derive(Debug, clap::Args)]
+pub struct RunOptions {
+    /// What to do with an attempt that passes [default: commit]
+    #[arg(long, value_name = "ACTION")]
+    on_success: Option<OnSuccess>,
+    /// What to do with an attempt that fails [default: rollback]
+    #[arg(long, value_name = "ACTION")]
+    on_failure: Option<OnFailure>,
+    /// Keep the attempt either way
+    #[arg(short, long, conflicts_with_all = ["on_success", "on_failure"])]
+    keep: bool,
+    /// List the changes, and roll back either way
+    #[arg(short = 'n', long, conflicts_with_all = ["on_success", "on_failure", "keep"])]
+    dry_run: bool,
+    /// Name the attempt, or continue the kept one of that name
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    pub report: ReportFile,
+    /// The limit for each step: 90, 90s, 5m, 1h
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    timeout: Option<Duration>,
+
+    /// A command that must exit 0 for the attempt to pass; repeatable
+    #[arg(long, value_name = "CMD", value_parser = values::command, help_heading = JUDGING)]
+    verify: Vec<String>,
+    /// If verification fails, run this and verify again; repeatable, tried in order
+    #[arg(long, value_name = "CMD", value_parser = values::command, help_heading = JUDGING)]
+    fix: Vec<String>,
+    /// A command whose last line is a number; the attempt passes if that is no higher than before
+    #[arg(long, value_name = "CMD", value_parser = values::command, help_heading = JUDGING)]
+    score: Option<String>,
+    /// After a failure, return to the start and run the builder again, up to N more times
+    #[arg(long, value_name = "N", help_heading = JUDGING)]
+    retries: Option<u32>,
+    /// Fail if a matching path changes; gitignore syntax; repeatable
+    #[arg(long, value_name = "GLOB", help_heading = JUDGING)]
+    protect: Vec<String>,
+
+    /// Record the attempt's own changes as a git commit
+    #[arg(long, value_name = "MESSAGE", value_parser = values::message, help_heading = GIT)]
+    git_commit: Option<String>,
+    /// After that, push the branch
+    #[arg(long, requires = "git_commit", conflicts_with = "keep", help_heading = GIT)]
+    push: bool,
+    /// Commit git hooks and config instead of holding them back
+    #[arg(long, help_heading = GIT)]
+    allow_git_config: bool,
+    /// Let git ask for credentials on the terminal
+    #[arg(long, help_heading = GIT)]
+    allow_prompts: bool,
+    #[command(flatten)]
+    steps: StepOptions,
+}
+
+/// What surrounds every step.
+#[derive(Debug, clap::Args)]
+pub struct StepOptions {
+    /// Leave GIT_DIR and its kin in the steps' environment
+    #[arg(long, help_heading = GIT)]
+    keep_git_env: bool,
+}
+
+const JUDGING: &str = "Judging";
+const GIT: &str = "Git";
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum OnSuccess {
+    Commit,
+    Keep,
+    Rollback,
+    Ask,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum OnFailure {
+    Rollback,
+    Keep,
+}
+
+impl StepOptions {
+    pub fn for_attempt(&self) -> AttemptOptions {
+        let mut options = AttemptOptions::default();
+        options.keep_git_env = self.keep_git_env;
+        options
+    }
+}
+
+impl RunOptions {
+    pub fn for_attempt(&self, global: &Global) -> AttemptOptions {
+        let mut options = self.steps.for_attempt();
+        (options.name, options.allow_prompts) = (self.name.clone(), self.allow_prompts);
+        (options.git_timeout, options.progress) = (self.timeout, progress::bar(global));
+        options
+    }
+
+    /// The job, but for its builder.
+    pub fn job(&self) -> Job {
+        let mut job = Job::default();
+        (job.verify, job.fix, job.score) = (self.verify.clone(), self.fix.clone(), self.score.clone());
+        (job.retries, job.protect, job.timeout) = (self.retries.unwrap_or(0), self.protect.clone(), self.timeout);
+        (job.git_commit, job.allow_git_config) = (self.git_commit.clone(), self.allow_git_config);
+        job
+    }
+
+    /// Ends `attempt` in the way that its verdict calls for.
+    pub fn end(&self, mut attempt: Attempt, verdict: &Verdict, options: &AttemptOptions) -> Report {
+        let mut commit = CommitOptions::default();
+        (commit.allow_git_config, commit.push) = (self.allow_git_config, self.push);
+        let ending = match (verdict.passed(), self.on_success, self.on_failure) {
+            // Wrong usage is found before any step, so there is nothing to keep.
+            _ if self.dry_run || (verdict.reason == Reason::Error && verdict.exit_code == 2) => Ending::RollBack,
+            _ if self.keep || verdict.reason == Reason::GitCommitFailed => Ending::Keep,
+            (true, None | Some(OnSuccess::Commit), _) => Ending::Commit(commit),
+            (true, Some(OnSuccess::Ask), _) => ask::choose(&mut attempt, &options.control, commit),
+            (true, Some(OnSuccess::Keep), _) | (false, _, Some(OnFailure::Keep)) => Ending::Keep,
+            (true, Some(OnSuccess::Rollback), _) | (false, _, None | Some(OnFailure::Rollback)) => Ending::RollBack,
+        };
+        let is_push_put_off = self.push && verdict.passed() && matches!(ending, Ending::Keep);
+        let mut report = attempt.end(ending);
+        report.warnings.extend(is_push_put_off.then(|| "nothing is pushed until `overlay-run commit --push`".into()));
+        report
+    }
+}

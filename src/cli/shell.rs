@@ -1,0 +1,36 @@
+//! `shell`: work by hand inside an attempt.
+
+use overlay_run::{Ending, Step};
+
+use super::args::{Global, Which};
+use super::output::Failure;
+use super::run_options::StepOptions;
+use super::summary;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The attempt to continue or begin [default: the only kept one, or a new one if there is none]
+    name: Option<String>,
+    #[command(flatten)]
+    steps: StepOptions,
+}
+
+pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
+    let tree = global.open_tree()?;
+    let mut options = args.steps.for_attempt();
+    let is_new = args.name.is_none() && tree.kept()?.is_empty();
+    options.name = (!is_new).then(|| Which { name: args.name.clone() }.resolve(&tree)).transpose()?;
+    options.allow_prompts = true;
+    let _signals = overlay_run::forward_signals(&options.control)?;
+    let mut attempt = tree.begin(&options)?;
+    global.tell(&format!(
+        "a shell in the attempt {}. Exit it to keep what you did; the tree stays untouched.",
+        attempt.name()
+    ));
+    let shell = std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or_else(|| "sh".into());
+    let ended = attempt.run(Step::new("shell", [shell]))?;
+    let report = attempt.end(Ending::Keep);
+    summary::tell(&report, global);
+    let is_kept = report.outcome == overlay_run::Outcome::Kept;
+    Ok(if is_kept { ended.exit_code } else { report.verdict.exit_code })
+}
