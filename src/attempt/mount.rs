@@ -9,6 +9,7 @@ use super::Tree;
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{Counts, Identity, Server};
+use crate::git;
 use crate::layer::{self, Contents, Layer, Mark};
 use crate::process::{Control, Exit, Launch, MountPlan, Namespace};
 use crate::store::Claim;
@@ -56,7 +57,12 @@ impl Mounted {
                 return Err(Error::failed("the state directory is the tree itself")
                     .with_hint("set OVERLAY_RUN_STATE_DIR to another directory"));
             }
-            let options = layer::Options { hidden: Vec::from_iter(state), only_group: identity.only_group() };
+            let options = layer::Options {
+                hidden: Vec::from_iter(state),
+                only_group: identity.only_group(),
+                keeps_base: Some(git::is_index),
+                is_immutable: Some(git::is_named_after_contents),
+            };
             let layer = Arc::new(Layer::new(changes.root.clone(), mounted.contents.clone(), options)?);
             layer.resume(changes)?;
             mounted.servers.push(Server::start(layer.clone(), device, identity.clone(), counts.clone())?);

@@ -156,7 +156,10 @@ mod tests {
     use super::*;
 
     fn applied(conduct: Conduct, mut variables: Variables) -> Variables {
-        conduct.apply(&mut variables, &Layout { tree: "/tree".into(), roots: Vec::new(), repository: None });
+        conduct.apply(
+            &mut variables,
+            &Layout { tree: "/tree".into(), roots: Vec::new(), repository: None, started_in: None },
+        );
         variables
     }
 

@@ -19,6 +19,8 @@ pub struct Layout {
     pub roots: Vec<PathBuf>,
     /// The repository whose work tree is the tree or holds it.
     pub(super) repository: Option<Repository>,
+    /// The repository in which steps start. It is the same, unless the tree was widened to a git directory.
+    pub(super) started_in: Option<Repository>,
 }
 
 /// A work tree and its git directories, all canonical.
@@ -75,8 +77,9 @@ pub fn find_layout(cwd: &Path, tree: Option<&Path>) -> Result<Layout> {
         return Err(Error::usage("the tree cannot be /, because a mount there would not cover the command")
             .with_hint("start in the directory to protect, or name it with --tree"));
     }
+    let started_in = repository.clone();
     let repository = repository.filter(|repository| tree.starts_with(&repository.work_tree));
-    Ok(Layout { tree, roots, repository })
+    Ok(Layout { tree, roots, repository, started_in })
 }
 
 /// The repository around `start`, and its git directories, the common one first. A bare one has only the latter.

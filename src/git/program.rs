@@ -63,7 +63,12 @@ pub struct Output {
 
 /// Asks the real `repository` something, without writing to it, fetching or running its fsmonitor.
 pub fn run(repository: &Repository, args: &[&str], budget: Duration) -> Result<Vec<u8>> {
-    let layout = Layout { tree: repository.work_tree.clone(), roots: Vec::new(), repository: Some(repository.clone()) };
+    let layout = Layout {
+        tree: repository.work_tree.clone(),
+        roots: Vec::new(),
+        repository: Some(repository.clone()),
+        started_in: None,
+    };
     let control = Control::default();
     let git = Git::new(&layout, Place::Outside(&control), std::env::vars_os().collect(), false, Some(budget))?;
     let git = git.with("GIT_DIR", &repository.git_dir).with("GIT_WORK_TREE", &repository.work_tree);

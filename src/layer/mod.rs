@@ -55,6 +55,10 @@ pub struct Options {
     /// Set when the steps can name no group but this one, nor copy an access list. A file that replaces another then
     /// takes over both.
     pub only_group: Option<u32>,
+    /// Picks the files whose base is saved when they are replaced, however large and whatever they hold.
+    pub keeps_base: Option<fn(&RelPath) -> bool>,
+    /// Picks the files whose bytes never change in place, so that new times outside do not stop a reader.
+    pub is_immutable: Option<fn(&RelPath) -> bool>,
 }
 
 /// One root with an attempt's changes on top.

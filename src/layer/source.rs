@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use super::contents::{FileKey, Held};
 use super::node::{Body, Node};
 use super::{Layer, acl};
+use crate::change::RelPath;
 use crate::sys::copy::read_range;
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat};
@@ -30,17 +31,17 @@ impl Layer {
     ) -> io::Result<T> {
         let open = || {
             let file = self.tree.file(&node.tree_path()?).map_err(stale_if_absent)?;
-            check_intact(source, &file).map(|()| file)
+            self.check_intact(node, source, &file).map(|()| file)
         };
         let key = FileKey::Tree { mount: source.mount, ino: source.ino, ctime: source.ctime };
         let file = self.contents.descriptor(key, open)?;
         let result = read(&file);
-        check_intact(source, &file).and(result)
+        self.check_intact(node, source, &file).and(result)
     }
 
     pub(super) fn source_link(&self, node: &Node, source: &Stat) -> io::Result<Vec<u8>> {
         let link = self.tree.node(&node.tree_path()?).map_err(stale_if_absent)?;
-        check_intact(source, &link)?;
+        self.check_intact(node, source, &link)?;
         Ok(rustix::fs::readlinkat(link, "", Vec::new())?.into_bytes())
     }
 
@@ -61,25 +62,32 @@ impl Layer {
         let Some(own) = state.own.as_deref_mut().filter(|own| matches!(own.body, Body::Tree)) else { return };
         let Some(taken) = own.taken.as_deref_mut().filter(|taken| taken.saved.is_none()) else { return };
         let source = taken.source;
-        let wanted = source.kind() == Kind::File && source.size <= SAVED_BASE && taken.base.matches(&source);
+        let is_picked = !deleting && picks(self.options.keeps_base, node);
+        let wanted =
+            source.kind() == Kind::File && (is_picked || source.size <= SAVED_BASE) && taken.base.matches(&source);
         if !wanted || (deleting && !self.contents.may_save_deletion(source.size, SAVED_DELETIONS)) {
             return;
         }
         let save = |file: &File| -> io::Result<Option<Held>> {
-            let is_text = !read_range(file, 0, source.size.min(4096) as usize)?.contains(&0);
-            is_text.then(|| self.contents.copy_of(file, source.size)).transpose()
+            let is_wanted = is_picked || !read_range(file, 0, source.size.min(4096) as usize)?.contains(&0);
+            is_wanted.then(|| self.contents.copy_of(file, source.size)).transpose()
         };
         taken.saved = self.with_source(node, &source, save).ok().flatten().map(Arc::new);
     }
+
+    /// Fails unless `file` still has the bytes that `node` had as `source`.
+    fn check_intact(&self, node: &Node, source: &Stat, file: impl std::os::fd::AsFd) -> io::Result<()> {
+        let now = Stat::of(file)?;
+        let same = (now.ino, now.kind(), now.size) == (source.ino, source.kind(), source.size);
+        // A ctime that nothing else explains means a write whose mtime was put back.
+        let explained = now.ctime == source.ctime || now.nlink != source.nlink || now.mode != source.mode;
+        let unwritten = (now.mtime == source.mtime && explained) || picks(self.options.is_immutable, node);
+        if same && unwritten { Ok(()) } else { Err(Errno::STALE.into()) }
+    }
 }
 
-/// Fails unless `file` still has the bytes that it had as `source`.
-fn check_intact(source: &Stat, file: impl std::os::fd::AsFd) -> io::Result<()> {
-    let now = Stat::of(file)?;
-    let same = (now.ino, now.kind(), now.size, now.mtime) == (source.ino, source.kind(), source.size, source.mtime);
-    // A ctime that nothing else explains means a write whose mtime was put back.
-    let explained = now.ctime == source.ctime || now.nlink != source.nlink || now.mode != source.mode;
-    if same && explained { Ok(()) } else { Err(Errno::STALE.into()) }
+fn picks(choice: Option<fn(&RelPath) -> bool>, node: &Node) -> bool {
+    choice.is_some_and(|choice| node.tree_path().is_ok_and(|path| choice(&path)))
 }
 
 fn stale_if_absent(error: io::Error) -> io::Error {

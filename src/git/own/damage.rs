@@ -26,7 +26,7 @@ pub struct GitDamage {
 }
 
 pub fn damage(layout: &Layout) -> Vec<GitDamage> {
-    let Some(repository) = &layout.repository else { return Vec::new() };
+    let Some(repository) = &layout.started_in else { return Vec::new() };
     let (common, mut found) = (&repository.common_dir, Vec::new());
     let file = common.join("config");
     let Some(config) = read(&file) else { return found };

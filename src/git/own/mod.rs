@@ -23,6 +23,7 @@ use std::path::{Path, PathBuf};
 pub use self::damage::{GitDamage, damage};
 use self::edit::{Edit, is_changed};
 use self::refs::Checkout;
+pub use self::role::{is_index, is_named_after_contents};
 use self::survey::{GitDir, survey};
 use self::treat::{Treater, treat_work_tree};
 use self::view::View;
@@ -98,7 +99,7 @@ impl Own<'_> {
 
     /// The tree's own repository, with the number of the root that holds it.
     fn checkout(&self, changes: &ChangeSet) -> Option<(usize, Checkout)> {
-        self.layout.repository.as_ref().and_then(|repository| locate(changes, repository))
+        self.layout.started_in.as_ref().and_then(|repository| locate(changes, repository))
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a path within a git directory is for, going by its name.
 
+use crate::change::RelPath;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// Named after its contents.
@@ -39,7 +41,9 @@ impl Role {
             [b"objects", b"pack", name, ..] if name.starts_with(b"multi-pack-index") => Self::Derived,
             [b"objects"] | [b"objects", b"pack" | b"info"] => Self::ObjectDir,
             [b"objects", fan] if fan.len() == 2 && is_hex(fan) => Self::ObjectDir,
-            [b"objects", fan, rest] if fan.len() == 2 && is_hex(fan) && is_hex(rest) => Self::Object,
+            [b"objects", fan, rest] if fan.len() == 2 && rest.len() >= 38 && is_hex(fan) && is_hex(rest) => {
+                Self::Object
+            }
             [b"objects", b"pack", name] if name.starts_with(b"pack-") && !name.ends_with(b".keep") => Self::Object,
             [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hex) => Self::Object,
             [b"FETCH_HEAD" | b"ORIG_HEAD" | b"COMMIT_EDITMSG"] | [b"info", b"refs"] => Self::Scratch,
@@ -53,4 +57,16 @@ impl Role {
     pub fn can_run_code(self) -> bool {
         matches!(self, Self::HookDir | Self::Hook | Self::Config)
     }
+}
+
+/// Whether `path` has the name of an object or a pack. Git never rewrites one in place, but often renews its times.
+pub fn is_named_after_contents(path: &RelPath) -> bool {
+    let dir = path.ancestors().nth(2);
+    let within = dir.and_then(|dir| path.strip(&dir));
+    [Some(path.name()), within].into_iter().flatten().any(|within| Role::of(within) == Role::Object)
+}
+
+/// Whether `path` may be an index, whose old entries are needed to tell a refresh from a change.
+pub fn is_index(path: &RelPath) -> bool {
+    Role::of(path.name()) == Role::Index
 }

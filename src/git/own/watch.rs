@@ -32,7 +32,7 @@ impl Start {
                 layout.roots.iter().find_map(|root| Some((root, Checkout::within(root, repository)?)))?;
             Some(checkout.head(&View::now(&Dir::open(root).ok()?)))
         };
-        Self { time: Time::now(), head: layout.repository.as_ref().and_then(head).unwrap_or_default() }
+        Self { time: Time::now(), head: layout.started_in.as_ref().and_then(head).unwrap_or_default() }
     }
 }
 

@@ -1,0 +1,124 @@
+//! Hooks and settings that an attempt writes do not land unasked, however it writes them.
+
+use overlay_run::{Tree, TreeOptions};
+use serde_json::json;
+
+use crate::git_layouts::REPO;
+use crate::support::{Run, Scratch, each_user};
+
+#[test]
+fn hooks_and_settings_are_named_and_land_only_when_allowed() {
+    each_user(|scratch| {
+        scratch.sh(&format!("{REPO}; repo ."));
+        let script = r#"echo x >.git/hooks/pre-commit; echo '# x' >.overlay-run.toml; git remote add o '/a b;"c"'
+            git config core.fsmonitor ./x; git config user.email t@example.invalid; git remote add e ext::x
+            git config url.https://me:secret@host/.insteadOf x; git config core.bare true"#;
+        let told = scratch.attempt(&[], script).succeeds().says("held back: .git/hooks/pre-commit");
+        let told = told.says("core.bare was likely set by").says("user.email was likely set by");
+        assert!(!told.stderr.contains("secret"), "{told}");
+        let report = scratch.report();
+        assert_eq!(report["held_back"], json!([".git/config", ".git/hooks/pre-commit", ".overlay-run.toml"]));
+        let keys = ["core.bare", "core.fsmonitor", "remote.e.url", "url.https://***@host/.insteadof", "user.email"];
+        assert_eq!(report["held_back_keys"], json!({".git/config": keys}));
+        assert_eq!(report["changes"], json!([]));
+        let check = "git status --short; git config remote.o.url; git config core.bare; find .git -name pre-commit";
+        assert_eq!(scratch.sh(check), "/a b;\"c\"\nfalse\n");
+
+        scratch.attempt(&["--keep"], "echo x >.git/hooks/pre-commit; git config alias.x y").succeeds();
+        assert_eq!(scratch.json(&["status", "--json"])["held_back"], json!([".git/config", ".git/hooks/pre-commit"]));
+        scratch.overlay(&["commit", "--allow-git-config"]).run().succeeds();
+        assert_eq!(scratch.sh("cat .git/hooks/pre-commit; git config alias.x"), "x\ny\n");
+    });
+}
+
+#[test]
+fn moving_linking_and_remaking_change_no_hook_or_setting() {
+    each_user(|scratch| {
+        let check = "cd .git; find hooks ! -name '*.sample' -printf '%p %y %m\n'; cat config hooks/mine
+            find . -name alternates -o -name commondir; git fsck";
+        for script in [
+            "mv f .git/hooks/pre-commit",
+            "mv .git/hooks/mine mine",
+            "chmod +x .git/hooks/mine",
+            "rm -r .git/hooks",
+            "rm -r .git/hooks; mkdir .git/hooks; echo x >.git/hooks/mine",
+            "mv .git/hooks old; mv d .git/hooks",
+            "rm -r .git/hooks; ln -s ../d .git/hooks",
+            "mv .git/config c; ln -s ../c .git/config",
+            "rm .git/config",
+            "echo '[' >>.git/config",
+            "printf '[core] pager = x\\n' >>.git/config",
+            "echo /x >.git/objects/info/alternates; echo ../d >.git/commondir",
+            "cp -a .git g; echo x >g/hooks/pre-commit; git config -f g/config core.pager x; rm -rf .git; mv g .git",
+        ] {
+            scratch.sh(&format!("{REPO}; rm -rf .git ./*; repo .; echo mine >.git/hooks/mine; git config alias.a b"));
+            let before = scratch.sh(&format!("({check}) | sort"));
+            scratch.attempt(&[], script).succeeds().says("held back: .git/");
+            assert_eq!(scratch.sh(&format!("({check}) | sort")), before, "{script}");
+        }
+    });
+}
+
+#[test]
+fn what_ordinary_commands_write_lands_as_in_a_plain_run() {
+    each_user(|scratch| {
+        let plain = Scratch::new();
+        let script = "git clone -q --bare . b.git; git remote add o ./b.git; git push -qu o main; git clone -q b.git c
+            git -C c config user.name Me; git submodule add -q $TREE/b.git s; git commit -qm s; git mv s d/s
+            git worktree add -q w; git -C d/s sparse-checkout set x; git branch -m trunk";
+        let check = r#"for dir in . b.git c d/s w; do git -C $dir config --list | sort | sed "s|$TREE||"; done
+            git status --short; git -C d/s status --short"#;
+        for side in [scratch, &plain] {
+            side.sh(&format!("{REPO}; repo ."));
+        }
+        for script in [script, "git -C w sparse-checkout set x; git mv d/s t", "git mv t d/s"] {
+            plain.sh(script);
+            scratch.attempt(&[], script).succeeds();
+            assert_eq!(scratch.report()["held_back"], json!([]), "{script}");
+        }
+        assert_eq!(scratch.sh(check), plain.sh(check));
+    });
+}
+
+#[test]
+fn a_new_repository_lands_without_its_hooks_and_a_removed_one_leaves_whole() {
+    each_user(|scratch| {
+        let script = format!("{REPO}; repo n; echo x >n/.git/hooks/pre-push; git -C n config core.pager x");
+        scratch.attempt(&[], &script).succeeds();
+        assert_eq!(scratch.report()["held_back"], json!(["n/.git/config", "n/.git/hooks/pre-push"]));
+        assert_eq!(scratch.sh("cd n; git fsck; ! grep -r pager .git/config; find . -name pre-push"), "");
+        scratch.sh("echo x >n/.git/hooks/pre-push");
+        scratch.attempt(&[], "rm -rf n").succeeds();
+        assert_eq!(scratch.sh("ls -A"), "");
+    });
+}
+
+#[test]
+fn the_git_file_of_a_worktree_keeps_pointing_where_it_did() {
+    each_user(|scratch| {
+        let before = scratch.sh(&format!("{REPO}; repo $OUT/m; git -C $OUT/m worktree add -q $TREE; cat .git"));
+        for script in ["echo 'gitdir: d' >.git", "rm .git", "rm .git; git init -q"] {
+            scratch.attempt(&[], script).succeeds().says("held back: .git");
+            assert_eq!(scratch.read(".git"), before);
+        }
+    });
+}
+
+#[test]
+fn damage_from_a_leaked_git_dir_is_found_and_its_hints_repair_it() {
+    let scratch = Scratch::new();
+    let damage = |dir: &str| {
+        let mut options = TreeOptions::default();
+        options.state_dir = Some(scratch.state.clone());
+        Tree::find(scratch.tree.join(dir), &options).unwrap().git_damage()
+    };
+    scratch.sh(&format!("{REPO}; repo m; git clone -q --bare m b; git -C b worktree add -q ../w"));
+    assert_eq!([damage("m"), damage("w")], [[], []]);
+    scratch.sh("cd m; git config user.email t@example.com; git config core.worktree $OUT; git config core.bare true");
+    let found = damage("m");
+    assert_eq!(Vec::from_iter(found.iter().map(|one| &one.key)), ["core.bare", "core.worktree", "user.email"]);
+    for one in found {
+        scratch.sh(one.hint.split('`').nth(1).unwrap());
+    }
+    assert_eq!(damage("m"), []);
+}
