@@ -14,8 +14,8 @@ mod sys;
 
 pub use attempt::{
     Action, Attempt, AttemptOptions, Candidate, Change, Collected, CommitOptions, Ending, FileDiff, FileType,
-    GitSummary, Job, KeptAttempt, KeptView, Outcome, PastCommit, Race, Reason, Recovery, Report, Retention, Savepoint,
-    Step, StepRecord, Tree, TreeOptions, UndoOptions, Verdict,
+    GitSummary, Job, KeptAttempt, KeptView, Outcome, PastCommit, Race, Reason, Recovery, Report, Retention, Sandbox,
+    Savepoint, Step, StepRecord, Tree, TreeOptions, UndoOptions, Verdict,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use git::{Disposition, GitDamage};

@@ -164,7 +164,7 @@ fn test(scratch: &Path, ops: &[Op], new: Look) {
     let old = look(&tree);
     let store = Store::open(&state, &tree).unwrap();
     let (claim, root) = (store.claim(None).unwrap(), Root::at(&tree).unwrap());
-    let contents = Contents::new(claim.contents().dir(b"").unwrap(), 1);
+    let contents = Contents::new(claim.contents().dir(b"").unwrap(), 1, Default::default());
     let layer = Layer::new(root.clone(), contents, Default::default()).unwrap();
     ops.iter().for_each(|&op| on_layer(&layer, op).unwrap_or_else(|error| panic!("{op:?} of {ops:?}: {error}")));
     let changes = ChangeSet { roots: vec![layer.changes().unwrap()] };

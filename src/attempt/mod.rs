@@ -2,6 +2,7 @@
 //!
 //! An [`Attempt`] is mounted when its first step runs, so a kept one can be read or committed with no mount at all.
 
+mod boundary;
 mod diff;
 mod ending;
 #[cfg(test)]
@@ -16,6 +17,7 @@ mod protect;
 mod publish;
 mod race;
 mod report;
+mod sandbox;
 mod savepoint;
 mod score;
 mod step;
@@ -30,6 +32,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
+use self::boundary::Confinement;
 pub use self::diff::FileDiff;
 pub use self::ending::Ending;
 pub use self::history::{Collected, PastCommit, Recovery, Retention, UndoOptions};
@@ -40,6 +43,7 @@ pub use self::listing::{Action, Change, FileType};
 use self::mount::Mounted;
 pub use self::race::{Candidate, Race};
 pub use self::report::{GitSummary, Outcome, Reason, Report, Verdict};
+pub use self::sandbox::Sandbox;
 pub use self::savepoint::Savepoint;
 pub use self::step::{Step, StepRecord};
 pub use self::tree::{Tree, TreeOptions};
@@ -47,6 +51,7 @@ use self::work::Work;
 use crate::error::{Context, Error, Result};
 use crate::fuse::Counts;
 use crate::git::{Baseline, Conduct, Variables};
+use crate::layer::Limits;
 use crate::process::{Control, Launch};
 use crate::store::Claim;
 
@@ -64,8 +69,21 @@ pub struct AttemptOptions {
     pub allow_prompts: bool,
     /// The limit for each of our own git calls, where it is shorter than their usual one.
     pub git_timeout: Option<Duration>,
+    /// Confine every step. An attempt that was once sandboxed stays so when it is continued, and hides what it hid.
+    pub sandbox: Option<Sandbox>,
+    /// Reject the attempt if its steps write more bytes than this. In a sandbox the default is 32 GiB.
+    pub max_size: Option<u64>,
+    /// Reject the attempt if its steps make or write more files than this. In a sandbox the default is 1,000,000.
+    pub max_files: Option<u64>,
     /// Told, as a commit goes on, how much of it is done and of how much.
     pub progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
+}
+
+impl AttemptOptions {
+    fn limits(&self) -> Limits {
+        let in_sandbox = |limit| self.sandbox.as_ref().map(|_| limit);
+        Limits { size: self.max_size.or(in_sandbox(32 << 30)), files: self.max_files.or(in_sandbox(1_000_000)) }
+    }
 }
 
 /// One transaction over a tree. Dropping it rolls it back.
@@ -95,15 +113,18 @@ pub struct Attempt {
 impl Attempt {
     fn new(tree: &Tree, claim: Claim, options: &AttemptOptions) -> Result<Self> {
         let kept = claim.load()?.map(Work::from_manifest).transpose()?;
+        let is_saved = kept.is_some();
+        let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
+        Confinement::carry_over(&mut work.history.confinement, &mut options.sandbox, tree);
         Ok(Self {
             tree: tree.clone(),
-            options: options.clone(),
+            options,
             mounted: None,
             claim,
             baseline: Baseline::take(&tree.layout),
             counts: Arc::default(),
-            is_saved: kept.is_some(),
-            work: kept.map_or_else(|| Work::new(tree), Ok)?,
+            is_saved,
+            work,
             work_is_behind: false,
             notes: Vec::new(),
             candidates: Vec::new(),
@@ -169,7 +190,7 @@ impl Attempt {
     fn mount(&mut self) -> Result<&mut Mounted> {
         let mounted = match self.mounted.take() {
             Some(mounted) => mounted,
-            None => Mounted::new(&self.tree, &self.claim, &self.work.changes, &self.counts)?,
+            None => Mounted::new(&self.tree, &self.claim, &self.work.changes, &self.options, &self.counts)?,
         };
         Ok(self.mounted.insert(mounted))
     }
@@ -181,7 +202,7 @@ impl Attempt {
         let all = inherited.chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
         let mut variables = Variables::from_iter(all);
         let AttemptOptions { keep_git_env, allow_prompts, .. } = self.options;
-        Conduct { keep_git_env, allow_prompts, inside_attempt: true }.apply(&mut variables, &self.tree.layout);
+        Conduct { keep_git_env, allow_prompts, inside_attempt: true }.apply(&mut variables);
         variables.into_iter().collect()
     }
 

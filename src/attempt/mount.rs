@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::OFlags;
 
-use super::Tree;
+use super::{AttemptOptions, Tree};
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{Counts, Identity, Server};
@@ -35,9 +35,15 @@ pub struct Marks {
 
 impl Mounted {
     /// Mounts each root of `kept` with those changes on top.
-    pub fn new(tree: &Tree, claim: &Claim, kept: &ChangeSet, counts: &Arc<Counts>) -> Result<Self> {
+    pub fn new(
+        tree: &Tree,
+        claim: &Claim,
+        kept: &ChangeSet,
+        options: &AttemptOptions,
+        counts: &Arc<Counts>,
+    ) -> Result<Self> {
         let dir = claim.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
-        let contents = Contents::new(dir, claim.next_content_number()?);
+        let contents = Contents::new(dir, claim.next_content_number()?, options.limits());
         let points = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
         // An attempt made inside this one tells its state from that of any other by this name.
         let Time { seconds, nanos } = Time::now();
@@ -57,8 +63,15 @@ impl Mounted {
                 return Err(Error::failed("the state directory is the tree itself")
                     .with_hint("set OVERLAY_RUN_STATE_DIR to another directory"));
             }
+            let hide = options.sandbox.iter().flat_map(|sandbox| &sandbox.hide);
+            if let Some(root) = hide.clone().find(|path| changes.root.path() == *path) {
+                return Err(Error::usage(format!("{} cannot be hidden, since the attempt covers it", root.display()))
+                    .with_hint("hide the paths within it instead"));
+            }
+            let secret = hide.filter_map(|path| RelPath::within(changes.root.path(), path)).collect();
             let options = layer::Options {
                 hidden: Vec::from_iter(state),
+                secret,
                 only_group: identity.only_group(),
                 keeps_base: Some(git::is_index),
                 is_immutable: Some(git::is_named_after_contents),

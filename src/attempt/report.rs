@@ -164,6 +164,9 @@ pub struct Report {
     /// The paths that also changed outside.
     #[serde(serialize_with = "all_lossy")]
     pub conflicts: Vec<PathBuf>,
+    /// For a sandboxed attempt: what was left out of it, and what in it will run later or leads out of the tree.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub cautions: Vec<String>,
     /// What else the user should know.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -190,6 +193,7 @@ impl Report {
             held_back,
             held_back_keys: BTreeMap::new(),
             conflicts,
+            cautions: Vec::new(),
             warnings,
             candidates,
             requests,

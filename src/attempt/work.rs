@@ -3,6 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::boundary::Confinement;
 use super::listing::{self, Labels};
 use super::{GitSummary, Outcome, Report, StepRecord, Tree, Verdict};
 use crate::change::{ChangeSet, RootChanges};
@@ -32,6 +33,8 @@ pub struct History {
     pub steps: Vec<StepRecord>,
     /// That of the latest run.
     pub verdict: Verdict,
+    /// Set once any run was sandboxed.
+    pub confinement: Option<Confinement>,
 }
 
 impl Work {
@@ -72,12 +75,13 @@ impl Work {
 
     /// A report of the steps, as yet without the changes.
     pub fn report(&self, name: &str, tree: &Tree, outcome: Outcome) -> Report {
-        let History { steps, verdict } = self.history.clone();
+        let History { steps, verdict, .. } = self.history.clone();
         Report { steps, ..Report::new(name, tree.path(), outcome, verdict) }
     }
 
     /// Puts the changes in `report`, with what a commit would hold back of them, and notes what they rest on.
     pub fn describe(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
+        self.history.confinement.iter_mut().for_each(|confinement| confinement.disarm(&mut self.changes));
         let own = git::Own { layout: &tree.layout, contents };
         own.observe(&mut self.changes, &mut self.git, baseline);
         match own.treat(&self.changes, false) {
@@ -85,7 +89,11 @@ impl Work {
             // That stops a commit, but must not keep the attempt from being saved.
             Err(error) => tracing::warn!("{error}"),
         }
-        self.list(tree, baseline, contents, report)
+        self.list(tree, baseline, contents, report)?;
+        if let Some(confinement) = &self.history.confinement {
+            report.cautions = confinement.warnings(tree, self.in_tree()?, &report.changes, contents)?;
+        }
+        Ok(())
     }
 
     /// Puts the changes in `report`. A path keeps the label that it first got.

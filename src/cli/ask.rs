@@ -23,7 +23,7 @@ pub fn choose(attempt: &mut Attempt, control: &Control, commit: CommitOptions) -
         match answer(control).as_deref().map(str::trim) {
             Some("c" | "commit") => return Ending::Commit(commit),
             Some("d" | "diff") => {
-                drop(attempt.diff(&[]).map_err(Failure::from).and_then(diff::show).map_err(Failure::announce))
+                _ = attempt.diff(&[]).map_err(Failure::from).and_then(diff::show).map_err(Failure::announce)
             }
             Some("k" | "keep") => return Ending::Keep,
             Some("r" | "roll back" | "rollback") => return Ending::RollBack,

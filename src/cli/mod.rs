@@ -18,6 +18,7 @@ mod report_file;
 mod rollback;
 mod run;
 mod run_options;
+mod sandbox_options;
 mod shell;
 mod status;
 mod summary;

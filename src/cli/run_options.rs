@@ -6,6 +6,7 @@ use overlay_run::{Attempt, AttemptOptions, CommitOptions, Ending, Job, Reason, R
 
 use super::args::Global;
 use super::report_file::ReportFile;
+use super::sandbox_options::SandboxOptions;
 use super::{ask, progress, values};
 
 #[derive(Debug, clap::Args)]
@@ -69,6 +70,8 @@ pub struct StepOptions {
     /// Leave GIT_DIR and its kin in the steps' environment
     #[arg(long, help_heading = GIT)]
     keep_git_env: bool,
+    #[command(flatten)]
+    sandbox: SandboxOptions,
 }
 
 const JUDGING: &str = "Judging";
@@ -92,6 +95,7 @@ impl StepOptions {
     pub fn for_attempt(&self) -> AttemptOptions {
         let mut options = AttemptOptions::default();
         options.keep_git_env = self.keep_git_env;
+        self.sandbox.apply(&mut options);
         options
     }
 }

@@ -48,6 +48,9 @@ pub fn tell(report: &Report, global: &Global) {
 pub fn body(report: &Report, detail: Detail) -> String {
     let mut text = table("  ", &rows(&report.changes, detail)) + &git_line(&report.git, detail);
     text += &(held_back_lines(report) + &output::conflict_lines(&report.conflicts));
+    for caution in &report.cautions {
+        text += &format!("  {RED}caution:{RED:#} {}\n", escape(caution.as_bytes()));
+    }
     for warning in &report.warnings {
         text += &format!("  {YELLOW}note:{YELLOW:#} {}\n", escape(warning.as_bytes()));
     }

@@ -11,6 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use dashmap::DashSet;
 use fuser::{
     BsdFileFlags, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo, InitFlags,
     KernelConfig, LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus,
@@ -28,6 +29,8 @@ pub struct Adapter {
     pub upkeep: Arc<Upkeep>,
     pub identity: Identity,
     pub counts: Arc<Counts>,
+    /// The files to which a write has failed for lack of space.
+    pub full: DashSet<u64>,
 }
 
 impl Adapter {
@@ -197,7 +200,11 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn getattr(&self, _: &Request, id: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(&self, _: &Request, id: INodeNo, file: Option<FileHandle>, reply: ReplyAttr) {
+        // A write goes to the kernel's cache, and hears of no failure but that of the attributes it asks for first.
+        if file.is_some() && self.full.contains(&id.0) {
+            return reply.error(Errno::ENOSPC);
+        }
         self.attr(Op::Getattr, id, reply, |_| Ok(()));
     }
 
@@ -345,7 +352,13 @@ impl Filesystem for Adapter {
         });
         match written {
             Ok(()) => reply.written(data.len() as u32),
-            Err(errno) => reply.error(errno),
+            Err(errno) => {
+                if [Errno::ENOSPC, Errno::EDQUOT].contains(&errno) {
+                    self.full.insert(id.0);
+                    self.upkeep.expire_attr(id.0);
+                }
+                reply.error(errno);
+            }
         }
     }
 

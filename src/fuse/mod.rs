@@ -51,7 +51,8 @@ impl Server {
                 .map_or(0, |cpus| cpus.count() as usize)
                 .clamp(MIN_THREADS, MAX_THREADS),
         );
-        let adapter = Adapter { layer: layer.clone(), upkeep: upkeep.clone(), identity, counts };
+        let adapter =
+            Adapter { layer: layer.clone(), upkeep: upkeep.clone(), identity, counts, full: Default::default() };
         // The kernel decides who may use the mount, from its options and the modes that we show.
         let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
             .context(starting)?;

@@ -34,7 +34,7 @@ fn the_mount_shows_a_savepoint_again_after_a_return_to_it() {
     let (namespace, mut devices) =
         Namespace::create(&MountPlan { points: vec![path.clone()], source: "test".into() }).unwrap();
     let identity = if namespace.is_rootless() { Identity::of_this_process() } else { Identity::All };
-    let contents = Contents::new(Dir::open(held.path()).unwrap(), 0);
+    let contents = Contents::new(Dir::open(held.path()).unwrap(), 0, Default::default());
     let layer = Arc::new(Layer::new(Root::at(&path).unwrap(), contents, Options::default()).unwrap());
     let server = Server::start(layer.clone(), devices.remove(0), identity, Arc::default()).unwrap();
     let run = |script: &str| {

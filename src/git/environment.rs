@@ -7,8 +7,6 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 
-use super::Layout;
-
 /// A whole environment.
 pub type Variables = BTreeMap<OsString, OsString>;
 
@@ -67,7 +65,7 @@ pub struct Conduct {
 
 impl Conduct {
     /// Must come after every other source of environment.
-    pub fn apply(self, variables: &mut Variables, _layout: &Layout) {
+    pub fn apply(self, variables: &mut Variables) {
         let mut settings = Vec::new();
         if !self.keep_git_env {
             variables.retain(|name, _| !REPOSITORY_VARIABLES.iter().any(|listed| name == listed));
@@ -156,10 +154,7 @@ mod tests {
     use super::*;
 
     fn applied(conduct: Conduct, mut variables: Variables) -> Variables {
-        conduct.apply(
-            &mut variables,
-            &Layout { tree: "/tree".into(), roots: Vec::new(), repository: None, started_in: None },
-        );
+        conduct.apply(&mut variables);
         variables
     }
 

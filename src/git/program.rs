@@ -87,7 +87,7 @@ impl<'a> Git<'a> {
     ) -> Result<Self> {
         variables.retain(|name, _| !PATHSPEC_MODES.iter().any(|mode| name == mode));
         let inside_attempt = matches!(place, Place::Inside(_));
-        Conduct { keep_git_env: false, allow_prompts, inside_attempt }.apply(&mut variables, layout);
+        Conduct { keep_git_env: false, allow_prompts, inside_attempt }.apply(&mut variables);
         Ok(Self { repository: layout.require_repository()?, place, variables, allow_prompts, limit })
     }
 

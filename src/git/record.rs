@@ -2,12 +2,14 @@
 //! repository.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs;
 use std::io;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use super::layout::{Layout, Repository};
-use super::program::{Git, line};
+use super::program::{self, Git, line};
 use super::selection::Selection;
 use crate::change::{Body, ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
@@ -34,6 +36,14 @@ impl Layout {
             Error::usage(format!("{} is not in a git work tree", self.tree.display()))
                 .with_hint("run `git init` there first")
         })
+    }
+
+    /// Where the repository's hooks are, as `core.hooksPath` has it.
+    pub fn hooks_dir(&self) -> Option<PathBuf> {
+        let repository = self.repository.as_ref()?;
+        let mut path = program::run(repository, &["rev-parse", "--git-path", "hooks"], program::BUDGET).ok()?;
+        path.pop();
+        Some(repository.work_tree.join(OsString::from_vec(path)).components().collect())
     }
 
     /// The paths at and beneath which a step could change what git runs, and as whom it commits.

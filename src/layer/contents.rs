@@ -14,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, OFlags};
 
+use super::quota::{Limits, Quota};
 use crate::change::{Bytes, Content, Opened, RelPath};
 use crate::error::{Error, Result};
 use crate::sys::copy::{copy_contents, read_range};
@@ -44,21 +45,31 @@ pub struct Contents {
     saved_deletions: AtomicU64,
     descriptors: [Slot; DESCRIPTORS],
     fault: OnceLock<String>,
+    pub(super) quota: Quota,
 }
 
 impl Contents {
     /// Files go in `dir`, numbered from `first_number`.
-    pub fn new(dir: Dir, first_number: u64) -> Arc<Self> {
+    pub fn new(dir: Dir, first_number: u64, limits: Limits) -> Arc<Self> {
         let (in_memory, saved_deletions, descriptors, fault) = Default::default();
-        Arc::new(Self { dir, next_number: first_number.into(), in_memory, saved_deletions, descriptors, fault })
+        Arc::new(Self {
+            dir,
+            next_number: first_number.into(),
+            in_memory,
+            saved_deletions,
+            descriptors,
+            fault,
+            quota: Quota::new(limits),
+        })
     }
 
     pub fn dir(&self) -> &Dir {
         &self.dir
     }
 
-    /// Fails once a write has been lost, since the layer then no longer holds what the steps wrote.
+    /// Fails once a write has been lost or a limit passed, since the layer then no longer holds what the steps wrote.
     pub fn check(&self) -> Result<()> {
+        self.quota.check()?;
         let Some(fault) = self.fault.get() else { return Ok(()) };
         Err(Error::failed(fault.clone()).with_hint(
             "if the disk is full, free some space or move OVERLAY_RUN_STATE_DIR; then run the command again",
@@ -123,7 +134,7 @@ impl Contents {
         if let Place::Memory(bytes) = &place {
             self.in_memory.fetch_add(bytes.len() as u64, Relaxed);
         }
-        Held { contents: self.clone(), place, named: AtomicBool::new(false) }
+        Held { contents: self.clone(), place, named: AtomicBool::new(false), charged: 0 }
     }
 
     fn new_file(self: &Arc<Self>) -> io::Result<(Held, Arc<File>)> {
@@ -153,6 +164,8 @@ pub struct Held {
     place: Place,
     /// A change set names it, so it must neither change nor be deleted here.
     named: AtomicBool,
+    /// How much of the quota it takes. A saved base takes none.
+    charged: u64,
 }
 
 impl Held {
@@ -165,6 +178,15 @@ impl Held {
             });
         }
         Arc::get_mut(held).ok_or_else(|| io::Error::other("contents are shared"))
+    }
+
+    /// How much of the quota a change to `held` can reuse.
+    pub fn reusable(held: &Arc<Self>) -> u64 {
+        if Arc::strong_count(held) > 1 { 0 } else { held.charged }
+    }
+
+    pub fn charge(&mut self, size: u64) {
+        self.contents.quota.size.replace(std::mem::replace(&mut self.charged, size), size);
     }
 
     /// Names these bytes for a change set, and freezes them for good.
@@ -253,6 +275,7 @@ impl Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
+        self.charge(0);
         match &self.place {
             Place::Memory(bytes) => drop(self.contents.in_memory.fetch_sub(bytes.len() as u64, Relaxed)),
             Place::File(number) => {

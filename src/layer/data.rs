@@ -44,9 +44,9 @@ impl Layer {
     /// hear of a failure, so any failure bars the attempt from committing.
     pub fn write(&self, id: Id, offset: u64, data: &[u8], process: &Process) -> io::Result<()> {
         let node = self.table.get(id)?;
-        let written = self.edit(&node, u64::MAX, process, |held, stat| {
+        let end = offset.saturating_add(data.len() as u64);
+        let written = self.edit(&node, u64::MAX, end, process, |held, stat| {
             held.write(offset, data)?;
-            let end = offset.saturating_add(data.len() as u64);
             stat.size = stat.size.max(end);
             stat.blocks = (stat.blocks + blocks_for(data.len() as u64)).min(blocks_for(stat.size).max(stat.blocks));
             Ok(())
@@ -62,7 +62,8 @@ impl Layer {
 
     /// As `fallocate(2)`.
     pub fn allocate(&self, id: Id, offset: u64, length: u64, mode: u32, process: &Process) -> io::Result<()> {
-        self.edit(&self.table.get(id)?, u64::MAX, process, |held, stat| {
+        let end = if mode & FallocateFlags::PUNCH_HOLE.bits() == 0 { offset.saturating_add(length) } else { 0 };
+        self.edit(&self.table.get(id)?, u64::MAX, end, process, |held, stat| {
             let file = held.spill()?;
             let allocated = rustix::fs::fallocate(&file, FallocateFlags::from_bits_retain(mode), offset, length);
             let now = Stat::of(&file)?;
@@ -88,7 +89,7 @@ impl Layer {
     }
 
     pub(super) fn resize(&self, node: &Arc<Node>, size: u64, process: &Process) -> io::Result<()> {
-        self.edit(node, size, process, |held, stat| {
+        self.edit(node, size, size, process, |held, stat| {
             held.resize(size)?;
             (stat.size, stat.blocks) = (size, stat.blocks.min(blocks_for(size)));
             Ok(())
@@ -101,11 +102,12 @@ impl Layer {
         self.copy_up(node, &mut node.state.write(), u64::MAX).inspect_err(|error| self.note_disk_fault(error))
     }
 
-    /// Applies `change` to a file's own bytes, of which the first `keep` at most matter to it.
+    /// Applies `change` to a file's own bytes, of which the first `keep` at most matter to it. It reaches to `end`.
     fn edit(
         &self,
         node: &Arc<Node>,
         keep: u64,
+        end: u64,
         process: &Process,
         change: impl FnOnce(&mut Held, &mut Stat) -> io::Result<()>,
     ) -> io::Result<()> {
@@ -123,7 +125,12 @@ impl Layer {
                 Arc::make_mut(xattrs).remove(CAPABILITY);
             }
             let Body::File(held) = &mut own.body else { return Err(Errno::STALE.into()) };
-            change(Held::thaw(held, keep.min(stat.size))?, stat)
+            let reusable = Held::reusable(held);
+            // Space that was allocated past the end stays taken until the file is truncated.
+            let size = keep.min(stat.size.max(reusable)).max(end);
+            self.contents.quota.size.admit(size.saturating_sub(reusable))?;
+            let held = Held::thaw(held, keep.min(stat.size))?;
+            change(held, stat).map(|()| held.charge(size))
         };
         edit().inspect_err(|error| self.note_disk_fault(error))
     }
@@ -150,10 +157,14 @@ impl Layer {
         }
         let source = *state.source();
         let length = keep.min(source.size);
+        let (quota, names) = (&self.contents.quota, state.own_mut()?.places.len() as u64);
+        quota.size.admit(length).and(quota.files.admit(names))?;
         let body = match source.kind() {
             Kind::File if length == 0 => Body::File(Arc::new(self.contents.empty())),
             Kind::File => {
-                Body::File(Arc::new(self.with_source(node, &source, |file| self.contents.copy_of(file, length))?))
+                let mut held = self.with_source(node, &source, |file| self.contents.copy_of(file, length))?;
+                held.charge(length);
+                Body::File(Arc::new(held))
             }
             Kind::Symlink => Body::Symlink(self.source_link(node, &source)?.into()),
             Kind::Special => Body::Special,
@@ -165,6 +176,7 @@ impl Layer {
             own.xattrs = Some(Arc::new(self.source_xattrs(node, mode)?));
         }
         own.body = body;
+        quota.files.replace(0, names);
         state.stat.nlink = own.places.len() as u32;
         if source.kind() == Kind::File {
             state.stat.size = length;

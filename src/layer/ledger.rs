@@ -36,6 +36,8 @@ enum Undo {
 pub struct Mark {
     log: usize,
     before_any_step: bool,
+    /// Counted over all the layers that share the contents, which return to their marks together.
+    files: u64,
 }
 
 /// Something that a cache above the layer must drop.
@@ -114,7 +116,11 @@ impl Layer {
     pub fn mark(&self) -> Mark {
         let mut ledger = self.ledger.lock();
         self.epoch.fetch_add(1, Relaxed);
-        Mark { before_any_step: ledger.step.is_none(), log: ledger.log.get_or_insert_default().len() }
+        Mark {
+            files: self.contents.quota.files.used(),
+            before_any_step: ledger.step.is_none(),
+            log: ledger.log.get_or_insert_default().len(),
+        }
     }
 
     /// Takes back every change since `mark`. Nothing may be using the layer.
@@ -146,6 +152,7 @@ impl Layer {
                 }
             }
         }
+        self.contents.quota.files.replace(self.contents.quota.files.used(), mark.files);
         if mark.before_any_step {
             // Whoever read those older versions is gone, with all that came of it.
             self.served.clear();

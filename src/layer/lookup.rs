@@ -74,11 +74,12 @@ impl Layer {
     }
 
     pub(super) fn stat_entry(&self, dir: &RelPath, opened: Option<&Dir>, name: &[u8]) -> io::Result<Option<Stat>> {
-        match opened {
-            _ if self.is_hidden(dir, name) => Ok(None),
-            Some(opened) => opened.stat(name),
-            None => self.tree.stat(&dir.join(name)),
-        }
+        let stat = match opened {
+            _ if self.is_hidden(dir, name) => None,
+            Some(opened) => opened.stat(name)?,
+            None => self.tree.stat(&dir.join(name))?,
+        };
+        Ok(stat.filter(|stat| !self.secrets.contain(stat)))
     }
 
     /// Opens a directory's source, unless that is gone.

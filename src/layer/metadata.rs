@@ -118,6 +118,7 @@ impl Layer {
         if xattrs.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > XATTR_SPACE {
             return Err(Errno::NOSPC.into());
         }
+        self.contents.quota.size.spend(value.map_or(0, |value| (name.len() + value.len()) as u64))?;
         let now = self.clock.now();
         self.alter(&self.table.get(id)?, Some(process), |stat, own| {
             (own.xattrs, stat.ctime) = (Some(Arc::new(xattrs)), now);

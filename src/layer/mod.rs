@@ -17,7 +17,9 @@ mod metadata;
 mod names;
 mod node;
 mod outside;
+mod quota;
 mod resume;
+mod secrets;
 mod snapshot;
 mod source;
 mod table;
@@ -38,6 +40,8 @@ pub use self::metadata::{NewMeta, XattrMode};
 pub use self::names::{NewNode, RenameMode};
 pub use self::node::{Attr, Id, ROOT};
 use self::node::{Node, Origin};
+pub use self::quota::Limits;
+use self::secrets::Secrets;
 use self::table::Table;
 use crate::change::{RelPath, Root, Version};
 use crate::error::{Context, Result};
@@ -52,6 +56,8 @@ pub type Process = Option<Arc<str>>;
 pub struct Options {
     /// Paths that do not show, and that cannot be replaced, moved or removed.
     pub hidden: Vec<RelPath>,
+    /// Hidden likewise, and so is any other name of what is at or beneath them.
+    pub secret: Vec<RelPath>,
     /// Set when the steps can name no group but this one, nor copy an access list. A file that replaces another then
     /// takes over both.
     pub only_group: Option<u32>,
@@ -66,6 +72,7 @@ pub struct Layer {
     root: Root,
     tree: Dir,
     options: Options,
+    secrets: Secrets,
     contents: Arc<Contents>,
     table: Table,
     ledger: Mutex<Ledger>,
@@ -77,14 +84,16 @@ pub struct Layer {
 }
 
 impl Layer {
-    pub fn new(root: Root, contents: Arc<Contents>, options: Options) -> Result<Self> {
+    pub fn new(root: Root, contents: Arc<Contents>, mut options: Options) -> Result<Self> {
         let opening = || format!("cannot open {}", root.path().display());
         let tree = Dir::open(root.path()).context(opening)?;
         let stat = Stat::of(&tree).context(opening)?;
         let origin = Origin { parent: ROOT, dir: Arc::default(), name: Arc::default() };
         let table = Table::new(Node::seen(ROOT, origin, stat));
+        let secrets = Secrets::find(&tree, &options.secret).context(|| "cannot read what is to be hidden")?;
+        options.hidden.append(&mut options.secret);
         let (ledger, clock, served) = Default::default();
-        Ok(Self { root, tree, options, contents, table, ledger, epoch: AtomicU32::new(1), clock, served })
+        Ok(Self { root, tree, options, secrets, contents, table, ledger, epoch: AtomicU32::new(1), clock, served })
     }
 
     pub fn root(&self) -> &Root {

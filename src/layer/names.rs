@@ -41,6 +41,8 @@ impl Layer {
             if Kind::of(new.mode) == Kind::Dir && self.lineage(&dir).count() >= MAX_DEPTH {
                 return Err(Errno::NAMETOOLONG.into());
             }
+            self.contents.quota.files.admit(1)?;
+            self.contents.quota.size.spend(new.target.len() as u64)?;
             self.prepare(&mut ledger, &dir)?;
         }
         let (parent, now) = (dir.state.read().stat, self.clock.now());
@@ -76,6 +78,7 @@ impl Layer {
         }
         // The names will land as links to each other, and to nothing that the tree's node is linked to.
         self.detach_from_tree(&node, process)?;
+        self.contents.quota.files.admit(1)?;
         let mut ledger = self.ledger.lock();
         self.prepare(&mut ledger, &dir)?;
         self.prepare(&mut ledger, &node)?;
@@ -224,8 +227,12 @@ impl Layer {
         let mut dir = dir.state.write();
         let mut state = node.state.write();
         let own = state.own_mut()?;
+        let had = own.places.len() as u64;
         change(own);
         let names = own.places.len() as u32;
+        if !matches!(own.body, Body::Tree) {
+            self.contents.quota.files.replace(had, names.into());
+        }
         if state.dir.is_some() {
             // Some filesystems give every directory a count of 1, which must not come down to 0.
             if dir.stat.nlink > 1 {

@@ -139,7 +139,8 @@ impl Layer {
         let mut stat = Stat { mode: kept.meta.mode, ..Stat::default() };
         let body = match &kept.body {
             change::Body::File { content, size } => {
-                let held = self.contents.adopt(content)?;
+                let mut held = self.contents.adopt(content)?;
+                held.charge(*size);
                 let on_disk = held.on_disk()?.map(Stat::of).transpose()?;
                 (stat.size, stat.blocks) = (*size, on_disk.map_or(blocks_for(*size), |found| found.blocks));
                 Body::File(Arc::new(held))

@@ -22,7 +22,7 @@ fn fixture(files: &[(&str, &[u8])]) -> Fixture {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, bytes).unwrap();
     }
-    let held = Contents::new(Dir::open(contents.path()).unwrap(), 0);
+    let held = Contents::new(Dir::open(contents.path()).unwrap(), 0, Default::default());
     let layer = Layer::new(Root::at(tree.path()).unwrap(), held, Options::default()).unwrap();
     Fixture { tree, contents, layer }
 }
@@ -50,7 +50,7 @@ impl Fixture {
         drop(layer);
         let numbers = fs::read_dir(contents.path()).unwrap().map(|entry| entry.unwrap().file_name());
         let next = numbers.map(|name| name.to_str().unwrap().parse::<u64>().unwrap() + 1).max().unwrap_or(0);
-        let held = Contents::new(Dir::open(contents.path()).unwrap(), next);
+        let held = Contents::new(Dir::open(contents.path()).unwrap(), next, Default::default());
         let layer = Layer::new(kept.root.clone(), held, Options::default()).unwrap();
         layer.resume(kept).unwrap();
         Self { tree, contents, layer }

@@ -1,5 +1,6 @@
 //! The integration tests: the real binary, real mounts, real git and real processes, on scratch trees.
 
+mod boundary;
 mod concurrency;
 mod config;
 mod diff;
@@ -14,6 +15,7 @@ mod git_prompts;
 mod harness;
 mod judging;
 mod kept;
+mod limits;
 mod main_job;
 mod outside;
 mod player;

@@ -45,6 +45,7 @@ endings! {
     verify_failed: ["--verify", "mkdir -p target; touch target/a target/b; exit 101", "--fix", "echo x >.env"], "", "";
     score_worse: ["--score", "cat src/parse.rs"], "", "";
     protected_path: ["--protect", "src/parse.rs"], "", "";
+    limit: ["--max-files", "3"], "touch a 2>/dev/null; touch b 2>/dev/null", "";
     git_commit_failed: ["--git-commit", "x"], "", "printf '#!/bin/sh\necho no; exit 1' >.git/hooks/pre-commit; chmod +x .git/hooks/*";
     conflict: [], "", "echo theirs >src/parse.rs";
     push_failed: ["--git-commit", "x", "--push"], "", "";

@@ -1,0 +1,77 @@
+//! Limits on what an attempt's layers hold. The change that would pass one fails with `ENOSPC`, and the attempt is
+//! rejected for good, whatever its steps make of that.
+
+use std::io;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::io::Errno;
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// How much the layers may hold.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    /// The lengths of the files that steps wrote, with the versions that savepoints hold, and symlinks and xattrs.
+    pub size: Option<u64>,
+    /// The names of what steps made or wrote, directories included.
+    pub files: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Quota {
+    pub size: Gauge,
+    pub files: Gauge,
+}
+
+/// One limit, and how much of it is in use.
+#[derive(Default)]
+pub struct Gauge {
+    limit: Option<u64>,
+    used: AtomicU64,
+    passed: OnceLock<()>,
+}
+
+impl Quota {
+    pub fn new(limits: Limits) -> Self {
+        let gauge = |limit| Gauge { limit, ..Gauge::default() };
+        Self { size: gauge(limits.size), files: gauge(limits.files) }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let gauges = [(&self.size, "bytes", "--max-size"), (&self.files, "files", "--max-files")];
+        let Some((gauge, unit, option)) = gauges.into_iter().find(|(gauge, ..)| gauge.passed.get().is_some()) else {
+            return Ok(());
+        };
+        Err(Error::new(
+            ErrorKind::Limit,
+            format!("the attempt passed its limit of {} {unit}", gauge.limit.unwrap_or_default()),
+        )
+        .with_hint(format!("raise it with {option}")))
+    }
+}
+
+impl Gauge {
+    /// Fails unless there is room for `more`.
+    pub fn admit(&self, more: u64) -> io::Result<()> {
+        if more > 0 && self.limit.is_some_and(|limit| self.used().saturating_add(more) > limit) {
+            let _ = self.passed.set(());
+            return Err(Errno::NOSPC.into());
+        }
+        Ok(())
+    }
+
+    /// As [`Self::admit`], and counts it for as long as the layers last.
+    pub fn spend(&self, more: u64) -> io::Result<()> {
+        self.admit(more).map(|()| self.replace(0, more))
+    }
+
+    /// Counts `new` in the place of `old`.
+    pub fn replace(&self, old: u64, new: u64) {
+        self.used.fetch_add(new.wrapping_sub(old), Relaxed);
+    }
+
+    pub fn used(&self) -> u64 {
+        self.used.load(Relaxed)
+    }
+}
