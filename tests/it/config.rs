@@ -200,3 +200,38 @@ fn a_file_that_a_stranger_left_in_the_tree_is_refused() {
     scratch.sh("chown 4242 .");
     assert_eq!(outcome(&scratch, &["-p", "a"]), "committed");
 }
+
+#[test]
+fn a_default_fixer_waits_for_a_verifier() {
+    let scratch = Scratch::new();
+    user_file(&scratch, "fix = ': >fixed'");
+    assert_eq!(outcome(&scratch, &[]), "committed");
+    assert_eq!(outcome(&scratch, &["--verify", "test -e fixed"]), "committed");
+    assert_eq!(scratch.changes(&["path", "by"]), [r#"fixed ["fix:1"]"#, r#"made ["builder"]"#]);
+}
+
+#[test]
+fn a_trees_profile_adds_to_the_protections_of_the_users_profile_of_that_name() {
+    each_user(|scratch| {
+        user_file(scratch, "protect = 'a'\n[profile.ci]\nprotect = ['b']\nverify = '! test -e mine'");
+        tree_file(scratch, "[profile.ci]\nprotect = ['c']\nverify = '! test -e theirs'");
+        let options = ["-p", "ci", "--protect", "d"];
+        for (names, reason) in [("a b c d", "protected_path"), ("mine theirs", "verify_failed")] {
+            for name in names.split(' ') {
+                scratch.attempt(&options, &format!(": >{name}")).exits(121);
+                assert_eq!(scratch.report()["reason"], reason, "{name}");
+            }
+        }
+        assert_eq!(outcome(scratch, &options), "committed");
+        tree_file(scratch, "[profile.ci]\nprotect = ['!b']");
+        refused(scratch, &options).says("line 2: a tree's profile cannot lift a protection");
+    });
+}
+
+#[test]
+fn a_profile_can_hold_a_whole_race() {
+    let scratch = Scratch::new();
+    user_file(&scratch, "[profile.duel]\ntry = ['echo 2 >n', 'echo 1 >n']\njobs = 1\nscore = 'cat n || echo 9'");
+    scratch.overlay(&["-p", "duel", "race"]).run().succeeds();
+    assert_eq!(scratch.read("n"), "1\n");
+}

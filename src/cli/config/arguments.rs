@@ -38,20 +38,29 @@ impl<'a> CommandLine<'a> {
 
     /// The whole command line. `settings` come weakest first.
     pub fn with(&self, mut settings: Vec<Setting>) -> Result<Vec<OsString>, Failure> {
-        settings.retain(|setting| self.has_room_for(&setting.key));
+        settings.retain(|Setting { key, .. }| self.option(key).is_some() && (adds_up(key) || !self.is_typed(key)));
         if self.error(&settings, &self.typed).is_some() {
             let displaced = self.settle_conflicts(&mut settings)?;
             self.settle_needs(&mut settings, displaced)?;
         }
+        // The library checks this need, so clap does not know of it.
+        let is_given = |key| self.is_typed(key) || settings.iter().any(|setting| setting.key == key);
+        if !is_given("verify") && !is_given("score") {
+            settings.retain(|setting| setting.key != "fix" || setting.source != Source::Defaults);
+        }
         Ok(self.words(&settings, &self.typed))
     }
 
-    fn has_room_for(&self, key: &str) -> bool {
-        let verb = self.flags.subcommand().and_then(|(name, flags)| Some((self.command.find_subcommand(name)?, flags)));
-        let (verb, flags) = verb.unwrap_or((self.command, self.flags));
-        let mut options = verb.get_arguments().chain(self.command.get_arguments().filter(|arg| arg.is_global_set()));
-        let is_typed = |arg: &Arg| flags.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine);
-        options.find(|arg| arg.get_long() == Some(key)).is_some_and(|arg| adds_up(key) || !is_typed(arg))
+    /// The verb's option of that name.
+    fn option(&self, key: &str) -> Option<&Arg> {
+        let verb = self.flags.subcommand_name().and_then(|name| self.command.find_subcommand(name));
+        let globals = self.command.get_arguments().filter(|arg| arg.is_global_set());
+        verb.unwrap_or(self.command).get_arguments().chain(globals).find(|arg| arg.get_long() == Some(key))
+    }
+
+    fn is_typed(&self, key: &str) -> bool {
+        let flags = self.flags.subcommand().map_or(self.flags, |(_, flags)| flags);
+        self.option(key).and_then(|arg| flags.value_source(arg.get_id().as_str())) == Some(ValueSource::CommandLine)
     }
 
     /// Removes and returns the settings that conflict with something stronger.
