@@ -12,7 +12,7 @@ mod upkeep;
 mod watch;
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::thread::JoinHandle;
 
 use fuser::{Config, MountOption, Session, SessionACL};
@@ -25,10 +25,14 @@ pub use self::counts::Counts;
 use self::upkeep::Upkeep;
 use crate::error::{Context, Error, Result};
 use crate::layer::{Layer, Stale};
+use crate::sys::heap;
 
 /// Enough that one slow copy-up does not hold up every other request.
 const MIN_THREADS: usize = 2;
 const MAX_THREADS: usize = 8;
+/// fuser gives the handshake and each thread a zeroed buffer just over this size, whatever `max_write` is. Little of it
+/// is ever used, and clearing all of it would be most of the cost of each mount after a process's first.
+const FUSER_BUFFER: i32 = 16 << 20;
 
 /// The threads that serve one mount. They end when the mount does.
 pub struct Server {
@@ -42,6 +46,8 @@ pub struct Server {
 impl Server {
     /// Serves `layer` on `device`, which is mounted already.
     pub fn start(layer: Arc<Layer>, device: OwnedFd, identity: Identity, counts: Arc<Counts>) -> Result<Self> {
+        static MAP_BUFFERS: Once = Once::new();
+        MAP_BUFFERS.call_once(|| heap::always_map(FUSER_BUFFER));
         let starting = || format!("cannot start the FUSE server for {}", layer.root().path().display());
         let upkeep = Arc::new(Upkeep::new(layer.clone()));
         let mut config = Config::default();

@@ -4,6 +4,7 @@ pub mod copy;
 pub mod dir;
 pub mod exec;
 pub mod fork;
+pub mod heap;
 pub mod lease;
 pub mod remove;
 pub mod signal;
