@@ -161,9 +161,18 @@ fn the_trees_file_holds_only_profiles_that_tighten() {
     let scratch = Scratch::new();
     tree_file(&scratch, "timeout = 5\n[profile.a]");
     refused(&scratch, &["-p", "a"]).says("line 1: `timeout` is outside a profile");
-    for line in ["allow-git-config = true", "allow-prompts = true", "keep-git-env = true", "push = true"]
-        .into_iter()
-        .chain(["tree = '..'", "report = 'x'", "force = true", "name = 'x'", "on-success = 'commit'"])
+    for line in
+        ["allow-git-config = true", "allow-prompts = true", "keep-git-env = true", "push = true"].into_iter().chain([
+            "tree = '..'",
+            "report = 'x'",
+            "force = true",
+            "name = 'x'",
+            "net = true",
+            "read = '/'",
+            "write = '/'",
+            "env = 'A'",
+            "on-success = 'commit'",
+        ])
     {
         tree_file(&scratch, format!("[profile.a]\n{line}"));
         refused(&scratch, &["-p", "a"]).says(".overlay-run.toml, line 2: a tree's profile cannot set");
@@ -234,4 +243,30 @@ fn a_profile_can_hold_a_whole_race() {
     user_file(&scratch, "[profile.duel]\ntry = ['echo 2 >n', 'echo 1 >n']\njobs = 1\nscore = 'cat n || echo 9'");
     scratch.overlay(&["-p", "duel", "race"]).run().succeeds();
     assert_eq!(scratch.read("n"), "1\n");
+}
+
+#[test]
+fn a_tree_can_lower_a_limit_but_not_raise_the_users_or_the_sandboxs() {
+    let scratch = Scratch::new();
+    for (users, trees) in [(2, 100), (100, 2)] {
+        user_file(&scratch, format!("max-files = {users}"));
+        tree_file(&scratch, format!("[profile.a]\nmax-files = {trees}"));
+        scratch.attempt(&["-p", "a"], "touch a b c d e").exits(121);
+        assert_eq!(scratch.report()["reason"], "limit");
+    }
+    let help = scratch.overlay(&["--help"]).run().succeeds().stdout.split_whitespace().collect::<Vec<_>>().join(" ");
+    for (key, default, above) in [("max-size", "32G", "33G"), ("max-files", "1000000", "1000001")] {
+        assert!(help.contains(&format!("{default} in the sandbox")), "{help}");
+        tree_file(&scratch, format!("[profile.a]\n{key} = '{default}'"));
+        assert_eq!(outcome(&scratch, &["-p", "a"]), "committed");
+        tree_file(&scratch, format!("[profile.a]\n{key} = '{above}'"));
+        refused(&scratch, &["-p", "a"]).says("above the sandbox's default");
+    }
+}
+
+#[test]
+fn defaults_for_the_sandbox_do_not_break_a_run_without_it() {
+    let scratch = Scratch::new();
+    user_file(&scratch, "net = true\nhide = ['~/.ssh']\nread = '/opt'\nenv = ['CI']");
+    assert_eq!(outcome(&scratch, &[]), "committed");
 }

@@ -3,7 +3,6 @@
 use super::document::Document;
 use super::setting::Setting;
 use super::trust::{self, Rule};
-use crate::cli::values;
 
 /// Whether the values of `key` add up, wherever each comes from, flags included.
 pub fn adds_up(key: &str) -> bool {
@@ -31,11 +30,10 @@ pub fn combine(mut user: Document, mut tree: Document, profile: Option<&str>) ->
 }
 
 fn replaces(trees: &Setting, users: &Setting, rule: Option<Rule>) -> bool {
-    let amount = |setting: &Setting| values::size(setting.values().first()?.to_str()?).ok();
     match rule {
         Some(Rule::Ordinary) => trees.source > users.source,
         Some(Rule::SwitchesOn) => users.arguments().is_empty(),
-        Some(Rule::Lowers) => amount(trees).zip(amount(users)).is_some_and(|(trees, users)| trees < users),
+        Some(Rule::Lowers(_)) => trees.amount().zip(users.amount()).is_some_and(|(trees, users)| trees < users),
         Some(Rule::Adds) | None => false,
     }
 }

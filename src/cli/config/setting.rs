@@ -8,6 +8,7 @@ use std::rc::Rc;
 use clap::{Arg, ArgAction, Command};
 
 use crate::cli::output::Failure;
+use crate::cli::values;
 
 /// Whose file a setting is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,6 +58,11 @@ impl Setting {
             Value::Switch(_) => &[],
             Value::Each(values) => values,
         }
+    }
+
+    /// The value of a limit: a count or a size.
+    pub fn amount(&self) -> Option<u64> {
+        values::size(self.values().first()?.to_str()?).ok()
     }
 
     /// As it would be typed.

@@ -12,8 +12,8 @@ pub enum Rule {
     Adds,
     /// It can only be `true`, and then holds.
     SwitchesOn,
-    /// The lower holds.
-    Lowers,
+    /// The lower holds. It cannot be above this, the sandbox's own limit, which it would replace.
+    Lowers(u64),
 }
 
 const ALLOWED: [(&str, Rule); 10] = [
@@ -25,8 +25,8 @@ const ALLOWED: [(&str, Rule); 10] = [
     ("protect", Rule::Adds),
     ("hide", Rule::Adds),
     ("sandbox", Rule::SwitchesOn),
-    ("max-size", Rule::Lowers),
-    ("max-files", Rule::Lowers),
+    ("max-size", Rule::Lowers(32 << 30)),
+    ("max-files", Rule::Lowers(1_000_000)),
 ];
 
 pub fn rule(key: &str) -> Option<Rule> {
@@ -38,6 +38,9 @@ pub fn admit(setting: Setting) -> Result<Setting, Failure> {
     let refused = match (rule(key), &setting.value) {
         (None, _) => format!("set `{key}`"),
         (Some(Rule::SwitchesOn), Value::Switch(false)) => format!("switch `{key}` off"),
+        (Some(Rule::Lowers(most)), _) if setting.amount().is_none_or(|amount| amount > most) => {
+            format!("raise `{key}` above the sandbox's default of {most}")
+        }
         (_, Value::Each(globs)) if key == "protect" && globs.iter().any(|glob| negates(&glob.to_string_lossy())) => {
             "lift a protection with `!`".into()
         }
