@@ -10,6 +10,14 @@ from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
 PATIENCE_SECONDS = 1800
+NOBODY = 65534
+AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+
+
+def is_open(folder: Path) -> bool:
+    """Whether any user can enter `folder`."""
+    return all(os.access(path, os.X_OK) and path.stat().st_mode & 1 for path in (folder, *folder.parents))
+
 
 ENVIRONMENT = {
     "PATH": os.environ.get("PATH", os.defpath),
@@ -24,25 +32,28 @@ class BenchError(Exception):
     """The benchmark cannot go on, or a contender gave a wrong result."""
 
 
-def run(argv: Sequence[str | Path], cwd: Path) -> str:
+def run(argv: Sequence[str | Path], cwd: Path, stdin: str = "", env: Mapping[str, str] = ENVIRONMENT) -> str:
     """Return the stdout of `argv`, which must succeed. If it hangs or we are interrupted, end its process group."""
-    pipe = subprocess.PIPE
+    pipe, command = subprocess.PIPE, shlex.join(map(str, argv))
     with subprocess.Popen(
-        argv, cwd=cwd, env=ENVIRONMENT, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, start_new_session=True
+        argv, cwd=cwd, env=env, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
     ) as process:
-        # An alarm, because `communicate` with a timeout polls, which would blur the time of a short command.
-        signal.signal(signal.SIGALRM, lambda *_: os.killpg(process.pid, signal.SIGKILL))
-        signal.alarm(PATIENCE_SECONDS)
         try:
-            stdout, stderr = process.communicate()
+            stdout, stderr = process.communicate(stdin.encode(), PATIENCE_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise BenchError(f"{command} did not end in {PATIENCE_SECONDS} s") from None
         finally:
-            signal.alarm(0)
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
     if process.returncode != 0:
-        command = shlex.join(map(str, argv))
         raise BenchError(f"{command} ended with {process.returncode}:\n{stderr.decode(errors='replace')[-2000:]}")
     return stdout.decode()
+
+
+def run_as_owner(script: str, tree: Path, stdin: str = "") -> str:
+    """Run a shell script in `tree` as its owner, so that git trusts the repository and new files are the owner's."""
+    user = [] if tree.stat().st_uid == os.geteuid() else AS_NOBODY
+    return run([*user, "sh", "-ec", script], tree, stdin)
 
 
 def install_packages(*packages: str) -> None:

@@ -1,58 +1,115 @@
-"""Taking one sample: one job, under one contender, in a fresh mount."""
+"""Taking one sample: one job, under one contender, in a fresh mount, with the tree restored afterwards."""
 
 import json
+import os
 import shlex
-import shutil
 import statistics
-import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from contenders import Contender, Setting
-from host import BenchError, run
+from host import AS_NOBODY, ENVIRONMENT, NOBODY, BenchError, is_open, run
 from inputs import Inputs
-from workloads import OUTPUT, Job
+from model import Job, Sample
+from restore import borrowed, fingerprint
+from shell import cpu_ms, shell
 
-STOPWATCH = Path(__file__).resolve().with_name("stopwatch.py")
-# A whole run takes milliseconds, so one sample of it is the median of several.
-WHOLE_RUNS = 11
+# Runs in a private mount namespace. Gives /dev/fuse the mode that it has on desktops, and shows a toolchain that may
+# be in root's home.
+STAGE = """
+    stage=$1 toolchain=$2; shift 2
+    mount -t tmpfs -o mode=755 tmpfs "$stage"
+    mknod -m 666 "$stage/fuse" c 10 229; mount --bind "$stage/fuse" /dev/fuse
+    if [ "$toolchain" ]; then mkdir "$stage/toolchain"; mount --bind "$toolchain" "$stage/toolchain"; fi
+    exec "$@"
+"""
 
 
 @dataclass(frozen=True)
-class Sample:
-    seconds: dict[str, float]
-    outputs: list[str]
+class User:
+    """How to start a command as the user that a contender runs as."""
+
+    prefix: list[str]
+    env: dict[str, str]
 
 
 def measure(job: Job, contender: Contender, binary: Path, inputs: Inputs) -> Sample:
-    @contextmanager
-    def fresh_prefix() -> Iterator[list[str]]:
-        shutil.rmtree(job.tree / OUTPUT, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix="layer-", dir=inputs.cache) as scratch:
-            prefix = contender.prefix(Setting(job.tree, Path(scratch), binary))
-            yield prefix
-        if (job.tree / OUTPUT).exists():
-            shutil.rmtree(job.tree / OUTPUT)
-            if prefix:
-                raise BenchError(f"{shlex.join(prefix)} wrote to the real tree")
+    tree = inputs.for_nobody(job.tree) if contender.as_nobody else job.tree
+    with tempfile.TemporaryDirectory(prefix="layer-", dir=inputs.cache) as folder, borrowed(tree, job):
+        scratch = Path(folder)
+        setting = Setting(job, tree, scratch / "layer", scratch / "report.json", binary)
+        user = settle_user(setting, scratch, contender.as_nobody)
+        if not inputs.quick:
+            # Or a commit's sync would also wait for what the previous sample wrote.
+            run(["sync", "--file-system", tree], tree)
+        before = fingerprint(tree, job)
+        sample = (from_outside if job.whole_runs else from_inside)(setting, contender, user)
+        if not (contender.in_place or commits(job, contender)) and fingerprint(tree, job) != before:
+            raise BenchError(f"{contender.label} wrote to the real tree")
+        if contender.commits and job.report:
+            sample.requests = json.loads(setting.report.read_text())["requests"]
+        return sample
 
-    if not job.whole:
-        with fresh_prefix() as prefix:
-            answer = run([*prefix, sys.executable, STOPWATCH, *job.steps.values(), job.check], job.tree)
-        if not answer:
-            raise BenchError(f"{shlex.join(prefix)} succeeded without running its command")
-        seconds, outputs = zip(*json.loads(answer), strict=True)
-        return Sample(dict(zip(job.steps, seconds[:-1], strict=True)), list(outputs))
 
-    [(title, command)] = job.steps.items()
-    times, printed = [], set()
-    for _ in range(1 if inputs.quick else WHOLE_RUNS):
-        with fresh_prefix() as prefix:
-            started = time.perf_counter()
-            printed.add(run([*prefix, *shlex.split(command)], job.tree))
-            times.append(time.perf_counter() - started)
-    return Sample({title: statistics.median(times)}, sorted(printed))
+def commits(job: Job, contender: Contender) -> bool:
+    return job.commit and contender.commits
+
+
+def settle_user(setting: Setting, scratch: Path, as_nobody: bool) -> User:
+    home, stage, toolchain = scratch / "home", scratch / "stage", setting.job.toolchain
+    for folder in (home, stage, setting.layer):
+        folder.mkdir()
+    prefix, path = [], [Path(folder) for folder in ENVIRONMENT["PATH"].split(os.pathsep)]
+    if as_nobody:
+        for folder in (scratch, home, setting.layer):
+            os.chown(folder, NOBODY, NOBODY)
+        closed = "" if toolchain is None or is_open(toolchain) else str(toolchain)
+        toolchain = stage / "toolchain" if closed else toolchain
+        prefix = ["unshare", "--mount", "sh", "-ec", STAGE, "sh", str(stage), closed, *AS_NOBODY]
+        path = list(filter(is_open, path))
+    path = [toolchain / "bin", *path] if toolchain else path
+    own = {"HOME": str(home), "PATH": os.pathsep.join(map(str, path)), "OVERLAY_RUN_STATE_DIR": str(setting.layer)}
+    return User(prefix, ENVIRONMENT | own)
+
+
+def from_inside(setting: Setting, contender: Contender, user: User) -> Sample:
+    job, sample, stored = setting.job, Sample(), []
+    with shell([*user.prefix, *contender.prefix(setting)], setting.tree, user.env) as inside:
+        servers = inside.processes(contender.server)
+        for step in job.steps:
+            cpu_before = cpu_ms(servers)
+            elapsed, output = inside.time(step)
+            sample.cpu_ms = cpu_ms(servers) - cpu_before if servers else None
+            sample.step_ms.append(elapsed)
+            sample.outputs.append(output)
+        if job.weigh_storage:
+            stored.append(file_mib(setting.layer))
+        if not commits(job, contender):
+            sample.outputs.append(inside.time(job.check)[1])
+        ending = inside.end(servers[0] if servers else None)
+    sample.memory_mib = inside.peak_mib
+    sample.ending_ms = ending if contender.commits else None
+    if stored and not contender.in_place:
+        sample.stored_mib = max(*stored, file_mib(setting.layer))
+    if commits(job, contender):
+        with shell(user.prefix, setting.tree, user.env) as outside:
+            sample.outputs.append(outside.time(job.check)[1])
+            outside.end(None)
+    return sample
+
+
+def from_outside(setting: Setting, contender: Contender, user: User) -> Sample:
+    job = setting.job
+    [command] = job.steps
+    with shell(user.prefix, setting.tree, user.env) as outside:
+        # Bare `true` would be the shell's own, and start no process.
+        runs = [outside.time(f"exec {shlex.join(contender.prefix(setting))} {command}") for _ in range(job.whole_runs)]
+        checked = outside.time(job.check)[1]
+        outside.end(None)
+    times, outputs = zip(*runs, strict=True)
+    return Sample([statistics.median(times)], outputs=[*outputs, checked])
+
+
+def file_mib(folder: Path) -> float:
+    return sum(path.lstat().st_blocks for path in folder.rglob("*") if path.is_file()) / 2048

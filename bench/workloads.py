@@ -1,68 +1,306 @@
-"""What is timed. A new row of the table is a new entry here."""
+"""What is measured, and the targets. A new row of the table is a new entry here.
 
+A title gives the real size, also in quick mode.
+"""
+
+import os
 import shlex
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
-from inputs import Inputs
+from host import PROJECT, BenchError, run
+from inputs import NPM_FLAGS, Inputs, generated_name
+from model import BWRAP, COPY, FUSE_OVERLAYFS, OURS, OVERLAYFS, PLAIN, ROOT, STASH, WORKTREE, Job, Row, Sample, Target
 
-# The one place in a tree where a job may write. It is removed after a run in the plain directory.
+OVERLAYS = (*OURS, FUSE_OVERLAYFS, OVERLAYFS)
 OUTPUT = "bench-output"
-
-
-@dataclass(frozen=True)
-class Job:
-    """Shell commands that run one after another in one fresh mount. What they print must match the plain run's."""
-
-    tree: Path
-    # The command of each row, by the row's title.
-    steps: Mapping[str, str]
-    # Runs last, untimed, to print what the steps wrote.
-    check: str = "true"
-    # Time the only step from outside, with mounting and unmounting, instead of inside the mount.
-    whole: bool = False
+SMALL, HUGE = 10_000, 1_000_000
 
 
 @dataclass(frozen=True)
 class Workload:
     jobs: Callable[[Inputs], list[Job]]
+    targets: Sequence[Target] = ()
+    # Besides the plain directory.
+    contenders: Sequence[str] = OVERLAYS
+    rounds: int = 5
+    # Start with an unmeasured run in the plain directory, to fill the page cache.
+    warm_up: bool = True
     # The Debian package of each program that it needs.
     tools: Mapping[str, str] = field(default_factory=dict)
-    # Two rows whose ratio matters more than either's ratio to the plain directory.
-    compare: tuple[str, str] | None = None
 
 
-START_LARGE, START_SMALL = "`true`, whole run, large tree", "`true`, whole run, ten files"
+def quote(path: Path) -> str:
+    return shlex.quote(str(path))
+
+
+def with_ending(sample: Sample) -> float:
+    return sample.step_ms[0] + (sample.ending_ms or 0)
+
+
+def ending_row(title: str) -> Row:
+    return Row(title, lambda sample: sample.ending_ms)
+
+
+def memory_row(title: str) -> Row:
+    return Row(title, lambda sample: sample.memory_mib, "MiB")
+
+
+def against_peers(row: str, limit: float, of_fuse_overlayfs: float = 0.5) -> list[Target]:
+    return [Target(row, limit, over_contender=PLAIN), Target(row, of_fuse_overlayfs, over_contender=FUSE_OVERLAYFS)]
+
+
+# Everyday commands
+
+STATUS, SEARCH, UNTAR = "`git status`", "`rg` over the tree", "untar `drivers/net`"
+SED, SED_EDIT, SED_COMMIT = (f"`sed -i` on 2,000 files, {part}" for part in ("commit included", "edits", "commit"))
+BIG_WRITE, SMALL_WRITES = "write 512 MiB", "100,000 writes of 512 bytes"
+MAKE = "`make tinyconfig; make -j2 lib/`"
 
 
 def first_and_again(tree: Path, title: str, command: str) -> list[Job]:
-    return [Job(tree, {f"{title}, first": command, f"{title}, again": command})]
+    rows = [Row(f"{title}, first"), Row(f"{title}, again", lambda sample: sample.step_ms[1])]
+    return [Job(tree, [command, command], rows)]
+
+
+def describe(folder: str) -> str:
+    return f"find {folder} -printf '%p %y %m %l\\n' -type f -exec cksum {{}} +"
 
 
 def status(inputs: Inputs) -> list[Job]:
-    return first_and_again(inputs.large(), "`git status`", "git status --porcelain --branch")
+    return first_and_again(inputs.large(), STATUS, "git status --porcelain --branch")
 
 
 def search(inputs: Inputs) -> list[Job]:
     # Debian's Linux source has a .gitignore that hides every file.
-    return first_and_again(inputs.large(), "`rg`", "rg --no-ignore --count EXPORT_SYMBOL_GPL .")
+    return first_and_again(inputs.large(), SEARCH, "rg --no-ignore --count EXPORT_SYMBOL_GPL .")
 
 
 def untar(inputs: Inputs) -> list[Job]:
-    command = f"mkdir {OUTPUT} && tar -xf {shlex.quote(str(inputs.archive()))} --no-same-owner -C {OUTPUT}"
-    check = f"find {OUTPUT} -printf '%p %y %m %l\\n' -type f -printf '%p %T@\\n' -exec cksum {{}} +"
-    return [Job(inputs.large(), {"untar `drivers/net`": command}, check)]
+    command = f"mkdir {OUTPUT}; tar -xf {quote(inputs.archive())} --no-same-owner -C {OUTPUT}"
+    check = f"{describe(OUTPUT)} -printf '%p %T@\\n'"
+    return [Job(inputs.large(), [command], [Row(UNTAR)], check, creates=[OUTPUT])]
+
+
+def sed(inputs: Inputs) -> list[Job]:
+    tree = inputs.large()
+    files = run(["git", "ls-files", "drivers/*.c"], tree).splitlines()[: inputs.scaled(2000)]
+    each = f"xargs -a {quote(inputs.listing(files))}"
+    rows = [Row(SED, with_ending), Row(SED_EDIT), ending_row(SED_COMMIT)]
+    return [Job(tree, [f"{each} sed -i '1i // edited'"], rows, f"{each} cksum", commit=True, edits=files)]
+
+
+def write(title: str, block: str, count: int) -> Callable[[Inputs], list[Job]]:
+    def jobs(inputs: Inputs) -> list[Job]:
+        command = f"dd if=/dev/zero of={OUTPUT} bs={block} count={inputs.scaled(count)} status=none"
+        return [Job(inputs.large(), [command], [Row(title)], f"cksum {OUTPUT}", creates=[OUTPUT])]
+
+    return jobs
+
+
+def make(inputs: Inputs) -> list[Job]:
+    command = "make tinyconfig >/dev/null; make -j2 lib/ >/dev/null"
+    check = "cksum .config; find lib -name '*.o' -exec cksum {} +"
+    return [Job(inputs.large(), [command], [Row(MAKE)], check, undo="git clean -qfdx")]
+
+
+def npm(inputs: Inputs) -> list[Job]:
+    packages = inputs.node_packages()
+    registry = (packages / "registry").read_text().strip()
+    command = shlex.join(["npm", "ci", "--offline", f"--cache={packages}/cache", f"--registry={registry}", *NPM_FLAGS])
+    toolchain = Path(shutil.which("node") or "").resolve().parent.parent
+    job = Job(inputs.node_project(), [f"{command} >/dev/null"], [Row("`npm ci`, offline")], describe("node_modules"))
+    return [replace(job, toolchain=toolchain, creates=["node_modules"])]
+
+
+def remove(inputs: Inputs) -> list[Job]:
+    prepare = f"cp -a {quote(inputs.node_packages())}/node_modules ."
+    job = Job(inputs.node_project(), ["rm -rf node_modules"], [Row("`rm -rf node_modules`")], "ls -A")
+    return [replace(job, prepare=prepare, creates=["node_modules"])]
+
+
+def cargo(inputs: Inputs) -> list[Job]:
+    if not shutil.which("cargo"):
+        raise BenchError("the cargo row needs Rust; install it, or choose other --rows")
+    toolchain = Path(run(["rustc", "--print=sysroot"], PROJECT, env=os.environ).strip())
+    job = Job(inputs.crate(), ["cargo build --frozen --jobs=2"], [Row("`cargo build`")], "target/debug/input")
+    return [replace(job, toolchain=toolchain, creates=["target"])]
+
+
+# Whole runs
+
+START, SANDBOX = "`true`, whole run, Linux tree", "`true`, whole run, sandboxed"
+
+
+def place(files: int, without_git: bool) -> str:
+    return f"{files:,} files {'without' if without_git else 'in'} git"
+
+
+def repeats(inputs: Inputs) -> int:
+    """A whole run takes milliseconds, so one sample of it is the median of several."""
+    return 2 if inputs.quick else 11
+
+
+def nothing(inputs: Inputs, tree: Path, title: str) -> Job:
+    return Job(tree, ["true"], [Row(title)], commit=True, report=False, whole_runs=repeats(inputs))
 
 
 def start(inputs: Inputs) -> list[Job]:
-    trees = {START_LARGE: inputs.large(), START_SMALL: inputs.generated(10)}
-    return [Job(tree, {title: "true"}, whole=True) for title, tree in trees.items()]
+    return [nothing(inputs, inputs.large(), START)]
 
+
+def sandbox(inputs: Inputs) -> list[Job]:
+    return [replace(nothing(inputs, inputs.large(), SANDBOX), sandbox=True)]
+
+
+def attempt(inputs: Inputs) -> list[Job]:
+    command = shlex.join(["sh", "-ec", f"echo >>Makefile; echo new >{OUTPUT}; cksum Makefile {OUTPUT}"])
+    job = Job(inputs.large(), [command], [Row("a small attempt on the Linux tree, discarded")], whole_runs=1)
+    return [replace(job, creates=[OUTPUT], edits=["Makefile"], undo="git worktree prune")]
+
+
+# Growth with the tree, and with the changes
+
+NOTHING, ONE_FILE = "`true`, whole run", "one-file attempt with its report, whole run"
+PLACES = list(product((False, True), (SMALL, HUGE)))
+
+
+def flat_in_tree_size(*titles: str) -> list[Target]:
+    return [
+        Target(f"{title}, {place(HUGE, without_git)}", 1.5, over_row=f"{title}, {place(SMALL, without_git)}")
+        for title, without_git in product(titles, (False, True))
+    ]
+
+
+def one_file(inputs: Inputs) -> list[Job]:
+    name, jobs = generated_name(0), []
+    for without_git, files in PLACES:
+        tree, where = inputs.generated(files), place(files, without_git)
+        empty = replace(nothing(inputs, tree, f"{NOTHING}, {where}"), without_git=without_git)
+        edit = replace(empty, steps=[f"sh -c 'echo >>{name}'"], rows=[Row(f"{ONE_FILE}, {where}")], report=True)
+        jobs += [empty, replace(edit, check=f"cksum {name}", edits=[name])]
+    return jobs
+
+
+def edit_files(inputs: Inputs, files: int, changes: int, where: str) -> list[Job]:
+    """The same edits twice: committed, and rolled back."""
+    names = [generated_name(number) for number in range(inputs.scaled(changes))]
+    listing = quote(inputs.listing(names))
+    step = f'while read -r name; do echo >>"$name"; done <{listing}'
+    job = Job(inputs.generated(files), [step], [ending_row(f"rollback, {where}")], edits=names)
+    commit = replace(job, rows=[ending_row(f"commit, {where}")], commit=True)
+    return [replace(each, check=f"xargs -a {listing} cksum") for each in (commit, job)]
+
+
+def tree_size(inputs: Inputs) -> list[Job]:
+    return [
+        replace(job, without_git=without_git)
+        for without_git, files in PLACES
+        for job in edit_files(inputs, files, 2000, f"2,000 edits, {place(files, without_git)}")
+    ]
+
+
+def total_and_memory(what: str) -> list[Row]:
+    return [Row(f"make and commit, {what}", with_ending), memory_row(f"peak memory, {what}")]
+
+
+def changes(inputs: Inputs) -> list[Job]:
+    jobs = []
+    for count in (1, 2000, 10_000, 100_000):
+        what = "1 edit" if count == 1 else f"{count:,} edits"
+        commit, rollback = edit_files(inputs, 100_000, count, what)
+        jobs += [replace(commit, rows=[*total_and_memory(what), *commit.rows]), rollback]
+    return jobs
+
+
+def flat(inputs: Inputs) -> list[Job]:
+    jobs = []
+    for count in (10_000, 100_000):
+        step = f'for name in $(seq {inputs.scaled(count)}); do echo "$name" >"{OUTPUT}/$name"; done'
+        rows = total_and_memory(f"{count:,} new files in one directory")
+        job = Job(inputs.generated(SMALL), [step], rows, describe(OUTPUT), commit=True)
+        jobs.append(replace(job, prepare=f"mkdir {OUTPUT}", creates=[OUTPUT]))
+    return jobs
+
+
+def linear(what: str, *titles: str) -> list[Target]:
+    return [Target(f"{title}, 100,000 {what}", 12, over_row=f"{title}, 10,000 {what}") for title in titles]
+
+
+# Storage, memory and rest
+
+RENAME, CHMOD = "rename a 30,000-file directory", "chmod a 4 GiB file"
+WALK_LINUX, WALK_HUGE = "walk the Linux tree", "walk 1,000,000 files"
+IDLE = "processor time of a mount idle for 2 s"
+
+
+def no_copy(inputs: Inputs) -> list[Job]:
+    def job(tree: Path, title: str, step: str, check: str, undo: str) -> Job:
+        stored = Row(f"{title}, stored", lambda sample: sample.stored_mib, "MiB")
+        rows = [Row(f"{title}, commit included", with_ending), stored]
+        return Job(tree, [step], rows, check, commit=True, weigh_storage=True, undo=undo)
+
+    # The plain run moves the same files, so equal inode numbers show that the commit copied none.
+    inodes = "ls; find moved -printf '%p %i %s\\n'"
+    return [
+        job(inputs.generated(30_000), RENAME, "mv drivers moved", inodes, "[ ! -e moved ] || mv moved drivers"),
+        job(inputs.big_file(4096), CHMOD, "chmod 755 big", "stat -c '%a %i %s' big", "chmod 644 big"),
+    ]
+
+
+def walk(tree: Path, title: str) -> list[Job]:
+    step = "find . -path ./.git -prune -o -type f -printf '%s\\n' | awk '{ bytes += $1 } END { print NR, bytes }'"
+    return [Job(tree, [step], [Row(title), memory_row(f"{title}, peak memory")])]
+
+
+def idle(inputs: Inputs) -> list[Job]:
+    # The first pause lets whatever `git status` set going come to rest.
+    pauses = ["sleep 0.01"] * 2 if inputs.quick else ["sleep 1", "sleep 2"]
+    return [Job(inputs.large(), ["git status --porcelain", *pauses], [Row(IDLE, lambda sample: sample.cpu_ms)])]
+
+
+BUILD_TOOLS = {name: name for name in ("make", "gcc", "flex", "bison", "bc")}
 
 WORKLOADS = {
-    "status": Workload(status, {"git": "git"}),
-    "search": Workload(search, {"rg": "ripgrep"}),
-    "untar": Workload(untar),
-    "start": Workload(start, compare=(START_LARGE, START_SMALL)),
+    "status": Workload(status, [*against_peers(f"{STATUS}, first", 3.5), *against_peers(f"{STATUS}, again", 1.2)]),
+    "search": Workload(
+        search,
+        [*against_peers(f"{SEARCH}, first", 6), *against_peers(f"{SEARCH}, again", 1.3)],
+        rounds=3,
+        tools={"rg": "ripgrep"},
+    ),
+    "untar": Workload(untar, against_peers(UNTAR, 4), rounds=3),
+    "sed": Workload(sed, [*against_peers(SED, 2.5), Target(SED_COMMIT, 1 / 3, SED_EDIT, PLAIN)], rounds=3),
+    "big-write": Workload(write(BIG_WRITE, "1M", 512), against_peers(BIG_WRITE, 3), rounds=3),
+    "small-writes": Workload(write(SMALL_WRITES, "512", 100_000), against_peers(SMALL_WRITES, 1.3), rounds=3),
+    "make": Workload(make, against_peers(MAKE, 1.08, of_fuse_overlayfs=1), rounds=1, tools=BUILD_TOOLS),
+    "npm": Workload(npm, rounds=1, tools={"npm": "npm"}),
+    "remove": Workload(remove, rounds=2, warm_up=False, tools={"npm": "npm"}),
+    "cargo": Workload(cargo, rounds=1),
+    "start": Workload(start, [Target(START, 3, over_contender=BWRAP)], (*OVERLAYS, BWRAP)),
+    "sandbox": Workload(sandbox, [Target(SANDBOX, 5, over_contender=BWRAP)], (*OURS, BWRAP)),
+    "attempt": Workload(attempt, contenders=(*OVERLAYS, COPY, WORKTREE, STASH), rounds=1),
+    "one-file": Workload(one_file, flat_in_tree_size(NOTHING, ONE_FILE), [ROOT], rounds=2, warm_up=False),
+    "tree-size": Workload(
+        tree_size, flat_in_tree_size("commit, 2,000 edits", "rollback, 2,000 edits"), [ROOT], rounds=2, warm_up=False
+    ),
+    "changes": Workload(
+        changes, linear("edits", "make and commit", "peak memory", "commit", "rollback"), [ROOT], 1, warm_up=False
+    ),
+    "flat": Workload(
+        flat, linear("new files in one directory", "make and commit", "peak memory"), [ROOT], 1, warm_up=False
+    ),
+    # The allowance is for the journal and the undo record.
+    "no-copy": Workload(no_copy, [Target(f"{title}, stored", 1) for title in (RENAME, CHMOD)], [ROOT], rounds=3),
+    "walk": Workload(
+        lambda inputs: walk(inputs.large(), WALK_LINUX), [Target(f"{WALK_LINUX}, peak memory", 64)], rounds=2
+    ),
+    "walk-million": Workload(
+        lambda inputs: walk(inputs.generated(HUGE), WALK_HUGE), [Target(f"{WALK_HUGE}, peak memory", 500)], [ROOT], 1
+    ),
+    # The allowance is for waking when the pause begins and ends.
+    "idle": Workload(idle, [Target(IDLE, 1)], (*OURS, FUSE_OVERLAYFS), rounds=1, warm_up=False),
 }

@@ -1,0 +1,77 @@
+"""Plain data: a job to run, the sample that it gives, the rows read from that, and the targets read from rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+PLAIN = "plain"
+ROOT, ROOTLESS = "overlay-run", "overlay-run-rootless"
+FUSE_OVERLAYFS, OVERLAYFS = "fuse-overlayfs", "overlayfs"
+COPY, WORKTREE, STASH = "cp", "worktree", "stash"
+BWRAP = "bwrap"
+OURS = (ROOT, ROOTLESS)
+
+
+@dataclass
+class Sample:
+    """One job under one contender. What does not apply to the contender is None."""
+
+    # For each step.
+    step_ms: list[float] = field(default_factory=list)
+    # From the last step's end to overlay-run's exit: the report, and commit or rollback.
+    ending_ms: float | None = None
+    # The server's processor time during the last step.
+    cpu_ms: float | None = None
+    # The server's peak resident memory.
+    memory_mib: float | None = None
+    # The files in the contender's own storage: the more of before and after the ending.
+    stored_mib: float | None = None
+    requests: dict[str, int] = field(default_factory=dict)
+    # A digest of what each step and the check printed.
+    outputs: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    read: Callable[[Sample], float | None] = lambda sample: sample.step_ms[0]
+    unit: str = "ms"
+
+
+@dataclass(frozen=True)
+class Job:
+    """Shell commands that run one after another in one fresh mount. What they print must match the plain run's."""
+
+    tree: Path
+    steps: Sequence[str]
+    rows: Sequence[Row]
+    # Runs last, untimed, to print what the steps wrote: in the real tree after a commit, else in the mount.
+    check: str = "true"
+    # overlay-run commits, where it would roll back.
+    commit: bool = False
+    # If not 0, time the only step from outside, with mounting and unmounting, and take the median of so many runs.
+    whole_runs: int = 0
+    report: bool = True
+    sandbox: bool = False
+    weigh_storage: bool = False
+    without_git: bool = False
+    # A folder whose `bin` the steps need.
+    toolchain: Path | None = None
+    # Runs first, untimed, in the real tree.
+    prepare: str = ""
+    # To restore the tree: the paths to remove, the tracked files to check out, and a command for anything else,
+    # which must work whether or not the steps ran.
+    creates: Sequence[str] = ()
+    edits: Sequence[str] = ()
+    undo: str = ""
+
+
+@dataclass(frozen=True)
+class Target:
+    """overlay-run's median in `row` is at most `limit`, or `limit` times another median of the same run."""
+
+    row: str
+    limit: float
+    # Where that other median is. If only one is given, the row or the contender is the same.
+    over_row: str | None = None
+    over_contender: str | None = None
