@@ -109,13 +109,32 @@ def generated_name(number: int) -> str:
     return f"drivers/net/{number // 2000}/{number // 20}/{number}.c"
 
 
+def generated_text(number: int) -> str:
+    return f"int f{number};\nEXPORT_SYMBOL_GPL(f{number});\n" * (1 + number % 40)
+
+
 def generate(tree: Path, files: int) -> None:
     """Write small C files, twenty to a directory, under the names that the workloads look for in Linux."""
     for number in range(files):
         path = tree / generated_name(number)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(f"int f{number};\nEXPORT_SYMBOL_GPL(f{number});\n" * (1 + number % 40))
-    commit_everything(tree)
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True)
+        path.write_text(generated_text(number))
+    import_generated(tree, files)
+
+
+def import_generated(tree: Path, files: int) -> None:
+    """`git add` would write a million loose objects, or take quadratic time to fill one pack."""
+    begin_repository(tree)
+    stream = tree / ".git/stream"
+    with stream.open("w") as file:
+        file.write("commit refs/heads/main\ncommitter Bench <bench@example.invalid> 0 +0000\ndata 5\nInput\n")
+        for number in range(files):
+            text = generated_text(number)
+            file.write(f"M 644 inline {generated_name(number)}\ndata {len(text)}\n{text}\n")
+    run_as_owner("git -c core.compression=1 fast-import --quiet --depth=0 <.git/stream", tree)
+    stream.unlink()
+    run_as_owner("git read-tree HEAD; git update-index --refresh", tree)
 
 
 def imitate_linux(tree: Path) -> None:
@@ -123,6 +142,7 @@ def imitate_linux(tree: Path) -> None:
     (tree / "lib/one.c").write_text("int one = 1;\n")
     (tree / "Makefile").write_text(".PHONY: lib/\ntinyconfig:\n\techo tiny >.config\nlib/: lib/one.o\n")
     generate(tree, 100)
+    commit_everything(tree)
 
 
 def write_big_file(tree: Path, mebibytes: int) -> None:
@@ -177,12 +197,14 @@ def copy_for_nobody(tree: Path, copy: Path) -> None:
     run_as_owner("[ ! -d .git ] || git update-index --refresh", copy)
 
 
+def begin_repository(tree: Path) -> None:
+    run_as_owner("git init --quiet --initial-branch=main; git config gc.auto 0", tree)
+
+
 def commit_everything(tree: Path) -> None:
-    install_tools({"git": "git"})
+    begin_repository(tree)
     identity = ["-c", "user.name=Bench", "-c", "user.email=bench@example.invalid"]
     for arguments in (
-        ["init", "--quiet", "--initial-branch=main"],
-        ["config", "gc.auto", "0"],
         # The threshold sends blobs straight into one pack. Debian's Linux source ignores everything, hence --force.
         ["-c", "core.compression=1", "-c", "core.bigFileThreshold=1", "add", "--all", "--force"],
         [*identity, "commit", "--quiet", "--message=Input"],
