@@ -197,8 +197,9 @@ impl Attempt {
 
     fn environment(&self, extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
         let ours = [("OVERLAY_RUN_ATTEMPT", self.name()), ("OVERLAY_RUN_TRY", &self.try_number.to_string())];
+        let inherited = self.options.sandbox.as_ref().map_or_else(|| std::env::vars_os().collect(), Sandbox::variables);
         // That of an attempt around this one would pass for a failure here.
-        let inherited = std::env::vars_os().filter(|(name, _)| name != job::FAILURE_LOG);
+        let inherited = inherited.into_iter().filter(|(name, _)| name != job::FAILURE_LOG);
         let all = inherited.chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
         let mut variables = Variables::from_iter(all);
         let AttemptOptions { keep_git_env, allow_prompts, .. } = self.options;

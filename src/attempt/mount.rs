@@ -5,6 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::OFlags;
 
+use super::job::FAILURE_LOG;
+use super::sandbox::{Survey, Views};
 use super::{AttemptOptions, Tree};
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
@@ -19,6 +21,8 @@ use crate::sys::stat::Time;
 pub struct Mounted {
     /// `None` only while it is being dropped.
     namespace: Option<Namespace>,
+    /// The throwaway layers, in a sandbox.
+    views: Option<Views>,
     servers: Vec<Server>,
     layers: Vec<Arc<Layer>>,
     contents: Arc<Contents>,
@@ -44,20 +48,26 @@ impl Mounted {
     ) -> Result<Self> {
         let dir = claim.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
         let contents = Contents::new(dir, claim.next_content_number()?, options.limits());
-        let points = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
+        let points: Vec<_> = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
+        let survey = options.sandbox.as_ref().map(|sandbox| Survey::new(sandbox, tree, &points, options.limits()));
+        let survey = survey.transpose()?;
+        let views = survey.as_ref().map(|_| Views::new(claim, options.limits())).transpose()?;
         // An attempt made inside this one tells its state from that of any other by this name.
         let Time { seconds, nanos } = Time::now();
         let source = format!("{}-{seconds:x}{nanos:08x}", claim.name());
-        let (namespace, devices) = Namespace::create(&MountPlan { points, source })?;
+        let view_points = views.as_ref().map_or(&[][..], |views| &views.points);
+        let (namespace, devices) = Namespace::create_with_views(&MountPlan { points, source }, view_points)?;
+        let mut devices = devices.into_iter();
         let identity = if namespace.is_rootless() { Identity::of_this_process() } else { Identity::All };
         let mut mounted = Self {
             namespace: Some(namespace),
+            views,
             servers: Vec::new(),
             layers: Vec::new(),
             contents,
             savepoints: Vec::new(),
         };
-        for (changes, device) in kept.roots.iter().zip(devices) {
+        for (changes, device) in kept.roots.iter().zip(&mut devices) {
             let state = RelPath::within(changes.root.path(), tree.store.state_dir());
             if state.as_ref().is_some_and(|state| state.is_empty()) {
                 return Err(Error::failed("the state directory is the tree itself")
@@ -70,7 +80,7 @@ impl Mounted {
             }
             let secret = hide.filter_map(|path| RelPath::within(changes.root.path(), path)).collect();
             let options = layer::Options {
-                hidden: Vec::from_iter(state),
+                hidden: survey.iter().flat_map(|survey| survey.hidden_in(changes.root.path())).chain(state).collect(),
                 secret,
                 only_group: identity.only_group(),
                 keeps_base: Some(git::is_index),
@@ -81,12 +91,20 @@ impl Mounted {
             mounted.servers.push(Server::start(layer.clone(), device, identity.clone(), counts.clone())?);
             mounted.layers.push(layer);
         }
+        if let (Some(survey), Some(views), Some(namespace)) = (&survey, &mut mounted.views, &mut mounted.namespace) {
+            views.serve(devices, survey, identity)?;
+            namespace.enclose(&survey.walls)?;
+        }
         Ok(mounted)
     }
 
     /// Runs a step to its end. On return, all that it wrote is in the layers.
-    pub fn run(&self, id: &str, launch: Launch, control: &Control) -> Result<Exit> {
+    pub fn run(&self, id: &str, mut launch: Launch, control: &Control) -> Result<Exit> {
         let namespace = self.namespace.as_ref().ok_or_else(|| Error::failed("the attempt is not mounted"))?;
+        for (_, log) in launch.env.iter_mut().filter(|(name, _)| name == FAILURE_LOG) {
+            *log = namespace.post(log.as_ref())?.into();
+        }
+        self.views.iter().for_each(Views::catch_up);
         self.servers.iter().for_each(Server::catch_up);
         self.layers.iter().for_each(|layer| layer.begin_step(id));
         let exit = namespace.run(launch, control);
@@ -126,6 +144,7 @@ impl Mounted {
     /// Fails if the layers may lack something that a step wrote.
     pub fn check(&self) -> Result<()> {
         self.servers.iter().try_for_each(Server::check)?;
+        self.views.iter().try_for_each(Views::check)?;
         self.contents.check()
     }
 

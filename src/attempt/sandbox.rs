@@ -1,7 +1,15 @@
 //! What a sandboxed attempt may reach.
 
+mod environment;
+mod places;
+mod secrets;
+mod views;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
+
+pub(super) use self::places::Survey;
+pub(super) use self::views::Views;
 
 /// Confinement for every step of an attempt. By default they can write only to the attempt's layer and to throwaway
 /// space, and can reach no network, credential store or process outside. `docs/sandbox.md` has the threat model.

@@ -43,6 +43,8 @@ pub enum Report {
     Namespaces,
     /// Carries a mount's device and its root.
     Mounted,
+    /// Carries a sandbox's mount namespace, root directory and postbox.
+    Enclosed,
     /// The command stopped. If the host stopped too, this is out of date by the time it is read.
     Stopped,
     /// Carries the signal that stopped it.

@@ -58,6 +58,12 @@ impl Descriptors {
         Ok(Self { kept, ..this })
     }
 
+    /// Passes on nothing but stdio.
+    pub fn keep_only_stdio(&mut self, own: &[BorrowedFd<'_>]) {
+        self.kept.retain(|&number| number <= 2 || own.iter().any(|fd| fd.as_raw_fd() == number));
+        self.directories.clear();
+    }
+
     /// Runs in the launcher: puts stdio in place, and lets go of all that is the host's alone.
     pub fn adopt(&self) -> nix::Result<()> {
         for (number, fd) in (0..).zip(&self.stdio) {

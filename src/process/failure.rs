@@ -10,6 +10,7 @@ use crate::error::{Error, ErrorKind};
 
 const DOCKER: &str =
     "in Docker, run the container with `--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined`";
+const OUTER_FILTER: &str = "check whether a container or another sandbox around this one forbids it";
 const APPARMOR_SWITCH: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,6 +27,15 @@ pub enum Stage {
     Supervise,
     Descriptors,
     Privileges,
+    NewRoot,
+    /// Carries the index of one of the sandbox's mounts.
+    Show(usize),
+    Isolate,
+    Network,
+    Proc,
+    ProcessLimit,
+    Landlock,
+    Seccomp,
     WorkingDirectory,
     FindCommand,
     FindInterpreter,
@@ -101,6 +111,23 @@ impl Failure {
             (Stage::Supervise, _) => failed("watch over the command's processes"),
             (Stage::Descriptors, _) => failed("pass descriptors to the command"),
             (Stage::Privileges, _) => failed("drop the namespace's privileges"),
+            (Stage::NewRoot | Stage::Show(_), Errno::ENOSYS) => {
+                failed("build the sandbox's root directory").with_hint("the sandbox needs Linux 5.12 or later")
+            }
+            (Stage::NewRoot, _) => failed("build the sandbox's root directory")
+                .with_hint(format!("the sandbox cannot be used in a chroot or an initramfs; {DOCKER}")),
+            (Stage::Show(_), _) => failed(&format!("mount {name} in the sandbox"))
+                .with_hint("check that you can reach it, or leave it out of PATH, `--read` and `--write`"),
+            (Stage::Isolate, _) => failed("give the sandbox its PID, IPC and UTS namespaces")
+                .with_hint("check the sysctls `user.max_*_namespaces`, and that no seccomp filter forbids them"),
+            (Stage::Network, _) => failed("give the sandbox a private network")
+                .with_hint("check the sysctl `user.max_net_namespaces`, or share the host's network with `--net`"),
+            (Stage::Proc, _) => failed("give the sandbox a private /proc")
+                .with_hint("no part of /proc may be masked; in Docker, add `--security-opt systempaths=unconfined`"),
+            (Stage::ProcessLimit, _) => failed("limit the sandbox's processes").with_hint(OUTER_FILTER),
+            (Stage::Landlock, _) => failed("enforce the sandbox's Landlock rules").with_hint(OUTER_FILTER),
+            (Stage::Seccomp, _) => failed("install the sandbox's seccomp filter")
+                .with_hint("the kernel needs CONFIG_SECCOMP_FILTER, and no outer filter may forbid another"),
             (Stage::WorkingDirectory, _) => failed(&format!("enter {name} inside the attempt"))
                 .with_hint("start from a directory that you can reach by its path, and that no step removes"),
             (Stage::FindCommand, _) => Error::new(ErrorKind::CommandNotFound, format!("command not found: {name}"))

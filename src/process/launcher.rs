@@ -17,6 +17,7 @@ use super::descendants::Descendants;
 use super::descriptors::Descriptors;
 use super::failure::{At, Failure, Stage};
 use super::program::Program;
+use super::sandbox::Cell;
 use super::supervisor::supervise;
 use crate::sys::{fork, signal};
 
@@ -33,7 +34,7 @@ impl Entrance {
         self.users.iter().chain([&self.mounts, &self.root]).map(AsFd::as_fd)
     }
 
-    fn join(&self) -> nix::Result<()> {
+    pub fn join(&self) -> nix::Result<()> {
         if let Some(users) = &self.users {
             setns(users, CloneFlags::CLONE_NEWUSER)?;
         }
@@ -50,6 +51,7 @@ pub struct Launcher<'a> {
     pub program: Program,
     pub descriptors: Descriptors,
     pub wants_pid_namespace: bool,
+    pub cell: Option<&'a Cell<'a>>,
 }
 
 impl Launcher<'_> {
@@ -67,6 +69,9 @@ impl Launcher<'_> {
         signal::set_ignored(libc::SIGCHLD, false);
         // After joining, which may clear it. A death before this shows as the end of the channel.
         prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;
+        if let Some(cell) = self.cell {
+            return self.run_init_in(cell);
+        }
         if self.wants_pid_namespace && self.run_init()? {
             return Ok(());
         }
@@ -97,8 +102,25 @@ impl Launcher<'_> {
         Ok(started)
     }
 
+    /// Runs the step in a sandbox, for which nothing less than a PID namespace will do.
+    fn run_init_in(&self, cell: &Cell<'_>) -> Result<(), Failure> {
+        let furnish = || {
+            prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;
+            cell.furnish()?;
+            Descendants::of_init().ok_or(Failure::new(Stage::Isolate, nix::Error::ESRCH))
+        };
+        let mut init = || match furnish() {
+            Ok(descendants) => self.supervise(descendants),
+            Err(failure) => self.channel.send(Report::Failed(failure)),
+        };
+        let init = fork::spawn(CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS, &mut init).at(Stage::Isolate)?;
+        fork::close_all_but(&[]);
+        fork::reap(init);
+        Ok(())
+    }
+
     fn supervise(&self, descendants: Descendants) {
-        let report = supervise(&self.channel, &self.program, &self.descriptors, descendants);
+        let report = supervise(&self.channel, &self.program, &self.descriptors, self.cell, descendants);
         self.channel.send(report.map_or_else(Report::Failed, Report::Ended));
     }
 }

@@ -9,11 +9,12 @@
 //! ```
 //!
 //! Where a fresh `/proc` is forbidden, or a PID namespace would break an interactive shell, there is no init, and the
-//! launcher does its work as a subreaper.
+//! launcher does its work as a subreaper. A sandboxed step always has its init, or does not run.
 //!
 //! The host may have many threads, so the code that runs in forked processes (`keeper`, `launcher`, `supervisor`,
-//! `descendants`, `Program::exec`, `Channel`) never allocates, locks or logs. It works from data prepared before the
-//! fork, and reports a failure as a stage and an errno, which the host puts into words.
+//! `descendants`, `Program::exec`, `Channel`, and the sandbox's `Builder` and `Cell`) never allocates, locks or logs. It
+//! works from data prepared before the fork, and reports a failure as a stage and an errno, which the host puts into
+//! words.
 
 mod channel;
 mod control;
@@ -24,6 +25,7 @@ mod keeper;
 mod launcher;
 mod namespace;
 mod program;
+mod sandbox;
 mod step;
 mod supervisor;
 mod terminal;
@@ -38,6 +40,7 @@ use std::time::Duration;
 
 pub use control::{Control, SignalGuard, forward_signals};
 pub use namespace::Namespace;
+pub use sandbox::{Place, Walls};
 
 /// Where to mount.
 #[derive(Clone, Debug)]

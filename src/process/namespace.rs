@@ -19,14 +19,16 @@ use super::channel::{Channel, Report};
 use super::failure::{At, Failure, Stage};
 use super::keeper::{Keeper, MountPoint};
 use super::launcher::Entrance;
+use super::sandbox::Enclosure;
 use super::step::Step;
-use super::{Control, Exit, Launch, MountPlan};
+use super::{Control, Exit, Launch, MountPlan, Walls};
 use crate::error::{Context, Error, Result};
 use crate::sys::fork;
 
 /// A private mount namespace with a FUSE mount over each root.
 pub struct Namespace {
     // Fields drop in order. The descriptors go first, so that the keeper's exit is what frees the mounts.
+    enclosure: Option<Enclosure>,
     entrance: Entrance,
     mounts: Vec<OwnedFd>,
     rootless: bool,
@@ -37,13 +39,16 @@ pub struct Namespace {
 impl Namespace {
     /// Mounts over each point, and returns the mounts' devices in the same order. Sends them no request, so the caller
     /// may start serving afterwards.
-    pub fn create(plan: &MountPlan) -> Result<(Self, Vec<OwnedFd>)> {
-        let points = resolve(&plan.points)?;
+    ///
+    /// The mounts over the empty directories `views` follow those of the plan. They are for a sandbox to show parts of.
+    pub fn create_with_views(plan: &MountPlan, views: &[PathBuf]) -> Result<(Self, Vec<OwnedFd>)> {
+        // The views are mounted first, since a point may hold them.
+        let points = [views, &resolve(&plan.points)?].concat();
         let (channel, keepers_end) = Channel::pair().context(|| "cannot create a socket")?;
         let keeper = Keeper {
             channel: keepers_end,
             source: CString::new(plan.source.as_str()).context(|| "cannot name the mount")?,
-            points: points.iter().map(|path| mount_point(path)).collect::<Result<_>>()?,
+            points: points.iter().map(|path| mount_point(path, !views.contains(path))).collect::<Result<_>>()?,
             mounts: Vec::with_capacity(points.len()),
             uid: geteuid(),
             gid: getegid(),
@@ -56,12 +61,32 @@ impl Namespace {
             return Err(out_of_descriptors());
         }
         let entrance = Entrance { users: users.filter(|_| own_user_namespace), mounts, root };
-        let (devices, mounts) = points
+        let (mut devices, mut mounts): (Vec<_>, Vec<_>) = points
             .iter()
             .map(|path| keeper.receive(path).map(|(device, root, _)| (device, root)))
             .collect::<Result<_>>()?;
+        devices.rotate_left(views.len());
+        mounts.rotate_left(views.len());
         tracing::debug!(?points, rootless, "mounted");
-        Ok((Self { entrance, mounts, rootless, _keeper: keeper, spent: SpentLaunchers::default() }, devices))
+        let spent = SpentLaunchers::default();
+        Ok((Self { enclosure: None, entrance, mounts, rootless, _keeper: keeper, spent }, devices))
+    }
+
+    #[cfg(test)]
+    pub fn create(plan: &MountPlan) -> Result<(Self, Vec<OwnedFd>)> {
+        Self::create_with_views(plan, &[])
+    }
+
+    /// Puts every later step in a sandbox. The mounts must be being served.
+    pub fn enclose(&mut self, walls: &Walls) -> Result<()> {
+        self.enclosure = Some(Enclosure::build(&self.entrance, &self.mounts, walls)?);
+        Ok(())
+    }
+
+    /// The path by which steps can read the host's file `path`, as it is now.
+    pub fn post(&self, path: &Path) -> Result<PathBuf> {
+        let Some(enclosure) = &self.enclosure else { return Ok(path.into()) };
+        enclosure.post(path).context(|| format!("cannot copy {} into the sandbox", path.display()))
     }
 
     /// Whether only the caller's own uid and gid are mapped.
@@ -77,14 +102,17 @@ impl Namespace {
     /// Runs one step to its end. On return no process of the step exists.
     pub fn run(&self, step: Launch, control: &Control) -> Result<Exit> {
         self.spent.reap();
-        let step = Step::start(&self.entrance, step, control)?;
+        let enclosure = self.enclosure.as_ref();
+        let cell = enclosure.map(|enclosure| enclosure.cell(&step)).transpose()?;
+        let entrance = enclosure.map_or(&self.entrance, |enclosure| &enclosure.entrance);
+        let step = Step::start(entrance, cell.as_ref(), step, control)?;
         let launcher = step.launcher();
         let exit = step.finish();
         match exit {
             Ok(_) => self.spent.0.lock().push(launcher),
             Err(_) => fork::reap(launcher),
         }
-        exit
+        exit.and_then(|exit| enclosure.map_or(Ok(()), Enclosure::check).map(|()| exit))
     }
 }
 
@@ -190,9 +218,9 @@ fn resolve(points: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(resolved)
 }
 
-fn mount_point(path: &Path) -> Result<MountPoint> {
+fn mount_point(path: &Path, shares_flags: bool) -> Result<MountPoint> {
     let doing = || format!("cannot mount over {}", path.display());
-    let beneath = statvfs(path).context(doing)?.flags();
+    let beneath = if shares_flags { statvfs(path).context(doing)?.flags() } else { FsFlags::empty() };
     let mut flags = MsFlags::empty();
     flags.set(MsFlags::MS_NOSUID, beneath.contains(FsFlags::ST_NOSUID));
     flags.set(MsFlags::MS_NODEV, beneath.contains(FsFlags::ST_NODEV));

@@ -13,6 +13,8 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use super::Launch;
 use super::descriptors::Descriptors;
 use super::failure::{At, Failure, Stage};
+use super::sandbox::Cell;
+use super::terminal;
 use crate::error::{Context, Error, Result};
 use crate::sys::exec::Image;
 use crate::sys::signal;
@@ -29,6 +31,8 @@ pub struct Program {
     /// The host's own, where the step joins a user namespace and so gains them all.
     capabilities: Option<CapabilitySets>,
     pub foreground: bool,
+    /// Whether it starts in a process group of its own, which has the terminal.
+    pub takes_terminal: bool,
 }
 
 impl Program {
@@ -46,17 +50,22 @@ impl Program {
             ignores_children: signal::is_ignored(libc::SIGCHLD),
             capabilities: capabilities.context(|| "cannot read this process's capabilities")?,
             foreground: launch.foreground,
+            takes_terminal: false,
         })
     }
 
     /// Turns this forked process into the command.
-    pub fn exec(&self, descriptors: &Descriptors) -> Result<Infallible, Failure> {
+    pub fn exec(&self, descriptors: &Descriptors, cell: Option<&Cell<'_>>) -> Result<Infallible, Failure> {
         if !self.foreground {
             setsid().at(Stage::Supervise)?;
+        } else if self.takes_terminal {
+            terminal::take().at(Stage::Supervise)?;
         }
         chdir(&*self.cwd).at(Stage::WorkingDirectory)?;
         descriptors.reopen_directories();
-        if let Some(capabilities) = self.capabilities {
+        if let Some(cell) = cell {
+            cell.lock()?;
+        } else if let Some(capabilities) = self.capabilities {
             limit_capabilities(capabilities).at(Stage::Privileges)?;
         }
         signal::reset_for_exec();
@@ -89,15 +98,20 @@ impl Program {
 fn limit_capabilities(host: CapabilitySets) -> rustix::io::Result<()> {
     // Exec gives uid 0 its whole bounding set.
     if geteuid().is_root() {
-        let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
-        for capability in all.filter(|&capability| !host.permitted.contains(capability)) {
-            match rustix::thread::remove_capability_from_bounding_set(capability) {
-                Err(rustix::io::Errno::INVAL) => break,
-                result => result?,
-            }
-        }
+        limit_bounding_set(host.permitted)?;
     }
     rustix::thread::set_capabilities(None, CapabilitySets { inheritable: CapabilitySet::empty(), ..host })
+}
+
+pub fn limit_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    for capability in all.filter(|&capability| !kept.contains(capability)) {
+        match rustix::thread::remove_capability_from_bounding_set(capability) {
+            Err(rustix::io::Errno::INVAL) => break,
+            result => result?,
+        }
+    }
+    Ok(())
 }
 
 fn candidates(name: &[u8], path: &[u8]) -> Result<Vec<CString>> {

@@ -15,6 +15,7 @@ use super::descriptors::Descriptors;
 use super::failure::{At, Failure, Stage};
 use super::launcher::{Entrance, Launcher};
 use super::program::Program;
+use super::sandbox::Cell;
 use super::terminal::{Terminal, names_its_first_group};
 use super::{Control, Exit, Launch};
 use crate::error::{Context, Error, Result};
@@ -34,18 +35,24 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    pub fn start(entrance: &Entrance, launch: Launch, control: &'a Control) -> Result<Self> {
-        let program = Program::prepare(&launch, entrance.users.is_some())?;
+    pub fn start(entrance: &Entrance, cell: Option<&Cell<'_>>, launch: Launch, control: &'a Control) -> Result<Self> {
+        let mut program = Program::prepare(&launch, entrance.users.is_some())?;
         let command = launch.argv.first().map(PathBuf::from).unwrap_or_default();
         let (channel, launchers_end) = Channel::pair().context(|| "cannot create a socket")?;
-        let own: Vec<_> = entrance.descriptors().chain([launchers_end.as_fd()]).collect();
-        let descriptors = Descriptors::survey(launch.stdio, &own)?;
+        let own: Vec<_> =
+            entrance.descriptors().chain([launchers_end.as_fd()]).chain(cell.and_then(Cell::descriptor)).collect();
+        let mut descriptors = Descriptors::survey(launch.stdio, &own)?;
         let terminal = launch.foreground.then(Terminal::save).flatten();
         let wants_pid_namespace = !(terminal.is_some() && names_its_first_group(&launch.argv));
+        if cell.is_some() {
+            descriptors.keep_only_stdio(&own);
+            // It cannot do without the PID namespace, so it gets a process group that has a number there.
+            program.takes_terminal = !wants_pid_namespace && terminal.as_ref().is_some_and(Terminal::is_ours);
+        }
 
         let channel = Arc::new(channel);
         let attachment = control.attach(&channel);
-        let launcher = Launcher { entrance, channel: launchers_end, program, descriptors, wants_pid_namespace };
+        let launcher = Launcher { entrance, channel: launchers_end, program, descriptors, wants_pid_namespace, cell };
         let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.live()).at(Stage::Fork);
         Ok(Self {
             launcher: launcher.map_err(|failure| failure.explain(&command))?,

@@ -15,6 +15,7 @@ use super::descendants::Descendants;
 use super::descriptors::Descriptors;
 use super::failure::{At, Failure, Stage};
 use super::program::Program;
+use super::sandbox::Cell;
 use crate::sys::{fork, signal};
 
 /// Returns the command's wait status, once no process of the step is left.
@@ -22,6 +23,7 @@ pub fn supervise(
     channel: &Channel,
     program: &Program,
     descriptors: &Descriptors,
+    cell: Option<&Cell<'_>>,
     descendants: Descendants,
 ) -> Result<i32, Failure> {
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
@@ -35,7 +37,7 @@ pub fn supervise(
         return Ok(signal);
     }
     let command = fork::spawn_watched(&mut || {
-        let Err(failure) = program.exec(descriptors);
+        let Err(failure) = program.exec(descriptors, cell);
         channel.send(Report::Failed(failure));
     })
     .at(Stage::Fork)?;

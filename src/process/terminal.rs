@@ -44,6 +44,11 @@ impl Terminal {
         let _ = mask.thread_set_mask();
     }
 
+    /// Whether the step begins in the foreground.
+    pub fn is_ours(&self) -> bool {
+        self.modes.is_some()
+    }
+
     /// Whether the step began with the terminal, and another process group has it now.
     pub fn is_lent(&self) -> bool {
         self.modes.is_some() && tcgetpgrp(&self.tty).is_ok_and(|holder| holder != getpgrp())
@@ -57,6 +62,13 @@ impl Terminal {
             let _ = tcsetpgrp(&self.tty, borrower);
         }
     }
+}
+
+/// Gives the terminal to a new process group, led by this forked process, in which `SIGTTOU` is blocked.
+pub fn take() -> rustix::io::Result<()> {
+    let tty = rustix::fs::open(c"/dev/tty", OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::process::setpgid(None, None)?;
+    rustix::termios::tcsetpgrp(tty, rustix::process::getpid())
 }
 
 /// Whether `argv` is an interactive Almquist shell. On exit these hand the terminal back, by number, to the process group

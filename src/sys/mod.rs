@@ -1,5 +1,6 @@
 //! Safe wrappers over system calls. This is the only module that may use `unsafe`.
 
+pub mod confine;
 pub mod copy;
 pub mod dir;
 pub mod exec;

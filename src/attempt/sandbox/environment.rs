@@ -1,0 +1,62 @@
+//! The variables that a sandboxed step inherits: those that name a place, a locale or an author, and hold no secret.
+
+use std::ffi::OsStr;
+
+use super::Sandbox;
+use crate::error::{Error, Result};
+use crate::git::Variables;
+
+/// These name directories in which toolchains keep their caches. Each gets a throwaway view, like the first.
+pub const HOMES: [&str; 13] = [
+    "HOME",
+    "XDG_CACHE_HOME",
+    "XDG_CONFIG_HOME",
+    "XDG_DATA_HOME",
+    "XDG_STATE_HOME",
+    "CARGO_HOME",
+    "RUSTUP_HOME",
+    "GOPATH",
+    "GOCACHE",
+    "GOMODCACHE",
+    "GRADLE_USER_HOME",
+    "NVM_DIR",
+    "PYENV_ROOT",
+];
+
+/// These name what is shown read-only.
+pub const SOURCES: [&str; 5] = ["GOROOT", "JAVA_HOME", "VIRTUAL_ENV", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"];
+
+const GENERAL: [&str; 11] =
+    ["PATH", "USER", "LOGNAME", "SHELL", "TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ", "CI"];
+const TOOLS: [&str; 4] = ["RUSTUP_TOOLCHAIN", "PYENV_VERSION", "EMAIL", "GIT_CONFIG_NOSYSTEM"];
+/// Git's conduct removes these later, unless it is told to keep them.
+const REPOSITORY: [&str; 5] = ["GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX"];
+const PREFIXES: [&str; 3] = ["LC_", "GIT_AUTHOR_", "GIT_COMMITTER_"];
+
+impl Sandbox {
+    /// What steps get of this process's environment, and of [`Sandbox::env`].
+    pub(in crate::attempt) fn variables(&self) -> Variables {
+        let mut variables: Variables = std::env::vars_os().filter(|(name, _)| is_allowed(name)).collect();
+        let asked = self.env.iter().map(|(name, value)| (name, value.clone().or_else(|| std::env::var_os(name))));
+        variables.extend(asked.filter_map(|(name, value)| Some((name.clone(), value?))));
+        let home = variables.get(OsStr::new("HOME"));
+        if !home.is_some_and(|home| super::places::can_be_home(home.as_ref())) {
+            variables.insert("HOME".into(), "/tmp".into());
+        }
+        variables
+    }
+
+    pub(super) fn check_names(&self) -> Result<()> {
+        match self.env.iter().find(|(name, _)| name.is_empty() || name.as_encoded_bytes().contains(&b'=')) {
+            Some((name, _)) => Err(Error::usage(format!("{name:?} is not the name of a variable"))
+                .with_hint("write `--env NAME` or `--env NAME=VALUE`")),
+            None => Ok(()),
+        }
+    }
+}
+
+fn is_allowed(name: &OsStr) -> bool {
+    let mut listed = [&HOMES[..], &SOURCES, &GENERAL, &TOOLS, &REPOSITORY].into_iter().flatten();
+    listed.any(|listed| name == *listed)
+        || PREFIXES.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+}

@@ -1,0 +1,243 @@
+//! What a sandboxed step sees at each path, worked out from the roots, the options and the environment.
+//!
+//! Only the system directories and `--write` paths are the host's own. All else is seen through a throwaway layer over
+//! the host's root directory, in which a socket or a named pipe leads nowhere. The deepest place that holds a path
+//! decides, and so a path that is shown by name is visible even inside one that is hidden.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
+
+use super::environment::{HOMES, SOURCES};
+use super::{Sandbox, secrets};
+use crate::attempt::Tree;
+use crate::change::RelPath;
+use crate::error::{Error, Result};
+use crate::git::Variables;
+use crate::layer::Limits;
+use crate::process::{Place, Walls};
+
+const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /snap /nix/store /gnu/store \
+    /sys/devices/system/cpu /sys/fs/cgroup";
+const PRIVATE: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
+/// What the programs in a `bin` directory may need from beside it.
+const BESIDE_BIN: [&str; 6] = ["lib", "lib64", "libexec", "share", "include", "pyvenv.cfg"];
+const MAX_LINKS: usize = 40;
+
+/// The places of a sandbox. Its mounts are the roots, then the caller's view, then perhaps a stranger's.
+pub struct Survey {
+    pub walls: Walls,
+    hidden: BTreeSet<PathBuf>,
+    /// The index of the caller's view among the mounts.
+    view: usize,
+}
+
+/// A path without symlinks, and those that were followed to reach it, with their targets.
+struct Resolved {
+    path: PathBuf,
+    links: Vec<(PathBuf, PathBuf)>,
+}
+
+impl Survey {
+    pub fn new(sandbox: &Sandbox, tree: &Tree, roots: &[PathBuf], limits: Limits) -> Result<Self> {
+        sandbox.check_names()?;
+        let variables = sandbox.variables();
+        let places = roots.iter().enumerate().map(|(index, root)| (root.clone(), Place::Mount(index))).collect();
+        let [max_size, max_files] = [limits.size, limits.files].map(|limit| limit.unwrap_or(u64::MAX));
+        let walls = Walls { places, net: sandbox.net, max_size, max_files, ..Walls::default() };
+        let mut survey = Self { walls, hidden: BTreeSet::new(), view: roots.len() };
+        let state: Vec<_> = names_of(tree.store.state_dir()).collect();
+        let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| names_of(&tree.start.join(path))).collect();
+        let usual: Vec<_> = secrets::stores(&variables).iter().flat_map(|path| names_of(path)).collect();
+        if let Some(root) = asked.iter().find(|path| path.parent().is_none() || is_kernels(path)) {
+            return Err(Error::usage(format!("cannot hide {}: the sandbox has its own", root.display())));
+        }
+
+        let read = sandbox.read.iter().map(|path| ("--read", path, survey.viewed(false)));
+        let write = sandbox.write.iter().map(|path| ("--write", path, Place::Host { writable: true }));
+        for (option, path, place) in Vec::from_iter(read.chain(write)) {
+            let refuse = |why: &str| Error::usage(format!("cannot use `{option} {}`: {why}", path.display()));
+            let found = resolve(&tree.start.join(path))
+                .map_err(|error| refuse(&error.to_string()).with_hint("name a file or a directory that exists"))?;
+            if roots.iter().any(|root| found.path.starts_with(root)) {
+                return Err(refuse("it is in the tree, which steps see through the attempt")
+                    .with_hint("leave the option out; `--protect` keeps a path in the tree from changing"));
+            } else if found.path.parent().is_none() || is_kernels(&found.path) {
+                return Err(refuse("the sandbox has its own").with_hint("name a path outside /dev, /proc and /sys"));
+            } else if state.iter().any(|state| found.path.starts_with(state)) {
+                return Err(refuse("it is in the state directory").with_hint("copy what steps need out of it"));
+            } else if asked.contains(&found.path) {
+                return Err(refuse("`--hide` names it too").with_hint("leave out one of the two"));
+            }
+            survey.add(found, place);
+        }
+        survey.hidden.extend(state.into_iter().chain(asked).chain(usual));
+        survey.add_usual_places(&variables);
+        survey.open_ways_through_hidden();
+        survey.mask_hidden();
+        let links = std::mem::take(&mut survey.walls.links).into_iter();
+        let is_free = |link: &Path| matches!(survey.place_of(link), None | Some(Place::Private));
+        let is_clear = |link: &Path| !survey.walls.places.keys().any(|place| place.starts_with(link));
+        survey.walls.links = links.filter(|(link, _)| is_free(link) && is_clear(link) && !is_kernels(link)).collect();
+        Ok(survey)
+    }
+
+    /// Whether there is a second view, in which only what any user may read can be read. Root owns the secrets in
+    /// `/etc`, and so needs no capability to read them.
+    pub fn has_strangers_view() -> bool {
+        rustix::process::geteuid().is_root()
+    }
+
+    /// What a layer over `root` must hide.
+    pub fn hidden_in(&self, root: &Path) -> impl Iterator<Item = RelPath> {
+        self.hidden.iter().filter_map(move |path| RelPath::within(root, path)).filter(|path| !path.is_empty())
+    }
+
+    fn add_usual_places(&mut self, variables: &Variables) {
+        for path in PRIVATE.map(PathBuf::from) {
+            if self.place_of(&path).is_none() {
+                self.walls.places.insert(path, Place::Private);
+            }
+        }
+        let system = Place::Host { writable: false };
+        if Self::has_strangers_view() {
+            self.offer(Path::new("/etc"), Place::View { mount: self.view + 1, writable: false });
+        }
+        SYSTEM.split_whitespace().for_each(|path| self.offer(Path::new(path), system));
+        if self.walls.net {
+            self.offer(Path::new("/etc/resolv.conf"), system);
+        }
+        let paths = |name: &str| variables.get(OsStr::new(name)).into_iter().flat_map(std::env::split_paths);
+        // In order, so that a directory comes before those inside it.
+        let homes: BTreeSet<_> = HOMES.into_iter().flat_map(paths).collect();
+        homes.iter().for_each(|home| self.offer(home, self.viewed(true)));
+        let mut sources: BTreeSet<_> = SOURCES.into_iter().chain(["PATH"]).flat_map(paths).collect();
+        let bins = paths("PATH").filter(|dir| dir.is_absolute()).filter_map(|dir| self.resolve_outside_roots(&dir));
+        for bin in bins.filter(|bin| bin.path.ends_with("bin") && self.is_vacant(&bin.path)) {
+            sources.extend(BESIDE_BIN.map(|name| bin.path.with_file_name(name)));
+        }
+        sources.iter().for_each(|source| self.offer(source, self.viewed(false)));
+    }
+
+    /// Shows `path`, if it exists and is neither hidden nor shown already.
+    fn offer(&mut self, path: &Path, place: Place) {
+        let Some(found) = Some(path).filter(|path| path.is_absolute()).and_then(|it| self.resolve_outside_roots(it))
+        else {
+            return;
+        };
+        let is_system = matches!(place, Place::Host { .. });
+        if self.is_hidden(&found.path) || holds_private(&found.path) || (is_kernels(&found.path) && !is_system) {
+            return;
+        }
+        let is_read_only = matches!(
+            self.place_of(&found.path),
+            Some(Place::Host { writable: false } | Place::View { writable: false, .. })
+        );
+        let is_cache = place == self.viewed(true) && !self.walls.places.contains_key(&found.path);
+        if self.is_vacant(&found.path) || (is_cache && is_read_only) {
+            self.add(found, place);
+        } else {
+            self.walls.links.extend(found.links);
+        }
+    }
+
+    /// An earlier attempt may have left a symlink in a root, which must not choose what this one sees.
+    fn resolve_outside_roots(&self, path: &Path) -> Option<Resolved> {
+        let is_in_root = |(link, _): &(PathBuf, _)| matches!(self.place_of(link), Some(Place::Mount(_)));
+        resolve(path).ok().filter(|found| !found.links.iter().any(is_in_root))
+    }
+
+    fn add(&mut self, found: Resolved, place: Place) {
+        self.walls.links.extend(found.links);
+        self.walls.places.insert(found.path, place);
+    }
+
+    /// Where a hidden directory holds a place, hides all but the way to that place instead.
+    fn open_ways_through_hidden(&mut self) {
+        let mut pending = Vec::from_iter(std::mem::take(&mut self.hidden));
+        while let Some(path) = pending.pop() {
+            if self.walls.places.contains_key(&path) {
+                continue;
+            }
+            if self.walls.places.keys().any(|place| place.starts_with(&path)) {
+                // If it cannot be listed, it stays hidden, and the place in it fails to mount.
+                if let Ok(entries) = fs::read_dir(&path).and_then(Iterator::collect::<io::Result<Vec<_>>>) {
+                    pending.extend(entries.iter().map(fs::DirEntry::path));
+                    continue;
+                }
+            }
+            self.hidden.insert(path);
+        }
+    }
+
+    /// Covers what is hidden in the host's own directories, where no layer can leave it out.
+    fn mask_hidden(&mut self) {
+        for path in &self.hidden {
+            let is_hosts = matches!(self.place_of(path), Some(Place::Host { .. }));
+            if is_hosts && path.symlink_metadata().is_ok_and(|found| !found.is_symlink()) {
+                self.walls.places.insert(path.clone(), Place::Mask);
+            }
+        }
+    }
+
+    fn viewed(&self, writable: bool) -> Place {
+        Place::View { mount: self.view, writable }
+    }
+
+    fn place_of(&self, path: &Path) -> Option<Place> {
+        path.ancestors().find_map(|dir| self.walls.places.get(dir)).copied()
+    }
+
+    fn is_vacant(&self, path: &Path) -> bool {
+        matches!(self.place_of(path), None | Some(Place::Private))
+    }
+
+    fn is_hidden(&self, path: &Path) -> bool {
+        path.ancestors().any(|dir| self.hidden.contains(dir))
+    }
+}
+
+/// Whether a view of `path` would be of a home, and not of the whole machine or of space that is to be private.
+pub fn can_be_home(path: &Path) -> bool {
+    path.is_absolute() && path.canonicalize().is_ok_and(|it| it.is_dir() && !holds_private(&it) && !is_kernels(&it))
+}
+
+fn holds_private(path: &Path) -> bool {
+    PRIVATE.iter().any(|private| Path::new(private).starts_with(path))
+}
+
+fn is_kernels(path: &Path) -> bool {
+    ["/dev", "/proc", "/sys"].iter().any(|dir| path.starts_with(dir)) && !path.starts_with("/dev/shm")
+}
+
+/// The paths to hide so that neither the name `path` nor what it leads to can be seen.
+fn names_of(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let name = path.parent().zip(path.file_name()).and_then(|(dir, name)| Some(dir.canonicalize().ok()?.join(name)));
+    name.into_iter().chain(path.canonicalize().ok())
+}
+
+fn resolve(path: &Path) -> io::Result<Resolved> {
+    let mut found = Resolved { path: PathBuf::new(), links: Vec::new() };
+    follow(path, &mut found).map(|()| found)
+}
+
+fn follow(path: &Path, found: &mut Resolved) -> io::Result<()> {
+    for part in path.components() {
+        match part {
+            Component::ParentDir => drop(found.path.pop()),
+            Component::CurDir => {}
+            part => found.path.push(part),
+        }
+        if found.path.symlink_metadata()?.is_symlink() {
+            if found.links.len() == MAX_LINKS {
+                return Err(io::Error::from_raw_os_error(libc::ELOOP));
+            }
+            let target = fs::read_link(&found.path)?;
+            found.links.push((found.path.clone(), target.clone()));
+            found.path.pop();
+            follow(&target, found)?;
+        }
+    }
+    Ok(())
+}

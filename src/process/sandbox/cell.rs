@@ -1,0 +1,115 @@
+//! The walls that are raised anew for each step: by its init, and then by the command's own process before it executes.
+//!
+//! Init keeps the namespace's capabilities, the host's memory and the channel. The command has no capability, and init
+//! is not dumpable, so the command can neither trace it nor see it in `/proc`.
+
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+use seccompiler::BpfProgramRef;
+
+use crate::process::failure::{At, Failure, Stage};
+use crate::process::program::limit_bounding_set;
+use crate::process::text::Text;
+use crate::sys::confine;
+
+/// How many processes and threads a step may have at once.
+const MAX_PROCESSES: libc::rlim_t = 8192;
+
+/// What uid 0 can read in `/proc` about the host, even without capabilities.
+const TELLTALES: [&CStr; 6] = [
+    c"/proc/keys",
+    c"/proc/kpagecgroup",
+    c"/proc/kpagecount",
+    c"/proc/kpageflags",
+    c"/proc/timer_list",
+    c"/proc/vmallocinfo",
+];
+
+pub struct Cell<'a> {
+    filter: BpfProgramRef<'a>,
+    /// `None` where the kernel has no Landlock.
+    ruleset: Option<OwnedFd>,
+    net: bool,
+    /// Root is exempt from `RLIMIT_NPROC`, so its namespace is given only so many process ids.
+    limits_pids: bool,
+}
+
+impl<'a> Cell<'a> {
+    pub(super) fn new(filter: BpfProgramRef<'a>, ruleset: Option<OwnedFd>, net: bool) -> Self {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let limits_pids = rustix::process::getuid().is_root() && has_own_pid_max(&release);
+        Self { filter, ruleset, net, limits_pids }
+    }
+
+    /// What must stay open until the command executes.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.ruleset.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Runs in init, which has its own PID and mount namespaces.
+    pub fn furnish(&self) -> Result<(), Failure> {
+        unshare(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS).at(Stage::Isolate)?;
+        if !self.net {
+            unshare(CloneFlags::CLONE_NEWNET).and_then(|()| confine::raise_loopback()).at(Stage::Network)?;
+        }
+        let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+        mount(c"proc", c"/proc", c"proc", flags, c"hidepid=ptraceable").at(Stage::Proc)?;
+        if self.limits_pids {
+            limit_pids().at(Stage::ProcessLimit)?;
+        }
+        // Uid 0 needs no capability to write to most of /proc/sys.
+        mount_remount(c"/proc", flags | MountFlags::BIND | MountFlags::RDONLY, c"").at(Stage::Proc)?;
+        for path in TELLTALES {
+            match mount_bind(c"/dev/null", path) {
+                Err(rustix::io::Errno::NOENT) => {}
+                result => result.at(Stage::Proc)?,
+            }
+        }
+        prctl::set_dumpable(false).at(Stage::Privileges)
+    }
+
+    /// Runs in the command's process, as the last thing before it executes.
+    pub fn lock(&self) -> Result<(), Failure> {
+        let (soft, hard) = getrlimit(Resource::RLIMIT_NPROC).at(Stage::ProcessLimit)?;
+        setrlimit(Resource::RLIMIT_NPROC, soft.min(MAX_PROCESSES), hard.min(MAX_PROCESSES)).at(Stage::ProcessLimit)?;
+        let none = CapabilitySet::empty();
+        limit_bounding_set(none).at(Stage::Privileges)?;
+        rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
+            .at(Stage::Privileges)?;
+        prctl::set_no_new_privs().at(Stage::Privileges)?;
+        self.descriptor().map_or(Ok(()), confine::enforce_ruleset).at(Stage::Landlock)?;
+        seccompiler::apply_filter(self.filter).map_err(|_| Failure::new(Stage::Seccomp, Errno::last()))
+    }
+}
+
+/// Whether each PID namespace has its own `pid_max`. In an older kernel, writing it would change the whole machine's.
+fn has_own_pid_max(release: &str) -> bool {
+    let mut numbers = release.split(|letter: char| !letter.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    (numbers.next(), numbers.next()) >= (Some(6u32), Some(14))
+}
+
+fn limit_pids() -> rustix::io::Result<()> {
+    let file = rustix::fs::open(c"/proc/sys/kernel/pid_max", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    rustix::io::write(file, Text::new(format_args!("{MAX_PROCESSES}")).as_c_str().to_bytes()).map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn pid_max_is_written_only_where_it_belongs_to_the_namespace() {
+        for release in ["6.14.0-1-amd64", "6.14-rc2", "7.0.1", "10.1"] {
+            assert!(super::has_own_pid_max(release), "{release}");
+        }
+        for release in ["6.13.12", "6.8.0-60-generic", "5.15.0", "6", "", "v7.1"] {
+            assert!(!super::has_own_pid_max(release), "{release}");
+        }
+    }
+}

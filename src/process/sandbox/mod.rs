@@ -1,0 +1,134 @@
+//! The walls around a sandboxed attempt's steps. What they are to see is the caller's choice, given as [`Walls`].
+//!
+//! The root directory is built once for the attempt (`root`), and holds all that steps share. The rest is raised for
+//! each step (`cell`), with a seccomp program (`filter`) and a Landlock ruleset (`rules`) that the host prepares. A wall
+//! that cannot be raised is an error, and the command does not start.
+
+mod cell;
+mod filter;
+mod root;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
+
+pub use self::cell::Cell;
+use self::rules::Grant;
+use super::Launch;
+use super::launcher::Entrance;
+use crate::error::{Context, Error, Result};
+
+/// Where steps find, read-only, the files that the host posts to them.
+const POSTBOX: &str = "/.overlay-run";
+
+/// The world of a sandboxed step.
+#[derive(Debug, Default)]
+pub struct Walls {
+    /// What is at each path, none of which leads through a symlink. `/dev` and `/proc` are always there.
+    pub places: BTreeMap<PathBuf, Place>,
+    /// Symlinks outside the places, with their targets.
+    pub links: BTreeMap<PathBuf, PathBuf>,
+    /// Whether steps share the host's network.
+    pub net: bool,
+    /// How many bytes the private places hold together.
+    pub max_size: u64,
+    /// How many files they hold together.
+    pub max_files: u64,
+}
+
+/// What a step finds at a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// The whole of the namespace's mount with this index.
+    Mount(usize),
+    /// The same path within the mount with this index, which shows the host's root directory.
+    View { mount: usize, writable: bool },
+    /// The host's own file or directory.
+    Host { writable: bool },
+    /// An empty directory in memory.
+    Private,
+    /// Something that cannot be opened, over a part of a [`Place::Host`].
+    Mask,
+}
+
+/// An attempt's sandbox, ready for steps.
+pub struct Enclosure {
+    pub(super) entrance: Entrance,
+    postbox: OwnedFd,
+    /// The places that steps may write to, held open so that no step can put another in their stead.
+    grants: Vec<(PathBuf, OwnedFd, Grant)>,
+    filter: seccompiler::BpfProgram,
+    net: bool,
+}
+
+impl Enclosure {
+    /// Builds the root directory from the namespace behind `outer`, whose `mounts` are being served.
+    pub fn build(outer: &Entrance, mounts: &[OwnedFd], walls: &Walls) -> Result<Self> {
+        let filter = filter::compile(rules::scopes_signals())?;
+        let (entrance, postbox) = root::build(outer, mounts, walls)?;
+        let granted = walls.places.iter().filter_map(|(path, place)| match place {
+            Place::Mount(_) => Some((path.as_path(), Grant::Layer)),
+            Place::View { writable: true, .. } | Place::Private => Some((path, Grant::Throwaway)),
+            Place::Host { writable: true } => Some((path, Grant::Host)),
+            _ => None,
+        });
+        let grants = granted.chain([(Path::new("/dev"), Grant::Devices)]).map(|(path, grant)| {
+            let place =
+                open_within(&entrance, path).context(|| format!("cannot open {} in the sandbox", path.display()));
+            Ok((path.to_owned(), place?, grant))
+        });
+        Ok(Self { grants: grants.collect::<Result<_>>()?, entrance, postbox, filter, net: walls.net })
+    }
+
+    /// The walls of one step.
+    pub fn cell(&self, launch: &Launch) -> Result<Cell<'_>> {
+        let inherited = (io::stdin(), io::stdout(), io::stderr());
+        let mut stdio = [inherited.0.as_fd(), inherited.1.as_fd(), inherited.2.as_fd()];
+        for (slot, given) in stdio.iter_mut().zip(&launch.stdio) {
+            *slot = given.as_ref().map_or(*slot, AsFd::as_fd);
+        }
+        if stdio.iter().any(|&fd| rules::is_directory(fd)) {
+            return Err(Error::failed("a directory as stdin, stdout or stderr would lead out of the sandbox")
+                .with_hint("redirect it to a file, or to /dev/null"));
+        }
+        let grants = self.grants.iter().map(|(_, place, grant)| (place.as_fd(), *grant));
+        let ruleset = rules::prepare(self.entrance.root.as_fd(), grants, stdio);
+        Ok(Cell::new(&self.filter, ruleset.context(|| "cannot prepare the sandbox's Landlock rules")?, self.net))
+    }
+
+    /// Copies the file at `path` to where steps can read it, and returns the path by which they do.
+    pub fn post(&self, path: &Path) -> io::Result<PathBuf> {
+        let name = path.file_name().ok_or(io::ErrorKind::InvalidInput)?;
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
+        let mut copy = File::from(rustix::fs::openat(&self.postbox, name, flags, Mode::RUSR | Mode::WUSR)?);
+        io::copy(&mut File::open(path)?, &mut copy)?;
+        Ok(Path::new(POSTBOX).join(name))
+    }
+
+    /// Fails if a root's path no longer leads to its mount. A step could otherwise rename a directory above the tree,
+    /// and leave a look-alike for the verifier to pass.
+    pub fn check(&self) -> Result<()> {
+        let mount_of = |place: &OwnedFd| {
+            let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+            rustix::fs::statx(place, c"", flags, StatxFlags::MNT_ID).ok().map(|found| found.stx_mnt_id)
+        };
+        for (path, place, _) in self.grants.iter().filter(|(_, _, grant)| *grant == Grant::Layer) {
+            let found = open_within(&self.entrance, path).ok().as_ref().and_then(mount_of);
+            if found.is_none() || found != mount_of(place) {
+                return Err(Error::failed(format!("{} is no longer at its place in the sandbox", path.display()))
+                    .with_hint("no step may move or close a directory above it"));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn open_within(entrance: &Entrance, path: &Path) -> io::Result<OwnedFd> {
+    let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
+    Ok(rustix::fs::openat2(&entrance.root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)?)
+}

@@ -1,0 +1,279 @@
+//! The sandbox's root directory: planned in the host, and built in a mount namespace of its own by a forked process.
+//!
+//! The root is a tmpfs that holds a mount point for every place, and the private places' contents. Each place is first
+//! taken as a detached mount, and attached only once the host's root is gone, so no path can lead out while building.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, CString};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use nix::sched::{CloneFlags, unshare};
+use nix::sys::prctl;
+use nix::sys::signal::Signal;
+use rustix::fs::{CWD, FileType, Mode, OFlags};
+use rustix::mount::{
+    self, FsMountFlags, FsOpenFlags, MountAttrFlags as Attributes, MountFlags, MoveMountFlags, OpenTreeFlags,
+    UnmountFlags,
+};
+
+use super::{POSTBOX, Place, Walls};
+use crate::error::{Context, Error, Result};
+use crate::process::channel::{Channel, Report};
+use crate::process::failure::{At, Failure, Stage};
+use crate::process::launcher::Entrance;
+use crate::sys::confine::restrict_mounts;
+use crate::sys::fork;
+
+const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+];
+
+const WRITABLE: Attributes = Attributes::MOUNT_ATTR_NOSUID.union(Attributes::MOUNT_ATTR_NODEV);
+const READ_ONLY: Attributes = WRITABLE.union(Attributes::MOUNT_ATTR_RDONLY);
+/// A device can still be written to, but its mode and times cannot be changed.
+const DEVICE: Attributes = READ_ONLY.difference(Attributes::MOUNT_ATTR_NODEV);
+
+/// Where a mount comes from.
+enum Source<'a> {
+    /// This path of the host, with all that is mounted beneath it.
+    Host(CString),
+    /// This path within a mount of ours.
+    Within(BorrowedFd<'a>, CString),
+    /// A new filesystem of this type, with these options.
+    Fresh(&'static CStr, &'static [(&'static CStr, &'static CStr)]),
+    /// The directory that the new root itself has at this place.
+    Private,
+}
+
+struct Attachment<'a> {
+    path: CString,
+    source: Source<'a>,
+    attributes: Attributes,
+    is_dir: bool,
+    detached: Option<OwnedFd>,
+}
+
+struct Builder<'a> {
+    outer: &'a Entrance,
+    channel: Channel,
+    /// Ascending.
+    kept: Vec<RawFd>,
+    size: CString,
+    inodes: CString,
+    /// Parents first, here and in `attachments`.
+    dirs: Vec<CString>,
+    links: Vec<(CString, CString)>,
+    attachments: Vec<Attachment<'a>>,
+}
+
+/// Returns the way into the new root, and the directory through which to write what steps see in the postbox.
+pub fn build(outer: &Entrance, mounts: &[OwnedFd], walls: &Walls) -> Result<(Entrance, OwnedFd)> {
+    let (channel, builders_end) = Channel::pair().context(|| "cannot create a socket")?;
+    let mut builder = Builder::plan(outer, mounts, walls, builders_end)?;
+    let paths: Vec<_> = builder.attachments.iter().map(|it| PathBuf::from(&*it.path.to_string_lossy())).collect();
+    let explain = |failure: Failure| {
+        let path = if let Stage::Show(index) = failure.stage { paths.get(index) } else { None };
+        failure.explain(path.map_or(Path::new("/"), |path| path))
+    };
+    let pid = fork::spawn(CloneFlags::empty(), &mut || builder.live()).at(Stage::Fork).map_err(explain)?;
+    drop(builder);
+    let report = channel.receive_with();
+    fork::reap(pid);
+    match report {
+        Some((Report::Failed(failure), _)) => Err(explain(failure)),
+        Some((_, [Some(mounts), Some(root), Some(postbox)])) => {
+            let users = outer.users.as_ref().map(OwnedFd::try_clone).transpose();
+            Ok((Entrance { users: users.context(|| "cannot open a descriptor")?, mounts, root }, postbox))
+        }
+        Some(_) => Err(explain(Failure::new(Stage::Handover, nix::Error::EMFILE))),
+        None => Err(Error::failed("the process that builds the sandbox was killed")),
+    }
+}
+
+impl<'a> Attachment<'a> {
+    fn new(path: &Path, source: Source<'a>, attributes: Attributes, is_dir: bool) -> Result<Self> {
+        Ok(Self { path: c_path(path)?, source, attributes, is_dir, detached: None })
+    }
+
+    fn of(path: &Path, place: Place, mounts: &'a [OwnedFd]) -> Result<Self> {
+        let access = |writable| if writable { WRITABLE } else { READ_ONLY };
+        let within = |index: usize, rest: &Path| -> Result<_> {
+            let mount =
+                mounts.get(index).ok_or_else(|| Error::failed("the sandbox names a mount that is not there"))?;
+            Ok(Source::Within(mount.as_fd(), c_path(rest)?))
+        };
+        let is_dir = matches!(place, Place::Private | Place::Mount(_)) || path.is_dir();
+        let (source, attributes) = match place {
+            Place::Mount(index) => (within(index, Path::new(""))?, WRITABLE),
+            Place::View { mount, writable } => {
+                (within(mount, path.strip_prefix("/").unwrap_or(path))?, access(writable))
+            }
+            Place::Host { writable } => (Source::Host(c_path(path)?), access(writable)),
+            Place::Private => (Source::Private, WRITABLE),
+            Place::Mask if is_dir => (Source::Fresh(c"tmpfs", &[(c"mode", c"0")]), READ_ONLY),
+            Place::Mask => (Source::Host(c"/dev/null".into()), READ_ONLY),
+        };
+        Self::new(path, source, attributes, is_dir)
+    }
+
+    /// Takes what only the old namespace has.
+    fn take_from_outside(&mut self) -> rustix::io::Result<()> {
+        self.detached = match &self.source {
+            Source::Host(path) => Some(detach(CWD, path, OpenTreeFlags::AT_RECURSIVE)?),
+            Source::Within(mount, path) => Some(detach(*mount, path, OpenTreeFlags::AT_EMPTY_PATH)?),
+            Source::Fresh(kind, options) => Some(fresh(kind, options)?),
+            Source::Private => None,
+        };
+        Ok(())
+    }
+
+    /// Makes its mount point in the new root, where a place that is attached above it may well cover that.
+    fn make_point(&mut self) -> rustix::io::Result<()> {
+        if !self.is_dir {
+            rustix::fs::mknodat(CWD, &*self.path, FileType::RegularFile, Mode::empty(), 0)?;
+        } else if matches!(self.source, Source::Private) {
+            rustix::fs::chmod(&*self.path, Mode::from_raw_mode(0o1777))?;
+            self.detached = Some(detach(CWD, &self.path, OpenTreeFlags::empty())?);
+        }
+        Ok(())
+    }
+
+    fn attach(&mut self, stage: Stage) -> Result<(), Failure> {
+        let detached = self.detached.take().ok_or(Failure::new(stage, nix::Error::EBADF))?;
+        restrict_mounts(detached.as_fd(), self.attributes).at(stage)?;
+        attach(&detached, &self.path).at(stage)
+    }
+}
+
+impl<'a> Builder<'a> {
+    fn plan(outer: &'a Entrance, mounts: &'a [OwnedFd], walls: &Walls, channel: Channel) -> Result<Self> {
+        let terminals = Source::Fresh(c"devpts", &[(c"ptmxmode", c"0666"), (c"mode", c"0620")]);
+        let mut attachments = vec![
+            // The kernel mounts a new /proc for an ordinary user only beside an old one. Each step's covers this.
+            Attachment::new(Path::new("/proc"), Source::Host(c"/proc".into()), WRITABLE, true)?,
+            Attachment::new(Path::new("/dev/pts"), terminals, DEVICE, true)?,
+        ];
+        for device in DEVICES.map(Path::new).into_iter().filter(|device| device.exists()) {
+            attachments.push(Attachment::new(device, Source::Host(c_path(device)?), DEVICE, false)?);
+        }
+        let mut dirs = BTreeSet::from([POSTBOX, "/proc", "/dev", "/dev/pts"].map(Path::new));
+        for (path, &place) in &walls.places {
+            let attachment = Attachment::of(path, place, mounts)?;
+            dirs.extend(path.ancestors().skip(usize::from(!attachment.is_dir)));
+            attachments.push(attachment);
+        }
+        dirs.extend(walls.links.keys().flat_map(|link| link.ancestors().skip(1)));
+        dirs.remove(Path::new("/"));
+        let links = walls.links.iter().map(|(link, target)| (link.as_path(), target.as_path()));
+        let links = links.chain(DEVICE_LINKS.map(|(link, target)| (Path::new(link), Path::new(target))));
+        let links: Vec<_> = links.map(|(link, target)| Ok((c_path(link)?, c_path(target)?))).collect::<Result<_>>()?;
+
+        let own = 1 + dirs.len() + links.len() + attachments.iter().filter(|it| !it.is_dir).count();
+        let number = |number: u64| CString::new(number.to_string()).unwrap_or_default();
+        let needed = outer.descriptors().chain(mounts.iter().map(AsFd::as_fd)).chain([channel.as_fd()]);
+        let kept = BTreeSet::from_iter(needed.map(|fd| fd.as_raw_fd())).into_iter().collect();
+        Ok(Self {
+            outer,
+            channel,
+            kept,
+            // To tmpfs, zero means no limit.
+            size: number(walls.max_size.min(half_of_memory()).max(1)),
+            inodes: number(walls.max_files.min(i32::MAX as u64) + own as u64),
+            dirs: dirs.into_iter().map(c_path).collect::<Result<_>>()?,
+            links,
+            attachments,
+        })
+    }
+
+    /// The whole life of the process.
+    fn live(&mut self) {
+        fork::close_all_but(&self.kept);
+        if let Err(failure) = self.build() {
+            self.channel.send(Report::Failed(failure));
+        }
+    }
+
+    fn build(&mut self) -> Result<(), Failure> {
+        self.outer.join().at(Stage::Join)?;
+        prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;
+        let root = fresh(c"tmpfs", &[(c"size", &self.size), (c"nr_inodes", &self.inodes), (c"mode", c"0755")]);
+        let root = root.at(Stage::NewRoot)?;
+        for (index, attachment) in self.attachments.iter_mut().enumerate() {
+            attachment.take_from_outside().at(Stage::Show(index))?;
+        }
+        unshare(CloneFlags::CLONE_NEWNS).at(Stage::MountNamespace)?;
+        let namespace = rustix::fs::open(c"/proc/self/ns/mnt", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+        let namespace = namespace.at(Stage::Handover)?;
+        enter(&root).and_then(|()| self.make_skeleton()).at(Stage::NewRoot)?;
+        for (index, attachment) in self.attachments.iter_mut().enumerate() {
+            attachment.make_point().at(Stage::Show(index))?;
+        }
+        for (index, attachment) in self.attachments.iter_mut().enumerate() {
+            attachment.attach(Stage::Show(index))?;
+        }
+        let postbox = make_postbox().at(Stage::NewRoot)?;
+        make_read_only(c"/").at(Stage::NewRoot)?;
+        let descriptors = [namespace.as_fd(), root.as_fd(), postbox.as_fd()];
+        self.channel.send_with(Report::Enclosed, &descriptors).at(Stage::Handover)
+    }
+
+    fn make_skeleton(&self) -> rustix::io::Result<()> {
+        rustix::process::umask(Mode::empty());
+        self.dirs.iter().try_for_each(|dir| rustix::fs::mkdir(&**dir, Mode::from_raw_mode(0o755)))?;
+        self.links.iter().try_for_each(|(link, target)| rustix::fs::symlink(&**target, &**link))
+    }
+}
+
+/// Makes `root` the namespace's root, and lets go of every other mount.
+fn enter(root: &OwnedFd) -> rustix::io::Result<()> {
+    // Any directory will do to hold it for a moment, and this one is known to exist.
+    attach(root, c"/proc")?;
+    rustix::process::fchdir(root)?;
+    rustix::process::pivot_root(c".", c".")?;
+    mount::unmount(c".", UnmountFlags::DETACH)?;
+    rustix::process::chdir(c"/")
+}
+
+/// Returns a second mount of it, which stays writable and detached.
+fn make_postbox() -> rustix::io::Result<OwnedFd> {
+    let path = crate::process::text::Text::new(format_args!("{POSTBOX}"));
+    attach(&fresh(c"tmpfs", &[(c"mode", c"0755")])?, path.as_c_str())?;
+    let writable = detach(CWD, path.as_c_str(), OpenTreeFlags::empty())?;
+    make_read_only(path.as_c_str()).map(|()| writable)
+}
+
+/// Leaves the mounts beneath it as they are.
+fn make_read_only(path: &CStr) -> rustix::io::Result<()> {
+    mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV, c"")
+}
+
+fn fresh(kind: &CStr, options: &[(&CStr, &CStr)]) -> rustix::io::Result<OwnedFd> {
+    let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    options.iter().try_for_each(|&(key, value)| mount::fsconfig_set_string(&context, key, value))?;
+    mount::fsconfig_create(&context)?;
+    mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, Attributes::empty())
+}
+
+fn detach(dir: BorrowedFd<'_>, path: &CStr, flags: OpenTreeFlags) -> rustix::io::Result<OwnedFd> {
+    mount::open_tree(dir, path, flags | OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC)
+}
+
+fn attach(detached: &OwnedFd, path: &CStr) -> rustix::io::Result<()> {
+    mount::move_mount(detached, c"", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)
+}
+
+fn half_of_memory() -> u64 {
+    let machine = rustix::system::sysinfo();
+    (machine.totalram as u64).saturating_mul(machine.mem_unit.into()) / 2
+}
+
+fn c_path(path: &Path) -> Result<CString> {
+    CString::new(path.as_os_str().as_bytes()).context(|| format!("cannot show {} in the sandbox", path.display()))
+}

@@ -1,0 +1,80 @@
+//! The Landlock ruleset: a second wall, which says again what the mounts say, and adds what they cannot.
+//!
+//! It keeps a step from opening its stdio anew with more access, and from the sockets and processes of the host. The
+//! kernel enforces as much of it as it knows.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use landlock::{
+    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr,
+    RulesetError, Scope,
+};
+use rustix::fs::{FileType, OFlags};
+
+const KNOWN: ABI = ABI::V9;
+
+/// Why a place may be written to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Grant {
+    Layer,
+    Throwaway,
+    /// The user asked for it, so the host's sockets in it can be reached too.
+    Host,
+    Devices,
+}
+
+impl Grant {
+    fn access(self) -> BitFlags<AccessFs> {
+        match self {
+            // A step needs no right to reach the sockets that it made itself.
+            Self::Layer | Self::Throwaway => AccessFs::from_all(KNOWN) & !AccessFs::ResolveUnix,
+            Self::Host => AccessFs::from_all(KNOWN),
+            Self::Devices => AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev,
+        }
+    }
+}
+
+/// Whether the kernel can keep a step's signals within the step.
+pub fn scopes_signals() -> bool {
+    strict().scope(Scope::Signal).is_ok()
+}
+
+/// `None` where the kernel has no Landlock, or only the first version, which forbids every rename between directories.
+pub fn prepare<'a>(
+    root: BorrowedFd<'a>,
+    grants: impl Iterator<Item = (BorrowedFd<'a>, Grant)>,
+    stdio: [BorrowedFd<'_>; 3],
+) -> Result<Option<OwnedFd>, RulesetError> {
+    if strict().handle_access(AccessFs::Refer).is_err() {
+        return Ok(None);
+    }
+    let handled = Ruleset::default().handle_access(AccessFs::from_all(KNOWN))?.scope(Scope::from_all(KNOWN))?;
+    let mut ruleset = handled.create()?.add_rule(PathBeneath::new(root, AccessFs::from_read(KNOWN)))?;
+    for (place, grant) in grants {
+        ruleset = ruleset.add_rule(PathBeneath::new(place, grant.access()))?;
+    }
+    for (fd, access) in stdio.into_iter().filter_map(|fd| Some((fd, access_of(fd)?))) {
+        // For `/dev/stdout` and its kin. A pipe or a socket can have no rule, and needs none.
+        let _ = (&mut ruleset).add_rule(PathBeneath::new(fd, access));
+    }
+    Ok(ruleset.into())
+}
+
+pub fn is_directory(fd: BorrowedFd<'_>) -> bool {
+    rustix::fs::fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Directory)
+}
+
+/// What `fd` allows already.
+fn access_of(fd: BorrowedFd<'_>) -> Option<BitFlags<AccessFs>> {
+    let flags = rustix::fs::fcntl_getfl(fd).ok().filter(|flags| !flags.contains(OFlags::PATH))?;
+    let (read, write) = (AccessFs::ReadFile | AccessFs::IoctlDev, Grant::Devices.access());
+    Some(match flags & OFlags::RWMODE {
+        OFlags::RDWR => read | write,
+        OFlags::WRONLY => write,
+        _ => read,
+    })
+}
+
+fn strict() -> Ruleset {
+    Ruleset::default().set_compatibility(CompatLevel::HardRequirement)
+}
