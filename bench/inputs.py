@@ -18,19 +18,19 @@ NPM_FLAGS = ["--ignore-scripts", "--no-audit", "--no-fund", "--no-update-notifie
 
 
 class Inputs:
-    """The cache, locked for as long as this process lives."""
+    """The cache, locked for as long as this process, or a contender that it started, lives."""
 
     def __init__(self, cache: Path, quick: bool) -> None:
         cache.mkdir(parents=True, exist_ok=True)
         # Git runs what a repository's config names, and the default cache is in a folder that anyone can write.
         if cache.stat().st_uid != os.geteuid():
             raise BenchError(f"{cache} belongs to another user; choose a folder with --cache")
-        lock = os.open(cache, os.O_RDONLY)
+        self.lock = os.open(cache / "lock", os.O_RDONLY | os.O_CREAT, 0o600)
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             print(f"waiting for another run that uses {cache} ...", file=sys.stderr)
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            fcntl.flock(self.lock, fcntl.LOCK_EX)
         self.cache = cache
         self.quick = quick
         restore_all(cache)

@@ -44,7 +44,7 @@ def measure(job: Job, contender: Contender, binary: Path, inputs: Inputs) -> Sam
             # Or a commit's sync would also wait for what the previous sample wrote.
             run(["sync", "--file-system", tree], tree)
         before = fingerprint(tree, job)
-        sample = (from_outside if job.whole_runs else from_inside)(setting, contender, user)
+        sample = (from_outside if job.whole_runs else from_inside)(setting, contender, user, inputs.lock)
         if not (contender.in_place or commits(job, contender)) and fingerprint(tree, job) != before:
             raise BenchError(f"{contender.label} wrote to the real tree")
         if contender.commits and job.report:
@@ -73,9 +73,9 @@ def settle_user(setting: Setting, scratch: Path, as_nobody: bool) -> User:
     return User(prefix, ENVIRONMENT | own)
 
 
-def from_inside(setting: Setting, contender: Contender, user: User) -> Sample:
+def from_inside(setting: Setting, contender: Contender, user: User, lock: int) -> Sample:
     job, sample, stored = setting.job, Sample(), []
-    with shell([*user.prefix, *contender.prefix(setting)], setting.tree, user.env) as inside:
+    with shell([*user.prefix, *contender.prefix(setting)], setting.tree, user.env, lock) as inside:
         servers = inside.processes(contender.server)
         for step in job.steps:
             cpu_before = cpu_ms(servers)
@@ -93,16 +93,16 @@ def from_inside(setting: Setting, contender: Contender, user: User) -> Sample:
     if stored and not contender.in_place:
         sample.stored_mib = max(*stored, file_mib(setting.layer))
     if commits(job, contender):
-        with shell(user.prefix, setting.tree, user.env) as outside:
+        with shell(user.prefix, setting.tree, user.env, lock) as outside:
             sample.outputs.append(outside.time(job.check)[1])
             outside.end(None)
     return sample
 
 
-def from_outside(setting: Setting, contender: Contender, user: User) -> Sample:
+def from_outside(setting: Setting, contender: Contender, user: User, lock: int) -> Sample:
     job = setting.job
     [command] = job.steps
-    with shell(user.prefix, setting.tree, user.env) as outside:
+    with shell(user.prefix, setting.tree, user.env, lock) as outside:
         # Bare `true` would be the shell's own, and start no process.
         runs = [outside.time(f"exec {shlex.join(contender.prefix(setting))} {command}") for _ in range(job.whole_runs)]
         checked = outside.time(job.check)[1]

@@ -93,13 +93,24 @@ class Shell:
 
 
 @contextmanager
-def shell(prefix: list[str], cwd: Path, env: Mapping[str, str]) -> Iterator[Shell]:
-    """A shell that is ready for commands. If it has not ended afterwards, its process group is killed."""
+def shell(prefix: list[str], cwd: Path, env: Mapping[str, str], lock: int) -> Iterator[Shell]:
+    """A shell that is ready for commands. If it has not ended afterwards, its process group is killed.
+
+    It inherits `lock`, so that if we are killed, the next run waits for its last write before mending the tree.
+    """
     pipe, argv = subprocess.PIPE, [*prefix, "sh"]
     with (
         tempfile.TemporaryFile() as errors,
         subprocess.Popen(
-            argv, bufsize=0, cwd=cwd, env=env, stdin=pipe, stdout=pipe, stderr=errors, start_new_session=True
+            argv,
+            bufsize=0,
+            cwd=cwd,
+            env=env,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=errors,
+            start_new_session=True,
+            pass_fds=[lock],
         ) as process,
     ):
         try:
