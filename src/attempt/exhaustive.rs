@@ -173,12 +173,11 @@ fn test(scratch: &Path, ops: &[Op], new: Look) {
 
     claim.save(&Manifest { changes, ..Manifest::default() }).unwrap();
     let (changes, locked) = (claim.load().unwrap().unwrap().changes, commit::lock(&store, &[root]).unwrap());
-    let receipt = locked.commit(&claim, &changes, Default::default());
-    let receipt = receipt.unwrap_or_else(|error| panic!("{ops:?}: {error}"));
+    locked.commit(&claim, &changes, Default::default()).unwrap_or_else(|error| panic!("{ops:?}: {error}"));
     assert_eq!(look(&tree), new, "the commit of {ops:?}");
 
-    if let Some(id) = receipt.id {
-        let record = commit::record(&store, id).unwrap();
+    if let Some(last) = commit::log(&store).unwrap().first() {
+        let record = commit::record(&store, last.id).unwrap();
         locked.undo(&record, &record.changes, Default::default()).unwrap_or_else(|error| panic!("{ops:?}: {error}"));
     }
     assert_eq!(look(&tree), old, "the undo of {ops:?}");

@@ -52,7 +52,8 @@ pub struct Recovery {
     pub attempt: String,
     /// Whether the tree is now the new one. If not, it is the old one and the attempt is still kept.
     pub landed: bool,
-    /// Paths that were edited since the interruption, and were left as they are.
+    /// Paths that were left as they are: if it landed, leftovers that could not be removed, and otherwise those that
+    /// were edited since the interruption.
     #[serde(serialize_with = "all_lossy")]
     pub left: Vec<PathBuf>,
     /// The folder of the versions that could not go back to those paths.
@@ -163,7 +164,8 @@ impl fmt::Display for Recovery {
         }
         if !self.left.is_empty() {
             let left: Vec<_> = self.left.iter().map(|path| path.display().to_string()).collect();
-            write!(out, ". Edited since, and left alone: {}", left.join(", "))?;
+            let why = if self.landed { "Could not be removed" } else { "Edited since, and left alone" };
+            write!(out, ". {why}: {}", left.join(", "))?;
         }
         self.rescued.as_ref().map_or(Ok(()), |folder| write!(out, ". The earlier versions are in {}", folder.display()))
     }

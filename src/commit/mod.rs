@@ -53,8 +53,6 @@ pub struct Options<'a> {
 /// A commit that landed.
 #[derive(Debug)]
 pub struct Receipt {
-    /// Its undo record; `None` if the tree needed no change.
-    pub id: Option<u64>,
     /// Why clearing up afterwards fell short, if it did. The next recovery completes whatever can be completed.
     pub unfinished: Option<String>,
 }

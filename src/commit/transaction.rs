@@ -63,7 +63,7 @@ impl Transaction<'_> {
         let writer = Writer::new(self.disk);
         if landings.iter().all(Landing::is_empty) {
             self.settle_without_landing(&writer).map_err(|error| untouched(error.into()))?;
-            return Ok(Receipt { id: None, unfinished: None });
+            return Ok(Receipt { unfinished: None });
         }
         let prepared = self.prepare(&writer, &landings, &ctimes);
         let _deferred = DeferredSignals::new();
@@ -73,14 +73,13 @@ impl Transaction<'_> {
         });
         match landed {
             Ok(journal) => {
-                let id = Some(journal.id);
                 let finished =
                     Pending { landed: true, journal: Some(journal), intent: None }.finish(self.store, self.disk);
                 let unfinished = match finished {
                     Ok(Recovered { left, .. }) => left.first().map(|path| format!("cannot remove {}", path.display())),
                     Err(error) => Some(error.to_string()),
                 };
-                Ok(Receipt { id, unfinished })
+                Ok(Receipt { unfinished })
             }
             Err(stop) => {
                 let finish = |mut pending: Pending| {
@@ -92,9 +91,7 @@ impl Transaction<'_> {
                 };
                 match Pending::read(self.store).and_then(|pending| pending.map_or(Ok(Recovered::default()), finish)) {
                     // Over a network, a rename can take effect and still report a failure.
-                    Ok(Recovered { landed: true, .. }) => {
-                        Ok(Receipt { id: records::next_id(self.store).ok().map(|next| next - 1), unfinished: None })
-                    }
+                    Ok(Recovered { landed: true, .. }) => Ok(Receipt { unfinished: None }),
                     reversed => Err(self.explain(changes, stop, reversed)),
                 }
             }

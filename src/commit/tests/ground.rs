@@ -11,7 +11,7 @@ use super::crashes::{crash_at_the_commit_point, fault_every_call};
 use super::landing::{command, seeded};
 use super::script::{identity, run, snapshot, try_run};
 use super::world::{Fault, Faulty, State, World, as_an_ordinary_user, mount_tmpfs, with_mounts};
-use crate::commit::{Options, recover};
+use crate::commit::{Options, log, recover};
 use crate::sys::stat::Kind;
 
 fn container() -> World {
@@ -34,7 +34,7 @@ fn any_changes_in_a_container_land_and_can_be_undone() {
             let attempt = |dir: &_| commands.iter().for_each(|command| drop(try_run(dir, command)));
             let world = World::with(State::Container, tree, attempt);
             match world.commit() {
-                Ok(receipt) if receipt.id.is_none() => {}
+                Ok(_) if log(&world.store).unwrap().is_empty() => {}
                 Ok(receipt) => {
                     assert!(receipt.unfinished.is_none() && world.assert_whole());
                     world.undo_last().unwrap();

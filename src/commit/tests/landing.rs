@@ -145,6 +145,6 @@ fn several_roots_land_together_or_not_at_all() {
 #[test]
 fn no_changes_leave_no_record() {
     let world = World::new("write f old", "");
-    assert_eq!(world.commit().unwrap().id, None);
+    world.commit().unwrap();
     assert!(log(&world.store).unwrap().is_empty() && !world.is_kept());
 }
