@@ -54,7 +54,10 @@ impl Attempt {
         if let Some(message) = &options.git_commit {
             // Our own git commit builds on the repository as it is now.
             self.baseline = git::Baseline::take(&self.tree.layout);
-            self.record(message, options.allow_git_config)?;
+            // A file that changed outside is for the commit to refuse or to force.
+            self.record_if(|_| Ok(()), message, options.allow_git_config)?;
+            // If the commit fails, the attempt is still kept as it was before this.
+            self.is_saved = true;
         }
         if rest.is_some() || options.git_commit.is_some() {
             self.describe(report)?;
@@ -119,6 +122,13 @@ impl Attempt {
         if let Some(idle) = wanted.iter().find(|&wanted| !changed().any(|path| path.is_within(wanted))) {
             return Err(Error::usage(format!("the attempt has no change at {idle}"))
                 .with_hint(format!("`overlay-run status {}` lists its changes", self.name())));
+        }
+        // A ref or an index that landed without its objects would leave the repository corrupt.
+        let gits = git::GitDirs::find(whole, &self.tree.dir()?);
+        let is_inside = |path: &&RelPath| gits.contains(path) && path.parent().is_some_and(|dir| gits.contains(&dir));
+        if let Some(inside) = wanted.iter().find(is_inside) {
+            return Err(Error::usage(format!("{inside} is part of a git directory, whose changes land together"))
+                .with_hint("name the git directory itself"));
         }
         let (part, rest) = whole.split(|path| wanted.iter().any(|wanted| path.is_within(wanted)));
         let others = self.work.changes.roots.iter().skip(1).cloned();

@@ -25,14 +25,31 @@ impl Attempt {
     }
 
     pub(super) fn record(&mut self, message: &str, allow_git_config: bool) -> Result<bool> {
-        let hidden = if allow_git_config { Vec::new() } else { self.tree.layout.settings() };
-        let recorded = self.with_selection(&hidden, |git, selection, _| selection.commit(git, message));
-        let (made, mut changes) = recorded.map_err(|error| match error.kind() {
+        self.record_if(Selection::check_is_current, message, allow_git_config)
+    }
+
+    /// Records the selection if it passes `check`.
+    pub(super) fn record_if(
+        &mut self,
+        check: fn(&Selection) -> Result<()>,
+        message: &str,
+        allow_git_config: bool,
+    ) -> Result<bool> {
+        self.unmount()?;
+        let held_back = self.held_back(allow_git_config)?;
+        let recorded = self.with_selection(self.work.changes.clone(), &held_back, |git, selection, known| {
+            check(selection)?;
+            let made = selection.commit(git, message)?;
+            git.head()?.map_or(Ok(()), |head| git::check_hidden_files_stay(git, known, &head, self.hidden()))?;
+            Ok(made)
+        });
+        let (made, mut changes, notes) = recorded.map_err(|error| match error.kind() {
             ErrorKind::Limit => error,
             _ => error.because("no git commit was made").with_kind(ErrorKind::GitCommit),
         })?;
+        self.notes.extend(notes);
         if made {
-            copy_changes_at(&hidden, &self.work.changes, &mut changes)?;
+            copy_changes_at(&held_back, &self.work.changes, &mut changes)?;
             (self.work.changes, self.is_saved) = (changes, false);
         }
         Ok(made)
@@ -42,9 +59,22 @@ impl Attempt {
     /// its id. The attempt, the tree and the index stay as they are, and no commit hook runs.
     pub fn export(&mut self, branch: &str, message: &str) -> Result<String> {
         git::check_new_branch(&self.git_outside()?, branch)?;
-        let hidden = self.tree.layout.settings();
-        let (packed, changes) =
-            self.with_selection(&hidden, |git, selection, known| selection.pack(git, message, known))?;
+        self.unmount()?;
+        // Unless the attempt has commits of its own, this one goes on top of whatever was committed outside meanwhile.
+        let (mut changes, is_on_top) =
+            (self.work.changes.clone(), self.own().summary(&self.work.changes).head.is_none());
+        if let Some(in_tree) = changes.roots.first_mut().filter(|_| is_on_top) {
+            git::merge_with_tree(in_tree, &self.tree.dir()?, self.claim.contents());
+        }
+        let (packed, changes, notes) =
+            self.with_selection(changes, &self.held_back(false)?, |git, selection, known| {
+                if is_on_top {
+                    selection.check_is_current()?;
+                }
+                let Some(packed) = selection.pack(git, message, known)? else { return Ok(None) };
+                git::check_hidden_files_stay(git, known, &packed.commit, self.hidden()).map(|()| Some(packed))
+            })?;
+        self.notes.extend(notes);
         let packed = packed.ok_or_else(|| {
             Error::failed(format!("{} has no change that git would record", self.name()))
                 .with_hint("ignored files, and files that existed untracked, are never exported")
@@ -53,23 +83,42 @@ impl Attempt {
         Ok(packed.commit)
     }
 
-    /// Calls `act` with git in a mount of the attempt, less its changes at `hidden`, and with the commit that the real
-    /// `HEAD` names. Also returns the changes of that mount.
+    fn own(&self) -> git::Own<'_> {
+        git::Own { layout: &self.tree.layout, contents: self.claim.contents() }
+    }
+
+    /// The places at which our git is not to see the attempt's changes.
+    fn held_back(&self, allow_git_config: bool) -> Result<Vec<PathBuf>> {
+        if allow_git_config {
+            return Ok(Vec::new());
+        }
+        let (_, held) = self.own().treat(&self.work.changes, false)?;
+        Ok(held.into_iter().map(|held| held.path).chain(self.tree.layout.settings()).collect())
+    }
+
+    fn hidden(&self) -> &[PathBuf] {
+        self.options.sandbox.as_ref().map_or(&[], |sandbox| &sandbox.hide)
+    }
+
+    /// Calls `act` with git in a mount of `visible`, less what is `held_back`, and with the commit that the real `HEAD`
+    /// names. Also returns the changes of that mount, and notes on what was left out.
     fn with_selection<T>(
-        &mut self,
-        hidden: &[PathBuf],
+        &self,
+        mut visible: ChangeSet,
+        held_back: &[PathBuf],
         act: impl FnOnce(&Git<'_>, &Selection, Option<&str>) -> Result<T>,
-    ) -> Result<(T, ChangeSet)> {
-        self.unmount()?;
-        let candidates = Candidates::of(&self.tree.layout, self.work.in_tree()?, &self.tree.dir()?, is_author)?;
+    ) -> Result<(T, ChangeSet, Vec<String>)> {
+        copy_changes_at(held_back, &ChangeSet::default(), &mut visible)?;
+        let in_tree = visible.roots.first().ok_or_else(|| Error::failed("the attempt covers no tree"))?;
+        let candidates =
+            Candidates::of(&self.tree.layout, in_tree, &self.tree.dir()?, self.claim.contents(), is_author)?;
         let elsewhere =
             |top| format!("changes in {top} are not in the git commit, since that is a repository of its own");
-        self.notes.extend(candidates.nested.iter().map(elsewhere));
         let untouched = Work::new(&self.tree)?.changes;
         let (standing, _) = self.with_git_in(&untouched, |git| candidates.standing(git))?;
-        let mut visible = self.work.changes.clone();
-        copy_changes_at(hidden, &ChangeSet::default(), &mut visible)?;
-        self.with_git_in(&visible, |git| act(git, &candidates.select(git, &standing)?, standing.head.as_deref()))
+        let (result, changes) =
+            self.with_git_in(&visible, |git| act(git, &candidates.select(git, &standing)?, standing.head.as_deref()))?;
+        Ok((result, changes, candidates.nested.iter().map(elsewhere).collect()))
     }
 
     fn with_git_in<T>(&self, changes: &ChangeSet, act: impl FnOnce(&Git<'_>) -> Result<T>) -> Result<(T, ChangeSet)> {
@@ -125,8 +174,10 @@ fn copy_changes_at(places: &[PathBuf], from: &ChangeSet, to: &mut ChangeSet) -> 
         let has_left =
             |dir: RelPath| to.before.contains_key(&dir) && to.after.get(&dir).and_then(Node::existing) != Some(&dir);
         if to.after.iter().any(crosses) || places.iter().flat_map(RelPath::ancestors).any(has_left) {
-            return Err(Error::failed("the attempt moved or replaced the git directory, its hooks or its config")
-                .with_hint("land the attempt without a git commit, and make that yourself"));
+            return Err(Error::failed(
+                "the attempt moved or replaced the git directory, or something that is held back",
+            )
+            .with_hint("land the attempt without a git commit, and make that yourself"));
         }
         to.before.retain(|path, _| !is_there(path));
         to.after.retain(|path, _| !is_there(path));

@@ -131,7 +131,12 @@ impl RunOptions {
             (true, Some(OnSuccess::Rollback), _) | (false, _, None | Some(OnFailure::Rollback)) => Ending::RollBack,
         };
         let is_push_put_off = self.push && verdict.passed() && matches!(ending, Ending::Keep);
+        // A kept attempt needs the flag again when it is committed, so there the list stays.
+        let holds_nothing_back = self.allow_git_config && matches!(ending, Ending::RollBack);
         let mut report = attempt.end(ending);
+        if holds_nothing_back {
+            (report.held_back, report.held_back_keys) = Default::default();
+        }
         report.warnings.extend(is_push_put_off.then(|| "nothing is pushed until `overlay-run commit --push`".into()));
         report
     }

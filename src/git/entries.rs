@@ -22,7 +22,7 @@ pub type Entries = BTreeMap<RelPath, Entry>;
 
 impl Git<'_> {
     /// The commit that `HEAD` names; `None` on an unborn branch.
-    pub(super) fn head(&self) -> Result<Option<String>> {
+    pub fn head(&self) -> Result<Option<String>> {
         self.ask(&["rev-parse", "--quiet", "--verify", "HEAD"])
     }
 

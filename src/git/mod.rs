@@ -35,5 +35,5 @@ pub use self::patch::{Blob, Patch, git_mode};
 pub use self::patterns::Patterns;
 pub use self::program::{Git, Place};
 pub use self::push::PushPlan;
-pub use self::record::check_new_branch;
+pub use self::record::{check_hidden_files_stay, check_new_branch};
 pub use self::selection::{Candidates, Selection};

@@ -14,10 +14,17 @@ use crate::error::{Error, Result};
 /// The settings that say where a push goes and what it runs on the way.
 const ROUTE: &str = r"^(remote\..*\.(url|pushurl|receivepack|vcs|proxy)|url\..*|credential\..*|http\..*|core\.(sshcommand|gitproxy|askpass|hookspath)|hook\..*|lfs\.(customtransfer|standalone|url|pushurl).*|filter\..*)$";
 
+/// The settings that choose a remote and a branch there. They are read before the commit.
+const CHOICE: &str = r"^(branch\..*\.(remote|pushremote|merge)|remote\.pushdefault|push\.default)$";
+
 /// How things stood before the commit.
 pub struct PushPlan {
     head: Option<String>,
+    /// A line for each branch: its commit and its name.
+    branches: String,
+    choice: String,
     route: Option<String>,
+    changes_lfs_route: bool,
     had_hook: bool,
     changes_hooks: bool,
 }
@@ -35,38 +42,52 @@ impl PushPlan {
         places.extend(hooks.parent().filter(|_| hooks.ends_with("_")).map(Path::to_owned));
         places.retain(|place| !holds_back.iter().any(|held| place.starts_with(held)));
         let changes_hooks = places.iter().any(|place| touches(changes, place));
-        Ok(Self { head: git.head()?, route: route(git)?, had_hook: hook.exists(), changes_hooks })
+        Ok(Self {
+            head: git.head()?,
+            branches: git
+                .ask(&["for-each-ref", "--format=%(objectname) %(refname)", "refs/heads"])?
+                .unwrap_or_default(),
+            choice: git.ask(&["config", "--get-regexp", CHOICE])?.unwrap_or_default(),
+            route: route(git)?,
+            changes_lfs_route: touches(changes, &git.repository.work_tree.join(".lfsconfig")),
+            had_hook: hook.exists(),
+            changes_hooks,
+        })
     }
 
     /// Pushes without force, and returns where to; `None` if the attempt left the branch where it was.
     pub fn push(&self, git: &Git<'_>) -> Result<Option<String>> {
-        if git.head()? == self.head {
+        let (head, local) = (git.head()?, git.ask(&["symbolic-ref", "--quiet", "HEAD"])?);
+        let tip = head.as_deref().zip(local.as_deref());
+        if head == self.head || self.branches.lines().any(|line| line.split_once(' ') == tip) {
             return Ok(None);
         }
         let refuse =
             |why: &str| Err(Error::failed(why).with_hint("look over the change, then run `git push` yourself"));
-        if route(git)? != self.route {
+        if route(git)? != self.route || self.changes_lfs_route {
             return refuse("the attempt changed the settings that a push uses");
         }
         if self.changes_hooks && self.had_hook {
             return refuse("the attempt changed the hooks that a push runs");
         }
-        let Some(local) = git.ask(&["symbolic-ref", "--quiet", "HEAD"])? else { return refuse("HEAD is on no branch") };
+        let Some(local) = local else { return refuse("HEAD is on no branch") };
         let branch = local.trim_start_matches("refs/heads/");
-        let setting = |key: &str| git.ask(&["config", "--get", key]);
-        let upstream = setting(&format!("branch.{branch}.remote"))?;
+        let setting = |key: &str| {
+            self.choice.lines().rev().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')).map(String::from)
+        };
+        let upstream = setting(&format!("branch.{branch}.remote"));
         let chosen =
-            setting(&format!("branch.{branch}.pushRemote"))?.or(setting("remote.pushDefault")?).or(upstream.clone());
+            setting(&format!("branch.{branch}.pushremote")).or(setting("remote.pushdefault")).or(upstream.clone());
         let remotes = git.ask(&["remote"])?.unwrap_or_default();
         let remote =
             chosen.unwrap_or_else(|| if remotes.lines().count() == 1 { remotes.clone() } else { "origin".into() });
-        // A branch's setting can also be a bare URL, and the attempt may have written it.
+        // A branch's setting can also be a bare URL.
         if !remotes.lines().any(|known| known == remote) {
             return refuse(&format!("the branch {branch} has no remote to push to"));
         }
         let follows =
-            setting("push.default")?.is_some_and(|mode| mode == "upstream") && upstream.as_ref() == Some(&remote);
-        let target = setting(&format!("branch.{branch}.merge"))?.filter(|_| follows).unwrap_or(local.clone());
+            setting("push.default").is_some_and(|mode| mode == "upstream") && upstream.as_ref() == Some(&remote);
+        let target = setting(&format!("branch.{branch}.merge")).filter(|_| follows).unwrap_or(local.clone());
 
         // An explicit refspec overrides any configured one, which could force.
         let (mirror, refspec) = (format!("remote.{remote}.mirror=false"), format!("{local}:{target}"));

@@ -31,8 +31,13 @@ impl Layout {
         self.require_repository().map(drop)
     }
 
+    /// The repository that git commits go to. Its work tree holds the tree, or lies in a tree that was widened.
+    fn checked_out(&self) -> Option<&Repository> {
+        self.repository.as_ref().or(self.started_in.as_ref().filter(|found| found.work_tree.starts_with(&self.tree)))
+    }
+
     pub(super) fn require_repository(&self) -> Result<&Repository> {
-        self.repository.as_ref().ok_or_else(|| {
+        self.checked_out().ok_or_else(|| {
             Error::usage(format!("{} is not in a git work tree", self.tree.display()))
                 .with_hint("run `git init` there first")
         })
@@ -40,7 +45,7 @@ impl Layout {
 
     /// Where the repository's hooks are, as `core.hooksPath` has it.
     pub fn hooks_dir(&self) -> Option<PathBuf> {
-        let repository = self.repository.as_ref()?;
+        let repository = self.checked_out()?;
         let mut path = program::run(repository, &["rev-parse", "--git-path", "hooks"], program::BUDGET).ok()?;
         path.pop();
         Some(repository.work_tree.join(OsString::from_vec(path)).components().collect())
@@ -48,7 +53,7 @@ impl Layout {
 
     /// The paths at and beneath which a step could change what git runs, and as whom it commits.
     pub fn settings(&self) -> Vec<PathBuf> {
-        let dirs = self.repository.iter().flat_map(|repository| [&repository.git_dir, &repository.common_dir]);
+        let dirs = self.checked_out().into_iter().flat_map(|repository| [&repository.git_dir, &repository.common_dir]);
         dirs.flat_map(|dir| ["config", "config.worktree", "hooks"].map(|name| dir.join(name))).collect()
     }
 }
@@ -66,6 +71,11 @@ impl Selection {
                     .with_hint(format!("land the attempt without a git commit, then conclude the {operation}")));
             }
         }
+        // Setting an entry would drop the sides of its conflict.
+        if !git.run(&["ls-files", "--unmerged"])?.is_empty() {
+            return Err(Error::failed("the index has unresolved conflicts")
+                .with_hint("land the attempt without a git commit, then resolve them"));
+        }
         self.staged(git)?.run(&["commit", "--quiet", "--message", message])?;
         // A hook may have added to the commit, so the index follows what it really holds.
         let mut entries: BTreeMap<_, _> = self.entries.clone();
@@ -77,6 +87,16 @@ impl Selection {
             };
         }
         git.set_entries(&entries, &git.head()?.unwrap_or_default()).map(|()| true)
+    }
+
+    /// Fails if recording it would take back a change that was made outside since the attempt read the file.
+    pub fn check_is_current(&self) -> Result<()> {
+        if self.outdated.is_empty() {
+            return Ok(());
+        }
+        let names: Vec<_> = self.outdated.iter().map(ToString::to_string).collect();
+        Err(Error::failed(format!("{} also changed outside the attempt", names.join(", ")))
+            .with_hint("to land both sides, use `overlay-run commit --merge`, which also takes --git-commit"))
     }
 
     /// Makes the commit without moving any ref, and packs what a repository that has `known` lacks of it. `None` if
@@ -105,6 +125,23 @@ impl Selection {
         let any_id = self.head.as_ref().or(self.entries.values().flatten().map(|entry| &entry.id).next());
         scratch.set_entries(&self.entries, any_id.map_or("", String::as_str)).map(|()| scratch)
     }
+}
+
+/// Fails if `commit` lacks a file that `known` has at or beneath `hidden`. To a step's `git add -A`, or a hook's, a
+/// hidden file looks deleted.
+pub fn check_hidden_files_stay(git: &Git<'_>, known: Option<&str>, commit: &str, hidden: &[PathBuf]) -> Result<()> {
+    let Some(known) = known.filter(|_| !hidden.is_empty()) else { return Ok(()) };
+    let deleted =
+        git.run(&["diff-tree", "-r", "-z", "--name-only", "--no-renames", "--diff-filter=D", known, commit])?;
+    let is_hidden =
+        |path: &RelPath| hidden.iter().any(|place| git.repository.work_tree.join(path.as_path()).starts_with(place));
+    let deleted = deleted.split(|&byte| byte == 0).filter(|path| !path.is_empty()).filter_map(RelPath::new);
+    let names: Vec<_> = deleted.filter(is_hidden).map(|path| path.to_string()).collect();
+    if names.is_empty() {
+        return Ok(());
+    }
+    Err(Error::failed(format!("a step or a hook committed the deletion of {}, which --hide hid", names.join(", ")))
+        .with_hint("run it again with nothing that stages every change, such as `git commit -a`"))
 }
 
 /// Fails unless the real repository can have a new branch of this name.

@@ -10,7 +10,7 @@ use super::entries::{Entries, Entry, GITLINK};
 use super::merge::merge_text;
 use super::program::Git;
 use super::{GitDirs, Layout};
-use crate::change::{Authors, RelPath, RootChanges};
+use crate::change::{Authors, Base, Known, RelPath, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
@@ -22,6 +22,8 @@ struct Candidate {
     exists: bool,
     /// Whether the real tree has a file there now.
     is_in_tree: bool,
+    /// Whether the tree no longer has what the change was made against.
+    is_outdated: bool,
 }
 
 /// The files that the attempt's authors changed.
@@ -49,6 +51,8 @@ pub struct Selection {
     pub entries: BTreeMap<RelPath, Option<Entry>>,
     /// What the index is to hold where the user had staged something; `None` leaves it as it is.
     pub restaged: BTreeMap<RelPath, Option<Entry>>,
+    /// Those of the entries whose files have changed outside.
+    pub outdated: Vec<RelPath>,
 }
 
 impl Candidates {
@@ -57,9 +61,12 @@ impl Candidates {
         layout: &Layout,
         changes: &RootChanges,
         tree: &Dir,
+        contents: &Dir,
         is_author: impl Fn(&Authors) -> bool,
     ) -> Result<Self> {
-        let prefix = RelPath::within(&layout.require_repository()?.work_tree, &layout.tree).unwrap_or_default();
+        let work_tree = &layout.require_repository()?.work_tree;
+        let in_work_tree = |path: &RelPath| RelPath::within(work_tree, &changes.root.join(path));
+        let top = RelPath::within(&layout.tree, work_tree).unwrap_or_default();
         let kind_in_tree = |path: &RelPath| tree.stat(path).ok().flatten().map(|found| found.kind());
         let mut is_repository = HashMap::new();
         let mut holds_git = |dir: &RelPath| {
@@ -77,16 +84,18 @@ impl Candidates {
             if !is_theirs || gits.contains(&path) || path.names().any(|name| name.eq_ignore_ascii_case(b".git")) {
                 continue;
             }
-            if let Some(top) = path.ancestors().find(|dir| !dir.is_empty() && holds_git(dir)) {
-                nested.insert(prefix.join(&top));
+            if let Some(other) = path.ancestors().find(|dir| !top.is_within(dir) && holds_git(dir)) {
+                nested.insert(in_work_tree(&other).unwrap_or(other));
                 continue;
             }
+            let Some(name) = in_work_tree(&path) else { continue };
             let is_in_tree = matches!(kind_in_tree(&path), Some(Kind::File | Kind::Symlink));
             let (existed, exists) = (file.before.is_some(), file.after.is_some());
-            files.insert(
-                prefix.join(&path),
-                Candidate { from: file.from.map(|from| prefix.join(&from)), existed, exists, is_in_tree },
-            );
+            let mut bases = file.from.iter().chain([&path]).filter_map(|path| changes.before.get_key_value(path));
+            let is_outdated =
+                (is_in_tree && !existed) || bases.any(|(path, base)| !still_has(tree, path, base, contents));
+            let from = file.from.as_ref().and_then(in_work_tree);
+            files.insert(name, Candidate { from, existed, exists, is_in_tree, is_outdated });
         }
         Ok(Self { files, nested })
     }
@@ -170,6 +179,8 @@ impl Candidates {
                 selection.entries.insert(path.clone(), entry.cloned());
             }
         }
+        let outdated = selection.entries.keys().filter(|path| files.get(path).is_some_and(|file| file.is_outdated));
+        selection.outdated = outdated.cloned().collect();
         if tangled.is_empty() {
             return Ok(selection);
         }
@@ -180,6 +191,19 @@ impl Candidates {
         ))
         .with_hint("commit your own changes there with git first, or land the attempt without a git commit"))
     }
+}
+
+/// Whether the tree has `base` at `path`, if only as a file with the same bytes and mode.
+fn still_has(tree: &Dir, path: &RelPath, base: &Base, contents: &Dir) -> bool {
+    let Ok(Some(found)) = tree.stat(path) else { return false };
+    let has_same_bytes = || match &base.known {
+        Known::Bytes(old) if found.kind() == Kind::File => {
+            old.open(contents).and_then(|old| Ok(old.read()? == tree.read(path)?)).unwrap_or(false)
+        }
+        _ => false,
+    };
+    base.version.matches_but_for_ctime(&found)
+        || ((found.mode, found.size) == (base.version.mode, base.version.size) && has_same_bytes())
 }
 
 struct Merger<'a> {

@@ -94,6 +94,72 @@ fn a_new_repository_lands_without_its_hooks_and_a_removed_one_leaves_whole() {
 }
 
 #[test]
+fn a_dry_run_lists_nothing_as_held_back_that_the_flag_allows() {
+    let scratch = Scratch::new();
+    scratch.sh("git init -q");
+    scratch.attempt(&["-n"], "git config alias.a b").succeeds().says("held back");
+    let told = scratch.attempt(&["-n", "--allow-git-config"], "git config alias.a b").succeeds();
+    assert!(!told.stderr.contains("held back") && scratch.report()["held_back"] == json!([]), "{told}");
+}
+
+#[test]
+fn a_rebase_in_progress_lands_without_the_commands_that_the_attempt_gave_it() {
+    let start = "GIT_SEQUENCE_EDITOR='sed -i 1s/pick/edit/' git rebase -qi --root -x 'touch $OUT/ran'";
+    let todo = ".git/rebase-merge/git-rebase-todo";
+    let moved = format!("{start}; mv .git/rebase-merge r; cp -r r .git/rebase-merge; mv r/git-rebase-todo {todo}");
+    let added = format!("echo ' x\ttouch $OUT/planted' >>{todo}");
+    for (user, builder, ran) in [("", start, ""), ("", &moved, ""), (start, &added, "ran\n")] {
+        let scratch = Scratch::new();
+        scratch.sh(&format!("{REPO}; repo .; echo 2 >f; git commit -qam two; {user}"));
+        scratch.attempt(&[], builder).succeeds().says(&format!("held back: {todo} (exec)"));
+        scratch.sh("git rebase --continue");
+        assert_eq!(scratch.sh("git log --format=%s; ls $OUT | grep -v json || true"), format!("two\nbase\n{ran}"));
+    }
+    let scratch = Scratch::new();
+    scratch.sh(&format!("{REPO}; repo ."));
+    let linked = format!("{start}; mv .git/rebase-merge r; ln -s ../r .git/rebase-merge");
+    scratch.attempt(&[], &linked).succeeds().says("held back: .git/rebase-merge");
+    scratch.sh("test ! -e .git/rebase-merge");
+}
+
+#[test]
+fn what_the_settings_name_in_the_git_directory_is_held_back_too() {
+    for script in [
+        "git config -f .git/more/one core.pager planted",
+        "git config -f .git/more/two core.pager planted",
+        "git config -f c core.pager planted; mv c .git/more/one",
+        "git config -f d/one core.pager planted; rm -r .git/more; ln -s ../d .git/more",
+        "git config -f d/one core.pager planted; rm -r .git/more; mv d .git/more",
+        "mkdir .git/mine; echo planted >.git/mine/pre-commit",
+    ] {
+        let scratch = Scratch::new();
+        scratch.sh(&format!(
+            "{REPO}; repo .; mkdir .git/more; git config include.path more/one; git config core.hooksPath .git/mine
+            git config -f .git/more/one includeIf.onbranch:main.path two"
+        ));
+        scratch.attempt(&[], script).succeeds().says("held back: .git/m");
+        assert_eq!(scratch.sh("git config --list | grep planted || grep -R planted .git || true"), "", "{script}");
+    }
+}
+
+#[test]
+fn hooks_and_settings_do_not_land_where_git_would_adopt_them() {
+    let scratch = Scratch::new();
+    let script = "mkdir -p .git/hooks odd; touch .git/hooks/pre-commit; git config -f odd/config core.pager x
+        echo 'ref: refs/heads/main' >odd/HEAD; touch odd/objects odd/refs; chmod +x odd/objects odd/refs";
+    scratch.attempt(&[], script).succeeds();
+    assert_eq!(scratch.report()["held_back"], json!([".git/hooks/pre-commit", "odd/config"]));
+}
+
+#[test]
+fn a_refspec_that_would_overwrite_local_branches_is_held_back() {
+    let scratch = Scratch::new();
+    scratch.sh("git init -q; git remote add o ./o");
+    scratch.attempt(&[], "git config --add remote.o.fetch '+refs/heads/*:refs/heads/*'").succeeds();
+    assert_eq!(scratch.sh("git config --get-all remote.o.fetch"), "+refs/heads/*:refs/remotes/o/*\n");
+}
+
+#[test]
 fn the_git_file_of_a_worktree_keeps_pointing_where_it_did() {
     each_user(|scratch| {
         let before = scratch.sh(&format!("{REPO}; repo $OUT/m; git -C $OUT/m worktree add -q $TREE; cat .git"));

@@ -22,6 +22,7 @@ mod outside;
 mod player;
 mod process;
 mod publish;
+mod publish_safely;
 mod race;
 mod schema;
 mod summaries;

@@ -24,7 +24,9 @@ fn ending(options: &[&str], builder: &str, outside: &str) -> String {
     let steady = text
         .lines()
         .map(|line| line.rsplit_once(" (").filter(|_| line.starts_with("  ")).map_or(line, |(kept, _)| kept));
-    Vec::from_iter(steady).join("\n").replace(scratch.tree.to_str().unwrap(), "TREE")
+    let heads = report["git"]["head"].as_array().into_iter().flatten().zip(["OLD", "NEW"]);
+    let text = Vec::from_iter(steady).join("\n").replace(scratch.tree.to_str().unwrap(), "TREE");
+    heads.fold(text, |text, (id, mask)| text.replace(&id.as_str().unwrap()[..7], mask))
 }
 
 macro_rules! endings {

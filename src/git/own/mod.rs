@@ -7,6 +7,7 @@
 mod config;
 mod damage;
 mod edit;
+mod named;
 mod packs;
 mod refs;
 mod reftable;

@@ -18,9 +18,12 @@ pub enum Role {
     Ref,
     /// Sends git to another directory.
     Pointer,
+    /// A directory that holds hooks, or something else that git may run.
     HookDir,
     Hook,
     Config,
+    /// What a rebase has yet to do, which can include commands.
+    Todo,
     Plain,
 }
 
@@ -29,7 +32,8 @@ impl Role {
         let names: Vec<&[u8]> = within.split(|&byte| byte == b'/').collect();
         let is_hex = |name: &[u8]| name.iter().all(u8::is_ascii_hexdigit);
         match names[..] {
-            [b"hooks"] => Self::HookDir,
+            [b"hooks" | b"rebase-merge"] => Self::HookDir,
+            [b"rebase-merge", b"git-rebase-todo"] => Self::Todo,
             [b"hooks", name] if name.ends_with(b".sample") => Self::Plain,
             [b"hooks", ..] => Self::Hook,
             [b"config" | b"config.worktree"] => Self::Config,
@@ -45,6 +49,8 @@ impl Role {
                 Self::Object
             }
             [b"objects", b"pack", name] if name.starts_with(b"pack-") && !name.ends_with(b".keep") => Self::Object,
+            [b"lfs"] | [b"lfs", b"objects"] | [b"lfs", b"objects", _] | [b"lfs", b"objects", _, _] => Self::ObjectDir,
+            [b"lfs", b"objects", _, _, name] if name.len() == 64 && is_hex(name) => Self::Object,
             [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hex) => Self::Object,
             [b"FETCH_HEAD" | b"ORIG_HEAD" | b"COMMIT_EDITMSG"] | [b"info", b"refs"] => Self::Scratch,
             [b"index"] => Self::Index,
@@ -55,7 +61,7 @@ impl Role {
 
     /// Whether git may run something because of it.
     pub fn can_run_code(self) -> bool {
-        matches!(self, Self::HookDir | Self::Hook | Self::Config)
+        matches!(self, Self::HookDir | Self::Hook | Self::Config | Self::Todo)
     }
 }
 

@@ -112,10 +112,19 @@ impl<'a> Judge<'a> {
             | ("extensions", false, "worktreeconfig" | "refstorage" | "relativeworktrees")
             | ("index", false, "sparse")
             | ("lfs", false, "repositoryformatversion")
-            | ("remote", true, "fetch" | "tagopt" | "promisor" | "partialclonefilter")
+            | ("remote", true, "tagopt" | "promisor" | "partialclonefilter")
             | ("branch", true, "merge" | "rebase" | "description")
             | ("submodule", _, "active") => true,
             ("remote" | "submodule", true, "url") | ("branch", true, "remote") => all(&runs_nothing),
+            // With any other destination, the next fetch could overwrite the user's own branches and tags.
+            ("remote", true, "fetch") => {
+                let is_old = |value: &[u8]| old.values.get(key).into_iter().flatten().flatten().any(|old| old == value);
+                let is_tracking = |value: &[u8]| {
+                    let destination = value.rsplitn(2, |&byte| byte == b':').next().filter(|_| value.contains(&b':'));
+                    destination.is_none_or(|name| name.starts_with(b"refs/remotes/"))
+                };
+                is_new || all(&|value| is_old(value) || is_tracking(value))
+            }
             ("submodule", true, "update") => all(&|value| !value.starts_with(b"!")),
             // On a remote that is in use, this would make the next push overwrite and delete its branches.
             ("remote", true, "mirror") => {

@@ -7,6 +7,7 @@ use super::view::{View, origin};
 use crate::change::{Body, RelPath, RootChanges, above};
 use crate::git::dirs::{candidates, is_git_dir};
 use crate::sys::dir::Dir;
+use crate::sys::stat::Kind;
 
 pub struct GitDir {
     /// Its path once the changes have landed.
@@ -21,6 +22,14 @@ impl GitDir {
     pub fn stays(&self) -> bool {
         self.lasts && self.at == self.was
     }
+}
+
+/// Whether git may come to take hooks and settings from `dir`. `git init` adopts those that it finds in a `.git`, and
+/// git does not ask what kind of node `objects` and `refs` are.
+fn may_serve_git(dir: &RelPath, kind_at: impl Fn(&RelPath) -> Option<Kind>) -> bool {
+    let has = |name: &str| kind_at(&dir.join(name.as_bytes())).is_some();
+    (dir.name() == b".git" && kind_at(dir) == Some(Kind::Dir))
+        || (has("HEAD") && (has("objects") && has("refs") || has("commondir")))
 }
 
 /// Outer ones come first.
@@ -48,8 +57,8 @@ pub fn survey(changes: &RootChanges, tree: &Dir, contents: &Dir) -> Vec<GitDir> 
         if let Some(at) = destination(&path).filter(|at| !(is_new && *at == path) && is_git_dir(&path, before)) {
             found.insert(at.clone(), GitDir { lasts: is_git_dir(&at, after), at, was: path.clone() });
         }
-        if !found.contains_key(&path) && is_git_dir(&path, after) {
-            let was = origin(changes, &path).filter(|was| is_git_dir(was, before));
+        if !found.contains_key(&path) && may_serve_git(&path, after) {
+            let was = origin(changes, &path).filter(|was| is_git_dir(was, before) && is_git_dir(&path, after));
             let git_dir = was.map_or_else(|| made(&path), |was| GitDir { at: path.clone(), was, lasts: true });
             found.insert(path, git_dir);
         }

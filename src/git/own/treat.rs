@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 
-use super::edit::{Edit, conflict, is_changed, is_retimed, lock};
+use super::edit::{Edit, conflict, file, is_changed, is_retimed, lock};
+use super::named::Roles;
 use super::role::Role;
 use super::survey::GitDir;
 use super::view::View;
@@ -34,7 +35,8 @@ struct Place {
 impl Treater<'_, '_> {
     pub fn run(mut self) -> io::Result<()> {
         let GitDir { at, was, lasts } = self.git_dir;
-        let is_treated = |within: &[u8]| match Role::of(within) {
+        let roles = Roles::read(self.edit.changes.root.path(), was, &View::now(self.edit.tree));
+        let is_treated = |within: &[u8]| match roles.of(within) {
             Role::Plain => within.starts_with(b"hooks/"),
             role => *lasts || role.can_run_code(),
         };
@@ -46,13 +48,14 @@ impl Treater<'_, '_> {
         let paths: BTreeSet<_> = old.chain(new).filter(|within| is_treated(within)).filter_map(RelPath::new).collect();
         let settings = settings::Judge::new(self.edit, self.git_dir, self.roots, self.allow);
         for within in &paths {
-            match (self.place(within), Role::of(within)) {
+            match (self.place(within), roles.of(within)) {
                 (Place { old: None, new: None, .. }, _) => {}
                 (place, Role::Config) if place.new == Some(Kind::File) && self.is_file_or_nothing(&place) => {
                     if let Some(keys) = settings.apply(self.edit, &place.was, &place.at) {
                         self.report(&place, keys);
                     }
                 }
+                (place, Role::Todo) if place.new.is_none_or(|kind| kind == Kind::File) => self.todo(&place),
                 (place, role) if *lasts => self.in_lasting(&place, role),
                 (place, role) => self.in_new(&place, role),
             }
@@ -108,8 +111,28 @@ impl Treater<'_, '_> {
                 lock(self.edit.changes, was);
             }
             Role::Ref if !only_dirs => self.reference(place),
-            Role::ObjectDir | Role::Pointer | Role::HookDir | Role::Hook | Role::Config => self.hold(place),
+            Role::ObjectDir | Role::Pointer | Role::HookDir | Role::Hook | Role::Config | Role::Todo => {
+                self.hold(place)
+            }
             Role::Lock | Role::Ref | Role::Plain => {}
+        }
+    }
+
+    /// Takes out the commands that the attempt added. The rest lands, since a rebase without it would drop commits.
+    fn todo(&mut self, place: &Place) {
+        if self.allow || place.new.is_none() {
+            return;
+        }
+        let Some(new) = self.edit.after().read(&place.at) else { return self.hold(place) };
+        let old = self.edit.before().read(&place.was).unwrap_or_default();
+        let is_added_command = |line: &&[u8]| {
+            matches!(line.trim_ascii().split(u8::is_ascii_whitespace).next(), Some(b"exec" | b"x"))
+                && !old.split(|&byte| byte == b'\n').any(|known| known.trim_ascii() == line.trim_ascii())
+        };
+        let (held, kept): (Vec<_>, Vec<_>) = new.split_inclusive(|&byte| byte == b'\n').partition(is_added_command);
+        if let Some(node) = self.edit.changes.after.get_mut(&place.at).filter(|_| !held.is_empty()) {
+            (node.body, node.link) = (file(kept.concat()), None);
+            self.report(place, vec!["exec".into()]);
         }
     }
 
