@@ -1,4 +1,28 @@
 //! Run commands in a copy-on-write overlay of a working tree, then commit, keep or roll back what they wrote.
+//!
+//! Find a [`Tree`], begin an [`Attempt`] on it, and run [`Step`]s. Nothing reaches the tree before
+//! [`Attempt::commit`], and an attempt that is dropped is rolled back.
+//!
+//! ```no_run
+//! use overlay_run::{AttemptOptions, Step, Tree, TreeOptions};
+//!
+//! let tree = Tree::find(".", &TreeOptions::default())?;
+//! let mut attempt = tree.begin(&AttemptOptions::default())?;
+//! attempt.run(Step::new("builder", ["./improve"]))?;
+//!
+//! let built = attempt.savepoint()?;
+//! if !attempt.run(Step::shell("tidy", "cargo fmt"))?.succeeded() {
+//!     attempt.return_to(&built)?;
+//! }
+//! if attempt.run(Step::shell("verify:1", "cargo test"))?.succeeded() {
+//!     println!("{} changes landed", attempt.commit()?.changes.len());
+//! }
+//! # Ok::<(), overlay_run::Error>(())
+//! ```
+//!
+//! A [`Job`] is the command line's whole loop of verifying, fixing and retrying, and a [`Race`] runs several at once.
+//! Attempts can run side by side on different threads. The library prints nothing, and leaves signals alone unless
+//! [`forward_signals`] is called.
 
 mod attempt;
 mod change;
