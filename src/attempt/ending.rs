@@ -31,6 +31,11 @@ impl Attempt {
         if let Err(error) = ended {
             report.fail(if self.is_saved { Outcome::Kept } else { Outcome::RolledBack }, &error);
         }
+        self.close(report)
+    }
+
+    /// Lets go of everything, and prunes what the tree has stored.
+    pub(super) fn close(mut self, mut report: Report) -> Report {
         report.warnings.append(&mut self.notes);
         let tree = self.tree.clone();
         drop(self);

@@ -172,13 +172,15 @@ impl Attempt {
     /// Lands its changes in the tree, whole or not at all. If they cannot land, the attempt is kept.
     pub fn commit(mut self) -> Result<Report> {
         let mut report = self.report_of_steps(Outcome::Committed);
-        self.land(&CommitOptions::default(), &mut report).map(|()| report)
+        self.land(&CommitOptions::default(), &mut report)?;
+        Ok(self.close(report))
     }
 
     /// Stores it under its name, to be continued, committed or discarded later.
     pub fn keep(mut self) -> Result<Report> {
         let report = self.report(Outcome::Kept)?;
-        self.save().map(|()| report)
+        self.save()?;
+        Ok(self.close(report))
     }
 
     /// Discards what it did since it was begun or opened. What was kept before that stays kept.

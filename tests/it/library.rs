@@ -12,9 +12,7 @@ use std::path::Path;
 use std::sync::Barrier;
 use std::time::Duration;
 
-use overlay_run::{
-    Attempt, AttemptOptions, CommitOptions, Ending, ErrorKind, Outcome, Retention, Step, Tree, TreeOptions,
-};
+use overlay_run::{Attempt, AttemptOptions, ErrorKind, Outcome, Retention, Step, Tree, TreeOptions};
 
 use crate::support::{Run, Scratch, Snapshot, each_user, needs};
 
@@ -103,8 +101,7 @@ fn resident_kib() -> u64 {
 fn one_attempt(tree: &Tree, number: usize) {
     let mut attempt = after(tree, &format!("echo {number:03} >count; sleep 60 &"));
     match number % 5 {
-        0 => drop(attempt.commit().unwrap()),
-        1 => assert_eq!(attempt.end(Ending::Commit(CommitOptions::default())).outcome, Outcome::Committed),
+        0 | 1 => assert_eq!(attempt.commit().unwrap().outcome, Outcome::Committed),
         2 => tree.discard(&attempt.keep().unwrap().attempt).unwrap(),
         3 => {
             let savepoint = attempt.savepoint().unwrap();
