@@ -107,7 +107,14 @@ impl Mounted {
         self.views.iter().for_each(Views::catch_up);
         self.servers.iter().for_each(Server::catch_up);
         self.layers.iter().for_each(|layer| layer.begin_step(id));
+        let roots = self
+            .servers
+            .iter()
+            .enumerate()
+            .filter_map(|(index, server)| Some((server, namespace.open_mount(index).ok()?)));
+        let listings: Vec<_> = roots.map(|(server, root)| server.list_ahead(root.into())).collect();
         let exit = namespace.run(launch, control);
+        drop(listings);
         // Closing a file sends its dirty pages, so this finds work only where the kernel itself still held one open.
         for index in 0..self.layers.len() {
             let root = namespace.open_mount(index).and_then(|root| Dir::from(root).open_with(b"", OFlags::RDONLY));

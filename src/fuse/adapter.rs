@@ -18,8 +18,10 @@ use fuser::{
     ReplyEmpty, ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
 
+use super::ahead::Ahead;
 use super::callers::{Identity, process_name};
 use super::counts::{Counts, Op};
+use super::pace::Pace;
 use super::upkeep::Upkeep;
 use crate::layer::{Attr, Layer, NewMeta, NewNode, RenameMode, XattrMode};
 use crate::sys::stat::{Kind, Stat};
@@ -29,6 +31,8 @@ pub struct Adapter {
     pub upkeep: Arc<Upkeep>,
     pub identity: Identity,
     pub counts: Arc<Counts>,
+    pub ahead: Arc<Ahead>,
+    pub pace: Pace,
     /// The files to which a write has failed for lack of space.
     pub full: DashSet<u64>,
 }
@@ -88,8 +92,22 @@ impl Adapter {
     /// Answers with the node that `find` gives in `dir`, or that there is none.
     fn entry(&self, op: Op, dir: INodeNo, reply: ReplyEntry, find: impl FnOnce() -> io::Result<Option<Attr>>) {
         let lifetime = self.upkeep.lifetime_in(dir.0);
-        match self.serve(op, dir, find) {
+        self.answer(self.serve(op, dir, find), lifetime, reply);
+    }
+
+    /// While lookups are dense a directory is watched as soon as it is found, which saves asking again for its status.
+    fn settled(&self, attr: &Attr) -> Attr {
+        if attr.stat.kind() != Kind::Dir || !self.ahead.is_dense() {
+            return *attr;
+        }
+        self.upkeep.lifetime_in(attr.id);
+        self.layer.attr(attr.id).unwrap_or(*attr)
+    }
+
+    fn answer(&self, found: Result<Option<Attr>, Errno>, lifetime: Duration, reply: ReplyEntry) {
+        match found {
             Ok(Some(attr)) => {
+                let attr = self.settled(&attr);
                 reply.entry_with_ttls(&self.attr_lifetime(&attr), &lifetime, &self.show(&attr.stat), generation(&attr));
             }
             // Node 0 lets the kernel cache the absence.
@@ -188,8 +206,17 @@ impl Filesystem for Adapter {
         reply.error(Errno::ENOSYS);
     }
 
-    fn lookup(&self, _: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        self.entry(Op::Lookup, dir, reply, || self.layer.lookup(dir.0, name.as_bytes()));
+    fn lookup(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _turn = self.pace.turn(request.pid());
+        let lifetime = self.upkeep.lifetime_in(dir.0);
+        match self.serve(Op::Lookup, dir, || self.layer.lookup(dir.0, name.as_bytes())) {
+            Ok(Some(attr)) if attr.stat.kind() != Kind::Dir => {
+                let (kept, shown) = (self.attr_lifetime(&attr), self.show(&attr.stat));
+                self.ahead
+                    .found_file(dir.0, move || reply.entry_with_ttls(&kept, &lifetime, &shown, generation(&attr)));
+            }
+            found => self.answer(found, lifetime, reply),
+        }
     }
 
     fn forget(&self, _: &Request, id: INodeNo, count: u64) {
@@ -200,7 +227,8 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn getattr(&self, _: &Request, id: INodeNo, file: Option<FileHandle>, reply: ReplyAttr) {
+    fn getattr(&self, request: &Request, id: INodeNo, file: Option<FileHandle>, reply: ReplyAttr) {
+        let _turn = self.pace.turn(request.pid());
         // A write goes to the kernel's cache, and hears of no failure but that of the attributes it asks for first.
         if file.is_some() && self.full.contains(&id.0) {
             return reply.error(Errno::ENOSPC);
@@ -227,6 +255,7 @@ impl Filesystem for Adapter {
         drop_privileges: bool,
         reply: ReplyAttr,
     ) {
+        let _turn = self.pace.turn(request.pid());
         let [atime, mtime] = [atime, mtime].map(|time| match time? {
             TimeOrNow::SpecificTime(time) => Some(time.into()),
             TimeOrNow::Now => Some(self.layer.now()),
@@ -238,7 +267,8 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn readlink(&self, _: &Request, id: INodeNo, reply: ReplyData) {
+    fn readlink(&self, request: &Request, id: INodeNo, reply: ReplyData) {
+        let _turn = self.pace.turn(request.pid());
         self.data(Op::Readlink, id, reply, || self.layer.read_link(id.0));
     }
 
@@ -253,14 +283,17 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
+        let _turn = self.pace.turn(request.pid());
         self.make(Op::Create, request, dir, name, NewNode { rdev: rdev.into(), ..new_node(mode, owner) }, reply);
     }
 
     fn mkdir(&self, request: &Request, dir: INodeNo, name: &OsStr, mode: u32, _: u32, owner: Owner, reply: ReplyEntry) {
+        let _turn = self.pace.turn(request.pid());
         self.make(Op::Mkdir, request, dir, name, new_node(libc::S_IFDIR | mode & 0o7777, owner), reply);
     }
 
     fn symlink(&self, request: &Request, dir: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
+        let _turn = self.pace.turn(request.pid());
         let new = NewNode { target: target.as_os_str().as_bytes(), ..new_node(libc::S_IFLNK | 0o777, owner) };
         self.make(Op::Symlink, request, dir, name, new, reply);
     }
@@ -278,17 +311,20 @@ impl Filesystem for Adapter {
     }
 
     fn link(&self, request: &Request, id: INodeNo, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        let _turn = self.pace.turn(request.pid());
         let process = process_name(request.pid());
         self.entry(Op::Link, dir, reply, || self.layer.link(id.0, dir.0, name.as_bytes(), &process).map(Some));
     }
 
     fn unlink(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _turn = self.pace.turn(request.pid());
         self.done(Op::Unlink, dir, reply, || {
             self.layer.remove(dir.0, name.as_bytes(), false, &process_name(request.pid()))
         });
     }
 
     fn rmdir(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _turn = self.pace.turn(request.pid());
         self.done(Op::Rmdir, dir, reply, || {
             self.layer.remove(dir.0, name.as_bytes(), true, &process_name(request.pid()))
         });
@@ -305,6 +341,7 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
+        let _turn = self.pace.turn(request.pid());
         let mode = match flags.bits() {
             0 => RenameMode::Replace,
             libc::RENAME_NOREPLACE => RenameMode::NoReplace,
@@ -317,7 +354,7 @@ impl Filesystem for Adapter {
 
     fn read(
         &self,
-        _: &Request,
+        request: &Request,
         id: INodeNo,
         _: FileHandle,
         offset: u64,
@@ -326,6 +363,7 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        let _turn = self.pace.turn(request.pid());
         self.data(Op::Read, id, reply, || self.layer.read(id.0, offset, size as usize));
     }
 
@@ -341,6 +379,7 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
+        let _turn = self.pace.turn(request.pid());
         let written = self.serve(Op::Write, id, || {
             let process = process_name(request.pid());
             self.layer.write(id.0, offset, data, &process)?;
@@ -390,10 +429,12 @@ impl Filesystem for Adapter {
         });
     }
 
-    fn readdirplus(&self, _: &Request, dir: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
+    fn readdirplus(&self, request: &Request, dir: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
+        let _turn = self.pace.turn(request.pid());
         let lifetime = self.upkeep.lifetime_in(dir.0);
         let listed = self.serve(Op::Readdir, dir, || {
             self.layer.list(dir.0, offset, |cookie, name, attr| {
+                let attr = &self.settled(attr);
                 let (shown, name) = (self.show(&attr.stat), OsStr::from_bytes(name));
                 !reply.add_with_ttls(
                     shown.ino,
@@ -410,6 +451,7 @@ impl Filesystem for Adapter {
             Ok(()) => reply.ok(),
             Err(errno) => reply.error(errno),
         }
+        self.ahead.release(dir.0);
     }
 
     fn statfs(&self, _: &Request, id: INodeNo, reply: ReplyStatfs) {
@@ -432,13 +474,15 @@ impl Filesystem for Adapter {
         }
     }
 
-    fn getxattr(&self, _: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+    fn getxattr(&self, request: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
+        let _turn = self.pace.turn(request.pid());
         self.xattr_data(id, room, reply, || {
             Ok(self.layer.xattrs(id.0)?.get(name.as_bytes()).ok_or(rustix::io::Errno::NODATA)?.clone())
         });
     }
 
-    fn listxattr(&self, _: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
+    fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
+        let _turn = self.pace.turn(request.pid());
         self.xattr_data(id, room, reply, || {
             Ok(self.layer.xattrs(id.0)?.keys().flat_map(|name| name.iter().copied().chain([0])).collect())
         });

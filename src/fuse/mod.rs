@@ -4,8 +4,10 @@
 //! a savepoint makes that wrong.
 
 mod adapter;
+mod ahead;
 mod callers;
 mod counts;
+mod pace;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -20,11 +22,15 @@ use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::adapter::Adapter;
+use self::ahead::Ahead;
+pub use self::ahead::Listing;
 pub use self::callers::Identity;
 pub use self::counts::Counts;
+use self::pace::Pace;
 use self::upkeep::Upkeep;
 use crate::error::{Context, Error, Result};
 use crate::layer::{Layer, Stale};
+use crate::sys::dir::Dir;
 use crate::sys::heap;
 
 /// Enough that one slow copy-up does not hold up every other request.
@@ -40,6 +46,7 @@ pub struct Server {
     /// For asking whether the kernel is still connected.
     device: OwnedFd,
     upkeep: Arc<Upkeep>,
+    ahead: Arc<Ahead>,
     layer: Arc<Layer>,
 }
 
@@ -52,13 +59,19 @@ impl Server {
         let upkeep = Arc::new(Upkeep::new(layer.clone()));
         let mut config = Config::default();
         config.mount_options = vec![MountOption::DefaultPermissions];
-        config.n_threads = Some(
-            rustix::thread::sched_getaffinity(None)
-                .map_or(0, |cpus| cpus.count() as usize)
-                .clamp(MIN_THREADS, MAX_THREADS),
-        );
-        let adapter =
-            Adapter { layer: layer.clone(), upkeep: upkeep.clone(), identity, counts, full: Default::default() };
+        let cores = rustix::thread::sched_getaffinity(None).map_or(0, |cpus| cpus.count() as usize);
+        config.n_threads = Some(cores.clamp(MIN_THREADS, MAX_THREADS));
+        let ahead = Arc::new(Ahead::new(layer.clone(), cores.clamp(MIN_THREADS, MAX_THREADS)));
+        let pace = Pace::new(device.try_clone().ok().filter(|_| cores > 1));
+        let adapter = Adapter {
+            layer: layer.clone(),
+            upkeep: upkeep.clone(),
+            identity,
+            counts,
+            ahead: ahead.clone(),
+            pace,
+            full: Default::default(),
+        };
         // The kernel decides who may use the mount, from its options and the modes that we show.
         let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
             .context(starting)?;
@@ -69,7 +82,7 @@ impl Server {
             session.run()
         };
         let session = std::thread::Builder::new().name("fuse".into()).spawn(serve).context(starting)?;
-        Ok(Self { session, device, upkeep, layer })
+        Ok(Self { session, device, upkeep, ahead, layer })
     }
 
     /// Fails if the server has stopped, since the layer may then lack what was written.
@@ -83,6 +96,11 @@ impl Server {
                 .with_hint("run the command again; OVERLAY_RUN_LOG=debug shows more"));
         }
         Ok(())
+    }
+
+    /// Lists directories ahead of dense lookups, through the mount's `root`, until the result is dropped.
+    pub fn list_ahead(&self, root: Dir) -> Listing {
+        self.ahead.begin(root)
     }
 
     /// Makes the kernel drop what a return to a savepoint made wrong.

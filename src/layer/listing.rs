@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::Layer;
 use super::node::{Attr, Id, Name, Node};
+use crate::change::RelPath;
 use crate::sys::dir::is_absent;
 
 /// Positions 1 and 2 follow `.` and `..`.
@@ -62,6 +63,16 @@ impl Layer {
         let showing = in_tree.into_iter().flatten().filter(|name| own.get(&name[..]).is_none_or(|own| !own.decides()));
         let owned = own.iter().filter(|(_, entry)| entry.node.is_some()).map(|(name, _)| name.clone());
         Ok(showing.map(Name::from).chain(owned).collect())
+    }
+
+    /// The path that the directory `id` has now.
+    pub fn path_of(&self, id: Id) -> io::Result<RelPath> {
+        let name_of = |dir: Arc<Node>| match &dir.state.read().own {
+            Some(own) => own.places.first().map(|(_, name)| name.clone()),
+            None => dir.origin.as_ref().map(|origin| origin.name.clone()),
+        };
+        let names: Vec<_> = self.lineage(&self.table.get(id)?).filter_map(name_of).collect();
+        Ok(names.iter().rev().fold(RelPath::root(), |path, name| path.join(name)))
     }
 
     /// The directory that holds `dir`; the root and a removed directory are their own.

@@ -141,7 +141,7 @@ impl Layer {
     }
 
     /// `dir` and every directory above it, up to the root.
-    fn lineage(&self, dir: &Arc<Node>) -> impl Iterator<Item = Arc<Node>> {
+    pub(super) fn lineage(&self, dir: &Arc<Node>) -> impl Iterator<Item = Arc<Node>> {
         std::iter::successors(Some(dir.clone()), |dir| {
             Some(self.parent(dir)).filter(|parent| dir.id != ROOT && parent.id != dir.id)
         })

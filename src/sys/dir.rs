@@ -83,18 +83,23 @@ impl Dir {
 
     /// The names in the directory at `path`, in the filesystem's order, without `.` and `..`.
     pub fn list(&self, path: &[u8]) -> io::Result<Vec<Vec<u8>>> {
+        let mut names = Vec::new();
+        self.each_name(path, |name| names.push(name.to_vec())).map(|()| names)
+    }
+
+    /// As [`Self::list`], giving each name to `visit`.
+    pub fn each_name(&self, path: &[u8], mut visit: impl FnMut(&[u8])) -> io::Result<()> {
         let dir = self.open_to_read(path, OFlags::DIRECTORY)?;
         let mut buffer = Vec::with_capacity(32 * 1024);
         let mut entries = RawDir::new(dir, buffer.spare_capacity_mut());
-        let mut names = Vec::new();
         while let Some(entry) = entries.next() {
             let entry = entry?;
             let name = entry.file_name().to_bytes();
             if name != b"." && name != b".." {
-                names.push(name.to_vec());
+                visit(name);
             }
         }
-        Ok(names)
+        Ok(())
     }
 }
 

@@ -328,3 +328,62 @@ fn a_copy_up_past_the_file_size_limit_is_an_error_and_not_a_death() {
         scratch.command("sh").args(["-ec", script]).run().exits(125).says("File too large");
     });
 }
+
+#[test]
+fn links_and_renames_do_not_cross_the_mount() {
+    each_user(|scratch| {
+        scratch.sh("echo 1 >f; echo 1 >$OUT/store");
+        scratch.attempt(&[], "ln $OUT/store linked").exits(1).says("cross-device");
+        scratch.attempt(&[], "ln f $OUT/linked").exits(1).says("cross-device");
+    });
+}
+
+#[test]
+fn a_lock_does_not_reach_across_the_mount() {
+    let scratch = Scratch::new();
+    scratch.sh("touch lock");
+    scratch
+        .attempt_with_outside(&[], "exec 9<lock; flock 9; ! flock -n lock true; pause", "flock -n lock true")
+        .succeeds();
+}
+
+#[test]
+fn without_root_every_file_shows_as_the_callers() {
+    if !needs::root() || !needs::tool("unshare") || !needs::tool("setpriv") {
+        return;
+    }
+    let scratch = Scratch::new();
+    scratch.sh("echo 1 | tee shared >theirs; chown 1234:100 shared theirs; chmod 664 shared; chmod 777 . ..; cp $OVERLAY_RUN $OUT/binary");
+    let script = r#"mount -t tmpfs tmpfs "$TMPDIR"; mknod -m 666 "$TMPDIR/fuse" c 10 229; mount --bind "$TMPDIR/fuse" /dev/fuse
+        exec setpriv --reuid 65534 --regid 65534 --groups 100 "$OUT/binary" -- sh -c 'stat -c %u:%g:%a shared theirs; echo 2 >>shared'"#;
+    let seen = scratch.command("unshare").args(["--mount", "sh", "-ec", script]).run().succeeds().stdout;
+    assert_eq!(seen, "65534:65534:664\n65534:65534:444\n");
+    assert_eq!(scratch.sh("stat -c %g:%a shared; cat shared"), "100:664\n1\n2\n");
+}
+
+#[test]
+fn without_root_a_chmod_does_not_open_an_unreadable_file() {
+    each_user(|scratch| {
+        scratch.sh("echo 1 >f; chmod 0 f");
+        let read = scratch.attempt(&[], "chmod 600 f; cat f");
+        assert_eq!(read.status.success(), rustix::process::geteuid().is_root(), "{read}");
+    });
+}
+
+#[test]
+fn an_inherited_file_is_the_real_one() {
+    assert_eq!(Scratch::new().sh("\"$OVERLAY_RUN\" -- sh -c 'echo early; false' >log || cat log"), "early\n");
+}
+
+#[test]
+fn dense_lookups_are_served_by_listings_and_sparse_ones_are_not() {
+    each_user(|scratch| {
+        scratch.sh("for d in $(seq 100); do mkdir $d; (cd $d; touch $(seq 40)); done; find . -type f >$OUT/files");
+        scratch.attempt(&[], "head -n 20 $OUT/files | xargs stat >/dev/null").succeeds();
+        assert_eq!(scratch.report()["requests"]["readdir"], serde_json::Value::Null);
+        // A writer in each directory wants the lock that a waiting lookup holds.
+        let builder = "for d in $(seq 100); do touch $d/new; done & xargs stat -c %s <$OUT/files | grep -c 0; wait";
+        assert_eq!(scratch.attempt(&[], builder).succeeds().stdout, "4000\n");
+        assert!(scratch.report()["requests"]["readdir"].as_u64() > Some(0), "{}", scratch.report()["requests"]);
+    });
+}

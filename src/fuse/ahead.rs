@@ -1,0 +1,179 @@
+//! Listing directories ahead of a program that asks for their files one by one, as `git status` does.
+//!
+//! A listing hands the kernel dozens of entries in one round trip, but only a reader of the directory can ask for one.
+//! So while lookups are dense, threads of ours read each directory that they fall in, through the mount. The lookup
+//! that sets this off is answered only when the listing arrives, or its program would stay ahead of us. A run that
+//! looks up little never gets here, and no directory is listed that the run did not enter.
+//!
+//! A lookup that waits holds its directory's lock and its own name, and a listing can need either. So none waits once
+//! the listing has begun, nor for longer than [`PATIENCE`].
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use foldhash::{HashMap, HashSet};
+use parking_lot::{Condvar, Mutex};
+
+use crate::layer::{Id, Layer};
+use crate::sys::dir::Dir;
+
+/// Lookups are dense from this many files within [`WINDOW`], until a whole window passes with none.
+const DENSE: u32 = 100;
+const WINDOW: Duration = Duration::from_millis(50);
+const PATIENCE: Duration = Duration::from_millis(25);
+/// A directory is listed after one lookup for each so many bytes of its size, so that a few in a huge one cost little.
+const BYTES_PER_LOOKUP: u64 = 16 * 1024;
+
+type Answer = Box<dyn FnOnce() + Send>;
+
+pub struct Ahead {
+    layer: Arc<Layer>,
+    listers: usize,
+    state: Mutex<State>,
+    queued: Condvar,
+    stopped: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// The mount's root, while a step runs.
+    root: Option<Arc<Dir>>,
+    threads: Vec<JoinHandle<()>>,
+    window_start: Option<Instant>,
+    in_window: u32,
+    dense_until: Option<Instant>,
+    /// For large directories that have not earned their listing yet.
+    lookups: HashMap<Id, u64>,
+    listed: HashSet<Id>,
+    queue: VecDeque<Id>,
+    waiting: HashMap<Id, (Instant, Vec<Answer>)>,
+    is_timing: bool,
+}
+
+/// Lists ahead until this is dropped.
+#[must_use]
+pub struct Listing(Arc<Ahead>);
+
+impl Ahead {
+    pub fn new(layer: Arc<Layer>, listers: usize) -> Self {
+        Self { layer, listers, state: Mutex::default(), queued: Condvar::new(), stopped: Condvar::new() }
+    }
+
+    /// `root` is that of the mount.
+    pub fn begin(self: &Arc<Self>, root: Dir) -> Listing {
+        *self.state.lock() = State { root: Some(Arc::new(root)), ..State::default() };
+        Listing(self.clone())
+    }
+
+    /// Whether lookups are dense, so that a directory which is listed now will probably be entered.
+    pub fn is_dense(&self) -> bool {
+        self.state.lock().dense_until.is_some_and(|until| Instant::now() < until)
+    }
+
+    /// Gives `answer` to a lookup that found a file in `dir`: now, or once the directory is being listed.
+    pub fn found_file(self: &Arc<Self>, dir: Id, answer: impl FnOnce() + Send + 'static) {
+        let mut state = self.state.lock();
+        if let Some((_, answers)) = state.waiting.get_mut(&dir) {
+            return answers.push(Box::new(answer));
+        }
+        let now = Instant::now();
+        if state.root.is_none()
+            || !state.count(now)
+            || !self.is_worth_listing(&mut state, dir)
+            || !self.has_threads(&mut state)
+        {
+            drop(state);
+            return answer();
+        }
+        state.listed.insert(dir);
+        state.waiting.insert(dir, (now + PATIENCE, vec![Box::new(answer)]));
+        state.queue.push_back(dir);
+        if !std::mem::replace(&mut state.is_timing, true) {
+            self.stopped.notify_one();
+        }
+        drop(state);
+        self.queued.notify_one();
+    }
+
+    /// Answers the lookups that wait for `dir` to be listed.
+    pub fn release(&self, dir: Id) {
+        let waiting = self.state.lock().waiting.remove(&dir);
+        waiting.into_iter().flat_map(|(_, answers)| answers).for_each(|answer| answer());
+    }
+
+    fn is_worth_listing(&self, state: &mut State, dir: Id) -> bool {
+        if state.listed.contains(&dir) {
+            return false;
+        }
+        let needed = self.layer.attr(dir).map_or(u64::MAX, |attr| attr.stat.size / BYTES_PER_LOOKUP);
+        needed <= 1 || *state.lookups.entry(dir).and_modify(|count| *count += 1).or_insert(1) >= needed
+    }
+
+    /// Starts the threads if need be. The one that ends long waits comes first, so there is no lister without it.
+    fn has_threads(self: &Arc<Self>, state: &mut State) -> bool {
+        while state.threads.len() <= self.listers {
+            let (ahead, job) = (self.clone(), if state.threads.is_empty() { Self::end_long_waits } else { Self::list });
+            match std::thread::Builder::new().name("ahead".into()).spawn(move || job(&ahead)) {
+                Ok(thread) => state.threads.push(thread),
+                Err(_) => break,
+            }
+        }
+        state.threads.len() > 1
+    }
+
+    fn list(&self) {
+        let mut state = self.state.lock();
+        while let Some(root) = state.root.clone() {
+            let Some(dir) = state.queue.pop_front() else {
+                self.queued.wait(&mut state);
+                continue;
+            };
+            drop(state);
+            // If it cannot be listed, its files are simply looked up one by one.
+            let _ = self.layer.path_of(dir).and_then(|path| root.each_name(&path, |_| {}));
+            self.release(dir);
+            state = self.state.lock();
+        }
+    }
+
+    fn end_long_waits(&self) {
+        let mut state = self.state.lock();
+        while state.root.is_some() {
+            match state.waiting.iter().map(|(&dir, &(until, _))| (until, dir)).min() {
+                Some((until, dir)) if until <= Instant::now() => {
+                    parking_lot::MutexGuard::unlocked(&mut state, || self.release(dir))
+                }
+                Some((until, _)) => _ = self.stopped.wait_until(&mut state, until),
+                None => {
+                    state.is_timing = false;
+                    self.stopped.wait(&mut state);
+                }
+            }
+        }
+    }
+}
+
+impl State {
+    /// Counts a lookup, and says whether they are dense.
+    fn count(&mut self, now: Instant) -> bool {
+        if self.window_start.is_none_or(|start| now - start > WINDOW) {
+            (self.window_start, self.in_window) = (Some(now), 0);
+        }
+        self.in_window += 1;
+        let is_dense = self.in_window >= DENSE || self.dense_until.is_some_and(|until| now < until);
+        self.dense_until = is_dense.then(|| now + WINDOW);
+        is_dense
+    }
+}
+
+impl Drop for Listing {
+    fn drop(&mut self) {
+        let State { threads, waiting, .. } = std::mem::take(&mut *self.0.state.lock());
+        waiting.into_values().flat_map(|(_, answers)| answers).for_each(|answer| answer());
+        self.0.queued.notify_all();
+        self.0.stopped.notify_all();
+        threads.into_iter().for_each(|thread| _ = thread.join());
+    }
+}
