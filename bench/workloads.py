@@ -110,9 +110,12 @@ def make(inputs: Inputs) -> list[Job]:
 def npm(inputs: Inputs) -> list[Job]:
     packages = inputs.node_packages()
     registry = (packages / "registry").read_text().strip()
-    command = shlex.join(["npm", "ci", "--offline", f"--cache={packages}/cache", f"--registry={registry}", *NPM_FLAGS])
+    # npm writes to its cache even when offline, so each run has a copy in its own home.
+    copy = f'cp -r {quote(packages)}/cache "$HOME/.npm"'
+    command = shlex.join(["npm", "ci", "--offline", f"--registry={registry}", *NPM_FLAGS])
     toolchain = Path(shutil.which("node") or "").resolve().parent.parent
-    job = Job(inputs.node_project(), [f"{command} >/dev/null"], [Row("`npm ci`, offline")], describe("node_modules"))
+    row = Row("`npm ci`, offline", lambda sample: sample.step_ms[1])
+    job = Job(inputs.node_project(), [copy, f"{command} >/dev/null"], [row], describe("node_modules"))
     return [replace(job, toolchain=toolchain, creates=["node_modules"])]
 
 
