@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::history::Recovery;
 use super::work::Work;
-use super::{Attempt, Report, Verdict};
+use super::{Attempt, GitSummary, Report, Verdict};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
 use crate::commit;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -87,6 +87,10 @@ impl Attempt {
         let locked = commit::lock(&self.tree.store, &roots)?;
         report.warnings.extend(locked.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
         let own = git::Own { layout: &self.tree.layout, contents: self.claim.contents() };
+        if options.force {
+            let summary = own.summary_if_forced(&changes);
+            report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
+        }
         let mut tries = 1;
         let receipt = loop {
             let (mut treated, held) = own.treat(&changes, options.allow_git_config)?;

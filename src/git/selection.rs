@@ -78,9 +78,16 @@ impl Candidates {
             *is_repository.entry(dir.clone()).or_insert_with(|| changes.after.contains_key(&dot_git) || in_tree())
         };
         let gits = GitDirs::find(changes, tree);
+        // Whoever renames a directory renames all that it holds, whatever else was done to that and by whom.
+        let (moved_from, moved_to): (BTreeSet<_>, BTreeSet<_>) = (changes.after.iter())
+            .filter(|(_, node)| node.kind() == Kind::Dir && is_author(&node.by))
+            .filter_map(|(to, node)| node.existing().filter(|from| *from != to).map(|from| (from, to)))
+            .unzip();
         let (mut files, mut nested) = (BTreeMap::new(), BTreeSet::new());
         for (path, file) in changes.files(tree).context(|| "cannot read a renamed directory")? {
-            let is_theirs = file.before.iter().chain(&file.after).any(|side| is_author(side.by));
+            let is_theirs = file.before.iter().chain(&file.after).any(|side| is_author(side.by))
+                || (file.before.is_some() && path.ancestors().any(|dir| moved_from.contains(&dir)))
+                || (file.from.is_some() && path.ancestors().any(|dir| moved_to.contains(&dir)));
             if !is_theirs || gits.contains(&path) || path.names().any(|name| name.eq_ignore_ascii_case(b".git")) {
                 continue;
             }

@@ -57,6 +57,27 @@ fn an_old_attempt_takes_back_nothing_that_was_committed_since() {
 }
 
 #[test]
+fn a_renamed_directory_is_recorded_whole_whoever_touched_what_it_holds() {
+    for (builder, verifier) in [("touch d/sub d/f; mv d e", "true"), ("mv d e", "chmod 750 e/sub; touch e/f e/log")] {
+        let scratch = Scratch::new();
+        scratch.sh(&format!("mkdir -p d/sub; echo 1 | tee d/f >d/sub/g; {BASE}"));
+        scratch.attempt(&["--git-commit", "x", "--verify", verifier], builder).succeeds();
+        assert_eq!(scratch.sh("git ls-tree -r --name-only HEAD"), "a\nb\ne/f\ne/sub/g\n", "{builder}");
+    }
+}
+
+#[test]
+fn forcing_names_the_outside_refs_that_it_displaces() {
+    let scratch = Scratch::new();
+    scratch.sh(BASE);
+    scratch.attempt(&["--keep"], "git pack-refs --all").succeeds();
+    scratch.sh("git branch fresh; git pack-refs --all");
+    scratch.overlay(&["commit", "--force"]).run().succeeds().says("refs/heads/fresh");
+    scratch.overlay(&["undo"]).run().succeeds();
+    assert_eq!(scratch.sh("git branch"), "  fresh\n* main\n");
+}
+
+#[test]
 fn unresolved_conflicts_in_the_index_stay() {
     let scratch = Scratch::new();
     scratch.sh(&format!("{BASE}; echo 1 >>a; git stash -q; echo 2 >>a; git commit -qam two; ! git stash pop"));
