@@ -110,7 +110,7 @@ impl Failure {
             (Stage::Join, _) => failed("enter the attempt's namespaces").with_hint(namespace_remedy()),
             (Stage::Supervise, _) => failed("watch over the command's processes"),
             (Stage::Descriptors, _) => failed("pass descriptors to the command"),
-            (Stage::Privileges, _) => failed("drop the namespace's privileges"),
+            (Stage::Privileges, _) => failed("drop the namespace's privileges").with_hint(OUTER_FILTER),
             (Stage::NewRoot | Stage::Show(_), Errno::ENOSYS) => {
                 failed("build the sandbox's root directory").with_hint("the sandbox needs Linux 5.12 or later")
             }
