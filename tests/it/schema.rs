@@ -41,6 +41,13 @@ fn the_report_of_each_kind_of_run_fits_the_schema() {
         (&[], r#"echo a >"$(printf '\377')""#, "/changes/0/path_hex", json!("ff")),
         (&[], r#"mv "$(printf '\377')" plain"#, "/changes/0/from_hex", json!("ff")),
         (&[], "mkdir -p .git/hooks; : >.git/hooks/pre-push", "/held_back/0", json!(".git/hooks/pre-push")),
+        (&["-n"], "git config core.pager x", "/held_back_keys/.git~1config/0", json!("core.pager")),
+        (
+            &["-n", "--sandbox"],
+            ": >AGENTS.md",
+            "/cautions/0",
+            json!("changes to what an editor or an agent acts on: AGENTS.md"),
+        ),
         (&[], "echo more >>plain; exit 3", "/reason", json!("builder_failed")),
         (&[], "kill -KILL $$", "/steps/0/signal", json!(9)),
         (&["--timeout", "0.05"], "sleep 60", "/reason", json!("timeout")),
