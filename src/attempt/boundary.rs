@@ -7,9 +7,10 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::work::Work;
 use super::{Action, Change, FileType, Sandbox, Tree};
-use crate::change::{Body, ChangeSet, RelPath, RootChanges};
-use crate::error::Result;
+use crate::change::{Body, ChangeSet, RelPath, RootChanges, beneath};
+use crate::error::{Error, Result};
 use crate::git::Patterns;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
@@ -46,12 +47,29 @@ pub struct Confinement {
 
 impl Confinement {
     /// An attempt that was once sandboxed holds code that nobody has read, so it stays so, and hides what it hid.
-    pub fn carry_over(kept: &mut Option<Self>, asked: &mut Option<Sandbox>, tree: &Tree) {
-        if kept.is_some() || asked.is_some() {
-            let (kept, asked) = (kept.get_or_insert_default(), asked.get_or_insert_default());
-            kept.hidden.extend(asked.hide.iter().flat_map(|path| names_of(&tree.start.join(path))).map(Into::into));
-            asked.hide = kept.hidden.iter().map(Into::into).collect();
+    /// Returns a note on each path to hide that names nothing.
+    pub fn carry_over(work: &mut Work, asked: &mut Option<Sandbox>, tree: &Tree) -> Result<Vec<String>> {
+        let mut notes = Vec::new();
+        if work.history.confinement.is_none() && asked.is_none() {
+            return Ok(notes);
         }
+        let (kept, asked) = (work.history.confinement.get_or_insert_default(), asked.get_or_insert_default());
+        for path in asked.hide.iter().map(|path| tree.start.join(path)) {
+            if path.symlink_metadata().is_err() {
+                notes.push(format!("there was nothing to hide at {}", path.display()));
+            }
+            for name in names_of(&path).into_iter().filter(|name| kept.hidden.insert(name.into())) {
+                if work.changes.roots.iter().any(|changes| has_changed(changes, &name)) {
+                    return Err(Error::usage(format!(
+                        "cannot hide {}: the kept attempt has changed it",
+                        name.display()
+                    ))
+                    .with_hint("commit or discard that attempt first, or begin another"));
+                }
+            }
+        }
+        asked.hide = kept.hidden.iter().map(Into::into).collect();
+        Ok(notes)
     }
 
     /// Takes out of `changes` whatever would give a program more rights than its user has.
@@ -98,7 +116,7 @@ impl Confinement {
             let Some(path) = relative(change) else { continue };
             match change.file_type {
                 FileType::Dir if change.action == Action::Renamed => {
-                    let moved = crate::change::beneath(&files, &path).filter(|(_, file)| file.after.is_some());
+                    let moved = beneath(&files, &path).filter(|(_, file)| file.after.is_some());
                     paths.extend(moved.map(|(path, _)| path.clone()));
                 }
                 FileType::Dir => {}
@@ -108,6 +126,13 @@ impl Confinement {
         let paths = BTreeSet::from_iter(paths);
         let mut warnings =
             Vec::from_iter(sentence("left out, since the attempt was sandboxed", self.withheld.iter().cloned()));
+
+        // No list of changes shows this, and the next run would take any repository above for the tree.
+        let dot_git = RelPath::root().join(b".git");
+        let stays = changes.after.get(&dot_git).is_some_and(|node| node.existing() == Some(&dot_git));
+        if !stays && changes.before.get(&dot_git).is_some_and(|base| base.version.kind() == Kind::Dir) {
+            warnings.push("the tree's .git directory is removed or replaced".into());
+        }
 
         let leaving = paths.iter().filter_map(|path| {
             let link = files.get(path)?.after.as_ref().filter(|side| Kind::of(side.mode) == Kind::Symlink)?;
@@ -133,6 +158,16 @@ impl Confinement {
         }
         Ok(warnings)
     }
+}
+
+/// Whether `changes` hold a version of `path` or of anything in it, or moved a directory above it. A layer hides only
+/// what the tree has.
+fn has_changed(changes: &RootChanges, path: &Path) -> bool {
+    let Some(path) = RelPath::within(changes.root.path(), path) else { return false };
+    let mut moves =
+        changes.after.iter().filter_map(|(to, node)| Some((node.existing().filter(|&from| from != to)?, to)));
+    changes.before.keys().chain(changes.after.keys()).any(|changed| changed.is_within(&path))
+        || moves.any(|(from, to)| path.is_within(from) || path.is_within(to))
 }
 
 /// The names that lead to the node at `path`: its own, with no symlink above it, and that of what it points to.

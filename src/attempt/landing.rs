@@ -59,7 +59,9 @@ impl Attempt {
             // If the commit fails, the attempt is still kept as it was before this.
             self.is_saved = true;
         }
-        if rest.is_some() || options.git_commit.is_some() {
+        // A merge can bring a setuid bit from outside to what a sandboxed step wrote.
+        let may_be_rearmed = options.merge && self.work.history.confinement.is_some();
+        if rest.is_some() || options.git_commit.is_some() || may_be_rearmed {
             self.describe(report)?;
         }
         let push = options.push.then(|| self.plan_push(options.allow_git_config));
@@ -94,6 +96,9 @@ impl Attempt {
         let mut tries = 1;
         let receipt = loop {
             let (mut treated, held) = own.treat(&changes, options.allow_git_config)?;
+            if self.work.history.confinement.is_some() && !options.allow_git_config {
+                super::pointers::check(&treated, self.claim.contents())?;
+            }
             if !self.work.git.is_empty() {
                 self.work.git.guard(treated.to_mut());
             }

@@ -13,6 +13,7 @@ mod kept;
 mod landing;
 mod listing;
 mod mount;
+mod pointers;
 mod protect;
 mod publish;
 mod race;
@@ -115,7 +116,7 @@ impl Attempt {
         let kept = claim.load()?.map(Work::from_manifest).transpose()?;
         let is_saved = kept.is_some();
         let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
-        Confinement::carry_over(&mut work.history.confinement, &mut options.sandbox, tree);
+        let notes = Confinement::carry_over(&mut work, &mut options.sandbox, tree)?;
         Ok(Self {
             tree: tree.clone(),
             options,
@@ -126,7 +127,7 @@ impl Attempt {
             is_saved,
             work,
             work_is_behind: false,
-            notes: Vec::new(),
+            notes,
             candidates: Vec::new(),
             try_number: 1,
             spare_log_dir: None,

@@ -19,6 +19,14 @@ pub fn restrict_mounts(mount: BorrowedFd<'_>, attributes: MountAttrFlags) -> nix
     Errno::result(result).map(drop)
 }
 
+/// Asks the kernel for its version of Landlock, only to see whether it answers.
+pub fn probe_landlock() -> nix::Result<()> {
+    const VERSION: u32 = 1;
+    let nothing = std::ptr::null::<u8>();
+    // SAFETY: with this flag the call reads no ruleset, and makes no descriptor.
+    Errno::result(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, nothing, 0usize, VERSION) }).map(drop)
+}
+
 /// Subjects this thread, and all that it starts, to a Landlock ruleset.
 pub fn enforce_ruleset(ruleset: BorrowedFd<'_>) -> nix::Result<()> {
     // SAFETY: the call takes no pointer.

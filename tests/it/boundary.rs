@@ -71,3 +71,85 @@ fn the_summary_points_out_what_runs_later_or_leads_away() {
     ]);
     assert_eq!([&scratch.report()["cautions"], &scratch.json(&["status", "--json"])["cautions"]], [&expected; 2]);
 }
+
+#[test]
+fn a_continued_attempt_cannot_newly_hide_what_it_has_changed() {
+    each_user(|scratch| {
+        scratch.sh(SECRETS);
+        for (earlier, hide) in [
+            ("echo more >>conf/db", "conf/db"),
+            ("echo more >>conf/db", "conf"),
+            ("mv conf/db moved", "conf/db"),
+            ("mv conf moved", "conf/db"),
+            ("mv conf moved", "moved/db"),
+            ("echo SECRET >new", "new"),
+        ] {
+            scratch.attempt(&["--keep", "--name=w"], earlier).succeeds();
+            let refused = scratch.attempt(&["--name=w", "--sandbox", "--hide", hide], "echo ran").exits(2);
+            assert_eq!(refused.says("has changed it").stdout, "", "{earlier}");
+            scratch.attempt(&["--name=w", "--keep", "--sandbox", "--hide=keys"], "test ! -e keys").succeeds();
+            scratch.overlay(&["discard", "w"]).run().succeeds();
+        }
+    });
+}
+
+#[test]
+fn a_trees_profile_hides_from_its_top_and_a_path_that_hides_nothing_is_noted() {
+    each_user(|scratch| {
+        scratch.sh(SECRETS);
+        scratch.sh(r#"printf '[profile.p]\nsandbox = true\nhide = ".env"\n' >.overlay-run.toml"#);
+        let read = |options| scratch.sh(&format!(r#"cd conf; "$OVERLAY_RUN" {options} -- cat ../.env || echo hidden"#));
+        assert_eq!([read("-p p"), read("--sandbox")], ["hidden\n", "SECRET\n"]);
+        scratch.attempt(&["--sandbox", "--hide=*.pem"], "true").succeeds().says("nothing to hide at");
+    });
+}
+
+#[test]
+fn a_merge_gives_no_setuid_bit_to_what_a_sandboxed_step_wrote() {
+    each_user(|scratch| {
+        for (options, mode) in [(&["--keep"][..], "4755\n"), (&["--keep", "--sandbox"], "755\n")] {
+            scratch.sh("echo 1 >f; chmod 0755 f");
+            scratch.attempt(options, "echo 2 >>f").succeeds();
+            scratch.sh("chmod 4755 f");
+            scratch.overlay(&["commit", "--merge"]).run().succeeds();
+            assert_eq!(scratch.sh("cat f; stat -c %a f"), format!("1\n2\n{mode}"));
+        }
+    });
+}
+
+#[test]
+fn no_pointer_to_another_repository_lands() {
+    each_user(|scratch| {
+        scratch.sh("git init -q $OUT/other; git init -q; git commit -q --allow-empty -m base; mkdir sub");
+        let (before, options) = (scratch.snapshot(), ["--sandbox", "--env=OUT", "--name=w"]);
+        for builder in [
+            "echo gitdir: $OUT/other/.git >sub/.git",
+            "echo gitdir: ../../out/other/.git >sub/.git",
+            "ln -s $OUT/other/.git sub/.git",
+            "ln -s $OUT/other/.git .git/way; echo gitdir: ../.git/way >sub/.git",
+            "mv .git old; echo gitdir: $OUT/other/.git >.git",
+        ] {
+            scratch.attempt(&options, builder).exits(125).says("may lead to another repository");
+            scratch.overlay(&["commit", "w"]).run().exits(125).says("--allow-git-config");
+            scratch.snapshot().assert_same(&before);
+            scratch.overlay(&["discard", "w"]).run().succeeds();
+        }
+        scratch.attempt(&options, "git worktree add -q linked; mkdir cache; : >cache/.git").succeeds();
+        let builder = "echo gitdir: $OUT/other/.git >sub/.git";
+        scratch.attempt(&[&options[..], &["--allow-git-config"]].concat(), builder).succeeds();
+        assert_eq!(scratch.sh("ls */.git"), "cache/.git\nlinked/.git\nsub/.git\n");
+    });
+}
+
+#[test]
+fn the_summary_points_out_the_loss_of_the_repository() {
+    let scratch = Scratch::new();
+    scratch.sh("git init -q");
+    let lost = json!(["the tree's .git directory is removed or replaced"]);
+    for builder in ["rm -r .git", "mv .git aside", "rm -r .git; git init -q"] {
+        scratch.attempt(&["--sandbox", "--dry-run"], builder).succeeds();
+        assert_eq!(scratch.report()["cautions"], lost, "{builder}");
+    }
+    scratch.attempt(&["--sandbox"], "git commit -q --allow-empty -m one").succeeds();
+    assert_eq!(scratch.report().get("cautions"), None);
+}

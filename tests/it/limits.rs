@@ -37,6 +37,14 @@ fn every_way_of_taking_space_meets_the_size_limit() {
 }
 
 #[test]
+fn the_limits_hold_in_the_sandbox() {
+    each_user(|scratch| {
+        assert_only_the_limit_stops(scratch, &["--max-size", "1M", "--sandbox"], "head -c 2000000 /dev/zero >f");
+        assert_only_the_limit_stops(scratch, &["--max-files", "10", "--sandbox"], "touch $(seq 11)");
+    });
+}
+
+#[test]
 fn a_writer_that_would_never_stop_hears_of_the_limit() {
     each_user(|scratch| {
         scratch.attempt(&["--max-size", "1M"], "yes >f || rm f").exits(121).says("No space left");

@@ -88,6 +88,7 @@ fn a_wall_that_cannot_be_raised_stops_the_run_before_the_command() {
             (libc::SYS_unshare, libc::CLONE_NEWNET, "private network"),
             (libc::SYS_capset, 0, "privileges"),
             (libc::SYS_seccomp, 0, "seccomp filter"),
+            (libc::SYS_landlock_create_ruleset, 0, "Landlock"),
         ];
         if has_landlock(scratch, 2) {
             walls.push((libc::SYS_landlock_restrict_self, 0, "Landlock"));

@@ -176,3 +176,36 @@ fn with_the_network_resolv_conf_can_be_a_symlink() {
         assert_eq!(with_own_system(scratch, script), "nameserver\nstub\n");
     });
 }
+
+#[test]
+fn write_does_not_let_a_hidden_file_or_the_tree_be_moved() {
+    each_user(|scratch| {
+        scratch.sh("mkdir -p $OUT/a/b $OUT/free $OUT/src/tree; touch $OUT/a/b/secret");
+        for dir in ["a", "a/b"] {
+            let there_and_back = format!("mv -T $OUT/{dir} $OUT/{dir}.moved; mv -T $OUT/{dir}.moved $OUT/{dir}");
+            guards(scratch, "--write $OUT --hide $OUT/a/b/secret", &there_and_back);
+        }
+        let script = "cd $OUT/src/tree
+            boxed --write $OUT -- sh -ec 'mv $OUT/src $OUT/moved || touch f $OUT/src/real; mv $OUT/free $OUT/freed'
+            cd $OUT; find a src -type f | sort; ls -d free*";
+        assert_eq!(with_boxed(scratch, script), "a/b/secret\nsrc/real\nsrc/tree/f\nfreed\n");
+    });
+}
+
+#[test]
+fn root_cannot_change_the_null_device_through_stdio() {
+    if !(needs::root() && needs::tool("unshare")) {
+        return;
+    }
+    // The only /dev/null within reach is the test's own.
+    let script = r#"
+        mount -t tmpfs x $OUT; mknod -m 666 $OUT/null c 1 3; mount --bind $OUT/null /dev/null
+        test $OUT/null -ef /dev/null
+        for options in --sandbox ""; do
+            "$OVERLAY_RUN" $options --verify 'cat; chmod 600 /dev/stdin; :' -- sh -c 'chmod 600 /dev/stdout; echo x' >/dev/null
+            stat -c %a $OUT/null
+        done"#;
+    let scratch = Scratch::new();
+    let outcome = scratch.command("unshare").args(["-m", "sh", "-ec", script]).run().succeeds();
+    assert_eq!(outcome.stdout, "666\n600\n");
+}

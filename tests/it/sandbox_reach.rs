@@ -105,6 +105,23 @@ fn the_callers_processes_cannot_be_signalled() {
 }
 
 #[test]
+fn the_callers_processes_cannot_be_reniced() {
+    if !needs::tool("renice") {
+        return;
+    }
+    each_user(|scratch| {
+        // Each script has a session of its own, so its process group holds only it and the attempt.
+        let lower = |options: &str| {
+            let run = format!(r#""$OVERLAY_RUN" {options} -- sh -c 'renice -n 19 -g 0; :' >&2"#);
+            scratch.sh(&format!("{run}; nice"))
+        };
+        assert_eq!(lower("--sandbox"), scratch.sh("nice"));
+        assert_eq!(lower(""), "19\n");
+        assert_eq!(with_boxed(scratch, "boxed -- nice -n 40 nice"), "19\n");
+    });
+}
+
+#[test]
 fn init_is_no_way_out() {
     each_user(|scratch| {
         let seize =

@@ -76,6 +76,7 @@ impl Survey {
         survey.add_usual_places(&variables);
         survey.open_ways_through_hidden();
         survey.mask_hidden();
+        survey.pin_ways_through_written();
         let links = std::mem::take(&mut survey.walls.links).into_iter();
         let is_free = |link: &Path| matches!(survey.place_of(link), None | Some(Place::Private));
         let is_clear = |link: &Path| !survey.walls.places.keys().any(|place| place.starts_with(link));
@@ -179,6 +180,15 @@ impl Survey {
                 self.walls.places.insert(path.clone(), Place::Mask);
             }
         }
+    }
+
+    /// Makes a mount of each directory between a `--write` path and a place within it, so that none can be renamed.
+    /// That would really move the tree, or leave a hidden file under a name that the next sandbox does not hide.
+    fn pin_ways_through_written(&mut self) {
+        let written = Place::Host { writable: true };
+        let above = self.walls.places.keys().flat_map(|place| place.ancestors().skip(1));
+        let ways: Vec<_> = above.filter(|dir| self.place_of(dir) == Some(written)).map(PathBuf::from).collect();
+        self.walls.places.extend(ways.into_iter().map(|dir| (dir, written)));
     }
 
     fn viewed(&self, writable: bool) -> Place {

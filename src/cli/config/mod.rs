@@ -20,7 +20,7 @@ use overlay_run::{Tree, TreeOptions};
 
 use self::arguments::CommandLine;
 use self::document::Document;
-use self::setting::{Options, Owner};
+use self::setting::{Options, Owner, Value};
 use super::args::Global;
 use super::output::Failure;
 
@@ -35,8 +35,13 @@ pub fn complete(command: &Command, words: &[OsString], flags: &ArgMatches) -> Re
         user_file.as_deref().map(|path| file::read(path, Owner::User, &options)).transpose()?.unwrap_or_default();
     let mut tree = Document::default();
     if let Some(name) = &global.profile {
-        let tree_file = find_tree(&global, &user, name)?.path().join(TREE_FILE);
+        let top = find_tree(&global, &user, name)?.path().to_owned();
+        let tree_file = top.join(TREE_FILE);
         tree = file::read(&tree_file, Owner::Tree, &options)?;
+        // It must hide the same files wherever in the tree the run starts.
+        for setting in tree.profiles.values_mut().flatten().filter(|setting| setting.key == "hide") {
+            setting.value = Value::Each(setting.values().iter().map(|path| top.join(path).into()).collect());
+        }
         if !user.profiles.contains_key(name) && !tree.profiles.contains_key(name) {
             return Err(unknown_profile(name, [&user, &tree], user_file.into_iter().chain([tree_file])));
         }

@@ -10,7 +10,7 @@ use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::BpfProgramRef;
@@ -18,7 +18,7 @@ use seccompiler::BpfProgramRef;
 use crate::process::failure::{At, Failure, Stage};
 use crate::process::program::limit_bounding_set;
 use crate::process::text::Text;
-use crate::sys::confine;
+use crate::sys::{confine, fork};
 
 /// How many processes and threads a step may have at once.
 const MAX_PROCESSES: libc::rlim_t = 8192;
@@ -33,6 +33,10 @@ const TELLTALES: [&CStr; 6] = [
     c"/proc/vmallocinfo",
 ];
 
+/// The host's devices that are the same whoever opens them. Uid 0 owns them, and so needs no capability to change their
+/// mode through a descriptor from the host.
+const PLAIN_DEVICES: [&CStr; 5] = [c"/dev/null", c"/dev/zero", c"/dev/full", c"/dev/random", c"/dev/urandom"];
+
 pub struct Cell<'a> {
     filter: BpfProgramRef<'a>,
     /// `None` where the kernel has no Landlock.
@@ -40,13 +44,20 @@ pub struct Cell<'a> {
     net: bool,
     /// Root is exempt from `RLIMIT_NPROC`, so its namespace is given only so many process ids.
     limits_pids: bool,
+    /// For each of stdio that is a plain device, how to open that on the sandbox's read-only mount instead.
+    devices: [Option<(&'static CStr, OFlags)>; 3],
 }
 
 impl<'a> Cell<'a> {
-    pub(super) fn new(filter: BpfProgramRef<'a>, ruleset: Option<OwnedFd>, net: bool) -> Self {
+    pub(super) fn new(
+        filter: BpfProgramRef<'a>,
+        ruleset: Option<OwnedFd>,
+        net: bool,
+        stdio: [BorrowedFd<'_>; 3],
+    ) -> Self {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
         let limits_pids = rustix::process::getuid().is_root() && has_own_pid_max(&release);
-        Self { filter, ruleset, net, limits_pids }
+        Self { filter, ruleset, net, limits_pids, devices: stdio.map(plain_device) }
     }
 
     /// What must stay open until the command executes.
@@ -78,6 +89,11 @@ impl<'a> Cell<'a> {
 
     /// Runs in the command's process, as the last thing before it executes.
     pub fn lock(&self) -> Result<(), Failure> {
+        for (number, device) in (0..).zip(self.devices) {
+            let Some((path, access)) = device else { continue };
+            let own = rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty()).at(Stage::Descriptors)?;
+            fork::install(own.as_fd(), number).at(Stage::Descriptors)?;
+        }
         let (soft, hard) = getrlimit(Resource::RLIMIT_NPROC).at(Stage::ProcessLimit)?;
         setrlimit(Resource::RLIMIT_NPROC, soft.min(MAX_PROCESSES), hard.min(MAX_PROCESSES)).at(Stage::ProcessLimit)?;
         let none = CapabilitySet::empty();
@@ -88,6 +104,15 @@ impl<'a> Cell<'a> {
         self.descriptor().map_or(Ok(()), confine::enforce_ruleset).at(Stage::Landlock)?;
         seccompiler::apply_filter(self.filter).map_err(|_| Failure::new(Stage::Seccomp, Errno::last()))
     }
+}
+
+fn plain_device(fd: BorrowedFd<'_>) -> Option<(&'static CStr, OFlags)> {
+    let number = |stat: rustix::fs::Stat| {
+        (FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice).then_some(stat.st_rdev)
+    };
+    let given = number(rustix::fs::fstat(fd).ok()?)?;
+    let path = PLAIN_DEVICES.into_iter().find(|&path| rustix::fs::stat(path).ok().and_then(number) == Some(given))?;
+    Some((path, rustix::fs::fcntl_getfl(fd).ok()? & OFlags::RWMODE))
 }
 
 /// Whether each PID namespace has its own `pid_max`. In an older kernel, writing it would change the whole machine's.

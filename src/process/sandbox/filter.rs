@@ -58,6 +58,8 @@ fn refusals(signals_are_scoped: bool) -> Result<BpfProgram, BackendError> {
     };
     let equals = |argument, value| when(argument, SeccompCmpOp::Eq, value);
     let has = |argument, flag| when(argument, SeccompCmpOp::MaskedEq(flag), flag);
+    let is = |argument, value| SeccompCondition::new(argument, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value);
+    let own_group = SeccompRule::new(vec![is(0, libc::PRIO_PGRP as u64)?, is(1, 0)?])?;
     let new_users = libc::CLONE_NEWUSER as u64;
     let terminal = [libc::TIOCSTI, libc::TIOCLINUX, libc::TIOCSETD].map(|request| equals(1, request as _));
     let mut rules: BTreeMap<_, _> = REFUSED.iter().map(|&call| (call, Vec::new())).collect();
@@ -65,6 +67,8 @@ fn refusals(signals_are_scoped: bool) -> Result<BpfProgram, BackendError> {
         (libc::SYS_ioctl, terminal.into_iter().collect::<Result<_, _>>()?),
         (libc::SYS_clone, vec![has(0, new_users)?]),
         (libc::SYS_unshare, vec![has(0, new_users)?]),
+        // The caller's process group may be the host's.
+        (libc::SYS_setpriority, vec![own_group]),
         // No network namespace stands between a virtual machine and its host.
         (libc::SYS_socket, vec![equals(0, libc::AF_VSOCK as u64)?]),
     ]);

@@ -69,6 +69,7 @@ pub struct Enclosure {
 impl Enclosure {
     /// Builds the root directory from the namespace behind `outer`, whose `mounts` are being served.
     pub fn build(outer: &Entrance, mounts: &[OwnedFd], walls: &Walls) -> Result<Self> {
+        rules::check_not_forbidden()?;
         let filter = filter::compile(rules::scopes_signals())?;
         let (entrance, postbox) = root::build(outer, mounts, walls)?;
         let granted = walls.places.iter().filter_map(|(path, place)| match place {
@@ -98,7 +99,7 @@ impl Enclosure {
         }
         let grants = self.grants.iter().map(|(_, place, grant)| (place.as_fd(), *grant));
         let ruleset = rules::prepare(self.entrance.root.as_fd(), grants, stdio);
-        Ok(Cell::new(&self.filter, ruleset.context(|| "cannot prepare the sandbox's Landlock rules")?, self.net))
+        Ok(Cell::new(&self.filter, ruleset.context(|| "cannot prepare the sandbox's Landlock rules")?, self.net, stdio))
     }
 
     /// Copies the file at `path` to where steps can read it, and returns the path by which they do.

@@ -4,12 +4,18 @@
 //! kernel enforces as much of it as it knows.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::Path;
 
 use landlock::{
     ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr,
     RulesetError, Scope,
 };
+use nix::errno::Errno;
 use rustix::fs::{FileType, OFlags};
+
+use crate::error::Result;
+use crate::process::failure::{Failure, Stage};
+use crate::sys::confine;
 
 const KNOWN: ABI = ABI::V9;
 
@@ -31,6 +37,14 @@ impl Grant {
             Self::Host => AccessFs::from_all(KNOWN),
             Self::Devices => AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev,
         }
+    }
+}
+
+/// Only a kernel that lacks Landlock excuses this wall. The `landlock` crate takes any refusal for that.
+pub fn check_not_forbidden() -> Result<()> {
+    match confine::probe_landlock() {
+        Ok(()) | Err(Errno::ENOSYS | Errno::EOPNOTSUPP) => Ok(()),
+        Err(errno) => Err(Failure::new(Stage::Landlock, errno).explain(Path::new("/"))),
     }
 }
 
