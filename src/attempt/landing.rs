@@ -2,7 +2,10 @@
 
 use std::path::PathBuf;
 
+use parking_lot::Mutex;
+
 use super::history::Recovery;
+use super::mount::Mounted;
 use super::work::Work;
 use super::{Attempt, GitSummary, Report, Verdict};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
@@ -11,6 +14,7 @@ use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git;
 use crate::store::Manifest;
 use crate::sys::dir::Dir;
+use crate::sys::threads::{beside, is_many};
 
 /// How often to try a commit that git, running outside, gets in the way of.
 const TRIES: usize = 3;
@@ -37,8 +41,7 @@ pub struct CommitOptions {
 impl Attempt {
     /// Commits, and says in `report` what landed.
     pub(super) fn land(&mut self, options: &CommitOptions, report: &mut Report) -> Result<()> {
-        self.unmount()?;
-        self.describe(report)?;
+        self.wind_up(report)?;
         report.verdict = Verdict::default();
         if self.work.changes.is_empty() && options.paths.is_empty() && self.claim.load()?.is_none() {
             return Ok(());
@@ -68,6 +71,20 @@ impl Attempt {
         self.apply(options, rest.as_ref(), report)?;
         report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
         push.map_or(Ok(()), |push| self.push(push, report))
+    }
+
+    /// Ends the mount and describes the changes, while the disk gets ahead with what saving them will wait for.
+    fn wind_up(&mut self, report: &mut Report) -> Result<()> {
+        self.check()?;
+        let Some(files) = self.mounted.as_ref().map(Mounted::files_made) else { return self.describe(report) };
+        let contents = self.claim.contents().file(b"").context(|| "cannot open the attempt's folder")?;
+        let sync = || if is_many(files) { rustix::fs::syncfs(&contents) } else { Ok(()) };
+        let (synced, described) = beside(files, sync, || {
+            self.catch_up()?;
+            let mounted = Mutex::new(self.mounted.take());
+            beside(files, || *mounted.lock() = None, || self.describe(report)).1
+        });
+        described.and(synced.context(|| "cannot write the attempt's files to disk"))
     }
 
     fn take_in_outside_changes(&mut self, options: &CommitOptions) -> Result<()> {

@@ -113,8 +113,9 @@ impl Mounted {
             .enumerate()
             .filter_map(|(index, server)| Some((server, namespace.open_mount(index).ok()?)));
         let listings: Vec<_> = roots.map(|(server, root)| server.list_ahead(root.into())).collect();
+        let writers: Vec<_> = self.layers.iter().map(Layer::write_behind).collect();
         let exit = namespace.run(launch, control);
-        drop(listings);
+        drop((listings, writers));
         // Closing a file sends its dirty pages, so this finds work only where the kernel itself still held one open.
         for index in 0..self.layers.len() {
             let root = namespace.open_mount(index).and_then(|root| Dir::from(root).open_with(b"", OFlags::RDONLY));
@@ -153,6 +154,11 @@ impl Mounted {
         self.servers.iter().try_for_each(Server::check)?;
         self.views.iter().try_for_each(Views::check)?;
         self.contents.check()
+    }
+
+    /// How many files the steps have written or made.
+    pub fn files_made(&self) -> usize {
+        self.contents.files_made() as usize
     }
 
     pub fn changes(&self) -> Result<ChangeSet> {

@@ -19,6 +19,8 @@ pub enum Content {
     Inline(Bytes),
     /// A file, by its path within the change set's content directory.
     Stored(RelPath),
+    /// A stretch of such a file, which holds many.
+    Packed { file: RelPath, offset: u64, length: u64 },
 }
 
 impl Content {
@@ -30,6 +32,22 @@ impl Content {
         match self {
             Self::Inline(bytes) => Ok(Opened::Bytes(bytes.clone())),
             Self::Stored(path) => contents.file(path).map(Opened::File),
+            Self::Packed { file, offset, length } => {
+                let file = contents.file(file)?;
+                if offset.checked_add(*length).is_none_or(|end| file.metadata().is_ok_and(|found| found.len() < end)) {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+                Vec::<u8>::new().try_reserve_exact(*length as usize)?;
+                Self::inline(read_range(&file, *offset, *length as usize)?).open(contents)
+            }
+        }
+    }
+
+    /// The content file that it needs.
+    pub fn file(&self) -> Option<&RelPath> {
+        match self {
+            Self::Inline(_) => None,
+            Self::Stored(file) | Self::Packed { file, .. } => Some(file),
         }
     }
 }

@@ -108,20 +108,23 @@ pub fn above<'a, T>(map: &'a BTreeMap<RelPath, T>, path: &RelPath) -> impl Itera
     std::iter::successors(nearest(path), move |(dir, _)| nearest(dir))
 }
 
-/// How many bytes two paths begin with in common. Long ones are compared in bulk, by halves.
+/// How many bytes two paths begin with in common. Sorting spends its time here, so they are compared in words.
+#[inline]
 fn shared_length(one: &[u8], other: &[u8]) -> usize {
-    let (mut start, mut end) = (0, one.len().min(other.len()));
-    if one[..end] == other[..end] {
-        return end;
+    const WORD: usize = size_of::<u128>();
+    let length = one.len().min(other.len());
+    let Some(last) = length.checked_sub(WORD) else {
+        return one.iter().zip(other).take_while(|(ours, theirs)| ours == theirs).count();
+    };
+    let word = |bytes: &[u8], at: usize| bytes[at..].first_chunk().map_or(0, |word| u128::from_le_bytes(*word));
+    let mut at = 0;
+    loop {
+        let differing = word(one, at) ^ word(other, at);
+        if differing != 0 || at == last {
+            return at + differing.trailing_zeros() as usize / 8;
+        }
+        at = last.min(at + WORD);
     }
-    while end - start > 8 {
-        let middle = start.midpoint(end);
-        if one[start..middle] == other[start..middle] { start = middle } else { end = middle }
-    }
-    while one[start] == other[start] {
-        start += 1;
-    }
-    start
 }
 
 fn is_name(name: &[u8]) -> bool {
@@ -137,6 +140,7 @@ impl Deref for RelPath {
 }
 
 impl Ord for RelPath {
+    #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
         let rank = |byte: u8| if byte == b'/' { 0 } else { byte };
         let shared = shared_length(&self.0, &other.0);

@@ -90,15 +90,16 @@ fn rename(writer: &Writer, ground: &Ground, step: &Rename) -> Result<(), Stop> {
     };
     let require = |holds: bool| if holds { Ok(()) } else { Err(Stop::changed(site)) };
     let (from, to) = ground.place(&step.from)?.zip(ground.place(&step.to)?).ok_or_else(|| Stop::changed(site))?;
-    require(holds(&from, Some(step.node))? && holds(&to, step.displaced)?)?;
+    let (at_from, at_to) = (from.stat()?, to.stat()?);
+    require(is(at_from, Some(step.node)) && is(at_to, step.displaced))?;
     // What leaves the tree is met here for the first time, so its ctime counts too, unless another name can move that.
     let leaving = if matches!(step.to, Place::Slot(_)) {
-        Some((&from, step.node))
+        Some((at_from, step.node))
     } else {
-        step.displaced.map(|version| (&to, version))
+        step.displaced.map(|version| (at_to, version))
     };
-    if let Some((spot, version)) = leaving {
-        require(spot.stat()?.is_some_and(|found| found.nlink > 1 || version.matches(&found)))?;
+    if let Some((found, version)) = leaving {
+        require(found.is_some_and(|found| found.nlink > 1 || version.matches(&found)))?;
     }
     let done = match step.displaced {
         Some(_) => writer.exchange(from.entry(), to.entry()),
@@ -118,10 +119,14 @@ fn rename(writer: &Writer, ground: &Ground, step: &Rename) -> Result<(), Stop> {
 }
 
 fn holds(spot: &Spot, expected: Option<Version>) -> io::Result<bool> {
-    Ok(match (expected, spot.stat()?) {
+    Ok(is(spot.stat()?, expected))
+}
+
+fn is(found: Option<Stat>, expected: Option<Version>) -> bool {
+    match (expected, found) {
         (Some(version), Some(found)) => version.matches_but_for_ctime(&found),
         (expected, found) => expected.is_none() && found.is_none(),
-    })
+    }
 }
 
 fn set(writer: &Writer, ground: &Ground, site: &Site, ino: u64, (old, new): (&Attr, &Attr)) -> Result<(), Stop> {

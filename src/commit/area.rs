@@ -74,7 +74,7 @@ impl Ground {
     }
 
     pub fn slot(&self, slot: Slot) -> Option<Spot> {
-        Some(Spot { dir: self.areas.get(slot.area)?.clone()?, name: slot.number.to_string().into() })
+        Some(Spot { dir: self.areas.get(slot.area)?.clone()?, name: slot.name().into() })
     }
 
     pub fn site(&self, site: &Site) -> io::Result<Option<Spot>> {

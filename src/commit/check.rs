@@ -14,6 +14,7 @@ use crate::change::{
 };
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::stat::{Kind, Stat, Time};
+use crate::sys::threads::spread;
 
 /// What holds for all the roots of one check.
 pub struct Checker<'a> {
@@ -379,8 +380,10 @@ impl Check<'_, '_> {
     fn open_files(&mut self) {
         let Landing { dir, before, survivors, .. } = &self.landing;
         let displaced = before.iter().filter(|(path, stat)| stat.kind() == Kind::File && !survivors.contains_key(path));
-        let open = displaced.filter(|(path, _)| !self.is_forced(path) && self.with.writers.hold((dir, path)));
-        self.conflicts.open = open.map(|(path, _)| path.clone()).collect();
+        let paths: Vec<_> = displaced.map(|(path, _)| path).filter(|path| !self.is_forced(path)).collect();
+        let (dir, writers) = (&**dir, &self.with.writers);
+        let open = spread(&paths, |&path| writers.hold((dir, path)).then(|| path.clone()));
+        self.conflicts.open = open.into_iter().flatten().collect();
     }
 }
 

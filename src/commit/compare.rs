@@ -1,7 +1,7 @@
 //! Whether what is on disk is what was expected.
 
-use std::cell::Cell;
 use std::io;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::disk::Entry;
@@ -62,19 +62,20 @@ fn bytes_of((dir, path): Entry, found: &Stat) -> io::Result<Option<Opened>> {
 
 /// Finds files that are open for writing. It waits a little for a save to end: in all, and not for each file.
 pub struct Writers {
-    retries: Cell<u32>,
+    retries: AtomicU32,
 }
 
 impl Writers {
     pub fn new() -> Self {
-        Self { retries: Cell::new(10) }
+        Self { retries: AtomicU32::new(10) }
     }
 
     pub fn hold(&self, (dir, path): Entry) -> bool {
         let Ok(file) = dir.file(path) else { return false };
         while lease::has_writer(&file) {
-            let Some(fewer) = self.retries.get().checked_sub(1) else { return true };
-            self.retries.set(fewer);
+            if self.retries.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err() {
+                return true;
+            }
             std::thread::sleep(Duration::from_millis(5));
         }
         false

@@ -37,6 +37,13 @@ pub struct Slot {
     pub number: u64,
 }
 
+impl Slot {
+    /// Padded, since ext4 searches a directory's block entry by entry, and a block holds hundreds of short names.
+    pub fn name(self) -> String {
+        format!("{:032}", self.number)
+    }
+}
+
 /// Where a node can be.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Place {

@@ -119,7 +119,10 @@ impl<'a> Landing<'a> {
 
     /// The metadata of the tree's node at `path`, whose status is `stat`.
     pub fn meta(&self, path: &RelPath, stat: &Stat) -> io::Result<Meta> {
-        Ok(Meta::new(stat, xattr::read_all(self.dir.node(path)?)?))
+        // An open file gives its attributes sooner.
+        let file = Some(path).filter(|_| stat.kind() == Kind::File).and_then(|path| self.dir.file(path).ok());
+        let node = file.map_or_else(|| self.dir.node(path), |file| Ok(file.into()))?;
+        Ok(Meta::new(stat, xattr::read_all(node)?))
     }
 
     pub fn policy(&self, path: &RelPath) -> Policy {

@@ -23,12 +23,9 @@ impl<T> PathMap<T> {
 
     /// The entry of the nearest directory above `path` that has one.
     pub fn above(&self, path: &RelPath) -> Option<(&RelPath, &T)> {
-        if let found @ Some(_) = self.map.get_key_value(&path.parent()?) {
-            return found;
-        }
-        let (mut hash, mut ends) = (0, vec![0]);
+        let (mut hash, mut ends) = (0, Vec::new());
         for (end, &byte) in path.iter().enumerate() {
-            if byte == b'/' && self.hashes.contains(&hash) {
+            if (end == 0 || byte == b'/') && self.hashes.contains(&hash) {
                 ends.push(end);
             }
             hash = extend_hash(hash, byte);

@@ -76,7 +76,7 @@ impl<'a> Reverser<'a> {
         displaced: &PathMap<Slot>,
     ) -> io::Result<RelPath> {
         let (top, slot) = displaced.get_key_value(path).or_else(|| displaced.above(path)).ok_or(Errno::INVAL)?;
-        let in_slot = RelPath::root().join(format!("{SLOTS}/{}", slot.number).as_bytes());
+        let in_slot = RelPath::root().join(format!("{SLOTS}/{}", slot.name()).as_bytes());
         let in_slot = in_slot.join(path.strip(top).unwrap_or_default());
         self.bytes = self.bytes.saturating_add(stat.blocks.saturating_mul(512));
         let at_home = slot.area == 0;

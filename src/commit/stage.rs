@@ -18,6 +18,7 @@ use super::landing::Landing;
 use crate::change::{Body, Content, Known, Meta, Node, RelPath, Version, digest};
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
+use crate::sys::threads::beside;
 
 /// A node that has been built.
 pub struct Staged {
@@ -39,6 +40,27 @@ pub struct Stager<'a> {
 impl Stager<'_> {
     /// Builds the new nodes of `landing`, and returns them by their final paths.
     pub fn stage(&self, landing: &Landing, areas: &mut Areas) -> io::Result<BTreeMap<RelPath, Staged>> {
+        let bodies = landing.after.iter().map(|(path, node)| (path, &node.body, self.source_dir(landing, path)));
+        let bodies: Vec<_> = bodies.collect();
+        let recognise_all = || -> io::Result<Vec<_>> {
+            bodies.iter().map(|(path, body, dir)| recognise(body, dir).map_err(at(path))).collect()
+        };
+        let (known, staged) = beside(bodies.len(), recognise_all, || self.build_all(landing, areas));
+        let mut staged = staged?;
+        for (path, known) in landing.after.keys().zip(known?) {
+            if let Some(node) = staged.get_mut(path) {
+                node.known = known;
+            }
+        }
+        Ok(staged)
+    }
+
+    /// Where the stored content of the file at `path` is.
+    fn source_dir<'a>(&'a self, landing: &'a Landing, path: &RelPath) -> &'a Dir {
+        if landing.copies.contains(path) { &landing.dir } else { self.contents }
+    }
+
+    fn build_all(&self, landing: &Landing, areas: &mut Areas) -> io::Result<BTreeMap<RelPath, Staged>> {
         let mut staged: BTreeMap<RelPath, Staged> = BTreeMap::new();
         let mut groups: HashMap<(u64, usize), &RelPath> = HashMap::new();
         for (path, node) in landing.after.iter().filter(|(_, node)| node.existing().is_none()) {
@@ -48,16 +70,16 @@ impl Stager<'_> {
             };
             let spot = locate(areas, slot, &within)?;
             let first = node.link.and_then(|link| staged.get(*groups.entry((link, slot.area)).or_insert(path)));
-            let (version, known) = match first {
+            let version = match first {
                 Some(first) => {
                     self.writer
                         .link(locate(areas, first.slot, &first.within)?.entry(), spot.entry())
                         .map_err(at(path))?;
-                    (first.version, first.known.clone())
+                    first.version
                 }
                 None => self.build(landing, path, node, spot.entry()).map_err(at(path))?,
             };
-            staged.insert(path.clone(), Staged { slot, within, version, known });
+            staged.insert(path.clone(), Staged { slot, within, version, known: Known::Stamp });
             (self.advance)();
         }
         // A directory comes last, since filling it moves its mtime, and its default ACL must not reach its entries.
@@ -70,34 +92,30 @@ impl Stager<'_> {
         Ok(staged)
     }
 
-    fn build(&self, landing: &Landing, path: &RelPath, node: &Node, to: Entry) -> io::Result<(Version, Known)> {
-        let (made, known): (OwnedFd, _) = match &node.body {
+    fn build(&self, landing: &Landing, path: &RelPath, node: &Node, to: Entry) -> io::Result<Version> {
+        let made: OwnedFd = match &node.body {
+            Body::File { content, .. } if !landing.copies.contains(path) && self.link(content, &node.meta, to)? => {
+                let file = to.0.file(to.1)?;
+                self.writer.dirtied(&file)?;
+                file.into()
+            }
             Body::File { content, .. } => {
-                let is_copy = landing.copies.contains(path);
-                let source = content.open(if is_copy { &landing.dir } else { self.contents })?;
-                let small = source.size()? <= DIGEST_LIMIT;
-                let known = if small { Known::Digest(digest(&source.read()?)) } else { Known::Stamp };
-                if !is_copy && self.link(content, &node.meta, to)? {
-                    let file = to.0.file(to.1)?;
-                    self.writer.dirtied(&file)?;
-                    (file.into(), known)
-                } else {
-                    (self.writer.create(to, |file| source.copy_to(file))?.into(), known)
-                }
+                let source = content.open(self.source_dir(landing, path))?;
+                self.writer.create(to, |file| source.copy_to(file))?.into()
             }
             Body::Symlink { target } => {
                 self.writer.symlink(to, target)?;
-                (to.0.node(to.1)?, Known::Digest(digest(target)))
+                to.0.node(to.1)?
             }
             Body::Special { rdev } => {
                 self.writer.make_special(to, node.meta.mode, *rdev)?;
-                (to.0.node(to.1)?, Known::Stamp)
+                to.0.node(to.1)?
             }
-            Body::Dir => return Ok((Version::from(&Stat::of(self.writer.make_dir(to)?)?), Known::Stamp)),
+            Body::Dir => return Ok(Version::from(&Stat::of(self.writer.make_dir(to)?)?)),
             Body::Existing { .. } => return Err(Errno::INVAL.into()),
         };
         self.dress(&made, &node.meta)?;
-        Ok((Version::from(&Stat::of(made)?), known))
+        Ok(Version::from(&Stat::of(made)?))
     }
 
     /// Gives a content file a second name, where that does it no harm should the commit fail.
@@ -141,6 +159,18 @@ impl Stager<'_> {
         }
         self.writer.set(&node, &Attr::times(meta))
     }
+}
+
+/// How an undo will know that a new node with `body` has not changed since.
+fn recognise(body: &Body, contents: &Dir) -> io::Result<Known> {
+    Ok(match body {
+        Body::File { content, .. } => match content.open(contents)? {
+            source if source.size()? <= DIGEST_LIMIT => Known::Digest(digest(&source.read()?)),
+            _ => Known::Stamp,
+        },
+        Body::Symlink { target } => Known::Digest(digest(target)),
+        _ => Known::Stamp,
+    })
 }
 
 fn locate(areas: &Areas, slot: Slot, within: &RelPath) -> io::Result<Spot> {

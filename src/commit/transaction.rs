@@ -25,6 +25,7 @@ use crate::error::{Error, Result};
 use crate::store::{Claim, Name, PENDING, Store, pending_marker, stored_contents};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
+use crate::sys::threads::spread;
 
 /// How many paths a message names. The error itself carries them all.
 const NAMED: usize = 5;
@@ -232,13 +233,20 @@ impl Transaction<'_> {
     fn confirm(&self, landings: &[Landing], prepared: &Prepared) -> Result<(), Stop> {
         let (writers, mut changed) = (Writers::new(), Vec::new());
         for (root, (landing, displaced)) in landings.iter().zip(&prepared.displaced).enumerate() {
+            let mut spots = Vec::new();
             for (top, &slot) in displaced.iter() {
                 let spot = prepared.ground.slot(slot).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
                 let forced = self.options.force || landing.policy(top) == Policy::Overwrite;
-                let expected = |within: &RelPath| landing.before.get(&top.join(within)).map(Version::from);
-                let found = unexpected(spot.entry(), expected, Some(&writers).filter(|_| !forced)).map_err(at(top))?;
-                changed.extend(found.iter().map(|within| Site { root, path: top.join(within) }));
+                spots.push((top, spot, Some(&writers).filter(|_| !forced)));
             }
+            let (spots, before) =
+                (spots.iter().map(|(top, spot, writers)| (*top, spot.entry(), *writers)), &landing.before);
+            let found = spread(&spots.collect::<Vec<_>>(), |&(top, entry, writers)| {
+                let expected = |within: &RelPath| before.get(&top.join(within)).map(Version::from);
+                let found = unexpected(entry, expected, writers).map_err(at(top))?;
+                io::Result::Ok(found.iter().map(|within| Site { root, path: top.join(within) }).collect::<Vec<_>>())
+            });
+            found.into_iter().try_for_each(|sites| sites.map(|sites| changed.extend(sites)))?;
         }
         Stop::unless_clear(changed, Vec::new())
     }

@@ -31,7 +31,7 @@ use self::upkeep::Upkeep;
 use crate::error::{Context, Error, Result};
 use crate::layer::{Layer, Stale};
 use crate::sys::dir::Dir;
-use crate::sys::heap;
+use crate::sys::{heap, threads};
 
 /// Enough that one slow copy-up does not hold up every other request.
 const MIN_THREADS: usize = 2;
@@ -59,7 +59,7 @@ impl Server {
         let upkeep = Arc::new(Upkeep::new(layer.clone()));
         let mut config = Config::default();
         config.mount_options = vec![MountOption::DefaultPermissions];
-        let cores = rustix::thread::sched_getaffinity(None).map_or(0, |cpus| cpus.count() as usize);
+        let cores = threads::cores();
         config.n_threads = Some(cores.clamp(MIN_THREADS, MAX_THREADS));
         let ahead = Arc::new(Ahead::new(layer.clone(), cores.clamp(MIN_THREADS, MAX_THREADS)));
         let pace = Pace::new(device.try_clone().ok().filter(|_| cores > 1));

@@ -70,9 +70,14 @@ pub(super) fn candidates(changes: &RootChanges) -> BTreeMap<RelPath, bool> {
     let before = changes.before.iter().map(|(path, base)| (path, base.version.kind()));
     let after = changes.after.iter().map(|(path, node)| (path, node.kind()));
     let mut found = BTreeMap::new();
+    let mut last_dir: Option<RelPath> = None;
     for (path, kind) in before.chain(after) {
         if kind == Kind::Dir || path.name() == b".git" {
             *found.entry(path.clone()).or_default() |= kind == Kind::Dir;
+        }
+        // Paths come in order, so most have the directory of the one before.
+        if std::mem::replace(&mut last_dir, path.parent()) == last_dir {
+            continue;
         }
         for dir in path.ancestors() {
             if found.insert(dir, true).is_some() {

@@ -14,10 +14,11 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, OFlags};
 
+use super::bases::Bases;
 use super::quota::{Limits, Quota};
 use crate::change::{Bytes, Content, Opened, RelPath};
 use crate::error::{Error, Result};
-use crate::sys::copy::{copy_contents, read_range};
+use crate::sys::copy::{copy_contents, read_range, start_writeback};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
@@ -25,6 +26,8 @@ use crate::sys::stat::Time;
 const SMALL: u64 = 256 * 1024;
 /// The most memory that small files take together.
 const MEMORY: u64 = 64 * 1024 * 1024;
+/// After so many urgent files the disk empties its own cache too, or the commit would wait for all of them.
+const FLUSH_EVERY: u64 = 128;
 /// How many descriptors stay open.
 const DESCRIPTORS: usize = 24;
 
@@ -42,7 +45,7 @@ pub struct Contents {
     dir: Dir,
     next_number: AtomicU64,
     in_memory: AtomicU64,
-    saved_deletions: AtomicU64,
+    pub(super) bases: Bases,
     descriptors: [Slot; DESCRIPTORS],
     fault: OnceLock<String>,
     pub(super) quota: Quota,
@@ -51,12 +54,12 @@ pub struct Contents {
 impl Contents {
     /// Files go in `dir`, numbered from `first_number`.
     pub fn new(dir: Dir, first_number: u64, limits: Limits) -> Arc<Self> {
-        let (in_memory, saved_deletions, descriptors, fault) = Default::default();
+        let (in_memory, bases, descriptors, fault) = Default::default();
         Arc::new(Self {
             dir,
             next_number: first_number.into(),
             in_memory,
-            saved_deletions,
+            bases,
             descriptors,
             fault,
             quota: Quota::new(limits),
@@ -65,6 +68,10 @@ impl Contents {
 
     pub fn dir(&self) -> &Dir {
         &self.dir
+    }
+
+    pub fn files_made(&self) -> u64 {
+        self.quota.files.used()
     }
 
     /// Fails once a write has been lost or a limit passed, since the layer then no longer holds what the steps wrote.
@@ -96,9 +103,23 @@ impl Contents {
         &self.descriptors[foldhash::fast::FixedState::default().hash_one(key) as usize % DESCRIPTORS]
     }
 
-    /// Counts `size` more bytes saved of deleted files, and says whether that is still within `allowance`.
-    pub fn may_save_deletion(&self, size: u64, allowance: u64) -> bool {
-        self.saved_deletions.fetch_add(size, Relaxed) + size <= allowance
+    /// A new content file that is no [`Held`], with its name.
+    pub(super) fn new_pack(&self) -> io::Result<(RelPath, File)> {
+        let number = self.next_number.fetch_add(1, Relaxed);
+        Ok((name_of(number), self.create(number)?))
+    }
+
+    /// A file with these bytes. If they are `urgent`, the disk starts on them at once.
+    pub(super) fn file_of(self: &Arc<Self>, bytes: &[u8], urgent: bool) -> io::Result<Held> {
+        let number = self.next_number.fetch_add(1, Relaxed);
+        let (file, held) = (self.create(number)?, self.hold(Place::File(number)));
+        file.write_all_at(bytes, 0)?;
+        if urgent && number.is_multiple_of(FLUSH_EVERY) {
+            file.sync_data()?;
+        } else if urgent {
+            start_writeback(&file);
+        }
+        Ok(held)
     }
 
     pub fn empty(self: &Arc<Self>) -> Held {
@@ -121,6 +142,7 @@ impl Contents {
         let held = self.hold(match content {
             Content::Inline(bytes) => Place::Memory(bytes.clone()),
             Content::Stored(path) => Place::File(path.to_string().parse().map_err(io::Error::other)?),
+            Content::Packed { .. } => Place::Memory(Bytes(Arc::new(content.open(&self.dir)?.read()?.into()))),
         });
         held.named.store(true, Relaxed);
         Ok(held)
@@ -139,14 +161,21 @@ impl Contents {
 
     fn new_file(self: &Arc<Self>) -> io::Result<(Held, Arc<File>)> {
         let number = self.next_number.fetch_add(1, Relaxed);
-        let create = || self.open(number, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL);
-        let file = self.descriptor(FileKey::Held(number), create)?;
+        let file = self.descriptor(FileKey::Held(number), || self.create(number))?;
         Ok((self.hold(Place::File(number)), file))
+    }
+
+    fn create(&self, number: u64) -> io::Result<File> {
+        self.open(number, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL)
     }
 
     fn open(&self, number: u64, flags: OFlags) -> io::Result<File> {
         self.dir.open_with(number.to_string().as_bytes(), flags).map(File::from)
     }
+}
+
+fn name_of(number: u64) -> RelPath {
+    RelPath::root().join(number.to_string().as_bytes())
 }
 
 fn has_holes(file: &File, length: u64) -> bool {
@@ -194,7 +223,7 @@ impl Held {
         self.named.store(true, Relaxed);
         match &self.place {
             Place::Memory(bytes) => Content::Inline(bytes.clone()),
-            Place::File(number) => Content::Stored(RelPath::root().join(number.to_string().as_bytes())),
+            Place::File(number) => Content::Stored(name_of(*number)),
         }
     }
 
@@ -202,6 +231,18 @@ impl Held {
         match &self.place {
             Place::Memory(bytes) => Ok(Opened::Bytes(bytes.clone())),
             Place::File(number) => self.contents.open(*number, OFlags::RDONLY).map(Opened::File),
+        }
+    }
+
+    /// The bytes, if they are in memory. While this is held, a write goes to a copy of them.
+    pub fn in_memory_now(&self) -> Option<Bytes> {
+        if let Place::Memory(bytes) = &self.place { Some(bytes.clone()) } else { None }
+    }
+
+    /// Takes the place of `file`, which was made of `bytes`, unless there has been a write since.
+    pub fn give_way(&mut self, bytes: &Bytes, mut file: Self) {
+        if self.in_memory_now().is_some_and(|now| Arc::ptr_eq(&now.0, &bytes.0)) {
+            std::mem::swap(&mut self.place, &mut file.place);
         }
     }
 
@@ -241,9 +282,9 @@ impl Held {
         match &self.place {
             Place::File(number) => self.file(*number),
             Place::Memory(bytes) => {
-                let (held, file) = self.contents.new_file()?;
+                let (mut held, file) = self.contents.new_file()?;
                 file.write_all_at(bytes, 0)?;
-                *self = held;
+                std::mem::swap(&mut self.place, &mut held.place);
                 Ok(file)
             }
         }

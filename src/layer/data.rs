@@ -147,6 +147,8 @@ impl Layer {
             let mut state = node.state.write();
             let own = state.own_mut()?;
             (own.by, own.edited) = (own.by.then(&by), epoch);
+            drop(state);
+            self.queue_behind(node.id);
         }
         Ok(())
     }

@@ -65,6 +65,18 @@ impl Layer {
         Ok(showing.map(Name::from).chain(owned).collect())
     }
 
+    /// The tree's directories that are known in `dir`, by name, from the one after `after`.
+    pub fn known_dirs(&self, dir: Id, after: &[u8]) -> Vec<Id> {
+        let Ok(dir) = self.table.get(dir) else { return Vec::new() };
+        let state = dir.state.read();
+        let later = state.dir.iter().flat_map(|entries| &entries.seen).filter(|(name, _)| name[..] > *after);
+        let later: Vec<_> = later.map(|(_, id)| *id).collect();
+        drop(state);
+        let mut dirs: Vec<_> = later.into_iter().filter_map(|id| Some((self.source_of(id)?, id))).collect();
+        dirs.sort_unstable();
+        dirs.into_iter().map(|(_, id)| id).collect()
+    }
+
     /// The path that the directory `id` has now.
     pub fn path_of(&self, id: Id) -> io::Result<RelPath> {
         let name_of = |dir: Arc<Node>| match &dir.state.read().own {

@@ -8,6 +8,8 @@
 //! lock. The caller checks permissions, and does not overlap a change to a directory with a lookup in it.
 
 mod acl;
+mod bases;
+mod behind;
 mod contents;
 mod data;
 mod ledger;
@@ -33,6 +35,7 @@ use std::sync::atomic::AtomicU32;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
+use self::behind::Behind;
 pub use self::contents::Contents;
 use self::ledger::{Clock, Ledger};
 pub use self::ledger::{Mark, Stale};
@@ -79,6 +82,7 @@ pub struct Layer {
     /// Moves on at every step and savepoint. A node already changed in this epoch needs no bookkeeping.
     epoch: AtomicU32,
     clock: Clock,
+    behind: Behind,
     /// The version first read of each file whose node has since been dropped.
     served: DashMap<RelPath, Version>,
 }
@@ -92,8 +96,20 @@ impl Layer {
         let table = Table::new(Node::seen(ROOT, origin, stat));
         let secrets = Secrets::find(&tree, &options.secret).context(|| "cannot read what is to be hidden")?;
         options.hidden.append(&mut options.secret);
-        let (ledger, clock, served) = Default::default();
-        Ok(Self { root, tree, options, secrets, contents, table, ledger, epoch: AtomicU32::new(1), clock, served })
+        let (ledger, clock, behind, served) = Default::default();
+        Ok(Self {
+            root,
+            tree,
+            options,
+            secrets,
+            contents,
+            table,
+            ledger,
+            epoch: AtomicU32::new(1),
+            clock,
+            behind,
+            served,
+        })
     }
 
     pub fn root(&self) -> &Root {

@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::Process;
 use super::contents::Held;
-use crate::change::{Authors, RelPath, Version};
+use crate::change::{Authors, Content, RelPath, Version};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 
@@ -112,7 +112,7 @@ pub struct Taken {
     pub source: Stat,
     /// Older than `source` if an earlier version had been read.
     pub base: Version,
-    pub saved: Option<Arc<Held>>,
+    pub saved: Option<Content>,
     /// When it first left its place.
     pub moved: Option<Time>,
 }

@@ -96,7 +96,7 @@ impl Layer {
         };
         self.prepare(ledger, &node)?;
         let saved = match &base.known {
-            Known::Bytes(content) => Some(Arc::new(self.contents.adopt(content)?)),
+            Known::Bytes(content) => Some(content.clone()),
             _ => None,
         };
         let mut state = node.state.write();

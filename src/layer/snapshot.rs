@@ -68,7 +68,7 @@ impl Layer {
         for (path, node) in taken {
             check_depth(&path)?;
             let Some(Frozen { own: Own { taken: Some(taken), by, .. }, .. }) = Frozen::of(&node) else { continue };
-            let known = taken.saved.map_or(Known::Nothing, |held| Known::Bytes(held.content()));
+            let known = taken.saved.map_or(Known::Nothing, Known::Bytes);
             let since = taken.moved.unwrap_or_else(Time::now);
             changes.before.insert(path, Base { version: taken.base, known, since, by: by.authors() });
         }
@@ -134,7 +134,7 @@ impl Layer {
             return false;
         }
         let same_file = |held: &Held| match &was.saved {
-            Some(saved) => held.open()?.same_as(&saved.open()?),
+            Some(saved) => held.open()?.same_as(&saved.open(self.contents.dir())?),
             None if !base.matches(source) => Ok(false),
             None => self.with_source(old, source, |file| held.open()?.same_as(&Opened::File(file.try_clone()?))),
         };

@@ -3,11 +3,10 @@
 
 use std::fs::File;
 use std::io;
-use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::contents::{FileKey, Held};
+use super::contents::FileKey;
 use super::node::{Body, Node};
 use super::{Layer, acl};
 use crate::change::RelPath;
@@ -18,8 +17,6 @@ use crate::sys::xattr::{self, Xattrs};
 
 /// The largest file whose base is saved.
 const SAVED_BASE: u64 = 1024 * 1024;
-/// How much is saved of files that are merely deleted, so that removing a huge directory stays quick.
-const SAVED_DELETIONS: u64 = 32 * 1024 * 1024;
 
 impl Layer {
     /// Applies `read` to the tree's file behind `node`, and fails unless that was still `source` afterwards.
@@ -65,14 +62,18 @@ impl Layer {
         let is_picked = !deleting && picks(self.options.keeps_base, node);
         let wanted =
             source.kind() == Kind::File && (is_picked || source.size <= SAVED_BASE) && taken.base.matches(&source);
-        if !wanted || (deleting && !self.contents.may_save_deletion(source.size, SAVED_DELETIONS)) {
+        if !wanted || (deleting && !self.contents.may_save_deletion(source.size)) {
             return;
         }
-        let save = |file: &File| -> io::Result<Option<Held>> {
-            let is_wanted = is_picked || !read_range(file, 0, source.size.min(4096) as usize)?.contains(&0);
-            is_wanted.then(|| self.contents.copy_of(file, source.size)).transpose()
+        let read = |file: &File| -> io::Result<Option<Vec<u8>>> {
+            let start = read_range(file, 0, source.size.min(4096) as usize)?;
+            if !is_picked && start.contains(&0) {
+                return Ok(None);
+            }
+            Ok(Some(if start.len() as u64 == source.size { start } else { read_range(file, 0, source.size as usize)? }))
         };
-        taken.saved = self.with_source(node, &source, save).ok().flatten().map(Arc::new);
+        let bytes = self.with_source(node, &source, read).ok().flatten();
+        taken.saved = bytes.and_then(|bytes| self.contents.save_base(bytes).ok());
     }
 
     /// Fails unless `file` still has the bytes that `node` had as `source`.

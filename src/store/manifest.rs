@@ -9,7 +9,7 @@ use serde_bytes::ByteBuf;
 
 use super::format::{self, Magic};
 use super::{relocate, validate};
-use crate::change::{Body, ChangeSet, Content, Known, RelPath};
+use crate::change::{Body, ChangeSet, Known, RelPath};
 use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
 
@@ -32,11 +32,11 @@ impl Manifest {
 pub fn stored_contents(changes: &ChangeSet) -> impl Iterator<Item = &RelPath> {
     changes.roots.iter().flat_map(|root| {
         let bases = root.before.values().filter_map(|base| match &base.known {
-            Known::Bytes(Content::Stored(path)) => Some(path),
+            Known::Bytes(content) => content.file(),
             _ => None,
         });
         bases.chain(root.after.values().filter_map(|node| match &node.body {
-            Body::File { content: Content::Stored(path), .. } => Some(path),
+            Body::File { content, .. } => content.file(),
             _ => None,
         }))
     })

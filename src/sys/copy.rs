@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use rustix::fs::SeekFrom;
@@ -84,4 +85,10 @@ pub fn same_contents(one: &File, other: &File) -> io::Result<bool> {
         }
         offset = end;
     }
+}
+
+/// Has the disk begin to write `file`, so that a later sync finds less to wait for.
+pub fn start_writeback(file: &File) {
+    // SAFETY: the descriptor is open, and the call takes only integers.
+    unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
 }

@@ -10,4 +10,5 @@ pub mod lease;
 pub mod remove;
 pub mod signal;
 pub mod stat;
+pub mod threads;
 pub mod xattr;

@@ -7,6 +7,7 @@ use rustix::io::Errno;
 
 use super::dir::{Dir, path_of};
 use super::stat::{Kind, Stat};
+use super::threads::spread;
 
 /// Removes the entry `name` of `parent`, if there is one. Read-only directories are no obstacle. Follows no symlink,
 /// enters no other mount, and holds a fixed number of descriptors however deep it goes.
@@ -28,9 +29,10 @@ pub fn remove_all(parent: &Dir, name: &[u8]) -> io::Result<()> {
             // If this is refused, so is the unlinking below, with the better message.
             let _ = rustix::fs::chmod(path_of(&dir), Mode::RWXU);
         }
-        for entry in dir.list(b"")? {
-            if !unlink(&dir, &entry)? {
-                found.push([&path[..], b"/", &entry].concat());
+        let entries = dir.list(b"")?;
+        for (entry, unlinked) in entries.iter().zip(spread(&entries, |entry| unlink(&dir, entry))) {
+            if !unlinked? {
+                found.push([&path[..], b"/", entry].concat());
             }
         }
     }

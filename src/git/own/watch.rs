@@ -233,7 +233,9 @@ fn nested_repositories(changes: &ChangeSet) -> Vec<Repository> {
         path.parent().is_some_and(|dir| !tree.after.contains_key(&dir) && !tree.before.contains_key(&dir))
     };
     let mut dirs = BTreeSet::new();
-    for path in tree.before.keys().chain(tree.after.keys()).filter(is_in_tree) {
+    let mut paths: Vec<_> = tree.before.keys().chain(tree.after.keys()).collect();
+    paths.dedup_by_key(|path| path.parent());
+    for path in paths.into_iter().filter(is_in_tree) {
         for dir in path.ancestors() {
             if !dirs.insert(dir) {
                 break;

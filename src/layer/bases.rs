@@ -1,0 +1,58 @@
+//! Where the bytes of bases are saved. Few are ever read again, so beyond the first they go end to end into one
+//! content file, which costs far less to write, sync and remove than a file for each.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use parking_lot::Mutex;
+
+use super::Contents;
+use crate::change::{Content, RelPath};
+use crate::sys::copy::start_writeback;
+
+/// How much is kept in memory, so that a small attempt needs no such file.
+const INLINE: u64 = 1 << 20;
+/// How much is saved of files that are merely deleted, so that removing a huge directory stays quick.
+const OF_DELETIONS: u64 = 32 << 20;
+/// The disk is set to work each time that the file has grown by this much.
+const STRIDE: u64 = 4 << 20;
+
+#[derive(Default)]
+pub struct Bases(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    inline: u64,
+    of_deletions: u64,
+    pack: Option<(RelPath, File)>,
+    end: u64,
+}
+
+impl Contents {
+    /// Counts `size` more bytes saved of deleted files, and says whether there is still room for them.
+    pub(super) fn may_save_deletion(&self, size: u64) -> bool {
+        let mut state = self.bases.0.lock();
+        state.of_deletions = state.of_deletions.saturating_add(size);
+        state.of_deletions <= OF_DELETIONS
+    }
+
+    pub(super) fn save_base(&self, bytes: Vec<u8>) -> io::Result<Content> {
+        let (state, length) = (&mut *self.bases.0.lock(), bytes.len() as u64);
+        if state.inline + length <= INLINE {
+            state.inline += length;
+            return Ok(Content::inline(bytes));
+        }
+        let (name, file) = match state.pack.take() {
+            Some(pack) => state.pack.insert(pack),
+            None => state.pack.insert(self.new_pack()?),
+        };
+        let offset = state.end;
+        file.write_all_at(&bytes, offset)?;
+        state.end += length;
+        if offset / STRIDE < state.end / STRIDE {
+            start_writeback(file);
+        }
+        Ok(Content::Packed { file: name.clone(), offset, length })
+    }
+}

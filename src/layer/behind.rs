@@ -1,0 +1,99 @@
+//! Writing small files out behind a step that makes many.
+//!
+//! They are held in memory so that the step need not wait for the disk, but each must be a file before it can be
+//! committed. A thread of low priority sees to that meanwhile, on whatever processor time is spare.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::Layer;
+use super::node::{Body, Id};
+
+/// Fewer files than this are quick enough to write at commit.
+const MANY: usize = 64;
+/// A file waits this long, since it may be unfinished or short-lived.
+const AGE: Duration = Duration::from_millis(20);
+/// Not the lowest priority, since a step may have to wait for a lock that the thread holds.
+const NICE: i32 = 10;
+
+#[derive(Default)]
+pub struct Behind {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// Set while a step runs.
+    layer: Option<Arc<Layer>>,
+    queue: VecDeque<(Id, Instant)>,
+    thread: Option<JoinHandle<()>>,
+}
+
+/// Writes files out until this is dropped.
+#[must_use]
+pub struct WritingBehind(Arc<Layer>);
+
+impl Layer {
+    pub fn write_behind(self: &Arc<Self>) -> WritingBehind {
+        self.behind.state.lock().layer = Some(self.clone());
+        WritingBehind(self.clone())
+    }
+
+    /// Notes that a step has begun to write the file `id`.
+    pub(super) fn queue_behind(&self, id: Id) {
+        let mut state = self.behind.state.lock();
+        let Some(layer) = state.layer.clone() else { return };
+        state.queue.push_back((id, Instant::now() + AGE));
+        if state.queue.len() == MANY && state.thread.is_none() {
+            state.thread = std::thread::Builder::new().name("behind".into()).spawn(move || layer.work_behind()).ok();
+        } else if state.queue.len() == 1 {
+            self.behind.changed.notify_one();
+        }
+    }
+
+    fn work_behind(&self) {
+        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICE);
+        let mut state = self.behind.state.lock();
+        while state.layer.is_some() {
+            match state.queue.front().copied() {
+                None => self.behind.changed.wait(&mut state),
+                // Waking for a batch costs less than waking for each.
+                Some((_, due)) if Instant::now() < due => _ = self.behind.changed.wait_until(&mut state, due + AGE / 4),
+                Some((id, _)) => {
+                    state.queue.pop_front();
+                    MutexGuard::unlocked(&mut state, || self.write_out(id));
+                }
+            }
+        }
+    }
+
+    /// Holds no lock while it writes. If it fails, or the file changes meanwhile, the bytes simply stay in memory.
+    fn write_out(&self, id: Id) -> Option<()> {
+        let node = self.table.get(id).ok()?;
+        let (bytes, (dir, name)) = {
+            let state = node.state.read();
+            let Body::File(held) = state.body() else { return None };
+            (held.in_memory_now()?, state.own.as_ref()?.places.first()?.clone())
+        };
+        // A file that has reached the disk is slow to remove, and new ones are mostly the passing output of a build.
+        let is_edit = self.table.get(dir).ok()?.state.read().entries().ok()?.own.get(&name)?.covers;
+        let written = self.contents.file_of(&bytes, is_edit).ok()?;
+        let mut state = node.state.write();
+        let Body::File(held) = &mut state.own.as_mut()?.body else { return None };
+        Arc::get_mut(held)?.give_way(&bytes, written);
+        Some(())
+    }
+}
+
+impl Drop for WritingBehind {
+    fn drop(&mut self) {
+        let State { thread, .. } = std::mem::take(&mut *self.0.behind.state.lock());
+        self.0.behind.changed.notify_all();
+        thread.into_iter().for_each(|thread| _ = thread.join());
+    }
+}

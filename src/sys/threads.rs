@@ -1,0 +1,66 @@
+//! Sharing a long run of system calls among cores. Where no thread can start, the caller's does it all.
+
+use std::panic::resume_unwind;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread::{Builder, scope};
+
+/// Fewer files than this are not worth a thread.
+const MANY: usize = 128;
+/// How many items a thread takes at a time.
+const BATCH: usize = 32;
+/// More than there may be cores, since some calls wait for the disk.
+const THREADS: usize = 6;
+
+pub fn is_many(files: usize) -> bool {
+    files >= MANY
+}
+
+/// Does both jobs, at the same time if they concern many `files`.
+pub fn beside<A: Send, B>(files: usize, aside: impl Fn() -> A + Sync, here: impl FnOnce() -> B) -> (A, B) {
+    scope(|scope| {
+        let thread = is_many(files).then(|| Builder::new().spawn_scoped(scope, &aside).ok()).flatten();
+        let ours = here();
+        (thread.map_or_else(&aside, |thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))), ours)
+    })
+}
+
+/// What `work` gives for each of `items`, in their order.
+pub fn spread<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    if !is_many(items.len()) {
+        return items.iter().map(work).collect();
+    }
+    let next = AtomicUsize::new(0);
+    let take_batches = || {
+        let batch = || {
+            let number = next.fetch_add(1, Relaxed);
+            Some((number, items.chunks(BATCH).nth(number)?.iter().map(&work).collect::<Vec<_>>()))
+        };
+        std::iter::from_fn(batch).collect::<Vec<_>>()
+    };
+    let mut batches = scope(|scope| {
+        let helpers = (1..THREADS).filter_map(|_| Builder::new().spawn_scoped(scope, take_batches).ok());
+        let helpers: Vec<_> = helpers.collect();
+        let mut batches = take_batches();
+        batches
+            .extend(helpers.into_iter().flat_map(|helper| helper.join().unwrap_or_else(|panic| resume_unwind(panic))));
+        batches
+    });
+    batches.sort_unstable_by_key(|(number, _)| *number);
+    batches.into_iter().flat_map(|(_, results)| results).collect()
+}
+
+/// How many cores this process may use.
+pub fn cores() -> usize {
+    rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn spread_work_keeps_its_order() {
+        for length in [0, 1, 127, 128, 1000] {
+            let items: Vec<_> = (0..length).collect();
+            assert_eq!(super::spread(&items, |item| item + 1), (1..=length).collect::<Vec<_>>());
+        }
+    }
+}
