@@ -3,7 +3,7 @@
 //! A listing hands the kernel dozens of entries in one round trip, but only a reader of the directory can ask for one.
 //! So while lookups are dense, threads of ours read each directory that they fall in, through the mount. The lookup
 //! that sets this off is answered only when the listing arrives, or its program would stay ahead of us. A run that
-//! looks up little never gets here, and no directory is listed that the run did not enter.
+//! looks up little never gets here, and only for one that walks the tree is a directory listed before it is entered.
 //!
 //! A lookup that waits holds its directory's lock and its own name, and a listing can need either. So none waits once
 //! the listing has begun, nor for longer than [`PATIENCE`].
@@ -22,7 +22,11 @@ use crate::sys::dir::Dir;
 /// Lookups are dense from this many files within [`WINDOW`], until a whole window passes with none.
 const DENSE: u32 = 100;
 const WINDOW: Duration = Duration::from_millis(50);
-const PATIENCE: Duration = Duration::from_millis(25);
+const PATIENCE: Duration = Duration::from_millis(100);
+/// A program that enters this many directories while lookups are dense is taken to be walking the tree.
+const WALK: u32 = 48;
+/// For each directory that a walk enters, up to this many of those that follow are listed too.
+const BATCH: usize = 32;
 /// A directory is listed after one lookup for each so many bytes of its size, so that a few in a huge one cost little.
 const BYTES_PER_LOOKUP: u64 = 16 * 1024;
 
@@ -44,6 +48,8 @@ struct State {
     window_start: Option<Instant>,
     in_window: u32,
     dense_until: Option<Instant>,
+    /// How many directories were listed for a lookup since lookups became dense.
+    entered: u32,
     /// For large directories that have not earned their listing yet.
     lookups: HashMap<Id, u64>,
     listed: HashSet<Id>,
@@ -88,6 +94,7 @@ impl Ahead {
             return answer();
         }
         state.listed.insert(dir);
+        state.entered += 1;
         state.waiting.insert(dir, (now + PATIENCE, vec![Box::new(answer)]));
         state.queue.push_back(dir);
         if !std::mem::replace(&mut state.is_timing, true) {
@@ -107,8 +114,12 @@ impl Ahead {
         if state.listed.contains(&dir) {
             return false;
         }
-        let needed = self.layer.attr(dir).map_or(u64::MAX, |attr| attr.stat.size / BYTES_PER_LOOKUP);
+        let needed = self.lookups_needed(dir);
         needed <= 1 || *state.lookups.entry(dir).and_modify(|count| *count += 1).or_insert(1) >= needed
+    }
+
+    fn lookups_needed(&self, dir: Id) -> u64 {
+        self.layer.attr(dir).map_or(u64::MAX, |attr| attr.stat.size / BYTES_PER_LOOKUP)
     }
 
     /// Starts the threads if need be. The one that ends long waits comes first, so there is no lister without it.
@@ -130,11 +141,32 @@ impl Ahead {
                 self.queued.wait(&mut state);
                 continue;
             };
+            let is_walk = state.entered > WALK;
             drop(state);
-            // If it cannot be listed, its files are simply looked up one by one.
-            let _ = self.layer.path_of(dir).and_then(|path| root.each_name(&path, |_| {}));
-            self.release(dir);
+            if is_walk {
+                self.list_following(&root, dir);
+            }
+            self.list_one(&root, dir);
             state = self.state.lock();
+        }
+    }
+
+    fn list_one(&self, root: &Dir, dir: Id) {
+        // If it cannot be listed, its files are simply looked up one by one.
+        let _ = self.layer.path_of(dir).and_then(|path| root.each_name(&path, |_| {}));
+        self.release(dir);
+    }
+
+    /// Lists what a walk in order of names enters after it has left `dir`.
+    fn list_following(&self, root: &Dir, dir: Id) {
+        let Some((parent, name)) = self.layer.origin_of(dir) else { return };
+        let mut next: Vec<_> = self.layer.known_dirs(parent, &name).into_iter().take(BATCH).rev().collect();
+        for _ in 0..BATCH {
+            let Some(dir) = next.pop() else { return };
+            if self.lookups_needed(dir) <= 1 && self.state.lock().listed.insert(dir) {
+                self.list_one(root, dir);
+                next.extend(self.layer.known_dirs(dir, b"").into_iter().rev());
+            }
         }
     }
 
@@ -163,6 +195,7 @@ impl State {
         }
         self.in_window += 1;
         let is_dense = self.in_window >= DENSE || self.dense_until.is_some_and(|until| now < until);
+        self.entered = if is_dense { self.entered } else { 0 };
         self.dense_until = is_dense.then(|| now + WINDOW);
         is_dense
     }

@@ -1,6 +1,7 @@
 //! The integration tests: the real binary, real mounts, real git and real processes, on scratch trees.
 
 mod boundary;
+mod bulk;
 mod concurrency;
 mod config;
 mod diff;
