@@ -47,7 +47,7 @@ pub struct Contents {
     in_memory: AtomicU64,
     pub(super) bases: Bases,
     descriptors: [Slot; DESCRIPTORS],
-    fault: OnceLock<String>,
+    fault: OnceLock<(String, &'static str)>,
     pub(super) quota: Quota,
 }
 
@@ -77,15 +77,17 @@ impl Contents {
     /// Fails once a write has been lost or a limit passed, since the layer then no longer holds what the steps wrote.
     pub fn check(&self) -> Result<()> {
         self.quota.check()?;
-        let Some(fault) = self.fault.get() else { return Ok(()) };
-        Err(Error::failed(fault.clone()).with_hint(
-            "if the disk is full, free some space or move OVERLAY_RUN_STATE_DIR; then run the command again",
-        ))
+        self.fault.get().map_or(Ok(()), |(what, hint)| Err(Error::failed(what.clone()).with_hint(*hint)))
     }
 
     pub fn record_fault(&self, what: String) {
+        let hint = "if the disk is full, free some space or move OVERLAY_RUN_STATE_DIR; then run the command again";
+        self.record_fault_with(what, hint);
+    }
+
+    pub(super) fn record_fault_with(&self, what: String, hint: &'static str) {
         tracing::debug!("{what}");
-        let _ = self.fault.set(what);
+        let _ = self.fault.set((what, hint));
     }
 
     /// The cached descriptor for `key`, else the one that `open` gives, which displaces another.

@@ -45,17 +45,22 @@ impl Layer {
     pub fn write(&self, id: Id, offset: u64, data: &[u8], process: &Process) -> io::Result<()> {
         let node = self.table.get(id)?;
         let end = offset.saturating_add(data.len() as u64);
-        let written = self.edit(&node, u64::MAX, end, process, |held, stat| {
+        let hides_the_trees =
+            |state: &State| matches!(state.body(), Body::Tree) && offset == 0 && end >= state.stat.size;
+        let keep = |state: &State| if hides_the_trees(state) { 0 } else { u64::MAX };
+        let written = self.edit(&node, keep, end, process, |held, stat| {
             held.write(offset, data)?;
             stat.size = stat.size.max(end);
             stat.blocks = (stat.blocks + blocks_for(data.len() as u64)).min(blocks_for(stat.size).max(stat.blocks));
             Ok(())
         });
-        if let Err(error) = &written {
-            self.contents.record_fault(match (node.tree_path(), error.raw_os_error()) {
-                (Ok(path), Some(libc::ESTALE)) => format!("{path} changed outside while a step was writing to it"),
-                _ => format!("a write to the layer failed: {error}"),
-            });
+        match (&written, node.tree_path()) {
+            (Err(error), Ok(path)) if error.raw_os_error() == Some(libc::ESTALE) => self.contents.record_fault_with(
+                format!("{path} changed outside while a step was writing to it"),
+                "run the command again, and leave that file alone meanwhile",
+            ),
+            (Err(error), _) => self.contents.record_fault(format!("a write to the layer failed: {error}")),
+            _ => {}
         }
         written
     }
@@ -63,13 +68,19 @@ impl Layer {
     /// As `fallocate(2)`.
     pub fn allocate(&self, id: Id, offset: u64, length: u64, mode: u32, process: &Process) -> io::Result<()> {
         let end = if mode & FallocateFlags::PUNCH_HOLE.bits() == 0 { offset.saturating_add(length) } else { 0 };
-        self.edit(&self.table.get(id)?, u64::MAX, end, process, |held, stat| {
-            let file = held.spill()?;
-            let allocated = rustix::fs::fallocate(&file, FallocateFlags::from_bits_retain(mode), offset, length);
-            let now = Stat::of(&file)?;
-            (stat.size, stat.blocks) = (now.size, now.blocks);
-            Ok(allocated?)
-        })
+        self.edit(
+            &self.table.get(id)?,
+            |_| u64::MAX,
+            end,
+            process,
+            |held, stat| {
+                let file = held.spill()?;
+                let allocated = rustix::fs::fallocate(&file, FallocateFlags::from_bits_retain(mode), offset, length);
+                let now = Stat::of(&file)?;
+                (stat.size, stat.blocks) = (now.size, now.blocks);
+                Ok(allocated?)
+            },
+        )
     }
 
     /// The start of the next hole or, failing `hole`, of the next data, from `offset`.
@@ -89,11 +100,17 @@ impl Layer {
     }
 
     pub(super) fn resize(&self, node: &Arc<Node>, size: u64, process: &Process) -> io::Result<()> {
-        self.edit(node, size, size, process, |held, stat| {
-            held.resize(size)?;
-            (stat.size, stat.blocks) = (size, stat.blocks.min(blocks_for(size)));
-            Ok(())
-        })
+        self.edit(
+            node,
+            |_| size,
+            size,
+            process,
+            |held, stat| {
+                held.resize(size)?;
+                (stat.size, stat.blocks) = (size, stat.blocks.min(blocks_for(size)));
+                Ok(())
+            },
+        )
     }
 
     /// Makes a node that is no directory independent of the tree's.
@@ -102,11 +119,11 @@ impl Layer {
         self.copy_up(node, &mut node.state.write(), u64::MAX).inspect_err(|error| self.note_disk_fault(error))
     }
 
-    /// Applies `change` to a file's own bytes, of which the first `keep` at most matter to it. It reaches to `end`.
+    /// Applies `change` to a file's own bytes, and reaches to `end`. `keep` says how many at most matter to it.
     fn edit(
         &self,
         node: &Arc<Node>,
-        keep: u64,
+        keep: impl FnOnce(&State) -> u64,
         end: u64,
         process: &Process,
         change: impl FnOnce(&mut Held, &mut Stat) -> io::Result<()>,
@@ -118,6 +135,7 @@ impl Layer {
         }
         let edit = || {
             let mut state = node.state.write();
+            let keep = keep(&state);
             self.copy_up(node, &mut state, keep)?;
             let State { stat, own, .. } = &mut *state;
             let own = own.as_deref_mut().ok_or(Errno::STALE)?;

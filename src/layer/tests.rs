@@ -107,6 +107,19 @@ fn the_base_is_the_version_first_read() {
 }
 
 #[test]
+fn a_write_to_a_file_that_has_changed_outside_is_kept_if_it_needs_none_of_the_old_bytes() {
+    let it = fixture(&[("whole", b"old"), ("part", b"old")]);
+    let ids = ["whole", "part"].map(|name| it.id(name));
+    ["whole", "part"].iter().for_each(|name| fs::write(it.tree.path().join(name), "edited outside").unwrap());
+    it.layer.write(ids[0], 0, b"old, and more", &None).unwrap();
+    it.layer.contents().check().unwrap();
+    assert_eq!(it.layer.read(ids[0], 0, 99).unwrap(), b"old, and more");
+    assert_eq!(it.layer.changes().unwrap().before[&path("whole")].version.size, 3);
+    it.layer.write(ids[1], 1, b"x", &None).unwrap_err();
+    assert!(it.layer.contents().check().unwrap_err().to_string().contains("part changed outside"));
+}
+
+#[test]
 fn forgotten_nodes_and_their_contents_are_freed() {
     let it = fixture(&[("d/e/f", b"1")]);
     let dir = it.layer.lookup(ROOT, b"d").unwrap().unwrap().id;

@@ -49,7 +49,9 @@ fn keep(scratch: &Scratch, name: &str, script: &str) {
 fn landed(commits: Vec<Running>) -> Vec<bool> {
     let has_landed = |commit: Running| {
         let outcome = commit.finish();
-        assert!(matches!(outcome.status.code(), Some(0 | CONFLICT)), "{outcome}");
+        // A save can also fall between a builder's opening of the file and its write, which then fails.
+        let met_a_save = ["echo: I/O error", "changed outside while"].iter().any(|text| outcome.stderr.contains(text));
+        assert!(matches!(outcome.status.code(), Some(0 | CONFLICT)) || met_a_save, "{outcome}");
         outcome.status.success()
     };
     commits.into_iter().map(has_landed).collect()
