@@ -87,7 +87,7 @@ impl Ground {
         match place {
             Place::Slot(slot) => Ok(self.slot(*slot)),
             Place::Tree { site, parent } => match self.site(site)? {
-                Some(spot) if Stat::of(&*spot.dir)?.ino == *parent => Ok(Some(spot)),
+                Some(spot) if spot.dir.identity()?.1 == *parent => Ok(Some(spot)),
                 _ => Ok(None),
             },
         }

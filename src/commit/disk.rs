@@ -76,7 +76,7 @@ impl<'a> Writer<'a> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL;
         let file = File::from(self.call(Call::Create, || dir.open_with(name, flags))?);
         self.call(Call::Write, || fill(&file))?;
-        self.dirtied(dir)?;
+        self.dirtied_dir(dir)?;
         self.dirtied(&file)?;
         Ok(file)
     }
@@ -100,7 +100,7 @@ impl<'a> Writer<'a> {
     pub fn make_dir(&self, (dir, name): Entry) -> io::Result<Dir> {
         self.call(Call::Create, || rustix::fs::mkdirat(dir, name, Mode::RWXU))?;
         let made = dir.dir(name)?;
-        self.dirtied(dir)?;
+        self.dirtied_dir(dir)?;
         self.dirtied(&made)?;
         Ok(made)
     }
@@ -111,17 +111,17 @@ impl<'a> Writer<'a> {
 
     pub fn symlink(&self, (dir, name): Entry, target: &[u8]) -> io::Result<()> {
         self.call(Call::Create, || rustix::fs::symlinkat(target, dir, name))?;
-        self.dirtied(dir)
+        self.dirtied_dir(dir)
     }
 
     pub fn make_special(&self, (dir, name): Entry, mode: u32, rdev: u64) -> io::Result<()> {
         self.call(Call::Create, || rustix::fs::mknodat(dir, name, FileType::from_raw_mode(mode), Mode::RUSR, rdev))?;
-        self.dirtied(dir)
+        self.dirtied_dir(dir)
     }
 
     pub fn link(&self, from: Entry, to: Entry) -> io::Result<()> {
         self.call(Call::Link, || rustix::fs::linkat(from.0, from.1, to.0, to.1, AtFlags::empty()))?;
-        self.dirtied(to.0)
+        self.dirtied_dir(to.0)
     }
 
     pub fn set(&self, node: impl AsFd, attr: &Attr) -> io::Result<()> {
@@ -147,8 +147,8 @@ impl<'a> Writer<'a> {
     }
 
     fn rename_with(&self, call: Call, from: Entry, to: Entry, flags: RenameFlags) -> io::Result<()> {
-        self.dirtied(from.0)?;
-        self.dirtied(to.0)?;
+        self.dirtied_dir(from.0)?;
+        self.dirtied_dir(to.0)?;
         self.call(call, || match call {
             Call::Rename => rustix::fs::renameat(from.0, from.1, to.0, to.1),
             _ => rustix::fs::renameat_with(from.0, from.1, to.0, to.1, flags),
@@ -161,33 +161,41 @@ impl<'a> Writer<'a> {
             return Ok(());
         }
         self.call(Call::Remove, || remove_all(dir, name))?;
-        self.dirtied(dir)
+        self.dirtied_dir(dir)
     }
 
     /// Removes a directory, if it is empty.
     pub fn remove_dir(&self, (dir, name): Entry) -> io::Result<()> {
         self.call(Call::Remove, || rustix::fs::unlinkat(dir, name, AtFlags::REMOVEDIR))?;
-        self.dirtied(dir)
+        self.dirtied_dir(dir)
     }
 
     /// Includes `node` in the next sync.
     pub fn dirtied(&self, node: impl AsFd) -> io::Result<()> {
         let stat = Stat::of(&node)?;
-        let Unsynced { nodes, many } = &mut *self.unsynced.borrow_mut();
-        let covered = *many && nodes.iter().any(|(&(mount, _), file)| mount == stat.mount && file.is_some());
-        if !covered && !nodes.contains_key(&(stat.mount, stat.ino)) {
-            // Opened afresh, since an `O_PATH` descriptor cannot be synced and a writable one must not linger.
-            let file = matches!(stat.kind(), Kind::File | Kind::Dir).then(|| File::open(path_of(&node)).ok()).flatten();
-            *many |= file.is_none() || nodes.len() >= 2 * FEW_FILES;
-            nodes.insert((stat.mount, if file.is_some() { stat.ino } else { 0 }), file);
-        }
+        self.note(node, (stat.mount, stat.ino), stat.kind());
         Ok(())
+    }
+
+    fn dirtied_dir(&self, dir: &Dir) -> io::Result<()> {
+        dir.identity().map(|identity| self.note(dir, identity, Kind::Dir))
+    }
+
+    fn note(&self, node: impl AsFd, (mount, ino): (u64, u64), kind: Kind) {
+        let Unsynced { nodes, many } = &mut *self.unsynced.borrow_mut();
+        let covered = *many && nodes.iter().any(|(&(other, _), file)| other == mount && file.is_some());
+        if !covered && !nodes.contains_key(&(mount, ino)) {
+            // Opened afresh, since an `O_PATH` descriptor cannot be synced and a writable one must not linger.
+            let file = matches!(kind, Kind::File | Kind::Dir).then(|| File::open(path_of(&node)).ok()).flatten();
+            *many |= file.is_none() || nodes.len() >= 2 * FEW_FILES;
+            nodes.insert((mount, if file.is_some() { ino } else { 0 }), file);
+        }
     }
 
     /// Includes the whole filesystem of `dir` in the next sync, for what a dead process may have left unsynced.
     pub fn dirtied_filesystem(&self, dir: &Dir) -> io::Result<()> {
         self.unsynced.borrow_mut().many = true;
-        self.dirtied(dir)
+        self.dirtied_dir(dir)
     }
 
     /// Makes every write so far durable.

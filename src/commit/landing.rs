@@ -119,10 +119,7 @@ impl<'a> Landing<'a> {
 
     /// The metadata of the tree's node at `path`, whose status is `stat`.
     pub fn meta(&self, path: &RelPath, stat: &Stat) -> io::Result<Meta> {
-        // An open file gives its attributes sooner.
-        let file = Some(path).filter(|_| stat.kind() == Kind::File).and_then(|path| self.dir.file(path).ok());
-        let node = file.map_or_else(|| self.dir.node(path), |file| Ok(file.into()))?;
-        Ok(Meta::new(stat, xattr::read_all(node)?))
+        read_meta(&self.dir, path, stat)
     }
 
     pub fn policy(&self, path: &RelPath) -> Policy {
@@ -145,6 +142,14 @@ impl<'a> Landing<'a> {
             (unchanged && path.ancestors().all(|dir| self.stays(&dir)) && seen.insert(path)).then_some((path, parent))
         })
     }
+}
+
+/// [`Landing::meta`], beneath any `dir`.
+pub fn read_meta(dir: &Dir, path: &RelPath, stat: &Stat) -> io::Result<Meta> {
+    // An open file gives its attributes sooner.
+    let file = Some(path).filter(|_| stat.kind() == Kind::File).and_then(|path| dir.file(path).ok());
+    let node = file.map_or_else(|| dir.node(path), |file| Ok(file.into()))?;
+    Ok(Meta::new(stat, xattr::read_all(node)?))
 }
 
 /// [`Landing::place_after`], for any pair of such maps.

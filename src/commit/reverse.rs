@@ -12,7 +12,7 @@ use super::attr::merged;
 use super::check::at;
 use super::disk::Writer;
 use super::journal::{COPIES, SLOTS, Slot};
-use super::landing::Landing;
+use super::landing::{Landing, read_meta};
 use super::paths::PathMap;
 use super::stage::Staged;
 use crate::change::{
@@ -37,15 +37,22 @@ impl<'a> Reverser<'a> {
         Self { writer, pending, copied: HashMap::new(), aliases: Vec::new(), bytes: 0 }
     }
 
+    /// Reads the metadata that [`Self::reverse`] needs. Another thread may call the result.
+    pub fn metadata<'b>(landing: &'b Landing) -> impl Fn() -> io::Result<Vec<Meta>> + Sync + use<'b> {
+        let (dir, before, emptied) = (&*landing.dir, &landing.before, &landing.emptied);
+        move || before.iter().chain(emptied).map(|(path, stat)| read_meta(dir, path, stat).map_err(at(path))).collect()
+    }
+
     pub fn reverse(
         &mut self,
         landing: &Landing,
+        metadata: Vec<Meta>,
         staged: &BTreeMap<RelPath, Staged>,
         displaced: &PathMap<Slot>,
     ) -> io::Result<RootChanges> {
-        let mut after = BTreeMap::new();
+        let mut after = Vec::new();
         let mut links = HashMap::new();
-        for (path, stat) in landing.before.iter().chain(&landing.emptied) {
+        for ((path, stat), meta) in landing.before.iter().chain(&landing.emptied).zip(metadata) {
             let from = landing.survivors.get(path).cloned();
             let body = match (from.as_ref().and_then(|to| landing.after.get(to)), stat.kind()) {
                 (Some(node), _) => node.body.clone(),
@@ -60,10 +67,9 @@ impl<'a> Reverser<'a> {
             let next = links.len() as u64;
             let linked = from.is_none() && stat.kind() != Kind::Dir && stat.nlink > 1;
             let link = linked.then(|| *links.entry((stat.mount, stat.ino)).or_insert(next));
-            let meta = landing.meta(path, stat).map_err(at(path))?;
-            after.insert(path.clone(), Node { body, meta, from, link, by: Default::default() });
+            after.push((path.clone(), Node { body, meta, from, link, by: Default::default() }));
         }
-        let root = landing.given.root.clone();
+        let (root, after) = (landing.given.root.clone(), after.into_iter().collect());
         Ok(RootChanges { root, before: bases(landing, staged)?, after, rules: rules(&landing.given.rules) })
     }
 
@@ -115,7 +121,7 @@ fn bases(landing: &Landing, staged: &BTreeMap<RelPath, Staged>) -> io::Result<BT
             }
         }
     }
-    let (mut bases, since) = (BTreeMap::new(), Time::now());
+    let (mut bases, since) = (Vec::new(), Time::now());
     for (path, node) in landing.after.iter() {
         let replaces = || landing.place_in_tree(path).is_some_and(|place| landing.before.contains_key(&place));
         if for_good.contains(path) && !replaces() {
@@ -130,9 +136,9 @@ fn bases(landing: &Landing, staged: &BTreeMap<RelPath, Staged>) -> io::Result<BT
             (Body::Dir, Some(staged)) => (Version { mode: node.meta.mode, ..staged.version }, Known::Stamp),
             (_, staged) => staged.map(|staged| (staged.version, staged.known.clone())).ok_or(Errno::INVAL)?,
         };
-        bases.insert(path.clone(), Base { version, known, since, by: node.by.clone() });
+        bases.push((path.clone(), Base { version, known, since, by: node.by.clone() }));
     }
-    Ok(bases)
+    Ok(bases.into_iter().collect())
 }
 
 fn rules(forward: &Rules) -> Rules {

@@ -25,7 +25,7 @@ use crate::error::{Error, Result};
 use crate::store::{Claim, Name, PENDING, Store, pending_marker, stored_contents};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
-use crate::sys::threads::spread;
+use crate::sys::threads::{beside, spread};
 
 /// How many paths a message names. The error itself carries them all.
 const NAMED: usize = 5;
@@ -163,9 +163,11 @@ impl Transaction<'_> {
         let (mut plans, mut undo, mut locks) = (Vec::new(), ChangeSet::default(), Vec::new());
         let mut staged: BTreeMap<Slot, BTreeMap<RelPath, Version>> = BTreeMap::new();
         for (root, landing) in landings.iter().enumerate() {
-            let nodes = stager.stage(landing, &mut areas)?;
+            let stage = || stager.stage(landing, &mut areas);
+            let (metadata, nodes) = beside(landing.before.len(), Reverser::metadata(landing), stage);
+            let nodes = nodes?;
             let plan = plan::plan(root, landing, &nodes, &mut areas, writer)?;
-            undo.roots.push(reverser.reverse(landing, &nodes, &plan.displaced)?);
+            undo.roots.push(reverser.reverse(landing, metadata?, &nodes, &plan.displaced)?);
             plans.push(plan);
             for node in nodes.into_values() {
                 staged.entry(node.slot).or_default().insert(node.within, node.version);

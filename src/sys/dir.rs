@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use rustix::fs::{Mode, OFlags, RawDir, ResolveFlags};
 
@@ -15,12 +16,23 @@ const PATH_CHUNK: usize = 4000;
 
 /// A handle on a directory.
 #[derive(Debug)]
-pub struct Dir(OwnedFd);
+pub struct Dir {
+    fd: OwnedFd,
+    identity: OnceLock<(u64, u64)>,
+}
 
 impl Dir {
     /// Opens a trusted path, following symlinks.
     pub fn open(path: &Path) -> io::Result<Self> {
-        Ok(Self(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?))
+        Ok(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into())
+    }
+
+    /// Its mount and its inode number, which are asked for once.
+    pub fn identity(&self) -> io::Result<(u64, u64)> {
+        match self.identity.get() {
+            Some(&known) => Ok(known),
+            None => Stat::of(self).map(|stat| *self.identity.get_or_init(|| (stat.mount, stat.ino))),
+        }
     }
 
     /// Opens `path` with `flags`; the empty path is this directory. A file that is created gets mode 0600.
@@ -40,7 +52,7 @@ impl Dir {
     }
 
     pub fn dir(&self, path: &[u8]) -> io::Result<Self> {
-        self.open_with(path, OFlags::PATH | OFlags::DIRECTORY).map(Self)
+        self.open_with(path, OFlags::PATH | OFlags::DIRECTORY).map(Self::from)
     }
 
     /// Opens a file for reading. Never waits, even if it has become a FIFO.
@@ -105,13 +117,13 @@ impl Dir {
 
 impl AsFd for Dir {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
     }
 }
 
 impl From<OwnedFd> for Dir {
     fn from(fd: OwnedFd) -> Self {
-        Self(fd)
+        Self { fd, identity: OnceLock::new() }
     }
 }
 
