@@ -13,6 +13,7 @@ mod kept;
 mod landing;
 mod listing;
 mod mount;
+mod pnpm;
 mod pointers;
 mod protect;
 mod publish;
@@ -145,7 +146,7 @@ impl Attempt {
         if argv.is_empty() {
             return Err(Error::usage("the step has no command").with_hint("give at least a program to run"));
         }
-        let env = self.environment(env);
+        let env = self.environment(&argv, env);
         let launch = Launch { argv: argv.clone(), env, cwd: self.tree.start.clone(), stdio, timeout, foreground };
         let control = self.options.control.clone();
         (self.work_is_behind, self.is_saved) = (true, false);
@@ -198,13 +199,14 @@ impl Attempt {
         Ok(self.mounted.insert(mounted))
     }
 
-    fn environment(&self, extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
+    fn environment(&self, argv: &[OsString], extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
         let ours = [("OVERLAY_RUN_ATTEMPT", self.name()), ("OVERLAY_RUN_TRY", &self.try_number.to_string())];
         let inherited = self.options.sandbox.as_ref().map_or_else(|| std::env::vars_os().collect(), Sandbox::variables);
         // That of an attempt around this one would pass for a failure here.
         let inherited = inherited.into_iter().filter(|(name, _)| name != job::FAILURE_LOG);
         let all = inherited.chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
         let mut variables = Variables::from_iter(all);
+        pnpm::pin_store(&self.tree, argv, self.options.sandbox.is_some(), &mut variables);
         let AttemptOptions { keep_git_env, allow_prompts, .. } = self.options;
         Conduct { keep_git_env, allow_prompts, inside_attempt: true }.apply(&mut variables);
         variables.into_iter().collect()

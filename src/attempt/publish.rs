@@ -124,7 +124,7 @@ impl Attempt {
     fn with_git_in<T>(&self, changes: &ChangeSet, act: impl FnOnce(&Git<'_>) -> Result<T>) -> Result<(T, ChangeSet)> {
         let mounted = Mounted::new(&self.tree, &self.claim, changes, &self.options, &self.counts)?;
         let run = |launch| mounted.run(STEP, launch, &self.options.control);
-        let git = self.git(Place::Inside(&run), self.environment(Vec::new()).into_iter().collect())?;
+        let git = self.git(Place::Inside(&run), self.environment(&[], Vec::new()).into_iter().collect())?;
         let result = act(&git);
         mounted.check()?;
         let mut changes = mounted.changes()?;

@@ -21,6 +21,7 @@ mod limits;
 mod main_job;
 mod outside;
 mod player;
+mod pnpm;
 mod process;
 mod publish;
 mod publish_safely;
