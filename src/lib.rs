@@ -37,9 +37,9 @@ mod store;
 mod sys;
 
 pub use attempt::{
-    Action, Attempt, AttemptOptions, Candidate, Change, Collected, CommitOptions, Ending, FileDiff, FileType,
-    GitSummary, Job, KeptAttempt, KeptView, Outcome, PastCommit, Race, Reason, Recovery, Report, Retention, Sandbox,
-    Savepoint, Step, StepRecord, Tree, TreeOptions, UndoOptions, Verdict,
+    Action, Attempt, AttemptOptions, Candidate, Change, Collected, CommitOptions, Diagnosis, DoctorOptions, Ending,
+    FileDiff, FileType, Finding, GitSummary, Health, Job, KeptAttempt, KeptView, Outcome, PastCommit, Race, Reason,
+    Recovery, Report, Retention, Sandbox, Savepoint, Step, StepRecord, Tree, TreeOptions, UndoOptions, Verdict,
 };
 pub use error::{Error, ErrorKind, Result};
 pub use git::{Disposition, GitDamage};

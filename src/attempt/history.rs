@@ -131,13 +131,14 @@ impl Tree {
         Ok(report)
     }
 
-    /// Removes the undo records beyond `retention`, and the layers of runs that died. Kept attempts and unfinished
-    /// commits are never touched. [`super::Attempt::end`] does this too, with the default retention.
+    /// Removes the undo records beyond `retention`, and the layers and mounts of runs that died. Kept attempts and
+    /// unfinished commits are never touched. [`super::Attempt::end`] does this too, with the default retention.
     pub fn collect_garbage(&self, retention: &Retention) -> Result<Collected> {
         let Retention { count, age, size } = *retention;
+        let unmounted = crate::process::sweep_sites(&self.store.mounts_dir());
         let (layers, pruned) =
             (self.store.sweep()?, commit::prune(&self.store, &commit::Retention { count, age, size })?);
-        Ok(Collected { records: pruned.records, bytes: pruned.bytes, layers })
+        unmounted.map(|()| Collected { records: pruned.records, bytes: pruned.bytes, layers })
     }
 }
 

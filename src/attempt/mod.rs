@@ -4,6 +4,8 @@
 
 mod boundary;
 mod diff;
+mod doctor;
+mod elsewhere;
 mod ending;
 #[cfg(test)]
 mod exhaustive;
@@ -36,6 +38,7 @@ use tempfile::TempDir;
 
 use self::boundary::Confinement;
 pub use self::diff::FileDiff;
+pub use self::doctor::{Diagnosis, DoctorOptions, Finding, Health};
 pub use self::ending::Ending;
 pub use self::history::{Collected, PastCommit, Recovery, Retention, UndoOptions};
 pub use self::job::Job;
@@ -73,6 +76,9 @@ pub struct AttemptOptions {
     pub git_timeout: Option<Duration>,
     /// Confine every step. An attempt that was once sandboxed stays so when it is continued, and hides what it hid.
     pub sandbox: Option<Sandbox>,
+    /// For hosts without user namespaces: mount at a private path through `fusermount3`, run steps there, and have
+    /// Landlock refuse their writes to the real roots. It cannot be used with a sandbox.
+    pub elsewhere: bool,
     /// Reject the attempt if its steps write more bytes than this. In a sandbox the default is 32 GiB.
     pub max_size: Option<u64>,
     /// Reject the attempt if its steps make or write more files than this. In a sandbox the default is 1,000,000.

@@ -1,10 +1,12 @@
-//! An attempt's layers, mounted over its roots in a private namespace and served from this process.
+//! An attempt's layers, mounted over its roots in a private namespace, or elsewhere, and served from this process.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::fs::OFlags;
 
+use super::elsewhere::{self, Pointers};
 use super::job::FAILURE_LOG;
 use super::sandbox::{Survey, Views};
 use super::{AttemptOptions, Tree};
@@ -13,14 +15,15 @@ use crate::error::{Context, Error, Result};
 use crate::fuse::{Counts, Identity, Server};
 use crate::git;
 use crate::layer::{self, Contents, Layer, Mark};
-use crate::process::{Control, Exit, Launch, MountPlan, Namespace};
+use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
 use crate::store::Claim;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
 pub struct Mounted {
     /// `None` only while it is being dropped.
-    namespace: Option<Namespace>,
+    mounts: Option<Mounts>,
+    pointers: Pointers,
     /// The throwaway layers, in a sandbox.
     views: Option<Views>,
     servers: Vec<Server>,
@@ -28,6 +31,44 @@ pub struct Mounted {
     contents: Arc<Contents>,
     /// The serial numbers of the savepoints that are still good, in order.
     savepoints: Vec<u64>,
+}
+
+enum Mounts {
+    InPlace(Namespace),
+    Elsewhere(Elsewhere),
+}
+
+impl Mounts {
+    fn is_rootless(&self) -> bool {
+        match self {
+            Self::InPlace(namespace) => namespace.is_rootless(),
+            Self::Elsewhere(mounts) => mounts.is_rootless(),
+        }
+    }
+
+    /// Whether this process can still die while one of its threads waits on a mount.
+    fn can_abort(&self) -> bool {
+        !matches!(self, Self::Elsewhere(mounts) if !mounts.can_abort())
+    }
+
+    fn open_mount(&self, index: usize) -> std::io::Result<OwnedFd> {
+        match self {
+            Self::InPlace(namespace) => namespace.open_mount(index),
+            Self::Elsewhere(mounts) => mounts.open_mount(index),
+        }
+    }
+
+    fn run(&self, mut launch: Launch, control: &Control) -> Result<Exit> {
+        match self {
+            Self::InPlace(namespace) => {
+                for (_, log) in launch.env.iter_mut().filter(|(name, _)| name == FAILURE_LOG) {
+                    *log = namespace.post(log.as_ref())?.into();
+                }
+                namespace.run(launch, control)
+            }
+            Self::Elsewhere(mounts) => mounts.run(launch, control),
+        }
+    }
 }
 
 /// The state of each layer at a savepoint.
@@ -56,11 +97,19 @@ impl Mounted {
         let Time { seconds, nanos } = Time::now();
         let source = format!("{}-{seconds:x}{nanos:08x}", claim.name());
         let view_points = views.as_ref().map_or(&[][..], |views| &views.points);
-        let (namespace, devices) = Namespace::create_with_views(&MountPlan { points, source }, view_points)?;
+        let plan = MountPlan { points, source };
+        let (mounts, devices, pointers) = if options.elsewhere {
+            let (mounts, devices, pointers) = elsewhere::mount(tree, &plan, kept, options)?;
+            (Mounts::Elsewhere(mounts), devices, pointers)
+        } else {
+            let (namespace, devices) = Namespace::create_with_views(&plan, view_points)?;
+            (Mounts::InPlace(namespace), devices, Pointers::default())
+        };
         let mut devices = devices.into_iter();
-        let identity = if namespace.is_rootless() { Identity::of_this_process() } else { Identity::All };
+        let identity = if mounts.is_rootless() { Identity::of_this_process() } else { Identity::All };
         let mut mounted = Self {
-            namespace: Some(namespace),
+            mounts: Some(mounts),
+            pointers,
             views,
             servers: Vec::new(),
             layers: Vec::new(),
@@ -91,19 +140,20 @@ impl Mounted {
             mounted.servers.push(Server::start(layer.clone(), device, identity.clone(), counts.clone())?);
             mounted.layers.push(layer);
         }
-        if let (Some(survey), Some(views), Some(namespace)) = (&survey, &mut mounted.views, &mut mounted.namespace) {
-            views.serve(devices, survey, identity)?;
-            namespace.enclose(&survey.walls)?;
+        match (&mut mounted.mounts, &survey, &mut mounted.views) {
+            (Some(Mounts::InPlace(namespace)), Some(survey), Some(views)) => {
+                views.serve(devices, survey, identity)?;
+                namespace.enclose(&survey.walls)?;
+            }
+            (Some(Mounts::Elsewhere(mounts)), ..) => mounted.pointers.show(mounts, &mounted.layers)?,
+            _ => {}
         }
         Ok(mounted)
     }
 
     /// Runs a step to its end. On return, all that it wrote is in the layers.
-    pub fn run(&self, id: &str, mut launch: Launch, control: &Control) -> Result<Exit> {
-        let namespace = self.namespace.as_ref().ok_or_else(|| Error::failed("the attempt is not mounted"))?;
-        for (_, log) in launch.env.iter_mut().filter(|(name, _)| name == FAILURE_LOG) {
-            *log = namespace.post(log.as_ref())?.into();
-        }
+    pub fn run(&self, id: &str, launch: Launch, control: &Control) -> Result<Exit> {
+        let mounts = self.mounts.as_ref().ok_or_else(|| Error::failed("the attempt is not mounted"))?;
         self.views.iter().for_each(Views::catch_up);
         self.servers.iter().for_each(Server::catch_up);
         self.layers.iter().for_each(|layer| layer.begin_step(id));
@@ -111,14 +161,15 @@ impl Mounted {
             .servers
             .iter()
             .enumerate()
-            .filter_map(|(index, server)| Some((server, namespace.open_mount(index).ok()?)));
+            .filter(|_| mounts.can_abort())
+            .filter_map(|(index, server)| Some((server, mounts.open_mount(index).ok()?)));
         let listings: Vec<_> = roots.map(|(server, root)| server.list_ahead(root.into())).collect();
         let writers: Vec<_> = self.layers.iter().map(Layer::write_behind).collect();
-        let exit = namespace.run(launch, control);
+        let exit = mounts.run(launch, control);
         drop((listings, writers));
         // Closing a file sends its dirty pages, so this finds work only where the kernel itself still held one open.
         for index in 0..self.layers.len() {
-            let root = namespace.open_mount(index).and_then(|root| Dir::from(root).open_with(b"", OFlags::RDONLY));
+            let root = mounts.open_mount(index).and_then(|root| Dir::from(root).open_with(b"", OFlags::RDONLY));
             if let Err(error) = root.and_then(|root| Ok(rustix::fs::syncfs(root)?)) {
                 tracing::debug!("cannot sync the mount: {error}");
             }
@@ -162,13 +213,23 @@ impl Mounted {
     }
 
     pub fn changes(&self) -> Result<ChangeSet> {
-        Ok(ChangeSet { roots: self.layers.iter().map(|layer| layer.changes()).collect::<Result<_>>()? })
+        let mut changes = ChangeSet { roots: self.layers.iter().map(|layer| layer.changes()).collect::<Result<_>>()? };
+        self.pointers.leave_out(&mut changes);
+        Ok(changes)
     }
 }
 
 impl Drop for Mounted {
     fn drop(&mut self) {
-        self.namespace = None;
-        self.servers.drain(..).for_each(Server::join);
+        let can_abort = self.mounts.take().is_none_or(|mounts| mounts.can_abort());
+        for (server, layer) in self.servers.drain(..).zip(&self.layers) {
+            if can_abort || server.check().is_err() {
+                server.join();
+            } else {
+                // A process outside the attempt still holds the mount. Whatever it writes must go to new content files.
+                layer.mark();
+                let _ = std::thread::Builder::new().spawn(|| server.join());
+            }
+        }
     }
 }

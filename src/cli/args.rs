@@ -6,7 +6,7 @@ use std::time::Duration;
 use overlay_run::AttemptOptions;
 
 use super::run::RunArgs;
-use super::{commit, diff, export, gc, list, log, race, recover, rollback, shell, status, undo, values};
+use super::{commit, diff, doctor, export, gc, list, log, race, recover, rollback, shell, status, undo, values};
 
 /// Run a command in a copy-on-write overlay of the working tree.
 ///
@@ -51,6 +51,8 @@ pub enum Verb {
     Recover(recover::Args),
     /// Drop old undo records, and what dead runs left
     Gc(gc::Args),
+    /// Try each kernel feature for real; name what is missing and the remedy
+    Doctor(doctor::Args),
 }
 
 /// Options that every verb takes.
@@ -86,6 +88,9 @@ pub struct GitCalls {
     /// Let git ask for credentials on the terminal
     #[arg(long)]
     allow_prompts: bool,
+    /// For hosts without user namespaces: run git in a mount at a private path
+    #[arg(long)]
+    elsewhere: bool,
 }
 
 impl GitCalls {
@@ -93,6 +98,7 @@ impl GitCalls {
     pub fn options(&self, name: String) -> AttemptOptions {
         let mut options = AttemptOptions::default();
         (options.name, options.git_timeout, options.allow_prompts) = (Some(name), self.timeout, self.allow_prompts);
+        options.elsewhere = self.elsewhere;
         options
     }
 }

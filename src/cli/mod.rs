@@ -6,6 +6,7 @@ mod commit;
 mod config;
 mod context;
 mod diff;
+mod doctor;
 mod export;
 mod gc;
 mod list;
@@ -88,6 +89,7 @@ fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {
         Some(Verb::Undo(args)) => undo::run(&global, &args),
         Some(Verb::Recover(args)) => recover::run(&global, &args),
         Some(Verb::Gc(args)) => gc::run(&global, &args),
+        Some(Verb::Doctor(args)) => doctor::run(&global, &args),
     }
 }
 

@@ -70,6 +70,9 @@ pub struct StepOptions {
     /// Leave GIT_DIR and its kin in the steps' environment
     #[arg(long, help_heading = GIT)]
     keep_git_env: bool,
+    /// For hosts without user namespaces: run in a mount at a private path, and refuse writes to the real tree
+    #[arg(long)]
+    elsewhere: bool,
     #[command(flatten)]
     sandbox: SandboxOptions,
 }
@@ -94,7 +97,7 @@ enum OnFailure {
 impl StepOptions {
     pub fn for_attempt(&self) -> AttemptOptions {
         let mut options = AttemptOptions::default();
-        options.keep_git_env = self.keep_git_env;
+        (options.keep_git_env, options.elsewhere) = (self.keep_git_env, self.elsewhere);
         self.sandbox.apply(&mut options);
         options
     }

@@ -34,7 +34,9 @@ impl Git<'_> {
     /// Git with an index of its own, which holds `head`.
     pub(super) fn scratch_index(&self, head: Option<&str>) -> Result<Self> {
         let scratch = self.with("GIT_INDEX_FILE", self.scratch_index_path());
-        let output = self.scratch_index_path().to_str().map(|path| format!("--index-output={path}"));
+        // Relative, since the mount may be elsewhere.
+        let output = super::layout::way(&self.repository.work_tree, &self.scratch_index_path());
+        let output = output.to_str().map(|path| format!("--index-output={path}"));
         match (head, output) {
             // Starting from the real index keeps what it knows of each file, so that none is hashed again.
             (Some(head), Some(output)) => self.run(&["read-tree", "--reset", "-i", &output, head]),

@@ -23,6 +23,13 @@ pub struct Layout {
     pub(super) started_in: Option<Repository>,
 }
 
+impl Layout {
+    /// That of the canonical directory `tree`, whatever repository is around it.
+    pub fn plain(tree: &Path) -> Self {
+        Self { tree: tree.into(), roots: vec![tree.into()], repository: None, started_in: None }
+    }
+}
+
 /// A work tree and its git directories, all canonical.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Repository {
@@ -108,6 +115,12 @@ fn discover(start: &Path) -> (Option<Repository>, Vec<PathBuf>) {
         }
     }
     (None, bare)
+}
+
+/// The relative path from one canonical path to another.
+pub(super) fn way(from: &Path, to: &Path) -> PathBuf {
+    let shared = from.iter().zip(to).take_while(|(one, other)| one == other).count();
+    from.iter().skip(shared).map(|_| OsStr::new("..")).chain(to.iter().skip(shared)).collect()
 }
 
 fn directory(path: &Path) -> io::Result<PathBuf> {

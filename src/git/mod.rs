@@ -30,7 +30,7 @@ pub use self::environment::{Conduct, Variables};
 pub use self::label::{Baseline, Disposition, Label, label};
 pub use self::layout::{Layout, find_layout};
 pub use self::merge::merge_with_tree;
-pub use self::own::{GitDamage, Held, Notes, Own, damage, is_index, is_named_after_contents};
+pub use self::own::{GitDamage, Held, Notes, Own, damage, is_index, is_named_after_contents, portable_pointers};
 pub use self::patch::{Blob, Patch, git_mode};
 pub use self::patterns::Patterns;
 pub use self::program::{Git, Place};

@@ -57,8 +57,16 @@ pub struct Channel(OwnedFd);
 
 impl Channel {
     pub fn pair() -> Result<(Self, Self)> {
-        let (one, other) =
-            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        Self::pair_of(SocketType::SEQPACKET)
+    }
+
+    /// For a single message, from a program that expects a stream.
+    pub fn stream_pair() -> Result<(Self, Self)> {
+        Self::pair_of(SocketType::STREAM)
+    }
+
+    fn pair_of(kind: SocketType) -> Result<(Self, Self)> {
+        let (one, other) = rustix::net::socketpair(AddressFamily::UNIX, kind, SocketFlags::CLOEXEC, None)?;
         Ok((Self(above_stdio(one)?), Self(above_stdio(other)?)))
     }
 

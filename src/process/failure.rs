@@ -8,8 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, ErrorKind};
 
-const DOCKER: &str =
-    "in Docker, run the container with `--device /dev/fuse --cap-add SYS_ADMIN --security-opt apparmor=unconfined`";
+const DOCKER: &str = "in Docker, run the container with `--device /dev/fuse --cap-add SYS_ADMIN --security-opt \
+    apparmor=unconfined`; a dev container takes these in `runArgs`";
+const PROFILE: &str = "install the profile that `overlay-run doctor --apparmor-profile` prints";
+const ELSEWHERE: &str =
+    "or add `--elsewhere`, which needs no namespace: it runs the command in a mount at another path";
 const OUTER_FILTER: &str = "check whether a container or another sandbox around this one forbids it";
 const APPARMOR_SWITCH: &str = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
 
@@ -22,6 +25,8 @@ pub enum Stage {
     Propagation,
     Device,
     Mount,
+    Fusermount,
+    Fence,
     Handover,
     Join,
     Supervise,
@@ -83,11 +88,11 @@ impl Failure {
             (_, Errno::EMFILE) => failed("open a descriptor").with_hint("raise the limit on open files (`ulimit -n`)"),
             (Stage::UserNamespace, Errno::ENOSPC) => {
                 Error::failed("cannot create a user namespace: they are switched off, or their limit is reached")
-                    .with_hint("raise the sysctls `user.max_user_namespaces` and `user.max_mnt_namespaces`")
+                    .with_hint(allow_or_do_without("raise the sysctls `user.max_user_namespaces` and `user.max_mnt_namespaces`"))
             }
             (Stage::UserNamespace, _) => failed("create a user namespace").with_hint(namespace_remedy()),
             (Stage::MountNamespace, _) => {
-                failed("create a mount namespace").with_hint("raise the sysctl `user.max_mnt_namespaces`")
+                failed("create a mount namespace").with_hint(format!("raise the sysctl `user.max_mnt_namespaces`\n{ELSEWHERE}"))
             }
             (Stage::MapIds | Stage::Handover | Stage::Supervise, Errno::ENOENT) => {
                 failed("use /proc").with_hint("mount /proc for this PID namespace: `mount -t proc proc /proc`")
@@ -106,6 +111,10 @@ impl Failure {
             }
             (Stage::Mount, _) => failed(&format!("mount over {name}"))
                 .with_hint("check that it is a directory and that /dev/fuse is the FUSE device (character 10, 229)"),
+            (Stage::Fusermount, _) => Error::failed(format!("cannot mount at {name} through fusermount3")).with_hint(format!(
+                "it must be setuid root, and cannot work under `no_new_privs` or inside another --elsewhere\n{DOCKER}"
+            )),
+            (Stage::Fence, _) => failed("enforce the Landlock rules that protect the real tree").with_hint(OUTER_FILTER),
             (Stage::Handover, _) => failed("take over the mount"),
             (Stage::Join, _) => failed("enter the attempt's namespaces").with_hint(namespace_remedy()),
             (Stage::Supervise, _) => failed("watch over the command's processes"),
@@ -142,10 +151,28 @@ impl Failure {
 }
 
 fn namespace_remedy() -> String {
-    if std::fs::read(APPARMOR_SWITCH).is_ok_and(|value| value.starts_with(b"1")) {
-        return "AppArmor restricts user namespaces here: give overlay-run a profile that allows `userns`, or run \
-                `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
-            .to_owned();
+    remedy_where(std::fs::read(APPARMOR_SWITCH).is_ok_and(|value| value.starts_with(b"1")))
+}
+
+fn remedy_where(apparmor_restricts: bool) -> String {
+    if apparmor_restricts {
+        return format!("AppArmor restricts user namespaces here; {PROFILE}\n{ELSEWHERE}");
     }
-    format!("allow user namespaces (`sudo sysctl kernel.unprivileged_userns_clone=1` where that exists); {DOCKER}")
+    allow_or_do_without(&format!(
+        "allow user namespaces (`sudo sysctl kernel.unprivileged_userns_clone=1` where that exists); {DOCKER}"
+    ))
+}
+
+fn allow_or_do_without(remedy: &str) -> String {
+    format!("{remedy}\nwhere AppArmor restricts them, {PROFILE}\n{ELSEWHERE}")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_host_is_offered_both_remedies_whether_or_not_apparmor_shows_itself() {
+        for remedy in [true, false].map(super::remedy_where) {
+            assert!(remedy.contains("doctor --apparmor-profile") && remedy.contains("--elsewhere"), "{remedy}");
+        }
+    }
 }

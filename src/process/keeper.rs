@@ -43,22 +43,12 @@ impl Keeper {
     /// The whole life of the process, which starts in its new namespaces with every signal blocked.
     pub fn live(&mut self, own_user_namespace: bool) {
         fork::close_all_but(&[self.channel.as_fd().as_raw_fd()]);
-        // Out of reach of the terminal, and of a SIGKILL to the host's process group.
-        let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
-        let _ = prctl::set_name(c"overlay-keeper");
-        match self.set_up(own_user_namespace) {
-            Ok(host_died) => {
-                let mut events = [self.channel.as_fd(), host_died.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-                while poll(&mut events, PollTimeout::NONE).is_err() {}
-            }
-            Err(failure) => self.channel.send(Report::Failed(failure)),
-        }
+        let set_up = stand_apart().and_then(|host_died| self.set_up(own_user_namespace).map(|()| host_died));
+        wait_for_host(&self.channel, set_up);
         self.mounts.iter().for_each(abort);
     }
 
-    fn set_up(&mut self, own_user_namespace: bool) -> Result<SignalFd, Failure> {
-        let host_died = SignalFd::with_flags(&SigSet::from(HOST_DIED), SfdFlags::SFD_CLOEXEC).at(Stage::Handover)?;
-        prctl::set_pdeathsig(HOST_DIED).at(Stage::Handover)?;
+    fn set_up(&mut self, own_user_namespace: bool) -> Result<(), Failure> {
         if own_user_namespace {
             self.map_ids().at(Stage::MapIds)?;
         }
@@ -68,7 +58,7 @@ impl Keeper {
             let root = self.mount(point, own_user_namespace)?;
             self.mounts.push(root);
         }
-        Ok(host_died)
+        Ok(())
     }
 
     fn map_ids(&self) -> rustix::io::Result<()> {
@@ -91,7 +81,7 @@ impl Keeper {
     /// Nobody serves the mount yet, so nothing here may send it a request. An `O_PATH` open of its root does not.
     fn mount(&self, point: &MountPoint, own_user_namespace: bool) -> Result<OwnedFd, Failure> {
         // The kernel insists that the device be opened in the user namespace that mounts it.
-        let device = open(c"/dev/fuse", OFlags::RDWR).at(Stage::Device)?;
+        let device = open_device()?;
         // `allow_other` admits the mounter's user namespace and those below it, which would shut out a rootless host.
         // Without it the test is on ids, and there is only one user to admit.
         let (others, flags) = if own_user_namespace {
@@ -114,19 +104,48 @@ impl Keeper {
     }
 }
 
+/// Readies this forked process to outlive the host, and returns the descriptor that tells of the host's death.
+pub fn stand_apart() -> Result<SignalFd, Failure> {
+    // Out of reach of the terminal, and of a SIGKILL to the host's process group.
+    let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
+    let _ = prctl::set_name(c"overlay-keeper");
+    let host_died = SignalFd::with_flags(&SigSet::from(HOST_DIED), SfdFlags::SFD_CLOEXEC).at(Stage::Handover)?;
+    prctl::set_pdeathsig(HOST_DIED).at(Stage::Handover).map(|()| host_died)
+}
+
+/// Returns when the host is done or dead, or has been told that setting up failed.
+pub fn wait_for_host(channel: &Channel, set_up: Result<SignalFd, Failure>) {
+    match set_up {
+        Ok(host_died) => {
+            let mut events = [channel.as_fd(), host_died.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            while poll(&mut events, PollTimeout::NONE).is_err() {}
+        }
+        Err(failure) => channel.send(Report::Failed(failure)),
+    }
+}
+
 /// Fails every request to the mount, waiting or future, and wakes its server.
-fn abort(root: &OwnedFd) {
+pub fn abort(root: &OwnedFd) {
     // The unmount itself fails as busy, after the abort; the mount goes with its namespace.
     let path = Text::new(format_args!("/proc/self/fd/{}", root.as_raw_fd()));
     if umount2(path.as_c_str(), MntFlags::MNT_FORCE) != Err(nix::Error::EPERM) {
         return;
     }
     // Older kernels keep MNT_FORCE for the real root, but give each connection's owner a control file.
-    if let Ok(stat) = rustix::fs::statx(root, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())
-    {
-        let _ =
-            write(Text::new(format_args!("/sys/fs/fuse/connections/{}/abort", stat.stx_dev_minor)).as_c_str(), c"1");
-    }
+    let _ = abort_file(root).and_then(|file| write(file.as_c_str(), c"1"));
+}
+
+pub fn has_abort_file(root: &OwnedFd) -> bool {
+    abort_file(root).and_then(|file| open(file.as_c_str(), OFlags::WRONLY)).is_ok()
+}
+
+fn abort_file(root: &OwnedFd) -> rustix::io::Result<Text> {
+    let stat = rustix::fs::statx(root, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+    Ok(Text::new(format_args!("/sys/fs/fuse/connections/{}/abort", stat.stx_dev_minor)))
+}
+
+pub fn open_device() -> Result<OwnedFd, Failure> {
+    open(c"/dev/fuse", OFlags::RDWR).at(Stage::Device)
 }
 
 fn open(path: &CStr, flags: OFlags) -> rustix::io::Result<OwnedFd> {

@@ -46,7 +46,8 @@ impl Entrance {
 }
 
 pub struct Launcher<'a> {
-    pub entrance: &'a Entrance,
+    /// `None` where the mounts are in the host's own namespace.
+    pub entrance: Option<&'a Entrance>,
     pub channel: Channel,
     pub program: Program,
     pub descriptors: Descriptors,
@@ -65,7 +66,7 @@ impl Launcher<'_> {
 
     fn launch(&self) -> Result<(), Failure> {
         self.descriptors.adopt().at(Stage::Descriptors)?;
-        self.entrance.join().at(Stage::Join)?;
+        self.entrance.map_or(Ok(()), Entrance::join).at(Stage::Join)?;
         signal::set_ignored(libc::SIGCHLD, false);
         // After joining, which may clear it. A death before this shows as the end of the channel.
         prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;

@@ -9,17 +9,19 @@
 //! ```
 //!
 //! Where a fresh `/proc` is forbidden, or a PID namespace would break an interactive shell, there is no init, and the
-//! launcher does its work as a subreaper. A sandboxed step always has its init, or does not run.
+//! launcher does its work as a subreaper. A sandboxed step always has its init, or does not run. Where there can be
+//! no namespace at all, `elsewhere` takes the keeper's place.
 //!
 //! The host may have many threads, so the code that runs in forked processes (`keeper`, `launcher`, `supervisor`,
-//! `descendants`, `Program::exec`, `Channel`, and the sandbox's `Builder` and `Cell`) never allocates, locks or logs. It
-//! works from data prepared before the fork, and reports a failure as a stage and an errno, which the host puts into
-//! words.
+//! `descendants`, `Mounter`, `Program::exec`, `Channel`, and the sandbox's `Builder` and `Cell`) never allocates, locks
+//! or logs. It works from data prepared before the fork, and reports a failure as a stage and an errno, which the host
+//! puts into words.
 
 mod channel;
 mod control;
 mod descendants;
 mod descriptors;
+mod elsewhere;
 mod failure;
 mod keeper;
 mod launcher;
@@ -39,7 +41,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use control::{Control, SignalGuard, forward_signals};
-pub use namespace::Namespace;
+pub use elsewhere::{Elsewhere, sweep_sites, try_landlock};
+pub use namespace::{Namespace, check_kernel, try_device, try_user_namespace};
 pub use sandbox::{Place, Walls};
 
 /// Where to mount.

@@ -14,6 +14,7 @@ use nix::sched::CloneFlags;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{Pid, getegid, geteuid};
 use parking_lot::Mutex;
+use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 
 use super::channel::{Channel, Report};
 use super::failure::{At, Failure, Stage};
@@ -42,10 +43,11 @@ impl Namespace {
     ///
     /// The mounts over the empty directories `views` follow those of the plan. They are for a sandbox to show parts of.
     pub fn create_with_views(plan: &MountPlan, views: &[PathBuf]) -> Result<(Self, Vec<OwnedFd>)> {
+        check_kernel()?;
         // The views are mounted first, since a point may hold them.
         let points = [views, &resolve(&plan.points)?].concat();
         let (channel, keepers_end) = Channel::pair().context(|| "cannot create a socket")?;
-        let keeper = Keeper {
+        let mut keeper = Keeper {
             channel: keepers_end,
             source: CString::new(plan.source.as_str()).context(|| "cannot name the mount")?,
             points: points.iter().map(|path| mount_point(path, !views.contains(path))).collect::<Result<_>>()?,
@@ -53,7 +55,7 @@ impl Namespace {
             uid: geteuid(),
             gid: getegid(),
         };
-        let (keeper, own_user_namespace) = KeeperHandle::start(keeper, channel)?;
+        let (keeper, own_user_namespace) = KeeperHandle::start(channel, move || fork_keeper(&mut keeper))?;
         let rootless = own_user_namespace || maps_one_user();
 
         let (mounts, root, users) = keeper.receive(Path::new("/"))?;
@@ -105,7 +107,7 @@ impl Namespace {
         let enclosure = self.enclosure.as_ref();
         let cell = enclosure.map(|enclosure| enclosure.cell(&step)).transpose()?;
         let entrance = enclosure.map_or(&self.entrance, |enclosure| &enclosure.entrance);
-        let step = Step::start(entrance, cell.as_ref(), step, control)?;
+        let step = Step::start(Some(entrance), cell.as_ref(), None, step, control)?;
         let launcher = step.launcher();
         let exit = step.finish();
         match exit {
@@ -136,18 +138,20 @@ impl Drop for SpentLaunchers {
 
 /// The keeper, and the thread that is its parent. The kernel tells a child of its parent *thread's* death, so that
 /// thread lives exactly as long as the keeper is wanted, whichever threads create and use the namespace.
-struct KeeperHandle {
+pub struct KeeperHandle {
     channel: Channel,
     parent: Option<JoinHandle<()>>,
 }
 
 impl KeeperHandle {
-    /// Also says whether the keeper needed a user namespace.
-    fn start(mut keeper: Keeper, channel: Channel) -> Result<(Self, bool)> {
+    /// Calls `fork` on the new thread, and passes on what that returns beside the child's pid.
+    pub fn start<T: Copy + Send + 'static>(
+        channel: Channel,
+        fork: impl FnOnce() -> Result<(Pid, T), Failure> + Send + 'static,
+    ) -> Result<(Self, T)> {
         let (tell, told) = mpsc::channel();
         let parent = thread::Builder::new().name("keeper".into()).spawn(move || {
-            let forked = fork_keeper(&mut keeper);
-            drop(keeper);
+            let forked = fork();
             let _ = tell.send(forked);
             if let Ok((pid, _)) = forked {
                 fork::reap(pid);
@@ -155,12 +159,12 @@ impl KeeperHandle {
         });
         let handle = Self { channel, parent: Some(parent.context(|| "cannot start a thread")?) };
         let forked = told.recv().context(|| "cannot start the process that mounts")?;
-        let (_, own_user_namespace) = forked.map_err(|failure| failure.explain(Path::new("/")))?;
-        Ok((handle, own_user_namespace))
+        let (_, told) = forked.map_err(|failure| failure.explain(Path::new("/")))?;
+        Ok((handle, told))
     }
 
     /// The descriptors of the keeper's next report, which is about `subject`.
-    fn receive(&self, subject: &Path) -> Result<(OwnedFd, OwnedFd, Option<OwnedFd>)> {
+    pub fn receive(&self, subject: &Path) -> Result<(OwnedFd, OwnedFd, Option<OwnedFd>)> {
         match self.channel.receive_with() {
             Some((Report::Failed(failure), _)) => Err(failure.explain(subject)),
             Some((_, [Some(first), Some(second), third])) => Ok((first, second, third)),
@@ -184,23 +188,58 @@ fn out_of_descriptors() -> Error {
     Failure::new(Stage::Handover, Errno::EMFILE).explain(Path::new("/"))
 }
 
-/// Trying is the only sure test of privilege: uid 0 may lack the capability, and another user may hold it.
+/// Fails on a kernel before 5.8, the first whose `statx` tells mounts apart, and where `openat2` is filtered out.
+pub fn check_kernel() -> Result<()> {
+    let status = rustix::fs::statx(rustix::fs::CWD, c"/", AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID);
+    let opened = rustix::fs::openat2(
+        rustix::fs::CWD,
+        c"/",
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_SYMLINKS,
+    );
+    let lacking = match opened {
+        Err(rustix::io::Errno::NOSYS | rustix::io::Errno::PERM) => "openat2",
+        _ if !status.is_ok_and(|status| status.stx_mask & StatxFlags::MNT_ID.bits() != 0) => "mount ids in statx",
+        _ => return Ok(()),
+    };
+    Err(Error::failed(format!("the kernel lacks {lacking}"))
+        .with_hint("overlay-run needs Linux 5.8 or later, and a container's seccomp profile that is no older"))
+}
+
+pub fn try_device() -> Result<()> {
+    super::keeper::open_device().map(drop).map_err(|failure| failure.explain(Path::new("/")))
+}
+
+/// Fails unless a user namespace can be made, and gives the right to mount. AppArmor may allow the one alone.
+pub fn try_user_namespace() -> Result<()> {
+    let (channel, keepers_end) = Channel::pair().context(|| "cannot create a socket")?;
+    let (source, points, mounts) = Default::default();
+    let mut keeper = Keeper { channel: keepers_end, source, points, mounts, uid: geteuid(), gid: getegid() };
+    let (keeper, _) = KeeperHandle::start(channel, move || fork_rootless_keeper(&mut keeper))?;
+    keeper.receive(Path::new("/")).map(drop)
+}
+
+/// Also says whether the keeper needed a user namespace. Trying is the only sure test of privilege: uid 0 may lack the
+/// capability, and another user may hold it.
 fn fork_keeper(keeper: &mut Keeper) -> Result<(Pid, bool), Failure> {
     match fork::spawn(CloneFlags::CLONE_NEWNS, &mut || keeper.live(false)) {
-        Err(Errno::EPERM) => {
-            let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS;
-            Ok((fork::spawn(namespaces, &mut || keeper.live(true)).at(Stage::UserNamespace)?, true))
-        }
+        Err(Errno::EPERM) => fork_rootless_keeper(keeper),
         result => Ok((result.at(Stage::MountNamespace)?, false)),
     }
 }
 
+fn fork_rootless_keeper(keeper: &mut Keeper) -> Result<(Pid, bool), Failure> {
+    let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS;
+    Ok((fork::spawn(namespaces, &mut || keeper.live(true)).at(Stage::UserNamespace)?, true))
+}
+
 /// Whether the caller is already in a user namespace of one user, as under `unshare -r`.
-fn maps_one_user() -> bool {
+pub fn maps_one_user() -> bool {
     fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().skip(2).eq(["1"]))
 }
 
-fn resolve(points: &[PathBuf]) -> Result<Vec<PathBuf>> {
+pub fn resolve(points: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut resolved: Vec<PathBuf> = Vec::new();
     for point in points {
         let point = fs::canonicalize(point).context(|| format!("cannot mount over {}", point.display()))?;

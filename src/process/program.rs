@@ -3,6 +3,7 @@
 
 use std::convert::Infallible;
 use std::ffi::{CStr, CString, OsStr};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 
 use nix::errno::Errno;
@@ -14,7 +15,7 @@ use super::Launch;
 use super::descriptors::Descriptors;
 use super::failure::{At, Failure, Stage};
 use super::sandbox::Cell;
-use super::terminal;
+use super::{elsewhere, terminal};
 use crate::error::{Context, Error, Result};
 use crate::sys::exec::Image;
 use crate::sys::signal;
@@ -33,6 +34,8 @@ pub struct Program {
     pub foreground: bool,
     /// Whether it starts in a process group of its own, which has the terminal.
     pub takes_terminal: bool,
+    /// The Landlock ruleset that keeps it from the real roots, where no mount covers them.
+    pub fence: Option<OwnedFd>,
 }
 
 impl Program {
@@ -51,6 +54,7 @@ impl Program {
             capabilities: capabilities.context(|| "cannot read this process's capabilities")?,
             foreground: launch.foreground,
             takes_terminal: false,
+            fence: None,
         })
     }
 
@@ -68,6 +72,7 @@ impl Program {
         } else if let Some(capabilities) = self.capabilities {
             limit_capabilities(capabilities).at(Stage::Privileges)?;
         }
+        self.fence.as_ref().map_or(Ok(()), elsewhere::enforce).at(Stage::Fence)?;
         signal::reset_for_exec();
         signal::set_ignored(libc::SIGCHLD, self.ignores_children);
         self.mask.thread_set_mask().at(Stage::Supervise)?;

@@ -1,6 +1,6 @@
 //! The host's side of one step: fork its launcher, keep its time limit, and learn how it ended.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -35,20 +35,29 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    pub fn start(entrance: &Entrance, cell: Option<&Cell<'_>>, launch: Launch, control: &'a Control) -> Result<Self> {
-        let mut program = Program::prepare(&launch, entrance.users.is_some())?;
+    /// `fence` is a Landlock ruleset for a step that has no `entrance`.
+    pub fn start(
+        entrance: Option<&Entrance>,
+        cell: Option<&Cell<'_>>,
+        fence: Option<OwnedFd>,
+        launch: Launch,
+        control: &'a Control,
+    ) -> Result<Self> {
+        let mut program = Program::prepare(&launch, entrance.is_some_and(|entrance| entrance.users.is_some()))?;
         let command = launch.argv.first().map(PathBuf::from).unwrap_or_default();
         let (channel, launchers_end) = Channel::pair().context(|| "cannot create a socket")?;
+        let walls = cell.and_then(Cell::descriptor).or(fence.as_ref().map(AsFd::as_fd));
         let own: Vec<_> =
-            entrance.descriptors().chain([launchers_end.as_fd()]).chain(cell.and_then(Cell::descriptor)).collect();
+            entrance.into_iter().flat_map(Entrance::descriptors).chain([launchers_end.as_fd()]).chain(walls).collect();
         let mut descriptors = Descriptors::survey(launch.stdio, &own)?;
         let terminal = launch.foreground.then(Terminal::save).flatten();
-        let wants_pid_namespace = !(terminal.is_some() && names_its_first_group(&launch.argv));
+        let wants_pid_namespace = entrance.is_some() && !(terminal.is_some() && names_its_first_group(&launch.argv));
         if cell.is_some() {
             descriptors.keep_only_stdio(&own);
             // It cannot do without the PID namespace, so it gets a process group that has a number there.
             program.takes_terminal = !wants_pid_namespace && terminal.as_ref().is_some_and(Terminal::is_ours);
         }
+        program.fence = fence;
 
         let channel = Arc::new(channel);
         let attachment = control.attach(&channel);

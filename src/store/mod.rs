@@ -116,6 +116,11 @@ impl Store {
         self.folder.join("commits")
     }
 
+    /// Holds a symlink to each directory in which a run with `--elsewhere` has its mounts.
+    pub fn mounts_dir(&self) -> PathBuf {
+        self.folder.join("mounts")
+    }
+
     /// The file whose `flock` gives the right to commit to `root`, which other trees may share.
     pub fn lock_file(&self, root: &Path) -> io::Result<PathBuf> {
         let locks = self.state_dir.join("locks");

@@ -17,6 +17,10 @@ pub struct Image {
     _strings: [Vec<CString>; 2],
 }
 
+// SAFETY: the pointers lead only into strings that the value owns, or that are static, and moving it moves none of them.
+// The script's slot is set anew before each use.
+unsafe impl Send for Image {}
+
 impl Image {
     pub fn new(args: Vec<CString>, env: Vec<CString>) -> Self {
         fn pointers(strings: &[CString], skip: usize) -> impl Iterator<Item = *const c_char> {

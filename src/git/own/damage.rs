@@ -58,7 +58,7 @@ pub fn damage(layout: &Layout) -> Vec<GitDamage> {
     found
 }
 
-fn read(path: &Path) -> Option<Config> {
+pub(super) fn read(path: &Path) -> Option<Config> {
     let mut text = Vec::new();
     layout::open(path).ok()?.read_to_end(&mut text).ok()?;
     Config::parse(text)

@@ -9,6 +9,7 @@ mod damage;
 mod edit;
 mod named;
 mod packs;
+mod pointing;
 mod refs;
 mod reftable;
 mod role;
@@ -23,6 +24,7 @@ use std::path::{Path, PathBuf};
 
 pub use self::damage::{GitDamage, damage};
 use self::edit::{Edit, is_changed};
+pub use self::pointing::portable_pointers;
 use self::refs::Checkout;
 pub use self::role::{is_index, is_named_after_contents};
 use self::survey::{GitDir, survey};

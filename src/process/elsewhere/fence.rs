@@ -1,0 +1,110 @@
+//! The Landlock ruleset that keeps a step from writing to the real roots and the state directory.
+//!
+//! Landlock can only grant, and a grant covers all that is beneath it. So each directory above a fenced one gets no
+//! grant, and each of its other entries gets a full one.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use landlock::{
+    ABI, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr,
+};
+use nix::errno::Errno;
+use nix::sched::CloneFlags;
+use rustix::fs::{FileType, Mode, OFlags};
+
+use super::mounts;
+use crate::error::{Context, Error, Result};
+use crate::process::Launch;
+use crate::process::channel::Channel;
+use crate::process::descriptors::above_stdio;
+use crate::sys::{confine, fork};
+
+/// The first version that can refuse truncation.
+const NEEDED: ABI = ABI::V3;
+const PREPARING: &str = "cannot prepare the Landlock rules that protect the real tree";
+
+pub fn check_supported() -> Result<()> {
+    let (why, remedy) = match confine::probe_landlock() {
+        Ok(()) if empty_ruleset().is_ok() => return Ok(()),
+        Ok(()) => ("this kernel's cannot refuse truncation".into(), "use Linux 6.2 or later"),
+        Err(Errno::EOPNOTSUPP) => ("it is switched off".into(), "add `landlock` to the kernel's `lsm=` boot parameter"),
+        Err(errno) => (
+            format!("it is missing or forbidden ({})", errno.desc()),
+            "use Linux 6.2 or later with CONFIG_SECURITY_LANDLOCK; a container's seccomp profile must allow it",
+        ),
+    };
+    Err(Error::failed(format!("--elsewhere needs Landlock to protect the real tree, and {why}")).with_hint(remedy))
+}
+
+/// Fails unless a process under a ruleset that grants nothing is refused a write.
+pub fn try_landlock() -> Result<()> {
+    check_supported()?;
+    let ruleset = finish(empty_ruleset().context(|| PREPARING)?)?;
+    let (channel, childs_end) = Channel::pair().context(|| "cannot create a socket")?;
+    let mut write = || {
+        let opened = enforce(&ruleset).map(|()| rustix::fs::open(c"/dev/null", OFlags::WRONLY, Mode::empty()));
+        childs_end.send(matches!(opened, Ok(Err(rustix::io::Errno::ACCESS))));
+    };
+    fork::reap(fork::spawn(CloneFlags::empty(), &mut write).context(|| "cannot start a process")?);
+    channel.hang_up();
+    if channel.receive() == Some(true) {
+        return Ok(());
+    }
+    Err(Error::failed("Landlock's rules cannot be enforced")
+        .with_hint("check whether a container or another sandbox around this one forbids it"))
+}
+
+/// A ruleset that allows writes to `site`, to the step's own stdio, and to all that exists apart from `fenced`.
+pub fn prepare(fenced: &[PathBuf], site: &Path, launch: &Launch) -> Result<OwnedFd> {
+    let mounts = mounts::list()?;
+    let fenced: Vec<_> = fenced.iter().flat_map(|dir| mounts::ways_to(dir, &mounts)).collect();
+    let is_fenced = |path: &Path| fenced.iter().any(|dir| path.starts_with(dir));
+    let above: BTreeSet<_> = fenced.iter().flat_map(|dir| dir.ancestors()).filter(|dir| !is_fenced(dir)).collect();
+    let entries = above.iter().filter_map(|dir| fs::read_dir(dir).ok()).flatten().flatten().map(|entry| entry.path());
+    let beside = entries.filter(|path| !above.contains(path.as_path()) && !is_fenced(path));
+
+    let mut ruleset = empty_ruleset().context(|| PREPARING)?;
+    for (place, access) in beside.chain([site.into()]).filter_map(|path| grant(&path)) {
+        // What cannot have a rule stays refused.
+        let _ = (&mut ruleset).add_rule(PathBeneath::new(place, access));
+    }
+    let inherited = (io::stdin(), io::stdout(), io::stderr());
+    for (given, inherited) in launch.stdio.iter().zip([inherited.0.as_fd(), inherited.1.as_fd(), inherited.2.as_fd()]) {
+        let fd = given.as_ref().map_or(inherited, AsFd::as_fd);
+        // For `/dev/stdout` and its kin.
+        if rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.intersects(OFlags::WRONLY | OFlags::RDWR)) {
+            let _ = (&mut ruleset).add_rule(PathBeneath::new(fd, AccessFs::WriteFile | AccessFs::Truncate));
+        }
+    }
+    finish(ruleset)
+}
+
+/// Puts this forked process behind the fence.
+pub fn enforce(ruleset: &OwnedFd) -> nix::Result<()> {
+    nix::sys::prctl::set_no_new_privs()?;
+    confine::enforce_ruleset(ruleset.as_fd())
+}
+
+fn grant(path: &Path) -> Option<(OwnedFd, BitFlags<AccessFs>)> {
+    let place = rustix::fs::open(path, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let stat = rustix::fs::fstat(&place).ok()?;
+    match FileType::from_raw_mode(stat.st_mode) {
+        FileType::Directory => Some((place, AccessFs::from_write(NEEDED))),
+        FileType::Symlink => None,
+        // A rule belongs to the inode, which may have another name in a root.
+        _ => (stat.st_nlink == 1).then_some((place, AccessFs::WriteFile | AccessFs::Truncate)),
+    }
+}
+
+fn empty_ruleset() -> Result<RulesetCreated, landlock::RulesetError> {
+    let strict = Ruleset::default().set_compatibility(CompatLevel::HardRequirement);
+    strict.handle_access(AccessFs::from_write(NEEDED))?.create()
+}
+
+fn finish(ruleset: RulesetCreated) -> Result<OwnedFd> {
+    above_stdio(Option::<OwnedFd>::from(ruleset).ok_or_else(|| Error::failed(PREPARING))?).context(|| PREPARING)
+}

@@ -1,0 +1,107 @@
+//! Mounts for a host that allows no namespaces: `fusermount3` makes them at a private path, and steps run there.
+//!
+//! ```text
+//! the host               serves the mounts, which are outside every root
+//! ├─ mounter             runs `fusermount3`; unmounts when the host is done, or dead
+//! └─ launcher            one for each step, as a subreaper
+//!    └─ the command      behind the fence: Landlock refuses its writes to the real roots
+//! ```
+
+mod fence;
+mod mounter;
+mod mounts;
+mod site;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+
+pub(super) use self::fence::enforce;
+pub use self::fence::try_landlock;
+use self::mounter::Fusermount;
+use self::site::Site;
+pub use self::site::sweep_sites;
+use super::namespace::{KeeperHandle, check_kernel, maps_one_user, resolve};
+use super::step::Step;
+use super::{Control, Exit, Launch, MountPlan, keeper};
+use crate::error::{Error, Result};
+use crate::sys::fork;
+
+/// A FUSE mount of each root, away from the root's own path. Dropping it leaves no mount, process or directory.
+pub struct Elsewhere {
+    // Fields drop in order: the descriptors, then the mounts, then their directories.
+    mounts: Vec<OwnedFd>,
+    _mounter: KeeperHandle,
+    site: Site,
+    /// The roots and the state directory.
+    fenced: Vec<PathBuf>,
+}
+
+impl Elsewhere {
+    /// Mounts each point of `plan` elsewhere, and returns the mounts' devices in the same order. `records` is the
+    /// folder, within `state_dir`, from which [`sweep_sites`] learns of them.
+    pub fn create(plan: &MountPlan, state_dir: &Path, records: &Path) -> Result<(Self, Vec<OwnedFd>)> {
+        check_kernel()?;
+        fence::check_supported()?;
+        let fusermount = Fusermount::find()?;
+        let roots = resolve(&plan.points)?;
+        let fenced = [&roots[..], &[state_dir.into()]].concat();
+        let site = Site::new(roots, &fenced, records)?;
+        let (mounter, devices, mounts) = mounter::start(&fusermount, &site, &plan.source)?;
+        tracing::debug!(points = ?site.points, "mounted");
+        Ok((Self { mounts, _mounter: mounter, site, fenced }, devices))
+    }
+
+    /// Whether only the caller's own uid and gid are mapped.
+    pub fn is_rootless(&self) -> bool {
+        maps_one_user()
+    }
+
+    /// Whether the mounter can fail the requests that a killed host's own threads are waiting on.
+    pub fn can_abort(&self) -> bool {
+        self.mounts.iter().all(keeper::has_abort_file)
+    }
+
+    /// An `O_PATH` descriptor of a mount's root.
+    pub fn open_mount(&self, index: usize) -> io::Result<OwnedFd> {
+        self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.try_clone()
+    }
+
+    /// Runs one step to its end, in the mounts. On return no process of the step exists.
+    pub fn run(&self, mut launch: Launch, control: &Control) -> Result<Exit> {
+        launch.cwd = self.site.place_of(&launch.cwd).ok_or_else(|| {
+            Error::usage(format!("--elsewhere cannot start in {}, which is outside the tree", launch.cwd.display()))
+                .with_hint("from there every path leads to the real tree; change into the tree first")
+        })?;
+        self.redirect(&mut launch);
+        let fence = fence::prepare(&self.fenced, self.site.path(), &launch)?;
+        let step = Step::start(None, None, Some(fence), launch, control)?;
+        let launcher = step.launcher();
+        let exit = step.finish();
+        fork::reap(launcher);
+        exit
+    }
+
+    /// Points at the mounts those variables that decide where a step is, and which programs and repository it finds.
+    fn redirect(&self, launch: &mut Launch) {
+        let moved = |path: PathBuf| self.site.place_of(&path).unwrap_or(path);
+        for (name, value) in &mut launch.env {
+            if name == "PATH" {
+                *value = std::env::join_paths(std::env::split_paths(value).map(moved)).unwrap_or(value.clone());
+            } else if name.as_encoded_bytes().starts_with(b"GIT_") {
+                *value = moved(value.clone().into()).into();
+            }
+        }
+        let temp = launch.env.iter().find(|(name, value)| name == "TMPDIR" && !value.is_empty());
+        let temp = Path::new(temp.map_or("/tmp".as_ref(), |(_, value)| value.as_os_str())).canonicalize();
+        // The fence lets nothing be made in a directory that holds a root.
+        let is_shut =
+            temp.is_ok_and(|temp| self.fenced.iter().any(|path| path.starts_with(&temp) || temp.starts_with(path)));
+        let own = [("PWD", launch.cwd.clone())].into_iter().chain(is_shut.then(|| ("TMPDIR", self.site.temp())));
+        for (name, value) in own {
+            launch.env.retain(|(other, _)| other != name);
+            launch.env.push((name.into(), OsString::from(value)));
+        }
+    }
+}

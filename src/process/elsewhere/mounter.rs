@@ -1,0 +1,185 @@
+//! The forked process that mounts through `fusermount3`, hands the mounts to the host, and stays to undo them.
+//!
+//! It does for these mounts what the keeper and its namespace do for the others. `auto_unmount` would not: it waits for
+//! the host's descriptors to close, which they never do while one of the host's own threads waits on the mount.
+
+use std::ffi::{CString, OsStr};
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::sched::CloneFlags;
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{AccessFlags, access};
+use rustix::fs::{MemfdFlags, Mode, OFlags};
+
+use super::site::Site;
+use crate::error::{Context, Error, Result};
+use crate::process::channel::{Channel, Report};
+use crate::process::descriptors::above_stdio;
+use crate::process::failure::{At, Failure, Stage};
+use crate::process::keeper;
+use crate::process::namespace::KeeperHandle;
+use crate::sys::exec::Image;
+use crate::sys::fork;
+
+const PROGRAM: &str = "fusermount3";
+
+/// The installed program.
+pub struct Fusermount(PathBuf);
+
+impl Fusermount {
+    pub fn find() -> Result<Self> {
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let dirs = std::env::split_paths(&path).filter(|dir| dir.is_absolute()).chain(["/usr/bin".into()]);
+        let mut found = dirs.map(|dir| dir.join(PROGRAM));
+        found.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok()).map(Self).ok_or_else(|| {
+            Error::failed(format!("--elsewhere needs {PROGRAM}, which is not installed"))
+                .with_hint("install the package `fuse3`")
+        })
+    }
+
+    pub fn unmount(&self, point: &Path) -> Result<()> {
+        self.unmounting(point)?.run(&[]).context(|| format!("cannot unmount {}", point.display()))
+    }
+
+    fn unmounting(&self, point: &Path) -> Result<Call> {
+        self.call(&["-u", "-z", "-q"], point)
+    }
+
+    /// Asks for no flag that is not needed: an AppArmor profile for the program lists those that it may use.
+    fn mounting(&self, root: &Path, point: &Path, source: &str) -> Result<Call> {
+        let beneath = statvfs(root).context(|| format!("cannot mount {}", root.display()))?.flags();
+        let exec = if beneath.contains(FsFlags::ST_NOEXEC) { ",noexec" } else { "" };
+        self.call(&["-o", &format!("fsname={source},subtype=overlay-run,default_permissions{exec}")], point)
+    }
+
+    fn call(&self, options: &[&str], point: &Path) -> Result<Call> {
+        let args = [PROGRAM].iter().chain(options).chain(&["--"]).map(OsStr::new).chain([point.as_os_str()]);
+        let image = Image::new(args.map(c_string).collect::<Result<_>>()?, vec![c"_FUSE_COMMFD=0".into()]);
+        Ok(Call { path: c_string(&self.0)?, image })
+    }
+}
+
+/// One run of the program, ready for a forked process.
+struct Call {
+    path: CString,
+    image: Image,
+}
+
+impl Call {
+    /// Runs it to its end with these as its first descriptors, and no others.
+    fn run(&self, stdio: &[BorrowedFd<'_>]) -> nix::Result<()> {
+        let mut exec = || {
+            if (0..).zip(stdio).all(|(number, fd)| fork::install(*fd, number).is_ok()) {
+                fork::close_all_but([0, 1, 2].get(..stdio.len()).unwrap_or_default());
+                self.image.exec(&self.path);
+            }
+        };
+        fork::spawn(CloneFlags::empty(), &mut exec).map(fork::reap)
+    }
+}
+
+struct Point {
+    path: CString,
+    mount: Call,
+    unmount: Call,
+}
+
+struct Mounter {
+    channel: Channel,
+    /// Takes what the program says.
+    output: OwnedFd,
+    /// The site's, so that no sweep begins while this process can still tidy up.
+    lock: OwnedFd,
+    points: Vec<Point>,
+    /// Empty, with capacity for each point.
+    mounts: Vec<OwnedFd>,
+    ways: Vec<CString>,
+    temp: CString,
+    record: CString,
+}
+
+/// Mounts at each point of `site`, and returns the mounts' devices and roots.
+pub fn start(program: &Fusermount, site: &Site, source: &str) -> Result<(KeeperHandle, Vec<OwnedFd>, Vec<OwnedFd>)> {
+    let preparing = || format!("cannot prepare to run {PROGRAM}");
+    // The program opens it as the user too, but would explain less.
+    keeper::open_device().map_err(|failure| failure.explain(Path::new("/")))?;
+    let (channel, mounters_end) = Channel::pair().context(preparing)?;
+    let mut output = File::from(rustix::fs::memfd_create(PROGRAM, MemfdFlags::CLOEXEC).context(preparing)?);
+    let point = |(root, point): (&PathBuf, &PathBuf)| {
+        let (mount, unmount) = (program.mounting(root, point, source)?, program.unmounting(point)?);
+        Ok(Point { path: c_string(point)?, mount, unmount })
+    };
+    let mut mounter = Mounter {
+        channel: mounters_end,
+        output: above_stdio(output.try_clone().context(preparing)?.into()).context(preparing)?,
+        lock: site.lock.try_clone().context(preparing)?.into(),
+        points: site.roots.iter().zip(&site.points).map(point).collect::<Result<_>>()?,
+        mounts: Vec::with_capacity(site.points.len()),
+        ways: site.ways().iter().map(c_string).collect::<Result<_>>()?,
+        temp: c_string(site.temp())?,
+        record: c_string(&site.record)?,
+    };
+    let fork = move || Ok((fork::spawn(CloneFlags::empty(), &mut || mounter.live()).at(Stage::Fork)?, ()));
+    let (handle, ()) = KeeperHandle::start(channel, fork)?;
+    let received = site.points.iter().map(|point| handle.receive(point).map(|(device, root, _)| (device, root)));
+    let (devices, roots) = received.collect::<Result<_>>().map_err(|error: Error| {
+        let mut said = String::new();
+        let _ = output.rewind().and_then(|()| output.read_to_string(&mut said));
+        let Some(why) = said.lines().next_back() else { return error };
+        Error::failed(format!("{error}: {why}")).with_hint(error.hint().unwrap_or_default())
+    })?;
+    Ok((handle, devices, roots))
+}
+
+impl Mounter {
+    /// The whole life of the process, which starts with every signal blocked.
+    fn live(&mut self) {
+        let mut own = [self.channel.as_fd().as_raw_fd(), self.output.as_raw_fd(), self.lock.as_raw_fd()];
+        own.sort_unstable();
+        fork::close_all_but(&own);
+        let set_up = keeper::stand_apart().and_then(|host_died| self.mount_all().map(|()| host_died));
+        keeper::wait_for_host(&self.channel, set_up);
+        self.mounts.drain(..).for_each(|root| keeper::abort(&root));
+        for point in &self.points {
+            let _ = point.unmount.run(&[]);
+        }
+        self.remove_site();
+    }
+
+    fn mount_all(&mut self) -> Result<(), Failure> {
+        for point in &self.points {
+            let (socket, programs_end) = Channel::stream_pair().at(Stage::Handover)?;
+            point.mount.run(&[programs_end.as_fd(), self.output.as_fd(), self.output.as_fd()]).at(Stage::Fork)?;
+            socket.hang_up();
+            let Some((_, [Some(device), ..])) = socket.receive_with::<u8>() else {
+                return Err(Failure::new(Stage::Fusermount, Errno::EPERM));
+            };
+            // Nobody serves the mount yet, and an `O_PATH` open of its root sends it no request.
+            let root = rustix::fs::open(&*point.path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+            let root = root.at(Stage::Handover)?;
+            self.channel.send_with(Report::Mounted, &[device.as_fd(), root.as_fd()]).at(Stage::Handover)?;
+            self.mounts.push(root);
+        }
+        Ok(())
+    }
+
+    /// Files that steps left keep the site, and its record, for the host or a sweep.
+    fn remove_site(&self) {
+        for dir in &self.ways {
+            let _ = rustix::fs::chmod(&**dir, Mode::RWXU);
+        }
+        let dirs = self.points.iter().map(|point| &point.path).chain([&self.temp]).chain(&self.ways);
+        if dirs.filter(|dir| rustix::fs::rmdir(&***dir).is_err()).count() == 0 {
+            let _ = rustix::fs::unlink(&*self.record);
+        }
+    }
+}
+
+fn c_string(text: impl AsRef<OsStr>) -> Result<CString> {
+    CString::new(text.as_ref().as_bytes()).context(|| format!("cannot prepare to run {PROGRAM}"))
+}

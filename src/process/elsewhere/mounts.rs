@@ -1,0 +1,77 @@
+//! The machine's mounts, as `/proc/self/mountinfo` lists them.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use crate::error::{Context, Result};
+
+pub struct Mount {
+    device: Vec<u8>,
+    /// The part of the filesystem that it shows.
+    part: PathBuf,
+    pub point: PathBuf,
+}
+
+pub fn list() -> Result<Vec<Mount>> {
+    std::fs::read("/proc/self/mountinfo").map(|text| parse(&text)).context(|| "cannot read /proc/self/mountinfo")
+}
+
+fn parse(text: &[u8]) -> Vec<Mount> {
+    let mount = |line: &[u8]| {
+        let mut fields = line.split(|&byte| byte == b' ').skip(2);
+        Some(Mount { device: fields.next()?.into(), part: unescape(fields.next()?), point: unescape(fields.next()?) })
+    };
+    text.split(|&byte| byte == b'\n').filter_map(mount).collect()
+}
+
+fn unescape(field: &[u8]) -> PathBuf {
+    let mut pieces = field.split(|&byte| byte == b'\\');
+    let mut path = pieces.next().unwrap_or_default().to_vec();
+    for (digits, rest) in pieces.filter_map(|piece| piece.split_at_checked(3)) {
+        path.extend(str::from_utf8(digits).ok().and_then(|digits| u8::from_str_radix(digits, 8).ok()));
+        path.extend(rest);
+    }
+    OsString::from_vec(path).into()
+}
+
+/// `dir`, and every other path at which a bind mount shows it or a part of it.
+pub fn ways_to(dir: &Path, mounts: &[Mount]) -> Vec<PathBuf> {
+    // Of mounts at one point, the last is on top.
+    let holder = mounts.iter().filter(|mount| dir.starts_with(&mount.point));
+    let holder = holder.max_by_key(|mount| mount.point.as_os_str().len());
+    let own = holder.and_then(|mount| Some((&mount.device, mount.part.join(dir.strip_prefix(&mount.point).ok()?))));
+    let within = mounts.iter().filter(|mount| mount.point.starts_with(dir));
+    let mut ways = vec![dir.to_owned()];
+    for (device, part) in own.into_iter().chain(within.map(|mount| (&mount.device, mount.part.clone()))) {
+        for other in mounts.iter().filter(|other| other.device == *device) {
+            match part.strip_prefix(&other.part) {
+                Ok(rest) => ways.push(other.point.components().chain(rest.components()).collect()),
+                Err(_) if other.part.starts_with(&part) => ways.push(other.point.clone()),
+                Err(_) => {}
+            }
+        }
+    }
+    ways.sort();
+    ways.dedup_by(|later, earlier| later.starts_with(earlier));
+    ways
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bind_mounts_above_within_and_beneath_a_directory_all_lead_to_it() {
+        let mounts = parse(
+            br"1 0 8:1 / / rw
+2 1 8:1 /home /mnt/all\040homes rw
+3 1 8:1 /home/me/app/src /srv/src rw
+4 1 8:1 /home/me/apple /srv/apple rw
+5 1 8:2 /cache /home/me/app/target rw
+6 1 8:2 / /disk rw",
+        );
+        let expected = ["/disk/cache", "/home/me/app", "/mnt/all homes/me/app", "/srv/src"];
+        assert_eq!(ways_to(Path::new("/home/me/app"), &mounts), expected.map(PathBuf::from));
+    }
+}

@@ -1,0 +1,149 @@
+//! The private directory that holds an attempt's mount points, and its removal after a run that died.
+//!
+//! The points lie as the roots do to one another, so that git's relative paths between them hold. A site is in use
+//! exactly while someone holds the `flock` on it, and a symlink in the state directory records where it is.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use super::mounter::Fusermount;
+use super::mounts;
+use crate::error::{Context, Error, Result};
+use crate::sys::dir::Dir;
+use crate::sys::remove::remove_all;
+
+const PREFIX: &str = "overlay-run-at-";
+const POINTS: &str = "in";
+const TEMP: &str = "tmp";
+
+pub struct Site {
+    path: PathBuf,
+    pub lock: File,
+    pub record: PathBuf,
+    pub roots: Vec<PathBuf>,
+    /// Where each root is mounted.
+    pub points: Vec<PathBuf>,
+}
+
+impl Site {
+    /// Makes one that is within none of `fenced`.
+    pub fn new(roots: Vec<PathBuf>, fenced: &[PathBuf], records: &Path) -> Result<Self> {
+        // Ubuntu's AppArmor profile for fusermount3 allows mounts in only a few places, these among them.
+        let bases = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).into_iter();
+        let bases = bases.chain([std::env::temp_dir(), "/tmp".into()]).filter_map(|base| base.canonicalize().ok());
+        let mut builder = tempfile::Builder::new();
+        builder.prefix(PREFIX).permissions(Permissions::from_mode(0o700));
+        let made = bases
+            .filter(|base| !fenced.iter().any(|dir| base.starts_with(dir)))
+            .find_map(|base| builder.tempdir_in(base).ok())
+            .ok_or_else(|| {
+                Error::failed("there is no directory outside the tree in which to mount it")
+                    .with_hint("set TMPDIR to one that you can write")
+            })?;
+        let lock = File::open(&made).and_then(|lock| lock.lock().map(|()| lock));
+        let (lock, path) = (lock.context(|| format!("cannot lock {}", made.path().display()))?, made.keep());
+
+        let mut above = roots.iter().take(1).flat_map(|tree| tree.ancestors().skip(1));
+        let top = above.find(|dir| roots.iter().all(|root| root.starts_with(dir))).unwrap_or(Path::new("/"));
+        let points = roots.iter().filter_map(|root| root.strip_prefix(top).ok());
+        let points = points.map(|rest| path.join(POINTS).join(rest)).collect();
+        let site = Self { record: records.join(path.file_name().unwrap_or_default()), path, lock, roots, points };
+        site.furnish(records).context(|| format!("cannot prepare {}", site.path.display())).map(|()| site)
+    }
+
+    fn furnish(&self, records: &Path) -> io::Result<()> {
+        let make = |dir: &Path| fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
+        make(records)?;
+        std::os::unix::fs::symlink(&self.path, &self.record)?;
+        self.points.iter().chain([&self.temp()]).try_for_each(|dir| make(dir))?;
+        // A write to `../file` must fail, and not succeed where nobody will look.
+        self.ways().iter().try_for_each(|dir| fs::set_permissions(dir, Permissions::from_mode(0o500)))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// For steps that cannot use the usual temporary directory.
+    pub fn temp(&self) -> PathBuf {
+        self.path.join(TEMP)
+    }
+
+    /// The site and the directories between it and the points, each before the one that holds it.
+    pub fn ways(&self) -> Vec<PathBuf> {
+        let above = self.points.iter().flat_map(|point| point.ancestors().skip(1));
+        BTreeSet::from_iter(above.filter(|dir| dir.starts_with(&self.path))).into_iter().rev().map(Into::into).collect()
+    }
+
+    /// Where the mounts show `path`, if it is in a root.
+    pub fn place_of(&self, path: &Path) -> Option<PathBuf> {
+        let (point, rest) = self
+            .roots
+            .iter()
+            .zip(&self.points)
+            .find_map(|(root, point)| Some((point, path.strip_prefix(root).ok()?)))?;
+        Some(point.components().chain(rest.components()).collect())
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if let Err(error) = clear(&self.path, &self.record) {
+            tracing::debug!(%error, "left for a later sweep");
+        }
+        // Closing is not enough while a child that another thread forked still shares the descriptor.
+        let _ = self.lock.unlock();
+    }
+}
+
+/// Unmounts and removes each site in `records` whose run is dead.
+pub fn sweep_sites(records: &Path) -> Result<()> {
+    for record in fs::read_dir(records).into_iter().flatten().flatten().map(|entry| entry.path()) {
+        let Ok(path) = fs::read_link(&record) else { continue };
+        let is_ours = |site: &File| {
+            path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
+                && site.metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw())
+        };
+        match File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY).open(&path) {
+            Ok(site) if is_ours(&site) && site.try_lock().is_ok() => clear(&path, &record)?,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => drop(fs::remove_file(&record)),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+fn clear(site: &Path, record: &Path) -> Result<()> {
+    if site.exists() {
+        for mount in mounts::list()?.iter().filter(|mount| mount.point.starts_with(site)) {
+            Fusermount::find()?.unmount(&mount.point)?;
+        }
+        let remove = || {
+            fs::set_permissions(site, Permissions::from_mode(0o700))?;
+            remove_all(&Dir::open(site)?, TEMP.as_bytes())?;
+            remove_empty(site)
+        };
+        remove().context(|| format!("cannot remove {}", site.display()))?;
+    }
+    let _ = fs::remove_file(record);
+    Ok(())
+}
+
+/// Removes directories alone, so that a file which root wrote beside the mounts stays. Enters no mount.
+fn remove_empty(dir: &Path) -> io::Result<()> {
+    match fs::remove_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
+        done => return done,
+    }
+    fs::set_permissions(dir, Permissions::from_mode(0o700))?;
+    for entry in fs::read_dir(dir)?.flatten().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
+        remove_empty(&entry.path())?;
+    }
+    match fs::remove_dir(dir) {
+        Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => Ok(()),
+        done => done,
+    }
+}
