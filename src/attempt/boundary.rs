@@ -127,13 +127,6 @@ impl Confinement {
         let mut warnings =
             Vec::from_iter(sentence("left out, since the attempt was sandboxed", self.withheld.iter().cloned()));
 
-        // No list of changes shows this, and the next run would take any repository above for the tree.
-        let dot_git = RelPath::root().join(b".git");
-        let stays = changes.after.get(&dot_git).is_some_and(|node| node.existing() == Some(&dot_git));
-        if !stays && changes.before.get(&dot_git).is_some_and(|base| base.version.kind() == Kind::Dir) {
-            warnings.push("the tree's .git directory is removed or replaced".into());
-        }
-
         let leaving = paths.iter().filter_map(|path| {
             let link = files.get(path)?.after.as_ref().filter(|side| Kind::of(side.mode) == Kind::Symlink)?;
             let target = link.open(&dir, contents).ok()??.read().ok()?;
@@ -196,7 +189,7 @@ fn leaves(tree: &Path, path: &RelPath, target: &Path) -> bool {
     })
 }
 
-fn sentence(title: &str, items: impl Iterator<Item = String>) -> Option<String> {
+pub fn sentence(title: &str, items: impl Iterator<Item = String>) -> Option<String> {
     let mut items: Vec<_> = items.collect();
     let more = items.len().checked_sub(NAMED).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
     items.truncate(NAMED);

@@ -164,7 +164,7 @@ pub struct Report {
     /// The paths that also changed outside.
     #[serde(serialize_with = "all_lossy")]
     pub conflicts: Vec<PathBuf>,
-    /// For a sandboxed attempt: what was left out of it, and what in it will run later or leads out of the tree.
+    /// The git directories that it removes. For a sandboxed attempt, also what was left out of it, and what in it will run later or leads out of the tree.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cautions: Vec<String>,
     /// What else the user should know.

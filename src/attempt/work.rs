@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::boundary::Confinement;
+use super::boundary::{Confinement, sentence};
 use super::listing::{self, Labels};
 use super::{GitSummary, Outcome, Report, StepRecord, Tree, Verdict};
 use crate::change::{ChangeSet, RootChanges};
@@ -91,7 +91,7 @@ impl Work {
         }
         self.list(tree, baseline, contents, report)?;
         if let Some(confinement) = &self.history.confinement {
-            report.cautions = confinement.warnings(tree, self.in_tree()?, &report.changes, contents)?;
+            report.cautions.extend(confinement.warnings(tree, self.in_tree()?, &report.changes, contents)?);
         }
         Ok(())
     }
@@ -101,7 +101,11 @@ impl Work {
         let summary = git::Own { layout: &tree.layout, contents }.summary(&self.changes);
         report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
         let mut labels = std::mem::take(&mut self.labels);
-        let listed = listing::list(self.in_tree()?, &tree.dir()?, contents);
+        let (changes, dir) = (self.in_tree()?, tree.dir()?);
+        // The list leaves git's own files out, and a whole history must not go unmentioned.
+        let lost = git::lost_repositories(changes, &dir).into_iter().map(ToString::to_string);
+        report.cautions = Vec::from_iter(sentence("git directories that are removed, moved or replaced", lost));
+        let listed = listing::list(changes, &dir, contents);
         let paths = listing::unlabelled(&listed, &labels);
         let found = git::label(&tree.layout, baseline, &paths);
         labels.extend(paths.into_iter().map(|(path, ..)| path).zip(found));

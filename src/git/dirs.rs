@@ -65,6 +65,19 @@ impl GitDirs {
     }
 }
 
+/// The outermost git directories with objects of their own that `changes` take from their place in `root`.
+pub fn lost_repositories<'a>(changes: &'a RootChanges, root: &Dir) -> Vec<&'a RelPath> {
+    let mut lost: Vec<&RelPath> = Vec::new();
+    for dir in changes.before.iter().filter(|(_, base)| base.version.kind() == Kind::Dir).map(|(path, _)| path) {
+        let stays = || changes.after.get(dir).is_some_and(|node| node.existing() == Some(dir));
+        let kind_at = |path: &RelPath| Some(root.stat(path).ok()??.kind()).filter(|_| path.name() != b"commondir");
+        if lost.last().is_none_or(|outer| !dir.is_within(outer)) && !stays() && is_git_dir(dir, kind_at) {
+            lost.push(dir);
+        }
+    }
+    lost
+}
+
 /// Every directory that is or holds a changed path, and every changed `.git` file; parents first.
 pub(super) fn candidates(changes: &RootChanges) -> BTreeMap<RelPath, bool> {
     let before = changes.before.iter().map(|(path, base)| (path, base.version.kind()));

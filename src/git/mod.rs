@@ -25,7 +25,7 @@ mod hermetic;
 #[cfg(test)]
 mod tests;
 
-pub use self::dirs::GitDirs;
+pub use self::dirs::{GitDirs, lost_repositories};
 pub use self::environment::{Conduct, Variables};
 pub use self::label::{Baseline, Disposition, Label, label};
 pub use self::layout::{Layout, find_layout};

@@ -140,16 +140,3 @@ fn no_pointer_to_another_repository_lands() {
         assert_eq!(scratch.sh("ls */.git"), "cache/.git\nlinked/.git\nsub/.git\n");
     });
 }
-
-#[test]
-fn the_summary_points_out_the_loss_of_the_repository() {
-    let scratch = Scratch::new();
-    scratch.sh("git init -q");
-    let lost = json!(["the tree's .git directory is removed or replaced"]);
-    for builder in ["rm -r .git", "mv .git aside", "rm -r .git; git init -q"] {
-        scratch.attempt(&["--sandbox", "--dry-run"], builder).succeeds();
-        assert_eq!(scratch.report()["cautions"], lost, "{builder}");
-    }
-    scratch.attempt(&["--sandbox"], "git commit -q --allow-empty -m one").succeeds();
-    assert_eq!(scratch.report().get("cautions"), None);
-}

@@ -160,3 +160,23 @@ fn a_nested_repository_is_treated_as_the_trees_own_is() {
         scratch.attempt_with_outside(&[], "cd n; git rm -q x; pause", "cd n; git switch -qc other").exits(122);
     });
 }
+
+#[test]
+fn the_summary_points_out_the_loss_of_a_repository() {
+    let scratch = Scratch::new();
+    scratch.sh("git init -q; git commit -qm base --allow-empty; git worktree add -q linked; git init -q vendor/lib");
+    scratch.sh("git init -q --bare .git/modules/sub");
+    for (builder, lost) in [
+        ("rm -r .git", Some(".git")),
+        ("mv .git aside", Some(".git")),
+        ("rm -r .git; git init -q", Some(".git")),
+        ("rm -r vendor .git/modules", Some(".git/modules/sub, vendor/lib/.git")),
+        ("mv vendor third-party; chmod 700 .git; git commit -qm more --allow-empty; git worktree remove linked", None),
+    ] {
+        let caution = lost.map(|paths| format!("git directories that are removed, moved or replaced: {paths}"));
+        for options in [&["--dry-run"][..], &["--dry-run", "--sandbox"]] {
+            scratch.attempt(options, builder).succeeds().says(caution.as_deref().unwrap_or_default());
+            assert_eq!(scratch.report()["cautions"][0].as_str(), caution.as_deref(), "{builder}");
+        }
+    }
+}

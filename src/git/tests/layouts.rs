@@ -1,7 +1,7 @@
 use std::path::Path;
 
 use super::Folder;
-use crate::ErrorKind;
+use crate::error::ErrorKind;
 use crate::git::find_layout;
 
 #[track_caller]
