@@ -33,6 +33,12 @@ impl Failure {
         Self { kind: ErrorKind::Usage, ..Self::new(message, hint) }
     }
 
+    /// Shows the conflicts relative to `tree`.
+    pub fn within(self, tree: &Path) -> Self {
+        let conflicts = self.conflicts.iter().map(|path| path.strip_prefix(tree).unwrap_or(path).into()).collect();
+        Self { conflicts, ..self }
+    }
+
     /// Says what happened, and returns the exit status.
     pub fn announce(self) -> i32 {
         say(&format!(

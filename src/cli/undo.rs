@@ -29,7 +29,7 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     };
     let mut options = UndoOptions::default();
     options.force = args.force;
-    let report = tree.undo(past.id, &options)?;
+    let report = tree.undo(past.id, &options).map_err(|error| Failure::from(error).within(tree.path()))?;
     if !global.quiet {
         let what = if past.undoes.is_some() { "undo" } else { "commit" };
         output::say(&headline(&format!("undid @{}, the {what} of {}.", past.id, past.attempt)));

@@ -42,7 +42,7 @@ fn undo_refuses_to_overwrite_later_edits() {
         scratch.attempt(&[], "echo 2 >f; mkdir d; touch d/x").succeeds();
         scratch.sh("echo 3 >f; echo draft >d/draft");
         let edited = scratch.exact_snapshot();
-        scratch.overlay(&["undo"]).run().exits(122).says("tree/f").says("d/draft");
+        scratch.overlay(&["undo"]).run().exits(122).says("conflict: f\n").says("conflict: d/draft\n");
         scratch.exact_snapshot().assert_same(&edited);
         scratch.overlay(&["undo", "--force"]).run().succeeds();
         assert_eq!(scratch.sh("ls; cat f"), "f\n1\n");
