@@ -6,7 +6,40 @@ use std::time::Duration;
 use overlay_run::AttemptOptions;
 
 use super::run::RunArgs;
-use super::{commit, diff, doctor, export, gc, list, log, race, recover, rollback, shell, status, undo, values};
+use super::{
+    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, rollback, shell, status, undo, values,
+};
+
+const EXAMPLES: &str = "\
+Examples:
+  Land every change if the command exits 0, and none otherwise:
+    overlay-run -- ./improve
+
+  See what it would change:
+    overlay-run --dry-run -- ./improve
+
+  Look first, then land it:
+    overlay-run --keep -- ./improve
+    overlay-run diff
+    overlay-run commit
+
+  Confine it, and land it only if the tests pass:
+    overlay-run --sandbox --verify ./test --protect 'tests/**' -- ./improve
+
+  Take back the last commit:
+    overlay-run undo";
+
+const STATUSES: &str = "\
+Exit status:
+  0 if the attempt passed, or the builder's own if it failed. Otherwise:
+  121  rejected by --verify, --score, --protect or a limit, or --git-commit failed
+  122  conflict: the tree is untouched, and the attempt is kept
+  123  committed, but the push failed
+  124  a step timed out
+  125  overlay-run itself failed
+  126  COMMAND cannot be run
+  127  COMMAND was not found
+  2    wrong usage";
 
 /// Run a command in a copy-on-write overlay of the working tree.
 ///
@@ -15,6 +48,7 @@ use super::{commit, diff, doctor, export, gc, list, log, race, recover, rollback
 #[derive(Debug, clap::Parser)]
 #[command(name = "overlay-run", version, arg_required_else_help = true, subcommand_negates_reqs = true)]
 #[command(subcommand_value_name = "VERB", subcommand_help_heading = "Verbs")]
+#[command(after_help = EXAMPLES, after_long_help = format!("{EXAMPLES}\n\n{STATUSES}"))]
 pub struct Args {
     #[command(subcommand)]
     pub verb: Option<Verb>,
@@ -53,6 +87,10 @@ pub enum Verb {
     Gc(gc::Args),
     /// Try each kernel feature for real; name what is missing and the remedy
     Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions(completions::Args),
+    /// Write the man pages to a directory
+    Man(man::Args),
 }
 
 /// Options that every verb takes.

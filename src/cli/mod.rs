@@ -3,6 +3,7 @@
 mod args;
 mod ask;
 mod commit;
+mod completions;
 mod config;
 mod context;
 mod diff;
@@ -11,6 +12,7 @@ mod export;
 mod gc;
 mod list;
 mod log;
+mod man;
 mod output;
 mod progress;
 mod race;
@@ -55,7 +57,9 @@ fn parse() -> Result<Args, Failure> {
         Err(error) => error.exit(),
     };
     refuse_options_before_verb(&command, &flags)?;
-    let matches = match config::complete(&command, &words, &flags)? {
+    // A mistake in the config must not break the start of every shell.
+    let needs_config = !matches!(flags.subcommand_name(), Some("completions" | "man"));
+    let matches = match needs_config.then(|| config::complete(&command, &words, &flags)).transpose()?.flatten() {
         Some(words) => Args::command().try_get_matches_from(words),
         None => typed,
     };
@@ -77,6 +81,8 @@ fn refuse_options_before_verb(command: &Command, matches: &ArgMatches) -> Result
 fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {
     match verb {
         None => run::run(&global, run),
+        Some(Verb::Completions(args)) => completions::run(&args),
+        Some(Verb::Man(args)) => man::run(&global, &args),
         Some(Verb::List(args)) => list::run(&global, &args),
         Some(Verb::Status(args)) => status::run(&global, &args),
         Some(Verb::Diff(args)) => diff::run(&global, &args),

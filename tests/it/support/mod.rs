@@ -4,6 +4,7 @@
 //! compares [`Snapshot`]s. Nothing here sleeps, and everything that waits has a deadline.
 
 pub mod git;
+pub mod manual;
 pub mod needs;
 mod running;
 mod scratch;

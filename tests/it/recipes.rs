@@ -1,0 +1,99 @@
+//! Each recipe in the manual does what it says.
+
+use crate::support::manual::{blocks, follow};
+use crate::support::{Scratch, each_user};
+
+const RECIPES: &str = include_str!("../../docs/recipes.md");
+
+/// The tests pass unless the parser says `broken`.
+const PROJECT: &str = r#"
+    git init -q && mkdir src tests && echo old >src/parser && echo notes >notes && echo case >tests/case
+    printf '#!/bin/sh\n! grep -q broken src/*\n' >test && chmod +x test && echo .env >.gitignore
+    git add -A && git commit -qm base && echo secret >.env
+"#;
+
+fn recipe<const STEPS: usize>(heading: &str) -> [&'static str; STEPS] {
+    let section = RECIPES.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
+    blocks(section, "sh").try_into().unwrap()
+}
+
+fn install(scratch: &Scratch, path: &str, script: &str) {
+    scratch.sh(&format!("cat >{path} <<'END'\n#!/bin/sh\n{script}\nEND\nchmod +x {path}"));
+}
+
+#[test]
+fn an_agent_is_retried_reviewed_and_committed_without_the_users_work() {
+    each_user(|scratch| {
+        let [run, land] = recipe("A coding agent");
+        scratch.sh(PROJECT);
+        let agent = r#"if [ "$OVERLAY_RUN_TRY" = 1 ]; then rm tests/case; else echo "$1" >src/parser; fi"#;
+        install(scratch, "../bin/my-agent", agent);
+        let before = scratch.exact_snapshot();
+        follow(scratch, run).succeeds();
+        assert_eq!(scratch.exact_snapshot(), before);
+
+        scratch.sh("echo mine >>notes");
+        assert!(follow(scratch, land).succeeds().stdout.contains("+Fix the parser"));
+        assert_eq!(scratch.sh("git show --format=%s --name-only"), "Fix the parser\n\nsrc/parser\n");
+        assert_eq!(scratch.sh("git status --porcelain"), " M notes\n");
+    });
+}
+
+#[test]
+fn a_pre_push_hook_tests_the_pushed_commit_and_leaves_the_tree_alone() {
+    each_user(|scratch| {
+        let [set_up] = recipe("A pre-push hook");
+        scratch.sh(PROJECT);
+        scratch.sh(r#"git init -q --bare "$OUT/remote"; git remote add origin "$OUT/remote""#);
+        scratch.sh("sed -i '1a git config core.bare true' test; git commit -qam careless");
+        follow(scratch, set_up).succeeds();
+
+        scratch.sh("echo broken >src/parser; echo broken >src/draft");
+        follow(scratch, "git push -q origin main main:other; git push -q origin :other").succeeds();
+        assert_eq!(scratch.sh("git status --porcelain --branch"), "## main\n M src/parser\n?? src/draft\n");
+
+        let pushed = scratch.sh("git ls-remote origin");
+        scratch.sh("git commit -qam break; echo mended >src/parser; rm src/draft");
+        follow(scratch, "git push -q origin main").exits(1);
+        assert_eq!((scratch.sh("git ls-remote origin"), scratch.read("src/parser")), (pushed, "mended\n".into()));
+    });
+}
+
+#[test]
+fn a_codemod_is_previewed_confined_and_undone() {
+    each_user(|scratch| {
+        let [preview, run, regret] = recipe("A codemod");
+        scratch.sh(PROJECT);
+        scratch.sh("echo old >src/draft");
+        install(scratch, "codemod", "cat .env >>notes; sed -i s/old/new/ src/*");
+        let before = scratch.snapshot();
+        follow(scratch, preview).succeeds().says("M  src/draft").says("M  src/parser");
+        assert_eq!(scratch.snapshot(), before);
+        follow(scratch, run).succeeds();
+        assert_eq!(scratch.sh("cat src/* notes .env"), "new\nnew\nnotes\nsecret\n");
+        follow(scratch, regret).succeeds();
+        assert_eq!(scratch.snapshot(), before);
+
+        install(scratch, "codemod", "sed -i s/old/broken/ src/*");
+        follow(scratch, run).exits(121);
+        assert_eq!(scratch.sh("cat src/*"), "old\nold\n");
+    });
+}
+
+#[test]
+fn ci_fails_on_stale_generated_code_and_prints_the_patch() {
+    each_user(|scratch| {
+        let [check] = recipe("CI");
+        scratch.sh(PROJECT);
+        install(scratch, "generate", "echo new >src/parser; touch cache");
+        let before = scratch.exact_snapshot();
+        assert!(follow(scratch, check).exits(1).stdout.contains("-old\n+new\n"));
+        assert_eq!(scratch.exact_snapshot(), before);
+
+        scratch.sh("echo new >src/parser");
+        let before = scratch.exact_snapshot();
+        follow(scratch, check).succeeds();
+        assert_eq!(scratch.exact_snapshot(), before);
+        assert_eq!(scratch.json(&["list", "--json"]), serde_json::json!([]));
+    });
+}
