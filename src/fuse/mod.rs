@@ -8,6 +8,7 @@ mod ahead;
 mod callers;
 mod counts;
 mod pace;
+mod requests;
 #[cfg(test)]
 mod tests;
 mod upkeep;
