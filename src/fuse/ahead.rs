@@ -18,6 +18,7 @@ use parking_lot::{Condvar, Mutex};
 
 use crate::layer::{Id, Layer};
 use crate::sys::dir::Dir;
+use crate::sys::stop::{self, Orderly};
 
 /// Lookups are dense from this many files within [`WINDOW`], until a whole window passes with none.
 const DENSE: u32 = 100;
@@ -60,7 +61,10 @@ struct State {
 
 /// Lists ahead until this is dropped.
 #[must_use]
-pub struct Listing(Arc<Ahead>);
+pub struct Listing {
+    ahead: Arc<Ahead>,
+    _stops: Orderly,
+}
 
 impl Ahead {
     pub fn new(layer: Arc<Layer>, listers: usize) -> Self {
@@ -70,7 +74,7 @@ impl Ahead {
     /// `root` is that of the mount.
     pub fn begin(self: &Arc<Self>, root: Dir) -> Listing {
         *self.state.lock() = State { root: Some(Arc::new(root)), ..State::default() };
-        Listing(self.clone())
+        Listing { ahead: self.clone(), _stops: Orderly::begin() }
     }
 
     /// Whether lookups are dense, so that a directory which is listed now will probably be entered.
@@ -153,7 +157,7 @@ impl Ahead {
 
     fn list_one(&self, root: &Dir, dir: Id) {
         // If it cannot be listed, its files are simply looked up one by one.
-        let _ = self.layer.path_of(dir).and_then(|path| root.each_name(&path, |_| {}));
+        let _ = self.layer.path_of(dir).and_then(|path| stop::hold_off(|| root.each_name(&path, |_| {})));
         self.release(dir);
     }
 
@@ -203,10 +207,10 @@ impl State {
 
 impl Drop for Listing {
     fn drop(&mut self) {
-        let State { threads, waiting, .. } = std::mem::take(&mut *self.0.state.lock());
+        let State { threads, waiting, .. } = std::mem::take(&mut *self.ahead.state.lock());
         waiting.into_values().flat_map(|(_, answers)| answers).for_each(|answer| answer());
-        self.0.queued.notify_all();
-        self.0.stopped.notify_all();
+        self.ahead.queued.notify_all();
+        self.ahead.stopped.notify_all();
         threads.into_iter().for_each(|thread| _ = thread.join());
     }
 }

@@ -32,7 +32,7 @@ use self::upkeep::Upkeep;
 use crate::error::{Context, Error, Result};
 use crate::layer::{Layer, Stale};
 use crate::sys::dir::Dir;
-use crate::sys::{heap, threads};
+use crate::sys::{heap, stop, threads};
 
 /// Enough that one slow copy-up does not hold up every other request.
 const MIN_THREADS: usize = 2;
@@ -80,6 +80,8 @@ impl Server {
         let serve = || {
             // Passing `ulimit -f` must fail the one write, not end the process.
             SigSet::from(Signal::SIGXFSZ).thread_block()?;
+            // Every other thread of the server descends from this one.
+            SigSet::from_iter(stop::SIGNALS).thread_block()?;
             session.run()
         };
         let session = std::thread::Builder::new().name("fuse".into()).spawn(serve).context(starting)?;

@@ -18,6 +18,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
 use super::watch::{Event, Watches};
 use crate::layer::{Id, Layer, Stale};
+use crate::sys::stop;
 
 const FOR_GOOD: Duration = Duration::from_secs(365 * 24 * 3600);
 const BRIEFLY: Duration = Duration::from_millis(100);
@@ -154,18 +155,16 @@ impl Upkeep {
         let Some(notifier) = self.notifier.get() else { return };
         for stale in stale {
             // The kernel answers with an error where it had nothing cached.
-            let _ = match stale {
+            let _ = stop::hold_off(|| match stale {
                 Stale::Entry(dir, name) => notifier.inval_entry(INodeNo(*dir), OsStr::from_bytes(name)),
                 Stale::Dir(id) | Stale::Bytes(id) => notifier.inval_inode(INodeNo(*id), 0, 0),
-            };
+            });
         }
     }
 
     /// Has the kernel send a file's dirty pages, and drop the rest.
     pub fn flush(&self, id: Id) {
-        if let Some(notifier) = self.notifier.get() {
-            let _ = notifier.inval_inode(INodeNo(id), 0, 0);
-        }
+        self.invalidate(&[Stale::Bytes(id)]);
     }
 
     /// Has the kernel ask for a node's attributes again. This touches no page, and so waits for nothing.

@@ -10,5 +10,6 @@ pub mod lease;
 pub mod remove;
 pub mod signal;
 pub mod stat;
+pub mod stop;
 pub mod threads;
 pub mod xattr;

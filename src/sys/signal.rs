@@ -27,7 +27,7 @@ static BEFORE_MAIN: extern "C" fn() = {
     note_sigpipe
 };
 
-fn disposition(signal: c_int) -> libc::sighandler_t {
+pub(super) fn disposition(signal: c_int) -> libc::sighandler_t {
     // SAFETY: all zeroes is a valid `sigaction`, meaning SIG_DFL, and a null new action changes nothing.
     unsafe {
         let mut action: libc::sigaction = mem::zeroed();

@@ -94,6 +94,19 @@ fn a_command_that_suspends_itself_suspends_the_job() {
 }
 
 #[test]
+fn a_job_can_be_suspended_while_a_directory_is_being_listed_ahead() {
+    each_user(|scratch| {
+        scratch.sh("mkdir few many; (cd few; touch $(seq 400)); cd many; seq 4000 | xargs touch");
+        for whom in ["0", "$$"] {
+            let names = "$(seq -f few/%g 400) $(seq -f many/%g 12)";
+            let builder = format!("for name in {names}; do test -e $name; done; kill -TSTP {whom}; echo back");
+            let session = Session::start(scratch, "attempt; echo $?; fg >/dev/null; echo $?", &builder);
+            assert_eq!(session.output(), "148\nback\n0\n");
+        }
+    });
+}
+
+#[test]
 fn the_command_hears_of_a_resize() {
     each_user(|scratch| {
         let mut session = Session::start(scratch, "attempt", "trap 'stty size; exit' WINCH; sleep 600 & pause; wait");
