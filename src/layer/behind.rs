@@ -17,7 +17,7 @@ use super::node::{Body, Id};
 const MANY: usize = 64;
 /// A file waits this long, since it may be unfinished or short-lived.
 const AGE: Duration = Duration::from_millis(20);
-/// Not the lowest priority, since a step may have to wait for a lock that the thread holds.
+/// Added to the niceness. Not the most, since a step may have to wait for a lock that the thread holds.
 const NICE: i32 = 10;
 
 #[derive(Default)]
@@ -57,7 +57,8 @@ impl Layer {
     }
 
     fn work_behind(&self) {
-        let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), NICE);
+        // On Linux this concerns the calling thread alone.
+        let _ = rustix::process::nice(NICE);
         let mut state = self.behind.state.lock();
         while state.layer.is_some() {
             match state.queue.front().copied() {
