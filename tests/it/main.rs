@@ -29,6 +29,7 @@ mod process;
 mod publish;
 mod publish_safely;
 mod race;
+mod random_io;
 mod recipes;
 mod sandbox;
 mod sandbox_files;
