@@ -3,13 +3,9 @@
 //! Git's pointers between the roots are shown as relative paths. That is written to the layers like any change, and is
 //! taken out of the change set again.
 
-use std::fs::File;
-use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-
-use rustix::fs::OFlags;
 
 use super::{AttemptOptions, Tree};
 use crate::change::{ChangeSet, RelPath};
@@ -17,7 +13,6 @@ use crate::error::{Context, Error, Result};
 use crate::git;
 use crate::layer::Layer;
 use crate::process::{Elsewhere, MountPlan};
-use crate::sys::dir::Dir;
 
 /// The id to which the pointers' new contents are credited.
 const STEP: &str = "elsewhere";
@@ -64,13 +59,7 @@ impl Pointers {
     pub fn show(&self, mounts: &Elsewhere, layers: &[Arc<Layer>]) -> Result<()> {
         for Pointer { root, path, text } in &self.0 {
             layers.get(*root).into_iter().for_each(|layer| layer.begin_step(STEP));
-            let write = || {
-                let mut file =
-                    File::from(Dir::from(mounts.open_mount(*root)?).open_with(path, OFlags::WRONLY | OFlags::TRUNC)?);
-                file.write_all(text)?;
-                file.sync_all()
-            };
-            write().context(|| format!("cannot point {path} at the mounted git directory"))?;
+            mounts.write(*root, path, text).context(|| format!("cannot point {path} at the mounted git directory"))?;
         }
         Ok(())
     }

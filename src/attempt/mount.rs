@@ -58,6 +58,15 @@ impl Mounts {
         }
     }
 
+    fn sync(&self, index: usize) -> std::io::Result<()> {
+        match self {
+            Self::InPlace(namespace) => {
+                Ok(rustix::fs::syncfs(Dir::from(namespace.open_mount(index)?).open_with(b"", OFlags::RDONLY)?)?)
+            }
+            Self::Elsewhere(mounts) => mounts.sync(index),
+        }
+    }
+
     fn run(&self, mut launch: Launch, control: &Control) -> Result<Exit> {
         match self {
             Self::InPlace(namespace) => {
@@ -169,8 +178,7 @@ impl Mounted {
         drop((listings, writers));
         // Closing a file sends its dirty pages, so this finds work only where the kernel itself still held one open.
         for index in 0..self.layers.len() {
-            let root = mounts.open_mount(index).and_then(|root| Dir::from(root).open_with(b"", OFlags::RDONLY));
-            if let Err(error) = root.and_then(|root| Ok(rustix::fs::syncfs(root)?)) {
+            if let Err(error) = mounts.sync(index) {
                 tracing::debug!("cannot sync the mount: {error}");
             }
         }

@@ -31,6 +31,7 @@ pub struct Tree {
 impl Tree {
     /// Finds the tree for steps that start in the directory `start`.
     pub fn find(start: impl AsRef<Path>, options: &TreeOptions) -> Result<Self> {
+        crate::process::check_kernel()?;
         let start = start.as_ref();
         let start = start.canonicalize().context(|| format!("cannot open the directory {}", start.display()))?;
         let layout = git::find_layout(&start, options.tree.as_deref())?;

@@ -50,7 +50,10 @@ fn text(diagnosis: &Diagnosis, quiet: bool) -> String {
         };
         let message = escape(finding.message.as_bytes());
         let _ = writeln!(text, "{style}{word:7}{style:#}  {:width$}  {message}", finding.check);
-        for line in output::hint_line(finding.hint.as_deref()).lines() {
+        let first = diagnosis.findings.iter().find(|other| other.hint == finding.hint).unwrap_or(finding);
+        let is_repeat = finding.hint.is_some() && first.check != finding.check;
+        let hint = if is_repeat { Some(format!("as for `{}`", first.check)) } else { finding.hint.clone() };
+        for line in output::hint_line(hint.as_deref()).lines() {
             let _ = writeln!(text, "{:9}{line}", "");
         }
     }

@@ -43,7 +43,6 @@ impl Namespace {
     ///
     /// The mounts over the empty directories `views` follow those of the plan. They are for a sandbox to show parts of.
     pub fn create_with_views(plan: &MountPlan, views: &[PathBuf]) -> Result<(Self, Vec<OwnedFd>)> {
-        check_kernel()?;
         // The views are mounted first, since a point may hold them.
         let points = [views, &resolve(&plan.points)?].concat();
         let (channel, keepers_end) = Channel::pair().context(|| "cannot create a socket")?;

@@ -5,17 +5,11 @@ use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use crate::support::hosts::{can_confine, confined};
 use crate::support::{Run, Scratch, each_user, needs};
 
 /// Daemons that hold the test's pipes, so that `finish` fails if one survives.
-const DAEMONS: &str = "setsid sh -c 'trap \"\" TERM HUP; sleep 600' & (sleep 600 &);";
-
-/// `script` in user and mount namespaces of its own, where it can break things for itself alone.
-fn confined(scratch: &Scratch, script: &str) -> Command {
-    let mut command = scratch.command("unshare");
-    command.args(["--map-root-user", "--mount", "sh", "-ec", script]);
-    command
-}
+pub const DAEMONS: &str = "setsid sh -c 'trap \"\" TERM HUP; sleep 600' & (sleep 600 &);";
 
 /// An attempt where part of `/proc` is covered, as in a container, so that the kernel forbids a fresh one.
 fn without_fresh_proc(scratch: &Scratch, options: &str, script: &str) -> Command {
@@ -23,10 +17,6 @@ fn without_fresh_proc(scratch: &Scratch, options: &str, script: &str) -> Command
     let mut command = confined(scratch, &format!("mount --bind /dev/null /proc/uptime; {run}"));
     command.env("SCRIPT", format!("test $PPID != 1; {script}"));
     command
-}
-
-fn can_confine() -> bool {
-    needs::tool("unshare") && needs::tool("setpriv")
 }
 
 #[test]

@@ -44,7 +44,7 @@ pub struct Finding {
     pub status: Health,
     /// What was found.
     pub message: String,
-    /// The remedy.
+    /// The remedy, unless all is well.
     pub hint: Option<String>,
 }
 
@@ -66,7 +66,10 @@ impl Finding {
     fn of(check: &'static str, lack: Health, tried: Result<impl Into<String>>) -> Self {
         match tried {
             Ok(message) => Self { check, status: Health::Ok, message: message.into(), hint: None },
-            Err(error) => Self { check, status: lack, message: error.to_string(), hint: error.hint().map(Into::into) },
+            Err(error) => {
+                let hint = error.hint().unwrap_or("OVERLAY_RUN_LOG=debug shows more");
+                Self { check, status: lack, message: error.to_string(), hint: Some(hint.into()) }
+            }
         }
     }
 }

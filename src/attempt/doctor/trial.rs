@@ -19,6 +19,7 @@ pub struct Trial {
 impl Trial {
     /// The scratch tree is in none of `roots`, if that can be helped.
     pub fn run(options: &AttemptOptions, roots: &[PathBuf]) -> Result<Self> {
+        crate::process::check_kernel()?;
         let making = || "cannot make a scratch tree";
         let base = std::env::temp_dir().canonicalize().ok();
         let base = base.filter(|base| !roots.iter().any(|root| base.starts_with(root))).unwrap_or("/tmp".into());

@@ -12,17 +12,22 @@ mod mounter;
 mod mounts;
 mod site;
 
-use std::ffi::OsString;
+use std::ffi::{CString, OsString};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
+
+use nix::sched::CloneFlags;
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 
 pub(super) use self::fence::enforce;
 pub use self::fence::try_landlock;
 use self::mounter::Fusermount;
 use self::site::Site;
 pub use self::site::sweep_sites;
-use super::namespace::{KeeperHandle, check_kernel, maps_one_user, resolve};
+use super::channel::Channel;
+use super::namespace::{KeeperHandle, maps_one_user, resolve};
 use super::step::Step;
 use super::{Control, Exit, Launch, MountPlan, keeper};
 use crate::error::{Error, Result};
@@ -42,7 +47,6 @@ impl Elsewhere {
     /// Mounts each point of `plan` elsewhere, and returns the mounts' devices in the same order. `records` is the
     /// folder, within `state_dir`, from which [`sweep_sites`] learns of them.
     pub fn create(plan: &MountPlan, state_dir: &Path, records: &Path) -> Result<(Self, Vec<OwnedFd>)> {
-        check_kernel()?;
         fence::check_supported()?;
         let fusermount = Fusermount::find()?;
         let roots = resolve(&plan.points)?;
@@ -66,6 +70,36 @@ impl Elsewhere {
     /// An `O_PATH` descriptor of a mount's root.
     pub fn open_mount(&self, index: usize) -> io::Result<OwnedFd> {
         self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.try_clone()
+    }
+
+    /// Sends a mount's dirty pages to its server.
+    pub fn sync(&self, index: usize) -> io::Result<()> {
+        self.apart(index, |root| rustix::fs::syncfs(rustix::fs::openat(root, c".", OFlags::RDONLY, Mode::empty())?))
+    }
+
+    /// Replaces the contents of the file at `path` in a mount.
+    pub fn write(&self, index: usize, path: &[u8], contents: &[u8]) -> io::Result<()> {
+        let path = CString::new(path)?;
+        self.apart(index, |root| {
+            let (flags, resolve) = (OFlags::WRONLY | OFlags::TRUNC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
+            let file = rustix::fs::openat2(root, &*path, flags, Mode::empty(), resolve)?;
+            if rustix::io::write(&file, contents)? == contents.len() { rustix::fs::fsync(file) } else { Err(Errno::IO) }
+        })
+    }
+
+    /// Calls `act` on a mount's root in a forked process. A thread of the host that waited on the mount as the host was
+    /// killed would hold the device open, and so wait for ever where the mounter cannot abort.
+    fn apart(&self, index: usize, act: impl Fn(BorrowedFd<'_>) -> rustix::io::Result<()>) -> io::Result<()> {
+        let root = self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?;
+        let (channel, childs_end) = Channel::pair()?;
+        let mut own = [root.as_raw_fd(), childs_end.as_fd().as_raw_fd()];
+        own.sort_unstable();
+        fork::reap(fork::spawn(CloneFlags::empty(), &mut || {
+            fork::close_all_but(&own);
+            childs_end.send(act(root.as_fd()).map_err(Errno::raw_os_error));
+        })?);
+        channel.hang_up();
+        channel.receive().unwrap_or(Err(libc::EIO)).map_err(io::Error::from_raw_os_error)
     }
 
     /// Runs one step to its end, in the mounts. On return no process of the step exists.

@@ -4,6 +4,7 @@
 //! compares [`Snapshot`]s. Nothing here sleeps, and everything that waits has a deadline.
 
 pub mod git;
+pub mod hosts;
 pub mod manual;
 pub mod needs;
 mod running;
