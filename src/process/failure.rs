@@ -112,7 +112,7 @@ impl Failure {
             (Stage::Mount, _) => failed(&format!("mount over {name}"))
                 .with_hint("check that it is a directory and that /dev/fuse is the FUSE device (character 10, 229)"),
             (Stage::Fusermount, _) => Error::failed(format!("cannot mount at {name} through fusermount3")).with_hint(format!(
-                "it must be setuid root, and cannot work under `no_new_privs` or inside another --elsewhere\n{DOCKER}"
+                "it must be setuid root, and cannot work under `no_new_privs` or inside another attempt\n{DOCKER}"
             )),
             (Stage::Fence, _) => failed("enforce the Landlock rules that protect the real tree").with_hint(OUTER_FILTER),
             (Stage::Handover, _) => failed("take over the mount"),

@@ -10,7 +10,8 @@ use serde::Serialize;
 use self::trial::Trial;
 use super::{AttemptOptions, Sandbox, Tree, TreeOptions};
 use crate::error::{Error, Result};
-use crate::{git, process};
+use crate::git;
+use crate::process;
 
 /// What to judge the host for.
 #[derive(Clone, Debug, Default)]
