@@ -88,12 +88,13 @@ impl Failure {
             (_, Errno::EMFILE) => failed("open a descriptor").with_hint("raise the limit on open files (`ulimit -n`)"),
             (Stage::UserNamespace, Errno::ENOSPC) => {
                 Error::failed("cannot create a user namespace: they are switched off, or their limit is reached")
-                    .with_hint(allow_or_do_without("raise the sysctls `user.max_user_namespaces` and `user.max_mnt_namespaces`"))
+                    .with_hint(allow_or_do_without(
+                        "raise the sysctls `user.max_user_namespaces` and `user.max_mnt_namespaces`",
+                    ))
             }
             (Stage::UserNamespace, _) => failed("create a user namespace").with_hint(namespace_remedy()),
-            (Stage::MountNamespace, _) => {
-                failed("create a mount namespace").with_hint(format!("raise the sysctl `user.max_mnt_namespaces`\n{ELSEWHERE}"))
-            }
+            (Stage::MountNamespace, _) => failed("create a mount namespace")
+                .with_hint(format!("raise the sysctl `user.max_mnt_namespaces`\n{ELSEWHERE}")),
             (Stage::MapIds | Stage::Handover | Stage::Supervise, Errno::ENOENT) => {
                 failed("use /proc").with_hint("mount /proc for this PID namespace: `mount -t proc proc /proc`")
             }
@@ -111,10 +112,14 @@ impl Failure {
             }
             (Stage::Mount, _) => failed(&format!("mount over {name}"))
                 .with_hint("check that it is a directory and that /dev/fuse is the FUSE device (character 10, 229)"),
-            (Stage::Fusermount, _) => Error::failed(format!("cannot mount at {name} through fusermount3")).with_hint(format!(
-                "it must be setuid root, and cannot work under `no_new_privs` or inside another attempt\n{DOCKER}"
-            )),
-            (Stage::Fence, _) => failed("enforce the Landlock rules that protect the real tree").with_hint(OUTER_FILTER),
+            (Stage::Fusermount, _) => {
+                Error::failed(format!("cannot mount at {name} through fusermount3")).with_hint(format!(
+                    "it must be setuid root, and cannot work under `no_new_privs` or inside another attempt\n{DOCKER}"
+                ))
+            }
+            (Stage::Fence, _) => {
+                failed("enforce the Landlock rules that protect the real tree").with_hint(OUTER_FILTER)
+            }
             (Stage::Handover, _) => failed("take over the mount"),
             (Stage::Join, _) => failed("enter the attempt's namespaces").with_hint(namespace_remedy()),
             (Stage::Supervise, _) => failed("watch over the command's processes"),

@@ -224,6 +224,19 @@ fn it_can_be_the_users_default() {
 }
 
 #[test]
+fn a_tree_with_an_odd_name_may_hold_the_state_and_temporary_directories() {
+    each_user_elsewhere(|scratch| {
+        let tree = scratch.tree.join("-a b,c\\d\n");
+        fs::create_dir_all(tree.join("tmp")).unwrap();
+        let options = ["--elsewhere", "--verify", "test -e fixed", "--fix", r#"cp "$OVERLAY_RUN_FAILURE_LOG" fixed"#];
+        let mut run = scratch.builder(&options, r#"test ! -e state; echo >"$(mktemp)"; echo >built"#);
+        run.current_dir(&tree).env("OVERLAY_RUN_STATE_DIR", tree.join("state")).env("TMPDIR", tree.join("tmp"));
+        run.env("XDG_RUNTIME_DIR", scratch.tree.with_file_name("tmp")).run().succeeds();
+        assert_eq!(scratch.changes(&["path"]), ["built", "fixed"]);
+    });
+}
+
+#[test]
 fn daemons_end_with_their_step() {
     each_user_elsewhere(|scratch| {
         scratch.attempt(ELSEWHERE, &format!("{DAEMONS} echo kept >file")).succeeds();
