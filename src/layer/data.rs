@@ -48,6 +48,10 @@ impl Layer {
         let hides_the_trees =
             |state: &State| matches!(state.body(), Body::Tree) && offset == 0 && end >= state.stat.size;
         let keep = |state: &State| if hides_the_trees(state) { 0 } else { u64::MAX };
+        if hides_the_trees(&node.state.read()) {
+            // After an outside edit this makes a conflict of the write. If it cannot, the write fails below.
+            let _ = self.take_over(&mut self.ledger.lock(), &node, true);
+        }
         let written = self.edit(&node, keep, end, process, |held, stat| {
             held.write(offset, data)?;
             stat.size = stat.size.max(end);

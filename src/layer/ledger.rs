@@ -200,7 +200,7 @@ impl Layer {
 
     /// Must come before any change to `node`. Fails with `ESTALE` if the tree has moved on from it.
     pub(super) fn prepare(&self, ledger: &mut Ledger, node: &Arc<Node>) -> io::Result<()> {
-        self.take_over(ledger, node)?;
+        self.take_over(ledger, node, false)?;
         let mut state = node.state.write();
         let stat = state.stat;
         let own = state.own_mut()?;
@@ -212,9 +212,10 @@ impl Layer {
         Ok(())
     }
 
-    /// Makes `node` and the directories above it owned.
-    fn take_over(&self, ledger: &mut Ledger, node: &Arc<Node>) -> io::Result<()> {
-        let mut chain = Vec::new();
+    /// Makes `node` and the directories above it owned. With `revive`, one that an outside edit has retired gets its
+    /// name back, unless another node has that now.
+    pub(super) fn take_over(&self, ledger: &mut Ledger, node: &Arc<Node>, revive: bool) -> io::Result<()> {
+        let (mut chain, revived) = (Vec::new(), revive.then_some(node.id));
         let mut next = Some(node.clone());
         while let Some(node) = next.take().filter(|node| node.state.read().own.is_none()) {
             if let Some(origin) = node.origin.as_ref().filter(|_| node.id != ROOT) {
@@ -227,7 +228,8 @@ impl Layer {
             let mut parent = parent.as_ref().map(|parent| parent.state.write());
             if let Some(parent) = &mut parent {
                 let entries = parent.entries_mut()?;
-                if entries.seen.get(&origin.name) != Some(&node.id) {
+                let is_free = !entries.own.get(&origin.name).is_some_and(Entry::decides);
+                if entries.seen.get(&origin.name).copied().or(revived.filter(|_| is_free)) != Some(node.id) {
                     return Err(Errno::STALE.into());
                 }
                 entries.seen.remove(&origin.name);

@@ -120,6 +120,29 @@ fn a_write_to_a_file_that_has_changed_outside_is_kept_if_it_needs_none_of_the_ol
 }
 
 #[test]
+fn such_a_write_is_kept_after_the_edit_was_noticed_unless_the_new_version_is_in_use() {
+    let it = fixture(&[("noticed", b"old"), ("used", b"old")]);
+    let [noticed, used] = ["noticed", "used"].map(|name| {
+        let id = it.id(name);
+        fs::write(it.tree.path().join(name), "edited outside").unwrap();
+        it.layer.recheck(ROOT, name.as_bytes(), &mut Vec::new()).unwrap();
+        id
+    });
+    let mark = it.layer.mark();
+    it.layer.write(noticed, 0, b"mine", &None).unwrap();
+    assert_eq!(it.layer.read(it.id("noticed"), 0, 99).unwrap(), b"mine");
+    assert_eq!(it.layer.changes().unwrap().before[&path("noticed")].version.size, 3);
+    it.layer.return_to(mark).unwrap();
+    assert_eq!(it.layer.read(it.id("noticed"), 0, 99).unwrap(), b"edited outside");
+    it.layer.contents().check().unwrap();
+
+    let newer = it.id("used");
+    it.layer.write(used, 0, b"mine", &None).unwrap_err();
+    assert_eq!(it.layer.read(newer, 0, 99).unwrap(), b"edited outside");
+    assert!(it.layer.contents().check().unwrap_err().to_string().contains("used changed outside"));
+}
+
+#[test]
 fn forgotten_nodes_and_their_contents_are_freed() {
     let it = fixture(&[("d/e/f", b"1")]);
     let dir = it.layer.lookup(ROOT, b"d").unwrap().unwrap().id;
