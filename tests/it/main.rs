@@ -5,6 +5,7 @@ mod bulk;
 mod concurrency;
 mod config;
 mod diff;
+mod differences;
 mod doctor;
 mod elsewhere;
 mod equivalence;
