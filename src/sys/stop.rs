@@ -67,16 +67,18 @@ fn catch(signal: Signal) {
 
 extern "C" fn on_stop(number: c_int) {
     let Ok(signal) = Signal::try_from(number) else { return };
-    if STATE.fetch_or(STOPPING, SeqCst) & STOPPING != 0 {
-        return;
-    }
     let errno = Errno::last_raw();
     // Pending from now on, so that a `SIGCONT` during the wait cancels it.
     let _ = raise(signal);
+    while STATE.fetch_or(STOPPING, SeqCst) & STOPPING != 0 {
+        std::thread::sleep(NAP);
+    }
     (0..MOST_NAPS).take_while(|_| STATE.load(SeqCst) != STOPPING).for_each(|_| std::thread::sleep(NAP));
     set_ignored(number, false);
     let _ = SigSet::from(signal).thread_unblock();
-    STATE.fetch_and(!STOPPING, SeqCst);
+    // Blocked again, or a second handler on this thread would wait for this one.
+    let _ = SigSet::from(signal).thread_block();
     catch(signal);
+    STATE.fetch_and(!STOPPING, SeqCst);
     Errno::set_raw(errno);
 }
