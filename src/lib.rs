@@ -21,8 +21,8 @@
 //! ```
 //!
 //! A [`Job`] is the command line's whole loop of verifying, fixing and retrying, and a [`Race`] runs several at once.
-//! Attempts can run side by side on different threads. The library prints nothing, and leaves signals alone unless
-//! [`forward_signals`] is called.
+//! Attempts can run side by side on different threads. The library prints nothing, and passes signals on to steps
+//! only if [`forward_signals`] is called.
 
 mod attempt;
 mod change;
