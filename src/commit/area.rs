@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rustix::fs::Access;
 use rustix::io::Errno;
@@ -34,7 +34,7 @@ pub fn open_root(root: &Root) -> Result<Dir> {
 
 /// A name in an open directory.
 pub struct Spot {
-    pub dir: Rc<Dir>,
+    pub dir: Arc<Dir>,
     pub name: Vec<u8>,
 }
 
@@ -50,17 +50,17 @@ impl Spot {
 
 /// The open roots and staging areas of a commit. After a crash, any of them may be gone.
 pub struct Ground {
-    pub roots: Vec<Option<Rc<Dir>>>,
-    pub areas: Vec<Option<Rc<Dir>>>,
+    pub roots: Vec<Option<Arc<Dir>>>,
+    pub areas: Vec<Option<Arc<Dir>>>,
 }
 
 impl Ground {
     pub fn open(intent: &Intent, pending: &Dir) -> io::Result<Self> {
-        let roots = intent.roots.iter().map(|root| open_root(root).ok().map(Rc::new)).collect();
-        let mut ground = Self { roots, areas: vec![present(pending.dir(SLOTS.as_bytes()))?.map(Rc::new)] };
+        let roots = intent.roots.iter().map(|root| open_root(root).ok().map(Arc::new)).collect();
+        let mut ground = Self { roots, areas: vec![present(pending.dir(SLOTS.as_bytes()))?.map(Arc::new)] };
         for host in &intent.hosts {
             let folder = Site { root: host.root, path: host.path.join(intent.folder_name().as_bytes()) };
-            ground.areas.push(ground.dir(&folder)?.map(Rc::new));
+            ground.areas.push(ground.dir(&folder)?.map(Arc::new));
         }
         Ok(ground)
     }
@@ -79,7 +79,7 @@ impl Ground {
 
     pub fn site(&self, site: &Site) -> io::Result<Option<Spot>> {
         let Some((path, name)) = site.path.split() else { return Ok(None) };
-        Ok(self.dir(&Site { root: site.root, path })?.map(|dir| Spot { dir: Rc::new(dir), name: name.into() }))
+        Ok(self.dir(&Site { root: site.root, path })?.map(|dir| Spot { dir: Arc::new(dir), name: name.into() }))
     }
 
     /// `None` unless the directory of `place` is where the plan has it.
@@ -136,12 +136,12 @@ impl Areas {
                 "the changes are on another mount than the state directory, with no writable directory to stage them in",
             ));
         }
-        let mut areas = vec![Some(Rc::new(home))];
+        let mut areas = vec![Some(Arc::new(home))];
         if !hosts.is_empty() {
             writer.publish((pending, INTENT.as_bytes()), Intent::MAGIC, intent)?;
         }
         for host in &hosts {
-            areas.push(Some(Rc::new(writer.make_dir((host, intent.folder_name().as_bytes()))?)));
+            areas.push(Some(Arc::new(writer.make_dir((host, intent.folder_name().as_bytes()))?)));
         }
         let roots = landings.iter().map(|landing| Some(landing.dir.clone())).collect();
         Ok(Self { ground: Ground { roots, areas }, by_mount, can_exchange: HashMap::new(), slots: 0 })

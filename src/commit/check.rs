@@ -44,8 +44,9 @@ impl Checker<'_> {
             amended: HashMap::new(),
             conflicts: Conflicts::default(),
         };
-        for (path, base) in &given.before {
-            check.base(path, base).map_err(at(path))?;
+        let (dir, bases) = (&*check.landing.dir, Vec::from_iter(&given.before));
+        for (found, (path, base)) in spread(&bases, |(path, _)| dir.stat(path)).into_iter().zip(bases) {
+            found.and_then(|found| check.base(path, base, found)).map_err(at(path))?;
         }
         for (path, node) in &given.after {
             check.node(path, node).map_err(at(path))?;
@@ -120,8 +121,7 @@ impl Check<'_, '_> {
         })
     }
 
-    fn base(&mut self, path: &RelPath, base: &Base) -> io::Result<()> {
-        let found = self.landing.dir.stat(path)?;
+    fn base(&mut self, path: &RelPath, base: &Base, found: Option<Stat>) -> io::Result<()> {
         let place = place_after(&self.given_before, &self.given_survivors, path);
         let stays_in_before = match self.given_survivors.get(path).cloned() {
             Some(to) => self.surviving_base(path, base, found.as_ref(), &to, place.as_ref() == Some(&to))?,

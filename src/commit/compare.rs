@@ -1,8 +1,8 @@
 //! Whether what is on disk is what was expected.
 
 use std::io;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
 
 use super::disk::Entry;
 use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, Version, digest};
@@ -12,6 +12,7 @@ use crate::sys::stat::{Kind, Stat};
 
 /// The largest file that an undo record recognises by its bytes.
 pub const DIGEST_LIMIT: u64 = 1 << 20;
+const PATIENCE: Duration = Duration::from_millis(50);
 
 /// Whether the node at `at`, whose status is `found`, is `base` or as good as it.
 pub fn is_base(at: Entry, found: &Stat, base: &Base, contents: &Dir) -> io::Result<bool> {
@@ -62,18 +63,18 @@ fn bytes_of((dir, path): Entry, found: &Stat) -> io::Result<Option<Opened>> {
 
 /// Finds files that are open for writing. It waits a little for a save to end: in all, and not for each file.
 pub struct Writers {
-    retries: AtomicU32,
+    deadline: OnceLock<Instant>,
 }
 
 impl Writers {
     pub fn new() -> Self {
-        Self { retries: AtomicU32::new(10) }
+        Self { deadline: OnceLock::new() }
     }
 
     pub fn hold(&self, (dir, path): Entry) -> bool {
         let Ok(file) = dir.file(path) else { return false };
         while lease::has_writer(&file) {
-            if self.retries.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err() {
+            if Instant::now() > *self.deadline.get_or_init(|| Instant::now() + PATIENCE) {
                 return true;
             }
             std::thread::sleep(Duration::from_millis(5));
@@ -94,9 +95,8 @@ pub fn unexpected(
         let path = RelPath::root().join(name).join(&within);
         let version = expected(&within);
         let held = || writers.is_some_and(|writers| writers.hold((dir, &path)));
-        let is_file = |stat: Stat| stat.kind() == Kind::File;
         // Writers come before the status that counts, so that one who closes in between is seen by one or the other.
-        if dir.stat(&path)?.is_some_and(is_file) && held() {
+        if version.is_some_and(|version| version.kind() == Kind::File) && held() {
             unexpected.push(within);
             continue;
         }

@@ -1,12 +1,12 @@
 //! The one way by which a commit writes. Each call passes through a [`Disk`], where tests inject faults, and whatever
 //! it dirtied is remembered until the next [`Writer::sync`].
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use serde::Serialize;
@@ -33,7 +33,7 @@ pub enum Call {
 }
 
 /// Carries out a call.
-pub trait Disk {
+pub trait Disk: Sync {
     fn perform(&self, call: Call, act: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()>;
 }
 
@@ -50,7 +50,7 @@ pub type Entry<'a> = (&'a Dir, &'a [u8]);
 
 pub struct Writer<'a> {
     disk: &'a dyn Disk,
-    unsynced: RefCell<Unsynced>,
+    unsynced: Mutex<Unsynced>,
 }
 
 #[derive(Default)]
@@ -62,7 +62,7 @@ struct Unsynced {
 
 impl<'a> Writer<'a> {
     pub fn new(disk: &'a dyn Disk) -> Self {
-        Self { disk, unsynced: RefCell::default() }
+        Self { disk, unsynced: Mutex::default() }
     }
 
     fn call<T, E: Into<io::Error>>(&self, call: Call, mut act: impl FnMut() -> Result<T, E>) -> io::Result<T> {
@@ -172,9 +172,12 @@ impl<'a> Writer<'a> {
 
     /// Includes `node` in the next sync.
     pub fn dirtied(&self, node: impl AsFd) -> io::Result<()> {
-        let stat = Stat::of(&node)?;
+        Stat::of(&node).map(|stat| self.dirtied_with(node, &stat))
+    }
+
+    /// As [`Self::dirtied`], where its status is at hand.
+    pub fn dirtied_with(&self, node: impl AsFd, stat: &Stat) {
         self.note(node, (stat.mount, stat.ino), stat.kind());
-        Ok(())
     }
 
     fn dirtied_dir(&self, dir: &Dir) -> io::Result<()> {
@@ -182,7 +185,7 @@ impl<'a> Writer<'a> {
     }
 
     fn note(&self, node: impl AsFd, (mount, ino): (u64, u64), kind: Kind) {
-        let Unsynced { nodes, many } = &mut *self.unsynced.borrow_mut();
+        let Unsynced { nodes, many } = &mut *self.unsynced.lock();
         let covered = *many && nodes.iter().any(|(&(other, _), file)| other == mount && file.is_some());
         if !covered && !nodes.contains_key(&(mount, ino)) {
             // Opened afresh, since an `O_PATH` descriptor cannot be synced and a writable one must not linger.
@@ -194,13 +197,13 @@ impl<'a> Writer<'a> {
 
     /// Includes the whole filesystem of `dir` in the next sync, for what a dead process may have left unsynced.
     pub fn dirtied_filesystem(&self, dir: &Dir) -> io::Result<()> {
-        self.unsynced.borrow_mut().many = true;
+        self.unsynced.lock().many = true;
         self.dirtied_dir(dir)
     }
 
     /// Makes every write so far durable.
     pub fn sync(&self) -> io::Result<()> {
-        let Unsynced { nodes, many } = self.unsynced.take();
+        let Unsynced { nodes, many } = std::mem::take(&mut *self.unsynced.lock());
         if !many {
             return nodes.values().flatten().try_for_each(|file| {
                 match self.disk.perform(Call::Sync, &mut || file.sync_all()) {

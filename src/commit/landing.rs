@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rustix::io::Errno;
 
@@ -16,7 +16,7 @@ use crate::sys::xattr;
 pub struct Landing<'a> {
     /// The changes as they were given, for their root and their rules.
     pub given: &'a RootChanges,
-    pub dir: Rc<Dir>,
+    pub dir: Arc<Dir>,
     pub before: PathMap<Stat>,
     pub after: PathMap<Node>,
     /// Where each node of `before` that is not removed ends up.
@@ -34,7 +34,7 @@ pub struct Landing<'a> {
 impl<'a> Landing<'a> {
     pub fn new(given: &'a RootChanges, dir: Dir) -> Self {
         let (before, after, survivors, copies, parents, emptied, anchors) = Default::default();
-        Self { given, dir: Rc::new(dir), before, after, survivors, copies, parents, emptied, anchors }
+        Self { given, dir: Arc::new(dir), before, after, survivors, copies, parents, emptied, anchors }
     }
 
     pub fn is_empty(&self) -> bool {

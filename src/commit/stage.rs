@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
+use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::area::{Areas, Spot};
@@ -15,10 +16,13 @@ use super::compare::DIGEST_LIMIT;
 use super::disk::{Entry, Writer};
 use super::journal::Slot;
 use super::landing::Landing;
-use crate::change::{Body, Content, Known, Meta, Node, RelPath, Version, digest};
+use crate::change::{Body, Content, Known, Meta, Node, Opened, RelPath, Version, digest};
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
-use crate::sys::threads::beside;
+use crate::sys::threads::spread;
+
+/// How many files are built between two reports of progress.
+const AT_ONCE: usize = 4096;
 
 /// A node that has been built.
 pub struct Staged {
@@ -26,6 +30,7 @@ pub struct Staged {
     /// Its path within the slot, which is empty unless it is in a new directory.
     pub within: RelPath,
     pub version: Version,
+    /// How an undo will know that it has not changed since.
     pub known: Known,
 }
 
@@ -34,116 +39,141 @@ pub struct Stager<'a> {
     pub contents: &'a Dir,
     /// The content files that outlive the commit, and so must be copied. `None` if they all do.
     pub kept: Option<HashSet<&'a RelPath>>,
-    pub advance: &'a dyn Fn(),
+    /// The content files that have been given a second name.
+    pub taken: Mutex<HashSet<RelPath>>,
+}
+
+/// A new node, and where to build it.
+struct Order<'a> {
+    path: &'a RelPath,
+    node: &'a Node,
+    slot: Slot,
+    within: RelPath,
+    /// The root, if the node's stored content is a path in it instead of a content file.
+    copied_from: Option<&'a Dir>,
 }
 
 impl Stager<'_> {
-    /// Builds the new nodes of `landing`, and returns them by their final paths.
-    pub fn stage(&self, landing: &Landing, areas: &mut Areas) -> io::Result<BTreeMap<RelPath, Staged>> {
-        let bodies = landing.after.iter().map(|(path, node)| (path, &node.body, self.source_dir(landing, path)));
-        let bodies: Vec<_> = bodies.collect();
-        let recognise_all = || -> io::Result<Vec<_>> {
-            bodies.iter().map(|(path, body, dir)| recognise(body, dir).map_err(at(path))).collect()
-        };
-        let (known, staged) = beside(bodies.len(), recognise_all, || self.build_all(landing, areas));
-        let mut staged = staged?;
-        for (path, known) in landing.after.keys().zip(known?) {
-            if let Some(node) = staged.get_mut(path) {
-                node.known = known;
-            }
-        }
-        Ok(staged)
-    }
-
-    /// Where the stored content of the file at `path` is.
-    fn source_dir<'a>(&'a self, landing: &'a Landing, path: &RelPath) -> &'a Dir {
-        if landing.copies.contains(path) { &landing.dir } else { self.contents }
-    }
-
-    fn build_all(&self, landing: &Landing, areas: &mut Areas) -> io::Result<BTreeMap<RelPath, Staged>> {
+    /// Builds the new nodes of `landing`, and returns them by their final paths. `advance` is called for each.
+    pub fn stage(
+        &self,
+        landing: &Landing,
+        areas: &mut Areas,
+        advance: impl Fn(),
+    ) -> io::Result<BTreeMap<RelPath, Staged>> {
         let mut staged: BTreeMap<RelPath, Staged> = BTreeMap::new();
         let mut groups: HashMap<(u64, usize), &RelPath> = HashMap::new();
+        // Nothing depends on these, so they are built side by side.
+        let mut lone_files = Vec::new();
         for (path, node) in landing.after.iter().filter(|(_, node)| node.existing().is_none()) {
             let (slot, within) = match path.parent().and_then(|parent| staged.get(&parent)) {
                 Some(parent) => (parent.slot, parent.within.join(path.name())),
                 None => (areas.slot_for(landing, &landing.anchor(path))?, RelPath::root()),
             };
-            let spot = locate(areas, slot, &within)?;
-            let first = node.link.and_then(|link| staged.get(*groups.entry((link, slot.area)).or_insert(path)));
-            let version = match first {
-                Some(first) => {
-                    self.writer
-                        .link(locate(areas, first.slot, &first.within)?.entry(), spot.entry())
-                        .map_err(at(path))?;
-                    first.version
+            let copied_from = landing.copies.contains(path).then_some(&*landing.dir);
+            let order = Order { path, node, slot, within, copied_from };
+            let built = match node.link.and_then(|link| staged.get(*groups.entry((link, slot.area)).or_insert(path))) {
+                Some(first) => self.name_again(first, order, areas),
+                None if node.link.is_none() && node.kind() == Kind::File => {
+                    lone_files.push(order);
+                    continue;
                 }
-                None => self.build(landing, path, node, spot.entry()).map_err(at(path))?,
+                None => self.build(&order, areas),
             };
-            staged.insert(path.clone(), Staged { slot, within, version, known: Known::Stamp });
-            (self.advance)();
+            staged.insert(path.clone(), built.map_err(at(path))?);
+            advance();
+        }
+        for orders in lone_files.chunks(AT_ONCE) {
+            for (order, built) in orders.iter().zip(spread(orders, |order| self.build(order, areas))) {
+                staged.insert(order.path.clone(), built.map_err(at(order.path))?);
+                advance();
+            }
         }
         // A directory comes last, since filling it moves its mtime, and its default ACL must not reach its entries.
         for (path, node) in landing.after.iter().rev().filter(|(_, node)| node.body == Body::Dir) {
             let Some(Staged { slot, within, .. }) = staged.get(path) else { continue };
             let spot = locate(areas, *slot, within)?;
-            let meta = Meta { mode: node.meta.mode | 0o700, ..node.meta.clone() };
-            self.dress(spot.dir.node(&spot.name)?, &meta).map_err(at(path))?;
+            let (dir, meta) = (spot.dir.node(&spot.name)?, Meta { mode: node.meta.mode | 0o700, ..node.meta.clone() });
+            self.dress(&dir, &Stat::of(&dir)?, &meta).map_err(at(path))?;
         }
         Ok(staged)
     }
 
-    fn build(&self, landing: &Landing, path: &RelPath, node: &Node, to: Entry) -> io::Result<Version> {
-        let made: OwnedFd = match &node.body {
-            Body::File { content, .. } if !landing.copies.contains(path) && self.link(content, &node.meta, to)? => {
-                let file = to.0.file(to.1)?;
-                self.writer.dirtied(&file)?;
-                file.into()
-            }
+    fn name_again(&self, first: &Staged, Order { slot, within, .. }: Order, areas: &Areas) -> io::Result<Staged> {
+        self.writer.link(locate(areas, first.slot, &first.within)?.entry(), locate(areas, slot, &within)?.entry())?;
+        Ok(Staged { slot, within, version: first.version, known: first.known.clone() })
+    }
+
+    fn build(&self, order: &Order, areas: &Areas) -> io::Result<Staged> {
+        let (Order { node, slot, within, .. }, mut known) = (order, Known::Stamp);
+        let spot = locate(areas, *slot, within)?;
+        let to = spot.entry();
+        let with_status = |made: OwnedFd| Stat::of(&made).map(|stat| (made, stat));
+        let (made, stat) = match &node.body {
             Body::File { content, .. } => {
-                let source = content.open(self.source_dir(landing, path))?;
-                self.writer.create(to, |file| source.copy_to(file))?.into()
+                let source = content.open(order.copied_from.unwrap_or(self.contents))?;
+                if source.size()? <= DIGEST_LIMIT {
+                    known = Known::Digest(digest(&source.read()?));
+                }
+                match (self.link(order, &source, to)?, source) {
+                    (Some(stat), Opened::File(file)) => (file.into(), stat),
+                    (_, source) => with_status(self.writer.create(to, |file| source.copy_to(file))?.into())?,
+                }
             }
             Body::Symlink { target } => {
+                known = Known::Digest(digest(target));
                 self.writer.symlink(to, target)?;
-                to.0.node(to.1)?
+                with_status(to.0.node(to.1)?)?
             }
             Body::Special { rdev } => {
                 self.writer.make_special(to, node.meta.mode, *rdev)?;
-                to.0.node(to.1)?
+                with_status(to.0.node(to.1)?)?
             }
-            Body::Dir => return Ok(Version::from(&Stat::of(self.writer.make_dir(to)?)?)),
+            Body::Dir => {
+                let version = Version::from(&Stat::of(self.writer.make_dir(to)?)?);
+                return Ok(Staged { slot: *slot, within: within.clone(), version, known });
+            }
             Body::Existing { .. } => return Err(Errno::INVAL.into()),
         };
-        self.dress(&made, &node.meta)?;
-        Ok(Version::from(&Stat::of(made)?))
+        self.dress(&made, &stat, &node.meta)?;
+        Ok(Staged { slot: *slot, within: within.clone(), version: Version::from(&Stat::of(made)?), known })
     }
 
-    /// Gives a content file a second name, where that does it no harm should the commit fail.
-    fn link(&self, content: &Content, meta: &Meta, to: Entry) -> io::Result<bool> {
-        let Content::Stored(name) = content else { return Ok(false) };
+    /// Gives `source`, a content file, a second name where that does it no harm should the commit fail. Returns the
+    /// status that it had.
+    fn link(&self, order: &Order, source: &Opened, to: Entry) -> io::Result<Option<Stat>> {
+        let Node { body, meta, .. } = order.node;
+        let (Body::File { content: Content::Stored(name), .. }, Opened::File(file), None) =
+            (body, source, order.copied_from)
+        else {
+            return Ok(None);
+        };
         let spare = self.kept.as_ref().is_some_and(|kept| !kept.contains(name)) && name.names().count() == 1;
-        let harmless = |stat: Stat| stat.kind() == Kind::File && stat.nlink == 1 && stat.uid == meta.uid;
-        if !(spare
-            && meta.mode & 0o400 != 0
-            && meta.xattrs.is_empty()
-            && self.contents.stat(name)?.is_some_and(harmless))
-        {
-            return Ok(false);
+        if !(spare && meta.mode & 0o400 != 0 && meta.xattrs.is_empty()) {
+            return Ok(None);
+        }
+        // Several files can share a content file, and only one of them may become it.
+        if !self.taken.lock().insert(name.clone()) {
+            return Ok(None);
+        }
+        let stat = Stat::of(file)?;
+        if (stat.kind(), stat.nlink, stat.uid) != (Kind::File, 1, meta.uid) {
+            return Ok(None);
         }
         match self.writer.link((self.contents, name), to) {
             Err(error)
                 if matches!(Errno::from_io_error(&error), Some(Errno::XDEV | Errno::PERM | Errno::OPNOTSUPP)) =>
             {
-                Ok(false)
+                Ok(None)
             }
-            done => done.map(|()| true),
+            done => done.map(|()| self.writer.dirtied_with(file, &stat)).map(|()| Some(stat)),
         }
     }
 
-    fn dress(&self, node: impl AsFd, meta: &Meta) -> io::Result<()> {
+    fn dress(&self, node: impl AsFd, found: &Stat, meta: &Meta) -> io::Result<()> {
         let owned = |stat: Stat| (stat.uid, stat.gid) == (meta.uid, meta.gid);
-        let (found, mut mode) = (Stat::of(&node)?, meta.mode);
-        if !owned(found) {
+        let mut mode = meta.mode;
+        if !owned(*found) {
             self.writer.set(&node, &Attr::Owner { uid: meta.uid, gid: meta.gid })?;
             if found.kind() == Kind::File && !owned(Stat::of(&node)?) {
                 // It was meant to run as someone else, and must not run as us instead.
@@ -159,18 +189,6 @@ impl Stager<'_> {
         }
         self.writer.set(&node, &Attr::times(meta))
     }
-}
-
-/// How an undo will know that a new node with `body` has not changed since.
-fn recognise(body: &Body, contents: &Dir) -> io::Result<Known> {
-    Ok(match body {
-        Body::File { content, .. } => match content.open(contents)? {
-            source if source.size()? <= DIGEST_LIMIT => Known::Digest(digest(&source.read()?)),
-            _ => Known::Stamp,
-        },
-        Body::Symlink { target } => Known::Digest(digest(target)),
-        _ => Known::Stamp,
-    })
 }
 
 fn locate(areas: &Areas, slot: Slot, within: &RelPath) -> io::Result<Spot> {

@@ -158,12 +158,12 @@ impl Transaction<'_> {
         let kept = self
             .attempt()
             .map(|_| self.options.remainder.iter().flat_map(|rest| stored_contents(&rest.changes)).collect());
-        let stager = Stager { writer, contents: self.contents(), kept, advance: &advance };
+        let stager = Stager { writer, contents: self.contents(), kept, taken: Default::default() };
         let mut reverser = Reverser::new(writer, &pending);
         let (mut plans, mut undo, mut locks) = (Vec::new(), ChangeSet::default(), Vec::new());
         let mut staged: BTreeMap<Slot, BTreeMap<RelPath, Version>> = BTreeMap::new();
         for (root, landing) in landings.iter().enumerate() {
-            let stage = || stager.stage(landing, &mut areas);
+            let stage = || stager.stage(landing, &mut areas, advance);
             let (metadata, nodes) = beside(landing.before.len(), Reverser::metadata(landing), stage);
             let nodes = nodes?;
             let plan = plan::plan(root, landing, &nodes, &mut areas, writer)?;

@@ -103,7 +103,7 @@ fn a_file_that_is_open_for_writing_conflicts_until_it_is_closed() {
 
 #[test]
 fn a_file_that_is_opened_for_writing_after_the_check_conflicts() {
-    let (world, open) = (World::new(TREE, "write bin !new"), std::cell::OnceCell::new());
+    let (world, open) = (World::new(TREE, "write bin !new"), std::sync::OnceLock::new());
     let before = |_| _ = open.get_or_init(|| File::options().append(true).open(world.tree.join("bin")).unwrap());
     let error =
         world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default()).unwrap_err();

@@ -1,6 +1,6 @@
 //! Failing and crashing at every call, and what the user does meanwhile.
 
-use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use super::script::{Snapshot, looks, run, snapshot};
 use super::world::{Fault, Faulty, STATES, State, World, as_an_ordinary_user};
@@ -34,12 +34,14 @@ pub fn every_swap(state: State) -> World {
 /// The number of the call that is the commit point.
 pub fn commit_point(world: impl Fn() -> World) -> usize {
     let disk = Faulty::default();
-    let (world, point) = (world(), Cell::new(0));
+    let (world, point) = (world(), AtomicUsize::new(0));
     let watch = |number| {
-        point.set(if world.store.commits_dir().join("pending/journal").exists() { number } else { point.get() })
+        if world.store.commits_dir().join("pending/journal").exists() {
+            point.store(number, Relaxed);
+        }
     };
     world.commit_on(&Faulty { before: Some(&watch), ..disk }, &Options::default()).unwrap();
-    point.get()
+    point.into_inner()
 }
 
 /// Commits with a fault at each call in turn. A reversed commit is followed by the next on the same tree.
@@ -56,7 +58,7 @@ pub fn fault_every_call(make: impl Fn() -> World, plain_renames: bool, fault: fn
         assert!(recovered.is_none_or(|recovered| recovered.left.is_empty()), "{number}");
         assert_eq!(world.assert_whole(), result.is_ok(), "{number}");
         outcomes[usize::from(result.is_ok())] += 1;
-        if !disk.struck.get() {
+        if !disk.struck.into_inner() {
             break;
         }
         if result.is_ok() {
@@ -106,7 +108,7 @@ fn a_fault_at_any_call_of_a_recovery_leaves_the_tree_whole() {
                 let _ = world.recover_on(&disk);
                 world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap();
                 assert_eq!(world.assert_whole(), lands, "{state:?} {number}");
-                if !disk.struck.get() {
+                if !disk.struck.into_inner() {
                     break;
                 }
                 if lands {
@@ -165,7 +167,7 @@ fn a_fault_at_any_call_of_an_undo_leaves_the_tree_whole() {
             world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap();
             world.assert_looks(&if result.is_ok() { unlinked(&world.old) } else { world.new.clone() });
             assert_eq!(log(&world.store).unwrap().last().unwrap().undone, result.is_ok());
-            if !disk.struck.get() {
+            if !disk.struck.into_inner() {
                 result.unwrap();
                 break;
             }
@@ -181,6 +183,22 @@ fn unlinked(snapshot: &Snapshot) -> Snapshot {
     let mut snapshot = snapshot.clone();
     snapshot.values_mut().for_each(|seen| seen.stat.nlink = 1);
     snapshot
+}
+
+#[test]
+fn a_fault_while_threads_stage_many_files_leaves_the_tree_whole() {
+    let each = |line: &str| Vec::from_iter((0..50).map(|number| line.replace('#', &number.to_string()))).join("; ");
+    let edits = format!("mkdir made; {}", each("write f# !new#; write g# new#; write made/# !made#"));
+    for state in STATES {
+        let world = World::with(state, &each("write f# !old#; write g# old#"), |dir| run(dir, &edits));
+        for fault in FAULTS.into_iter().flat_map(|fault| [20, 150, 301].map(fault)) {
+            world.commit_on(&Faulty::with(fault), &Options::default()).unwrap_err();
+            world.recover_on(&Faulty::default()).unwrap();
+            assert!(!world.assert_whole(), "{fault:?}");
+        }
+        world.commit_on(&Faulty::default(), &Options::default()).unwrap();
+        assert!(world.assert_whole());
+    }
 }
 
 #[test]
@@ -204,7 +222,7 @@ fn a_path_that_exists_before_and_after_is_never_missing_or_partly_written() {
 fn the_journal_is_synced_before_the_first_step_and_the_steps_before_the_commit_point() {
     let (world, disk) = (World::new("write f old", "write f new"), Faulty::default());
     world.commit_on(&disk, &Options::default()).unwrap();
-    let mut calls = disk.calls.take();
+    let mut calls = disk.calls.into_inner();
     calls.dedup();
     use Call::{Exchange, Rename, Sync, Write};
     let order = [Write, Sync, Rename, Sync, Exchange, Sync, Rename, Sync];
@@ -222,13 +240,13 @@ fn a_save_at_any_moment_of_a_commit_is_not_lost() {
         };
         let point = commit_point(make);
         for moment in point.saturating_sub(16)..=point {
-            let (world, saved) = (make(), Cell::new(false));
+            let (world, saved) = (make(), AtomicBool::new(false));
             let save = |number| {
-                saved.set(saved.get() || (number == moment && super::script::try_run(&world.tree, edit).is_ok()))
+                saved.fetch_or(number == moment && super::script::try_run(&world.tree, edit).is_ok(), Relaxed);
             };
             let result = world.commit_on(&Faulty { before: Some(&save), ..Faulty::default() }, &Options::default());
             assert!(result.err().is_none_or(|error| error.kind() == ErrorKind::Conflict), "{edit} at {moment}");
-            assert!(!saved.get() || world.read(edit.split(' ').nth(1).unwrap()) == "mine", "{edit} at {moment}");
+            assert!(!saved.into_inner() || world.read(edit.split(' ').nth(1).unwrap()) == "mine", "{edit} at {moment}");
         }
     }
 }
@@ -294,7 +312,7 @@ fn a_crash_at_any_call_of_a_partial_commit_keeps_all_or_the_remainder() {
         assert_eq!(world.store.peek(&world.name).unwrap().0, if landed { rest } else { all });
         assert_eq!(world.store.kept().unwrap()[0].runs, 1);
         world.assert_unaliased();
-        if !disk.struck.get() {
+        if !disk.struck.into_inner() {
             break;
         }
     }

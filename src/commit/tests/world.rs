@@ -1,11 +1,12 @@
 //! A scratch tree with a kept attempt, and a disk that fails on request.
 
-use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
+use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use tempfile::TempDir;
@@ -262,9 +263,9 @@ pub struct Faulty<'a> {
     /// Refuses `EXCHANGE` and `NOREPLACE`.
     pub plain_renames: bool,
     /// Runs before each call, given its number.
-    pub before: Option<&'a dyn Fn(usize)>,
-    pub calls: RefCell<Vec<Call>>,
-    pub struck: Cell<bool>,
+    pub before: Option<&'a (dyn Fn(usize) + Sync)>,
+    pub calls: Mutex<Vec<Call>>,
+    pub struck: AtomicBool,
 }
 
 impl Faulty<'_> {
@@ -278,13 +279,16 @@ impl Disk for Faulty<'_> {
         if self.plain_renames && matches!(call, Call::Exchange | Call::RenameNoReplace) {
             return Err(Errno::INVAL.into());
         }
-        let number = self.calls.borrow().len();
-        self.calls.borrow_mut().push(call);
+        let number = {
+            let mut calls = self.calls.lock();
+            calls.push(call);
+            calls.len() - 1
+        };
         if matches!(self.fault, Fault::Fail(at) if number == at)
             || matches!((self.fault, call), (Fault::Full(at), Call::Create | Call::Write | Call::Link) if number >= at)
             || matches!(self.fault, Fault::Crash(at) if number >= at)
         {
-            self.struck.set(true);
+            self.struck.store(true, Relaxed);
             return Err(if let Fault::Full(_) = self.fault { Errno::NOSPC } else { Errno::IO }.into());
         }
         self.before.inspect(|before| before(number));
