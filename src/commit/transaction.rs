@@ -163,10 +163,10 @@ impl Transaction<'_> {
         let (mut plans, mut undo, mut locks) = (Vec::new(), ChangeSet::default(), Vec::new());
         let mut staged: BTreeMap<Slot, BTreeMap<RelPath, Version>> = BTreeMap::new();
         for (root, landing) in landings.iter().enumerate() {
-            let stage = || stager.stage(landing, &mut areas, advance);
-            let (metadata, nodes) = beside(landing.before.len(), Reverser::metadata(landing), stage);
-            let nodes = nodes?;
-            let plan = plan::plan(root, landing, &nodes, &mut areas, writer)?;
+            let nodes = stager.stage(landing, &mut areas, advance)?;
+            let plan = || plan::plan(root, landing, &nodes, &mut areas, writer);
+            let (metadata, plan) = beside(landing.before.len(), Reverser::metadata(landing), plan);
+            let plan = plan?;
             undo.roots.push(reverser.reverse(landing, metadata?, &nodes, &plan.displaced)?);
             plans.push(plan);
             for node in nodes.into_values() {

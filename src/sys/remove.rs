@@ -29,7 +29,9 @@ pub fn remove_all(parent: &Dir, name: &[u8]) -> io::Result<()> {
             // If this is refused, so is the unlinking below, with the better message.
             let _ = rustix::fs::chmod(path_of(&dir), Mode::RWXU);
         }
-        let entries = dir.list(b"")?;
+        let mut entries = dir.list(b"")?;
+        // Numbered files then go in the order in which they were made, which is that of their inodes.
+        entries.sort_unstable_by(|one, other| (one.len(), one).cmp(&(other.len(), other)));
         for (entry, unlinked) in entries.iter().zip(spread(&entries, |entry| unlink(&dir, entry))) {
             if !unlinked? {
                 found.push([&path[..], b"/", entry].concat());
