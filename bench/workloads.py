@@ -136,6 +136,7 @@ def cargo(inputs: Inputs) -> list[Job]:
 # Whole runs
 
 START, SANDBOX = "`true`, whole run, Linux tree", "`true`, whole run, sandboxed"
+START_IN_TEN = "`true`, whole run, ten files"
 
 
 def place(files: int, without_git: bool) -> str:
@@ -152,7 +153,7 @@ def nothing(inputs: Inputs, tree: Path, title: str) -> Job:
 
 
 def start(inputs: Inputs) -> list[Job]:
-    return [nothing(inputs, inputs.large(), START)]
+    return [nothing(inputs, inputs.large(), START), nothing(inputs, inputs.generated(10), START_IN_TEN)]
 
 
 def sandbox(inputs: Inputs) -> list[Job]:
