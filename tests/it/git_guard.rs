@@ -14,7 +14,7 @@ const RUNNER: &str = "src/git/program.rs";
 const EXCEPTIONS: &[(&str, &str)] = &[
     // The helpers, which isolate it in a later statement.
     ("tests/it/support/git.rs", r#""sh""#),
-    ("tests/it/support/scratch.rs", r#""setsid""#),
+    ("tests/it/support/scratch.rs", "launcher[0]"),
     // These only make or open up files.
     ("tests/it/support/scratch.rs", r#""sh""#),
     ("tests/it/support/scratch.rs", r#""chmod""#),

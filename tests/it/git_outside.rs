@@ -59,7 +59,8 @@ fn outside_work_that_does_not_clash_stands_beside_the_attempts() {
             (":", &format!("{objects}; {COMMIT}"), objects, "git log --format=%s", "two\nbase\n"),
             (":", &format!("git add d; {COMMIT}"), "git repack -adq", "git log --format=%s", "two\nbase\n"),
             (":", "echo 1 >n; git add n", "git gc -q --prune=now", "git show :n", "1\n"),
-            ("git branch a/b", "git branch -qD a/b", "git branch a/c", "git branch", "  a/c\n* main\n"),
+            // An older git writes `packed-refs` at every deletion, which is a change unless it was there already.
+            ("git pack-refs; git branch a/b", "git branch -qD a/b", "git branch a/c", "git branch", "  a/c\n* main\n"),
             (":", "git remote add a /a", "git config user.name Me", "git remote; git config user.name", "a\nMe\n"),
         ] {
             fresh(scratch, before);

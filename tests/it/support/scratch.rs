@@ -56,8 +56,9 @@ impl Scratch {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let inherited = std::env::var_os("PATH").unwrap_or_default();
         let path = std::iter::once(self.top.path().join("bin")).chain(std::env::split_paths(&inherited));
-        let mut command = Command::new("setsid");
-        command.arg(program).current_dir(&self.tree).stdin(Stdio::null()).env_clear();
+        let launcher = launcher();
+        let mut command = Command::new(launcher[0]);
+        command.args(&launcher[1..]).arg(program).current_dir(&self.tree).stdin(Stdio::null()).env_clear();
         command
             .env("PATH", std::env::join_paths(path).unwrap())
             .envs([("LC_ALL", "C"), ("TZ", "UTC")])
@@ -155,6 +156,17 @@ impl Scratch {
     /// Also times and inode numbers: for showing that the tree was not touched.
     pub fn exact_snapshot(&self) -> Snapshot {
         Snapshot::exact(&self.tree)
+    }
+}
+
+/// A suite that was started with `&` or `nohup` ignores some signals, and the programs under test must not inherit that.
+fn launcher() -> &'static [&'static str] {
+    const HUP_INT_QUIT: u64 = 0b111;
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:")).unwrap();
+    match u64::from_str_radix(mask.trim(), 16).unwrap() & HUP_INT_QUIT {
+        0 => &["setsid"],
+        _ => &["/usr/bin/env", "--default-signal", "setsid"],
     }
 }
 
