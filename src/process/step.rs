@@ -20,6 +20,7 @@ use super::terminal::{Terminal, names_its_first_group};
 use super::{Control, Exit, Launch};
 use crate::error::{Context, Error, Result};
 use crate::sys::fork;
+use crate::sys::stop;
 
 /// How long a step that has timed out gets between `SIGTERM` and `SIGKILL`.
 const GRACE: Duration = Duration::from_secs(2);
@@ -91,6 +92,7 @@ impl<'a> Step<'a> {
     fn wait(&self) -> Result<Exit> {
         let mut deadline = self.deadline;
         let mut timed_out = false;
+        let mut stops = 0;
         loop {
             if !self.has_report_by(deadline) {
                 self.channel.send(if timed_out { Order::Kill } else { Order::Terminate });
@@ -101,6 +103,13 @@ impl<'a> Step<'a> {
             return match self.channel.receive() {
                 Some(Report::Failed(failure)) => Err(self.explain(failure)),
                 Some(Report::Stopped) => {
+                    stops = stop::so_far();
+                    self.channel.send(Order::ConfirmStop);
+                    continue;
+                }
+                // We were stopped and continued since asking, and so probably was the command.
+                Some(Report::StillStopped(_)) if stop::so_far() != stops => {
+                    stops = stop::so_far();
                     self.channel.send(Order::ConfirmStop);
                     continue;
                 }

@@ -4,7 +4,7 @@
 //! The stop would never be complete, and the user's shell would never take the terminal back.
 
 use std::ffi::c_int;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI64, AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -19,9 +19,14 @@ const STOPPING: u32 = 1 << 31;
 const NAP: Duration = Duration::from_millis(1);
 /// The handler may have interrupted the holder of a lock that the others need, so it does not wait for ever.
 const MOST_NAPS: u32 = 5000;
+/// How long after a stop a thread may still run the handler for a signal that it took before it.
+const AFTERMATH_MS: i64 = 100;
 
 /// How many threads hold a stop off, and [`STOPPING`].
 static STATE: AtomicU32 = AtomicU32::new(0);
+static STOPS: AtomicU32 = AtomicU32::new(0);
+/// When the last stop ended, in milliseconds.
+static ENDED: AtomicI64 = AtomicI64::new(i64::MIN);
 static GUARDS: Mutex<usize> = Mutex::new(0);
 
 /// Does `work` with no stop in the middle of it.
@@ -33,6 +38,23 @@ pub fn hold_off<T>(work: impl FnOnce() -> T) -> T {
     let result = work();
     STATE.fetch_sub(1, SeqCst);
     result
+}
+
+/// How many orderly stops there have been, once any that is under way is over.
+pub fn so_far() -> u32 {
+    while is_under_way() {
+        std::thread::sleep(NAP);
+    }
+    STOPS.load(SeqCst)
+}
+
+fn is_under_way() -> bool {
+    STATE.load(SeqCst) & STOPPING != 0 || now().saturating_sub(ENDED.load(SeqCst)) < AFTERMATH_MS
+}
+
+fn now() -> i64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec * 1000 + time.tv_nsec / 1_000_000
 }
 
 /// While one lives, [`hold_off`] has its effect. A signal that the program handles or ignores is left alone.
@@ -61,13 +83,21 @@ impl Drop for Orderly {
 
 fn catch(signal: Signal) {
     let action = SigAction::new(SigHandler::Handler(on_stop), SaFlags::SA_RESTART, SigSet::from_iter(SIGNALS));
-    // SAFETY: the handler uses only an atomic and async-signal-safe calls, and preserves errno.
+    // SAFETY: the handler uses only atomics and async-signal-safe calls, and preserves errno.
     let _ = unsafe { sigaction(signal, &action) };
 }
 
 extern "C" fn on_stop(number: c_int) {
     let Ok(signal) = Signal::try_from(number) else { return };
     let errno = Errno::last_raw();
+    // One Ctrl-Z can arrive twice: from the terminal, and passed on from the step. A new one that is dropped here has
+    // stopped the step too, and so is passed on later.
+    if signal == Signal::SIGTSTP && is_under_way() {
+        while STATE.load(SeqCst) & STOPPING != 0 {
+            std::thread::sleep(NAP);
+        }
+        return Errno::set_raw(errno);
+    }
     // Pending from now on, so that a `SIGCONT` during the wait cancels it.
     let _ = raise(signal);
     while STATE.fetch_or(STOPPING, SeqCst) & STOPPING != 0 {
@@ -79,6 +109,8 @@ extern "C" fn on_stop(number: c_int) {
     // Blocked again, or a second handler on this thread would wait for this one.
     let _ = SigSet::from(signal).thread_block();
     catch(signal);
+    STOPS.fetch_add(1, SeqCst);
+    ENDED.store(now(), SeqCst);
     STATE.fetch_and(!STOPPING, SeqCst);
     Errno::set_raw(errno);
 }

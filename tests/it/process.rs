@@ -24,7 +24,8 @@ fn the_command_keeps_its_arguments_identity_limits_and_signal_state() {
     each_user(|scratch| {
         scratch.sh(r#"cat >"$OUT/show" <<'END'
             printf '[%s]' "$@"; id -u; id -g; umask; ulimit -Sn; pwd; ls /proc/self/fd
-            exec grep -E '^(SigBlk|SigIgn|CapEff|CapPrm|CapAmb)' /proc/self/status
+            # Signals 33 and up are left out, since the C library keeps that one for its threads.
+            exec sed -nE 's/^SigIgn:.{9}/SigIgn:/p; /^(SigBlk|CapEff|CapPrm|CapAmb)/p' /proc/self/status
 END"#);
         for set_up in ["umask 027; ulimit -Sn 300", "trap '' PIPE HUP INT; exec 7</dev/null"] {
             let show = |prefix| scratch.sh(&format!(r#"{set_up}; {prefix} sh "$OUT/show" '' 'a b' -- -q"#));
