@@ -158,6 +158,7 @@ impl Attempt {
         (self.work_is_behind, self.is_saved) = (true, false);
         // An earlier verdict says nothing of what this step will leave.
         self.work.history.verdict = Verdict::default();
+        self.baseline.read_ahead();
         let mounted = self.mount()?;
         let started = Instant::now();
         let exit = mounted.run(&id, launch, &control)?;

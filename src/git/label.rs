@@ -3,29 +3,33 @@
 //! Labels inform and never protect, so labelling cannot fail: a path that git cannot vouch for counts as untracked.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
 use std::io::ErrorKind;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::ignore::Ignores;
-use super::index;
-use super::layout::{self, Layout, Repository};
+use super::index::Index;
+use super::layout::{Layout, Repository};
 use super::own::Start;
 use crate::change::RelPath;
 use crate::sys::dir::Dir;
 
-/// Git's files as they were when the attempt began. Git replaces them by rename, so a descriptor preserves one at no
-/// cost, and nothing is read until it is needed.
+/// Git's files as they were when the attempt began.
 #[derive(Debug)]
 pub struct Baseline {
-    pub(super) index: Option<File>,
+    pub(super) index: Option<Arc<Index>>,
     pub(super) start: Start,
 }
 
 impl Baseline {
     pub fn take(layout: &Layout) -> Self {
-        Self { start: Start::take(layout), index: layout.repository.as_ref().and_then(open_index) }
+        Self { start: Start::take(layout), index: layout.repository.as_ref().and_then(open_index).map(Arc::new) }
+    }
+
+    /// Has the work that grows with the tree done meanwhile, so that labelling need not wait for it.
+    pub fn read_ahead(&self) {
+        self.index.iter().for_each(Index::read_ahead);
     }
 }
 
@@ -69,7 +73,7 @@ pub fn label(layout: &Layout, baseline: &Baseline, paths: &[(RelPath, bool, bool
         let mut questions: Vec<_> = (paths.iter().enumerate())
             .map(|(number, (path, _, is_dir))| Question { number, path: prefix.join(path), is_dir: *is_dir })
             .collect();
-        mark_tracked(repository, baseline.index.as_ref(), &questions, &mut labels);
+        mark_tracked(repository, baseline.index.as_deref(), &questions, &mut labels);
         let mut elsewhere = vec![false; paths.len()];
         nested.values().flat_map(|(_, questions)| questions).for_each(|question| elsewhere[question.number] = true);
         questions.retain(|question| !elsewhere[question.number]);
@@ -125,22 +129,22 @@ fn nested_repositories(
     nested
 }
 
-fn open_index(repository: &Repository) -> Option<File> {
-    let path = repository.git_dir.join("index");
-    match layout::open(&path) {
-        Ok(file) => Some(file),
+fn open_index(repository: &Repository) -> Option<Index> {
+    match Index::open(repository) {
+        Ok(index) => Some(index),
         Err(error) if error.kind() == ErrorKind::NotFound => None,
         Err(error) => {
-            tracing::warn!("tracked files will be shown as untracked: cannot open {}: {error}", path.display());
+            let git_dir = repository.git_dir.display();
+            tracing::warn!("tracked files will be shown as untracked: cannot open the index in {git_dir}: {error}");
             None
         }
     }
 }
 
-fn mark_tracked(repository: &Repository, index: Option<&File>, questions: &[Question], labels: &mut [Label]) {
+fn mark_tracked(repository: &Repository, index: Option<&Index>, questions: &[Question], labels: &mut [Label]) {
     let Some(index) = index else { return };
     let paths: Vec<&[u8]> = questions.iter().map(|question| &question.path[..]).collect();
-    match index::tracked(repository, index, &paths) {
+    match index.tracks(repository, &paths) {
         Ok(answers) => {
             // The top of the work tree has no entry of its own.
             for (question, _) in

@@ -122,7 +122,7 @@ impl Own<'_> {
     /// Brings `notes` up to date with `changes`, and takes out of those each index that was merely refreshed.
     /// What an earlier run noted stands.
     pub fn observe(&self, changes: &mut ChangeSet, notes: &mut Notes, baseline: &Baseline) {
-        let (start, index) = (&baseline.start, baseline.index.as_ref());
+        let (start, index) = (&baseline.start, baseline.index.as_ref().map(|index| &index.file));
         let (earlier, ours) = (std::mem::take(&mut notes.marks), self.checkout(changes));
         for (root, given) in changes.roots.iter_mut().enumerate() {
             let Ok(tree) = Dir::open(given.root.path()) else {

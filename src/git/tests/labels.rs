@@ -104,6 +104,33 @@ fn entries_removed_from_a_split_index_are_untracked() {
 }
 
 #[test]
+fn a_path_is_found_wherever_it_lies_in_a_long_index() {
+    let formats = [
+        "",
+        "git update-index --index-version 4",
+        "git update-index --split-index; git rm -qr --cached 1063 1064 1100",
+        "git sparse-checkout set --cone --sparse-index 1000",
+    ];
+    for format in formats {
+        let folder = Folder::with(&format!(
+            "repo r; cd r; mkdir $(seq 1000 2 1200) 1063; touch $(seq -f %g/{long} 1000 2 1200) 1063/x $(seq -f %g- 1000 1200)
+             git add -f .; git commit -qm more; {format}",
+            long = "n".repeat(250)
+        ));
+        let (layout, baseline) = begin(&folder, "r");
+        baseline.read_ahead();
+        let listed = folder.sh("git -C r ls-files");
+        let names = |number| [format!("{number}"), format!("{number}-"), format!("{number}/{}", "n".repeat(250))];
+        // One at a time, so that all before it is passed over.
+        for path in (999..1202).flat_map(names) {
+            let expected = listed.lines().any(|line| rel(line).is_within(&rel(&path)));
+            let found = label(&layout, &baseline, &[(rel(&path), true, false)])[0].disposition;
+            assert_eq!(found == Disposition::Tracked, expected, "{path} after {format:?}");
+        }
+    }
+}
+
+#[test]
 fn a_name_longer_than_its_length_field_is_found() {
     let long = vec!["n".repeat(200); 25].join("/");
     for version in [2, 4] {
@@ -172,10 +199,10 @@ fn a_damaged_index_never_panics_and_leaves_files_untracked() {
     let folder = Folder::with("repo r; git -C r update-index --index-version 4 --split-index");
     let path = folder.path.join("r/.git/index");
     let whole = std::fs::read(&path).unwrap();
-    let (layout, baseline) = begin(&folder, "r");
+    let (layout, _) = begin(&folder, "r");
     let disposition_with = |bytes: &[u8]| {
         std::fs::write(&path, bytes).unwrap();
-        label(&layout, &baseline, &[(rel("f"), true, false)])[0].disposition
+        label(&layout, &Baseline::take(&layout), &[(rel("f"), true, false)])[0].disposition
     };
     for at in 0..whole.len() {
         let mut flipped = whole.clone();
