@@ -65,15 +65,26 @@ pred prepare {
   holds' = holds + Attempt.staged and sync
 }
 
+// src/commit/waves.rs, for waves of two.
+pred shareAWave[s, t: Step] {
+  no (s + t).(node + displaced) & Dir and no s.(from + to) & t.(from + to)
+  (s + t).from in Slot or (s + t).to in Slot
+}
+
+// The step after `s`, if another thread may take it first.
+fun beside[s: Step]: lone Step { { t: s.following | shareAWave[s, t] } }
+pred isTaken[t: Step] { t.to in Slot => some t.to.holds else t.from.holds != t.node }
+fun nextToTake[s: Step]: lone Step { (some t: beside[s] | isTaken[t]) => s.following.following else s.following }
+
 // The look before a rename is left out, since a save can always follow it. The look after it is what counts.
 pred swap {
   Run.phase = Swapping and keepsTheRest
-  some s: Run.step {
+  some due: Run.step, s: due + { t: beside[due] | not isTaken[t] } {
     canReach[s] and some s.from.holds and (some s.displaced iff some s.to.holds)
     moves[s.from, s.to]
     let cameOut = ((s.from + s.to) & Slot).holds', expected = (s.to in Slot => s.node else s.displaced) |
       (some NoConfirm or (cameOut = expected and no cameOut & Saved))
-        => goTo[Swapping, s.following] else goTo[Reverting, lastStep]
+        => goTo[Swapping, s = due => nextToTake[s] else due] else goTo[Reverting, lastStep]
   }
 }
 
@@ -249,6 +260,11 @@ run RecoveryIsItselfKilled {
   no Flaw and always undisturbed
   eventually (revert and holds' != holds and after (kill and eventually Run.phase = Reverted))
 } for exactly 2 Original, exactly 0 Draft, exactly 2 Dir, exactly 3 Entry, exactly 2 Slot, 3 Step, 13..13 steps expect 1
+run KilledWithOnlyALaterStepTaken {
+  no Flaw and always undisturbed
+  eventually (Run.step = firstStep and (some t: beside[firstStep] | isTaken[t]) and Run.phase = Swapping and kill)
+  eventually Run.phase = Reverted
+} for exactly 2 Original, exactly 1 Draft, exactly 2 Dir, exactly 2 Entry, exactly 2 Slot, 2 Step, 12..12 steps expect 1
 run SaveDuringRecoveryGoesBack {
   no Flaw and eventually (Run.phase = Returning and eventually (Run.phase = Reverted and some Saved & inTree))
 } for exactly 2 Original, exactly 1 Draft, exactly 2 Dir, exactly 2 Entry, exactly 2 Slot, 2 Step, 12..12 steps expect 1

@@ -41,13 +41,9 @@ pub struct CommitOptions {
 impl Attempt {
     /// Commits, and says in `report` what landed.
     pub(super) fn land(&mut self, options: &CommitOptions, report: &mut Report) -> Result<()> {
-        self.wind_up(report)?;
-        report.verdict = Verdict::default();
-        if self.work.changes.is_empty() && options.paths.is_empty() && self.claim.load()?.is_none() {
+        if !self.wind_up(options, report)? {
             return Ok(());
         }
-        // Kept first, so that neither a conflict nor a crash can lose it.
-        self.save()?;
         let rest = self.select(&options.paths)?.map(|(part, rest)| {
             self.work = part;
             rest.manifest()
@@ -73,18 +69,27 @@ impl Attempt {
         push.map_or(Ok(()), |push| self.push(push, report))
     }
 
-    /// Ends the mount and describes the changes, while the disk gets ahead with what saving them will wait for.
-    fn wind_up(&mut self, report: &mut Report) -> Result<()> {
+    /// Ends the mount, describes the changes and saves them, so that neither a conflict nor a crash can lose them. Says
+    /// whether there is anything to commit.
+    ///
+    /// Ending a mount and syncing are mostly waiting, so with many files they go on beside the rest.
+    fn wind_up(&mut self, options: &CommitOptions, report: &mut Report) -> Result<bool> {
         self.check()?;
-        let Some(files) = self.mounted.as_ref().map(Mounted::files_made) else { return self.describe(report) };
+        self.catch_up()?;
+        let files = self.mounted.as_ref().map_or(0, Mounted::files_made);
         let contents = self.claim.contents().file(b"").context(|| "cannot open the attempt's folder")?;
         let sync = || if is_many(files) { rustix::fs::syncfs(&contents) } else { Ok(()) };
-        let (synced, described) = beside(files, sync, || {
-            self.catch_up()?;
-            let mounted = Mutex::new(self.mounted.take());
-            beside(files, || *mounted.lock() = None, || self.describe(report)).1
-        });
-        described.and(synced.context(|| "cannot write the attempt's files to disk"))
+        let mounted = Mutex::new(self.mounted.take());
+        let describe_and_save = || {
+            let (synced, described) = beside(files, sync, || self.describe(report));
+            described.and(synced.context(|| "cannot write the attempt's files to disk"))?;
+            report.verdict = Verdict::default();
+            if self.work.changes.is_empty() && options.paths.is_empty() && self.claim.load()?.is_none() {
+                return Ok(false);
+            }
+            self.save().map(|()| true)
+        };
+        beside(files, || *mounted.lock() = None, describe_and_save).1
     }
 
     fn take_in_outside_changes(&mut self, options: &CommitOptions) -> Result<()> {

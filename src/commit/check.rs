@@ -6,6 +6,7 @@ use std::io;
 use super::attr::merged;
 use super::compare::{Writers, is_base, is_equal};
 use super::ctimes::Ctimes;
+use super::disk::Entry;
 use super::flatten;
 use super::landing::{Landing, place_after, survivors};
 use super::paths::PathMap;
@@ -14,7 +15,7 @@ use crate::change::{
 };
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::stat::{Kind, Stat, Time};
-use crate::sys::threads::spread;
+use crate::sys::threads::spread_batches;
 
 /// What holds for all the roots of one check.
 pub struct Checker<'a> {
@@ -44,8 +45,8 @@ impl Checker<'_> {
             amended: HashMap::new(),
             conflicts: Conflicts::default(),
         };
-        let (dir, bases) = (&*check.landing.dir, Vec::from_iter(&given.before));
-        for (found, (path, base)) in spread(&bases, |(path, _)| dir.stat(path)).into_iter().zip(bases) {
+        let found = visit_all(&check.landing.dir, &Vec::from_iter(given.before.keys()), |(dir, name)| dir.stat(name));
+        for (found, (path, base)) in found.into_iter().zip(&given.before) {
             found.and_then(|found| check.base(path, base, found)).map_err(at(path))?;
         }
         for (path, node) in &given.after {
@@ -381,10 +382,25 @@ impl Check<'_, '_> {
         let Landing { dir, before, survivors, .. } = &self.landing;
         let displaced = before.iter().filter(|(path, stat)| stat.kind() == Kind::File && !survivors.contains_key(path));
         let paths: Vec<_> = displaced.map(|(path, _)| path).filter(|path| !self.is_forced(path)).collect();
-        let (dir, writers) = (&**dir, &self.with.writers);
-        let open = spread(&paths, |&path| writers.hold((dir, path)).then(|| path.clone()));
-        self.conflicts.open = open.into_iter().flatten().collect();
+        let writers = &self.with.writers;
+        let held = visit_all(dir, &paths, |entry| writers.hold(entry));
+        self.conflicts.open =
+            paths.into_iter().zip(held).filter(|(_, held)| *held).map(|(path, _)| path.clone()).collect();
     }
+}
+
+/// What `look` finds at each of `paths`. Neighbours in one directory share the way to it.
+fn visit_all<R: Send>(root: &Dir, paths: &[&RelPath], look: impl Fn(Entry) -> R + Sync) -> Vec<R> {
+    spread_batches(paths, |batch| {
+        let mut found = Vec::with_capacity(batch.len());
+        for neighbours in batch.chunk_by(|one, other| one.parent() == other.parent()) {
+            let dir = neighbours.get(1).and_then(|path| root.dir(&path.parent()?).ok());
+            found.extend(
+                neighbours.iter().map(|path| look(dir.as_ref().map_or((root, path), |dir| (dir, path.name())))),
+            );
+        }
+        found
+    })
 }
 
 /// Adds the path to an error.

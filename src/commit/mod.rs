@@ -26,6 +26,7 @@ mod stage;
 #[cfg(test)]
 mod tests;
 mod transaction;
+mod waves;
 
 use std::path::PathBuf;
 
@@ -36,6 +37,9 @@ use self::transaction::{Source, Transaction};
 use crate::change::ChangeSet;
 use crate::error::Result;
 use crate::store::{Claim, Manifest};
+
+/// How many files are worked on between two reports of progress.
+const AT_ONCE: usize = 4096;
 
 /// How to commit.
 #[derive(Default)]

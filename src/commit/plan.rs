@@ -34,16 +34,6 @@ pub struct Plan {
     pub displaced: PathMap<Slot>,
 }
 
-/// Joins the steps of all roots, phase by phase.
-pub fn sequence(plans: &mut [Plan]) -> Vec<Op> {
-    let mut ops: Vec<_> = plans.iter_mut().flat_map(|plan| std::mem::take(&mut plan.opening)).collect();
-    for phase in [Phase::First, Phase::Main, Phase::Last] {
-        ops.extend(plans.iter_mut().filter_map(|plan| plan.renames.remove(&phase)).flatten());
-    }
-    ops.extend(plans.iter_mut().flat_map(|plan| std::mem::take(&mut plan.closing)));
-    ops
-}
-
 pub fn plan(
     root: usize,
     landing: &Landing,

@@ -9,6 +9,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
+use super::AT_ONCE;
 use super::area::{Areas, Spot};
 use super::attr::{Attr, SET_ID};
 use super::check::at;
@@ -17,12 +18,10 @@ use super::disk::{Entry, Writer};
 use super::journal::Slot;
 use super::landing::Landing;
 use crate::change::{Body, Content, Known, Meta, Node, Opened, RelPath, Version, digest};
+use crate::sys::copy::read_range;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
-use crate::sys::threads::spread;
-
-/// How many files are built between two reports of progress.
-const AT_ONCE: usize = 4096;
+use crate::sys::threads::try_spread;
 
 /// A node that has been built.
 pub struct Staged {
@@ -84,8 +83,9 @@ impl Stager<'_> {
             advance();
         }
         for orders in lone_files.chunks(AT_ONCE) {
-            for (order, built) in orders.iter().zip(spread(orders, |order| self.build(order, areas))) {
-                staged.insert(order.path.clone(), built.map_err(at(order.path))?);
+            let built = try_spread(orders, |order| self.build(order, areas).map_err(at(order.path)))?;
+            for (order, built) in orders.iter().zip(built) {
+                staged.insert(order.path.clone(), built);
                 advance();
             }
         }
@@ -112,12 +112,14 @@ impl Stager<'_> {
         let (made, stat) = match &node.body {
             Body::File { content, .. } => {
                 let source = content.open(order.copied_from.unwrap_or(self.contents))?;
-                if source.size()? <= DIGEST_LIMIT {
-                    known = Known::Digest(digest(&source.read()?));
-                }
-                match (self.link(order, &source, to)?, source) {
-                    (Some(stat), Opened::File(file)) => (file.into(), stat),
-                    (_, source) => with_status(self.writer.create(to, |file| source.copy_to(file))?.into())?,
+                let stat;
+                (stat, known) = examine(&source)?;
+                match (source, stat) {
+                    (Opened::File(file), Some(stat)) if self.link(order, &stat, to)? => {
+                        self.writer.dirtied_with(&file, &stat);
+                        (file.into(), stat)
+                    }
+                    (source, _) => with_status(self.writer.create(to, |file| source.copy_to(file))?.into())?,
                 }
             }
             Body::Symlink { target } => {
@@ -139,34 +141,31 @@ impl Stager<'_> {
         Ok(Staged { slot: *slot, within: within.clone(), version: Version::from(&Stat::of(made)?), known })
     }
 
-    /// Gives `source`, a content file, a second name where that does it no harm should the commit fail. Returns the
-    /// status that it had.
-    fn link(&self, order: &Order, source: &Opened, to: Entry) -> io::Result<Option<Stat>> {
+    /// Gives the content file of `order`, whose status is `stat`, a second name where that does it no harm should the
+    /// commit fail. Says whether it did.
+    fn link(&self, order: &Order, stat: &Stat, to: Entry) -> io::Result<bool> {
         let Node { body, meta, .. } = order.node;
-        let (Body::File { content: Content::Stored(name), .. }, Opened::File(file), None) =
-            (body, source, order.copied_from)
-        else {
-            return Ok(None);
+        let (Body::File { content: Content::Stored(name), .. }, None) = (body, order.copied_from) else {
+            return Ok(false);
         };
         let spare = self.kept.as_ref().is_some_and(|kept| !kept.contains(name)) && name.names().count() == 1;
-        if !(spare && meta.mode & 0o400 != 0 && meta.xattrs.is_empty()) {
-            return Ok(None);
-        }
+        let fits = (stat.kind(), stat.nlink, stat.uid) == (Kind::File, 1, meta.uid);
         // Several files can share a content file, and only one of them may become it.
-        if !self.taken.lock().insert(name.clone()) {
-            return Ok(None);
-        }
-        let stat = Stat::of(file)?;
-        if (stat.kind(), stat.nlink, stat.uid) != (Kind::File, 1, meta.uid) {
-            return Ok(None);
+        if !(spare
+            && fits
+            && meta.mode & 0o400 != 0
+            && meta.xattrs.is_empty()
+            && self.taken.lock().insert(name.clone()))
+        {
+            return Ok(false);
         }
         match self.writer.link((self.contents, name), to) {
             Err(error)
                 if matches!(Errno::from_io_error(&error), Some(Errno::XDEV | Errno::PERM | Errno::OPNOTSUPP)) =>
             {
-                Ok(None)
+                Ok(false)
             }
-            done => done.map(|()| self.writer.dirtied_with(file, &stat)).map(|()| Some(stat)),
+            done => done.map(|()| true),
         }
     }
 
@@ -189,6 +188,18 @@ impl Stager<'_> {
         }
         self.writer.set(&node, &Attr::times(meta))
     }
+}
+
+/// The status of `source` if it is a file, and how an undo will know its bytes.
+fn examine(source: &Opened) -> io::Result<(Option<Stat>, Known)> {
+    let file = match source {
+        Opened::Bytes(bytes) if bytes.len() as u64 > DIGEST_LIMIT => return Ok((None, Known::Stamp)),
+        Opened::Bytes(bytes) => return Ok((None, Known::Digest(digest(bytes)))),
+        Opened::File(file) => file,
+    };
+    let stat = Stat::of(file)?;
+    let bytes = (stat.size <= DIGEST_LIMIT).then(|| read_range(file, 0, stat.size as usize)).transpose()?;
+    Ok((Some(stat), bytes.map_or(Known::Stamp, |bytes| Known::Digest(digest(&bytes)))))
 }
 
 fn locate(areas: &Areas, slot: Slot, within: &RelPath) -> io::Result<Spot> {

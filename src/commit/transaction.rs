@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
+use std::ops::Range;
 
 use super::apply::{self, Stop};
 use super::area::{Areas, Ground, open_root};
@@ -19,13 +20,14 @@ use super::paths::PathMap;
 use super::records::{self, Record, RecordInfo};
 use super::reverse::Reverser;
 use super::stage::Stager;
+use super::waves::{sequence, waves};
 use super::{Options, Receipt, Recovered, attempt, plan};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Version};
 use crate::error::{Error, Result};
 use crate::store::{Claim, Name, PENDING, Store, pending_marker, stored_contents};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
-use crate::sys::threads::{beside, spread};
+use crate::sys::threads::{beside, try_spread};
 
 /// How many paths a message names. The error itself carries them all.
 const NAMED: usize = 5;
@@ -47,6 +49,8 @@ pub struct Transaction<'a> {
 /// A commit whose journal is durable.
 struct Prepared {
     journal: Journal,
+    /// Where the main phase lies among its steps.
+    main: Range<usize>,
     ground: Ground,
     pending: Dir,
     /// For each root, [`plan::Plan::displaced`].
@@ -184,7 +188,7 @@ impl Transaction<'_> {
         let Reverser { aliases, bytes, .. } = reverser;
         writer.store((&pending, RecordInfo::FILE.as_bytes()), RecordInfo::MAGIC, &self.info(id, landings, bytes))?;
         self.write_remainder(writer)?;
-        let (ops, touched) = (plan::sequence(&mut plans), touched(landings, ctimes));
+        let ((ops, main), touched) = (sequence(&mut plans), touched(landings, ctimes));
         let (keeps, note) = (self.options.remainder.is_some(), self.options.note.clone().into());
         let emptied = landings.iter().enumerate().flat_map(|(root, landing)| {
             landing.emptied.iter().map(move |(path, stat)| (Site { root, path: path.clone() }, stat.ino))
@@ -193,7 +197,7 @@ impl Transaction<'_> {
         let journal = Journal { intent, id, keeps, locks, ops, staged, touched, aliases, emptied, undo, note };
         writer.publish((&pending, JOURNAL.as_bytes()), Journal::MAGIC, &journal)?;
         let displaced = plans.into_iter().map(|plan| plan.displaced).collect();
-        Ok(Prepared { journal, ground: areas.ground, pending, displaced })
+        Ok(Prepared { journal, main, ground: areas.ground, pending, displaced })
     }
 
     fn info(&self, id: u64, landings: &[Landing], bytes: u64) -> RecordInfo {
@@ -214,7 +218,7 @@ impl Transaction<'_> {
 
     /// Takes the steps, up to and including the commit point.
     fn swap(&self, writer: &Writer, checker: &Checker, landings: &[Landing], prepared: &Prepared) -> Result<(), Stop> {
-        let Prepared { journal, ground, pending, .. } = prepared;
+        let Prepared { journal, main, ground, pending, .. } = prepared;
         apply::take_locks(writer, ground, journal)?;
         let mut broken = Vec::new();
         for (root, landing) in landings.iter().enumerate() {
@@ -222,12 +226,15 @@ impl Transaction<'_> {
         }
         Stop::unless_clear(broken, Vec::new())?;
         let (new_nodes, steps) = (new_nodes(landings), journal.ops.len() as u64);
-        for (done, op) in (1..).zip(&journal.ops) {
-            apply::apply(writer, ground, op)?;
+        let mut done = 0;
+        for wave in waves(&journal.ops, main.clone()) {
+            try_spread(wave, |op| apply::apply(writer, ground, op))?;
+            done += wave.len() as u64;
             self.report(new_nodes + new_nodes * done / steps, 2 * new_nodes);
         }
-        writer.sync()?;
-        self.confirm(landings, prepared)?;
+        let (synced, confirmed) = beside(journal.ops.len(), || writer.sync(), || self.confirm(landings, prepared));
+        synced?;
+        confirmed?;
         Ok(writer.replace((pending, JOURNAL.as_bytes()), (pending, LANDED.as_bytes()))?)
     }
 
@@ -243,12 +250,12 @@ impl Transaction<'_> {
             }
             let (spots, before) =
                 (spots.iter().map(|(top, spot, writers)| (*top, spot.entry(), *writers)), &landing.before);
-            let found = spread(&spots.collect::<Vec<_>>(), |&(top, entry, writers)| {
+            let found = try_spread(&spots.collect::<Vec<_>>(), |&(top, entry, writers)| {
                 let expected = |within: &RelPath| before.get(&top.join(within)).map(Version::from);
                 let found = unexpected(entry, expected, writers).map_err(at(top))?;
                 io::Result::Ok(found.iter().map(|within| Site { root, path: top.join(within) }).collect::<Vec<_>>())
             });
-            found.into_iter().try_for_each(|sites| sites.map(|sites| changed.extend(sites)))?;
+            changed.extend(found?.into_iter().flatten());
         }
         Stop::unless_clear(changed, Vec::new())
     }

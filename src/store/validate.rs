@@ -25,7 +25,7 @@ pub fn validate(changes: &ChangeSet, tree: &Path) -> Result<(), String> {
 fn validate_root(changes: &RootChanges) -> Result<(), (&RelPath, &'static str)> {
     let RootChanges { before, after, rules, .. } = changes;
     let mut paths = before.keys().chain(after.keys()).chain(&rules.locks).chain(rules.guards.keys());
-    if let Some(path) = paths.find(|path| path.names().count() > MAX_DEPTH + 1) {
+    if let Some(path) = paths.find(|path| path.len() > MAX_DEPTH && path.names().count() > MAX_DEPTH + 1) {
         return Err((path, "lies too deep"));
     }
     if let Some(path) = rules.locks.iter().find(|path| path.is_empty()) {
@@ -35,6 +35,7 @@ fn validate_root(changes: &RootChanges) -> Result<(), (&RelPath, &'static str)> 
         return Err((path, "is the root, and cannot be removed"));
     }
     let (mut sources, mut links) = (HashSet::new(), HashMap::new());
+    let mut last_parent = None;
     for (path, node) in after {
         let require = |holds: bool, why| if holds { Ok(()) } else { Err((path, why)) };
         require(body_fits(node), "is not of the type that its mode says")?;
@@ -48,7 +49,10 @@ fn validate_root(changes: &RootChanges) -> Result<(), (&RelPath, &'static str)> 
             let linkable = node.existing().is_none() && node.kind() != Kind::Dir;
             require(linkable && *links.entry(link).or_insert(node.kind()) == node.kind(), "cannot be a hard link")?;
         }
-        require(path.parent().is_none_or(|parent| is_directory(changes, &parent)), "is not in a directory")?;
+        // Paths come in order, so most have the parent of the one before.
+        if let Some(parent) = path.parent().filter(|parent| last_parent.as_ref() != Some(parent)) {
+            require(is_directory(changes, last_parent.insert(parent)), "is not in a directory")?;
+        }
     }
     Ok(())
 }

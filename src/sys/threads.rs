@@ -1,7 +1,7 @@
 //! Sharing a long run of system calls among cores. Where no thread can start, the caller's does it all.
 
 use std::panic::resume_unwind;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{Builder, scope};
 
 /// Fewer files than this are not worth a thread.
@@ -15,25 +15,32 @@ pub fn is_many(files: usize) -> bool {
     files >= MANY
 }
 
-/// Does both jobs, at the same time if they concern many `files`.
+/// Does both jobs, at the same time if they concern many `files`, and otherwise in this order.
 pub fn beside<A: Send, B>(files: usize, aside: impl Fn() -> A + Sync, here: impl FnOnce() -> B) -> (A, B) {
     scope(|scope| {
-        let thread = is_many(files).then(|| Builder::new().spawn_scoped(scope, &aside).ok()).flatten();
+        let Some(Ok(thread)) = is_many(files).then(|| Builder::new().spawn_scoped(scope, &aside)) else {
+            return (aside(), here());
+        };
         let ours = here();
-        (thread.map_or_else(&aside, |thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))), ours)
+        (thread.join().unwrap_or_else(|panic| resume_unwind(panic)), ours)
     })
 }
 
 /// What `work` gives for each of `items`, in their order.
 pub fn spread<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    spread_batches(items, |batch| batch.iter().map(&work).collect())
+}
+
+/// As [`spread`], for `work` that gains by seeing neighbours together.
+pub fn spread_batches<T: Sync, R: Send>(items: &[T], work: impl Fn(&[T]) -> Vec<R> + Sync) -> Vec<R> {
     if !is_many(items.len()) {
-        return items.iter().map(work).collect();
+        return work(items);
     }
     let next = AtomicUsize::new(0);
     let take_batches = || {
         let batch = || {
             let number = next.fetch_add(1, Relaxed);
-            Some((number, items.chunks(BATCH).nth(number)?.iter().map(&work).collect::<Vec<_>>()))
+            Some((number, work(items.chunks(BATCH).nth(number)?)))
         };
         std::iter::from_fn(batch).collect::<Vec<_>>()
     };
@@ -49,6 +56,16 @@ pub fn spread<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> V
     batches.into_iter().flat_map(|(_, results)| results).collect()
 }
 
+/// As [`spread`], but no item is begun once one has failed.
+pub fn try_spread<T: Sync, R: Send, E: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
+    let failed = AtomicBool::new(false);
+    let work = |item: &T| (!failed.load(Relaxed)).then(|| work(item).inspect_err(|_| failed.store(true, Relaxed)));
+    spread(items, work).into_iter().flatten().collect()
+}
+
 /// How many cores this process may use.
 pub fn cores() -> usize {
     rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize)
@@ -62,5 +79,13 @@ mod tests {
             let items: Vec<_> = (0..length).collect();
             assert_eq!(super::spread(&items, |item| item + 1), (1..=length).collect::<Vec<_>>());
         }
+    }
+
+    #[test]
+    fn no_item_is_begun_after_a_failure() {
+        let (items, begun) = (Vec::from_iter(0..1000), super::AtomicUsize::new(0));
+        let fail = |_: &i32| Err::<(), _>(begun.fetch_add(1, super::Relaxed));
+        super::try_spread(&items, fail).unwrap_err();
+        assert!(begun.into_inner() <= super::THREADS);
     }
 }

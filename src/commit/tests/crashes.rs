@@ -21,9 +21,9 @@ const EVERY_SWAP: &str = "write edit new; write bin !new; rm gone; exchange a b;
     rm twin2";
 
 /// Where the state is, and whether the filesystem has only plain renames.
-const GROUNDS: [(State, bool); 4] = [(STATES[0], false), (STATES[1], false), (STATES[0], true), (STATES[1], true)];
+pub const GROUNDS: [(State, bool); 4] = [(STATES[0], false), (STATES[1], false), (STATES[0], true), (STATES[1], true)];
 
-const FAULTS: [fn(usize) -> Fault; 2] = [Fault::Fail, Fault::Crash];
+pub const FAULTS: [fn(usize) -> Fault; 2] = [Fault::Fail, Fault::Crash];
 
 pub fn every_swap(state: State) -> World {
     let mut world = World::with(state, TREE, |dir| run(dir, EVERY_SWAP));
@@ -183,22 +183,6 @@ fn unlinked(snapshot: &Snapshot) -> Snapshot {
     let mut snapshot = snapshot.clone();
     snapshot.values_mut().for_each(|seen| seen.stat.nlink = 1);
     snapshot
-}
-
-#[test]
-fn a_fault_while_threads_stage_many_files_leaves_the_tree_whole() {
-    let each = |line: &str| Vec::from_iter((0..50).map(|number| line.replace('#', &number.to_string()))).join("; ");
-    let edits = format!("mkdir made; {}", each("write f# !new#; write g# new#; write made/# !made#"));
-    for state in STATES {
-        let world = World::with(state, &each("write f# !old#; write g# old#"), |dir| run(dir, &edits));
-        for fault in FAULTS.into_iter().flat_map(|fault| [20, 150, 301].map(fault)) {
-            world.commit_on(&Faulty::with(fault), &Options::default()).unwrap_err();
-            world.recover_on(&Faulty::default()).unwrap();
-            assert!(!world.assert_whole(), "{fault:?}");
-        }
-        world.commit_on(&Faulty::default(), &Options::default()).unwrap();
-        assert!(world.assert_whole());
-    }
 }
 
 #[test]

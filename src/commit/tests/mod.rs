@@ -11,4 +11,5 @@ mod landing;
 mod needs;
 mod records;
 mod script;
+mod threads;
 mod world;
