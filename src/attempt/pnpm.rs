@@ -10,10 +10,11 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, AtFlags, CWD, Mode, OFlags, StatxFlags};
+use rustix::fs::{Access, Mode, OFlags};
 
 use super::Tree;
 use crate::git::Variables;
+use crate::sys::dir::mount_of;
 
 /// pnpm 10 and earlier read this one. npm warns that it does not know it.
 const OLD_VARIABLE: &str = "npm_config_store_dir";
@@ -132,19 +133,14 @@ impl Host<'_> {
     /// pnpm's rule: `beneath` in `base` if a link can reach there, else the top of the tree's filesystem. If that is the
     /// tree itself, the mount makes no difference.
     fn linkable(&self, base: &Path, beneath: impl AsRef<Path>) -> Option<PathBuf> {
-        let mount = mount_of(self.tree)?;
+        let mount = mount_of(self.tree).ok()?;
         let takes_links =
-            |dir: &&Path| mount_of(dir) == Some(mount) && rustix::fs::access(*dir, Access::WRITE_OK).is_ok();
+            |dir: &&Path| mount_of(dir).ok() == Some(mount) && rustix::fs::access(*dir, Access::WRITE_OK).is_ok();
         if base.ancestors().find(|dir| dir.exists()).is_some_and(|dir| takes_links(&dir)) {
             return Some(base.join(beneath));
         }
         Some(self.tree.ancestors().skip(1).filter(takes_links).last()?.join(".pnpm-store"))
     }
-}
-
-fn mount_of(dir: &Path) -> Option<(u64, u32, u32)> {
-    let found = rustix::fs::statx(CWD, dir, AtFlags::empty(), StatxFlags::MNT_ID).ok()?;
-    Some((found.stx_mnt_id, found.stx_dev_major, found.stx_dev_minor))
 }
 
 /// npm's variables may be in either case.

@@ -92,7 +92,7 @@ impl<'a> Step<'a> {
     fn wait(&self) -> Result<Exit> {
         let mut deadline = self.deadline;
         let mut timed_out = false;
-        let mut stops = 0;
+        let mut asked_after = None;
         loop {
             if !self.has_report_by(deadline) {
                 self.channel.send(if timed_out { Order::Kill } else { Order::Terminate });
@@ -102,19 +102,14 @@ impl<'a> Step<'a> {
             }
             return match self.channel.receive() {
                 Some(Report::Failed(failure)) => Err(self.explain(failure)),
-                Some(Report::Stopped) => {
-                    stops = stop::so_far();
-                    self.channel.send(Order::ConfirmStop);
-                    continue;
-                }
-                // We were stopped and continued since asking, and so probably was the command.
-                Some(Report::StillStopped(_)) if stop::so_far() != stops => {
-                    stops = stop::so_far();
-                    self.channel.send(Order::ConfirmStop);
-                    continue;
-                }
-                Some(Report::StillStopped(signal)) => {
+                // If we were stopped and continued since asking, so probably was the command, and we ask again.
+                Some(Report::StillStopped(signal)) if asked_after == Some(stop::last_end()) => {
                     self.follow_stop(signal);
+                    continue;
+                }
+                Some(Report::Stopped | Report::StillStopped(_)) => {
+                    asked_after = Some(stop::last_end());
+                    self.channel.send(Order::ConfirmStop);
                     continue;
                 }
                 Some(Report::Ended(_)) if timed_out => Ok(Exit::TimedOut),

@@ -28,6 +28,7 @@ pub use self::name::Name;
 pub use self::validate::validate;
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
+use crate::sys::mounts::{self, Mount};
 use crate::sys::stat::Time;
 
 /// The folder, within [`Store::commits_dir`], of the commit that is under way or was interrupted.
@@ -190,9 +191,9 @@ fn key(path: &Path) -> io::Result<String> {
     let mut identity = path.as_os_str().as_bytes().to_vec();
     if rustix::fs::statfs(path).is_ok_and(|found| found.f_type == libc::FUSE_SUPER_MAGIC) {
         let mount = rustix::fs::statx(rustix::fs::CWD, path, AtFlags::empty(), StatxFlags::MNT_ID)?.stx_mnt_id;
-        if let Some(source) = overlay_source(&String::from_utf8_lossy(&fs::read("/proc/self/mountinfo")?), mount) {
+        if let Some(source) = overlay_source(&mounts::list()?, mount) {
             identity.push(0);
-            identity.extend(source.as_bytes());
+            identity.extend(source);
         }
     }
     Ok(key_of(&identity))
@@ -202,8 +203,6 @@ fn key_of(identity: &[u8]) -> String {
     format!("{:032x}", xxhash_rust::xxh3::xxh3_128(identity))
 }
 
-fn overlay_source(mountinfo: &str, mount: u64) -> Option<&str> {
-    let prefix = format!("{mount} ");
-    let (_, filesystem) = mountinfo.lines().find(|line| line.starts_with(&prefix))?.split_once(" - ")?;
-    filesystem.strip_prefix("fuse.overlay-run ")?.split(' ').next()
+fn overlay_source(mounts: &[Mount], id: u64) -> Option<&[u8]> {
+    mounts.iter().find(|mount| mount.id == id && mount.kind == b"fuse.overlay-run").map(|mount| &mount.source[..])
 }

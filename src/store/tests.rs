@@ -41,7 +41,8 @@ fn the_state_directory_follows_the_environment() {
 #[test]
 fn only_our_own_mounts_give_a_tree_separate_state() {
     let mountinfo = "7 1 0:5 / /a rw - fuse.sshfs host: rw\n71 1 0:6 / /b rw shared:2 - fuse.overlay-run outer rw\n";
-    assert_eq!([7, 71, 9].map(|mount| overlay_source(mountinfo, mount)), [None, Some("outer"), None]);
+    let mounts = mounts::parse(mountinfo.as_bytes());
+    assert_eq!([7, 71, 9].map(|mount| overlay_source(&mounts, mount)), [None, Some(&b"outer"[..]), None]);
 }
 
 #[test]

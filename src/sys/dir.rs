@@ -127,6 +127,11 @@ impl From<OwnedFd> for Dir {
     }
 }
 
+/// What tells the mount of the directory `path` from others, for as long as it is mounted.
+pub fn mount_of(path: &Path) -> io::Result<u64> {
+    Ok(Stat::of(Dir::open(path)?)?.mount)
+}
+
 /// Whether `error` means that nothing is at the path, short of following a symlink.
 pub fn is_absent(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP))

@@ -7,6 +7,7 @@ pub mod exec;
 pub mod fork;
 pub mod heap;
 pub mod lease;
+pub mod mounts;
 pub mod remove;
 pub mod signal;
 pub mod stat;

@@ -24,7 +24,6 @@ const AFTERMATH_MS: i64 = 100;
 
 /// How many threads hold a stop off, and [`STOPPING`].
 static STATE: AtomicU32 = AtomicU32::new(0);
-static STOPS: AtomicU32 = AtomicU32::new(0);
 /// When the last stop ended, in milliseconds.
 static ENDED: AtomicI64 = AtomicI64::new(i64::MIN);
 static GUARDS: Mutex<usize> = Mutex::new(0);
@@ -40,12 +39,12 @@ pub fn hold_off<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// How many orderly stops there have been, once any that is under way is over.
-pub fn so_far() -> u32 {
+/// When the last orderly stop ended, once any that is under way is over.
+pub fn last_end() -> i64 {
     while is_under_way() {
         std::thread::sleep(NAP);
     }
-    STOPS.load(SeqCst)
+    ENDED.load(SeqCst)
 }
 
 fn is_under_way() -> bool {
@@ -109,7 +108,6 @@ extern "C" fn on_stop(number: c_int) {
     // Blocked again, or a second handler on this thread would wait for this one.
     let _ = SigSet::from(signal).thread_block();
     catch(signal);
-    STOPS.fetch_add(1, SeqCst);
     ENDED.store(now(), SeqCst);
     STATE.fetch_and(!STOPPING, SeqCst);
     Errno::set_raw(errno);

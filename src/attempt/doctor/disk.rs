@@ -13,8 +13,7 @@ use tempfile::TempDir;
 use super::{Finding, Health};
 use crate::attempt::Tree;
 use crate::error::{Context, Error, Result};
-use crate::sys::dir::Dir;
-use crate::sys::stat::Stat;
+use crate::sys::dir::mount_of;
 
 /// Fewer watches than this do not cover a project with its dependencies, beside an editor's.
 const FEW_WATCHES: u64 = 16_384;
@@ -68,9 +67,7 @@ fn reflink(scratch: &Path) -> Result<&'static str> {
 }
 
 fn shares_mount(tree: &Path, folder: &Path) -> Result<String> {
-    let mount = |path: &Path| {
-        Dir::open(path).and_then(Stat::of).map(|stat| stat.mount).context(|| format!("cannot open {}", path.display()))
-    };
+    let mount = |path: &Path| mount_of(path).context(|| format!("cannot open {}", path.display()));
     let state = folder.parent().unwrap_or(folder).display();
     if mount(tree)? == mount(folder)? {
         return Ok(format!("{state} is on the tree's mount"));

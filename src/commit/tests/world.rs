@@ -19,9 +19,9 @@ use crate::commit::transaction::Source;
 use crate::commit::{Options, Receipt, Recovered, log, record};
 use crate::error::Result;
 use crate::store::{Claim, Manifest, Name, Store};
-use crate::sys::dir::Dir;
+use crate::sys::dir::{Dir, mount_of};
 use crate::sys::remove::remove_all;
-use crate::sys::stat::{Kind, Stat, Time};
+use crate::sys::stat::{Kind, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
@@ -54,7 +54,7 @@ impl World {
         // The tree is on a real disk where the state is elsewhere, since that reuses inode numbers as tmpfs does not.
         let first = if state == State::OtherFilesystem { std::env::temp_dir() } else { "/dev/shm".into() };
         let temps = [first, "/dev/shm".into()].map(|place| TempDir::new_in(place).unwrap());
-        let [here, there] = temps.each_ref().map(|temp| mount_of(temp.path()));
+        let [here, there] = temps.each_ref().map(|temp| mount_of(temp.path()).unwrap());
         assert_eq!(here != there, state == State::OtherFilesystem, "this test needs TMPDIR to be off /dev/shm");
         let [tree, plain] = ["tree", "plain"].map(|name| {
             let dir = temps[0].path().canonicalize().unwrap().join(name);
@@ -211,7 +211,7 @@ impl World {
 
 impl Drop for World {
     fn drop(&mut self) {
-        let is_mounted = |path: &Path| mount_of(path) != mount_of(path.parent().unwrap());
+        let is_mounted = |path: &Path| mount_of(path).unwrap() != mount_of(path.parent().unwrap()).unwrap();
         if is_mounted(self.temps[0].path()) {
             umount2(self.temps[0].path(), MntFlags::MNT_DETACH).unwrap();
         }
@@ -333,8 +333,4 @@ fn mount_overlay(top: &Path, layers: &Path) {
     let (lower, layers) = (top.display(), layers.display());
     let options = format!("lowerdir={lower},upperdir={layers}/upper,workdir={layers}/work,redirect_dir=off");
     mount(Some("overlay"), top, Some("overlay"), MsFlags::empty(), Some(&options[..])).unwrap();
-}
-
-fn mount_of(path: &Path) -> u64 {
-    Stat::of(Dir::open(path).unwrap()).unwrap().mount
 }

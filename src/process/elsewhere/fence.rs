@@ -16,12 +16,11 @@ use nix::errno::Errno;
 use nix::sched::CloneFlags;
 use rustix::fs::{FileType, Mode, OFlags};
 
-use super::mounts;
 use crate::error::{Context, Error, Result};
 use crate::process::Launch;
 use crate::process::channel::Channel;
 use crate::process::descriptors::above_stdio;
-use crate::sys::{confine, fork};
+use crate::sys::{confine, fork, mounts};
 
 /// The first version that can refuse truncation.
 const NEEDED: ABI = ABI::V3;
@@ -60,7 +59,7 @@ pub fn try_landlock() -> Result<()> {
 
 /// A ruleset that allows writes to `site`, to the step's own stdio, and to all that exists apart from `fenced`.
 pub fn prepare(fenced: &[PathBuf], site: &Path, launch: &Launch) -> Result<OwnedFd> {
-    let mounts = mounts::list()?;
+    let mounts = mounts::list().context(|| "cannot list the mounts")?;
     let fenced: Vec<_> = fenced.iter().flat_map(|dir| mounts::ways_to(dir, &mounts)).collect();
     let is_fenced = |path: &Path| fenced.iter().any(|dir| path.starts_with(dir));
     let above: BTreeSet<_> = fenced.iter().flat_map(|dir| dir.ancestors()).filter(|dir| !is_fenced(dir)).collect();

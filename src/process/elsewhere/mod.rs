@@ -9,7 +9,6 @@
 
 mod fence;
 mod mounter;
-mod mounts;
 mod site;
 
 use std::ffi::{CString, OsString};

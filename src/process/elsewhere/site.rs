@@ -10,9 +10,9 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Path, PathBuf};
 
 use super::mounter::Fusermount;
-use super::mounts;
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
+use crate::sys::mounts;
 use crate::sys::remove::remove_all;
 
 const PREFIX: &str = "overlay-run-at-";
@@ -118,7 +118,8 @@ pub fn sweep_sites(records: &Path) -> Result<()> {
 
 fn clear(site: &Path, record: &Path) -> Result<()> {
     if site.exists() {
-        for mount in mounts::list()?.iter().filter(|mount| mount.point.starts_with(site)) {
+        let mounts = mounts::list().context(|| "cannot list the mounts")?;
+        for mount in mounts.iter().filter(|mount| mount.point.starts_with(site)) {
             Fusermount::find()?.unmount(&mount.point)?;
         }
         let remove = || {

@@ -1,26 +1,36 @@
 //! The machine's mounts, as `/proc/self/mountinfo` lists them.
 
 use std::ffi::OsString;
+use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Context, Result};
-
 pub struct Mount {
+    pub id: u64,
     device: Vec<u8>,
     /// The part of the filesystem that it shows.
     part: PathBuf,
     pub point: PathBuf,
+    /// The type of its filesystem.
+    pub kind: Vec<u8>,
+    /// With the kernel's escapes left in.
+    pub source: Vec<u8>,
 }
 
-pub fn list() -> Result<Vec<Mount>> {
-    std::fs::read("/proc/self/mountinfo").map(|text| parse(&text)).context(|| "cannot read /proc/self/mountinfo")
+pub fn list() -> io::Result<Vec<Mount>> {
+    const FILE: &str = "/proc/self/mountinfo";
+    let explain = |error: io::Error| io::Error::new(error.kind(), format!("{FILE}: {error}"));
+    std::fs::read(FILE).map(|text| parse(&text)).map_err(explain)
 }
 
-fn parse(text: &[u8]) -> Vec<Mount> {
+pub fn parse(text: &[u8]) -> Vec<Mount> {
     let mount = |line: &[u8]| {
-        let mut fields = line.split(|&byte| byte == b' ').skip(2);
-        Some(Mount { device: fields.next()?.into(), part: unescape(fields.next()?), point: unescape(fields.next()?) })
+        let mut fields = line.split(|&byte| byte == b' ');
+        let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+        let (device, part, point) = (fields.nth(1)?.into(), unescape(fields.next()?), unescape(fields.next()?));
+        let mut filesystem = fields.skip_while(|field| *field != b"-").skip(1).map(Vec::from);
+        let [kind, source] = [(); 2].map(|()| filesystem.next().unwrap_or_default());
+        Some(Mount { id, device, part, point, kind, source })
     };
     text.split(|&byte| byte == b'\n').filter_map(mount).collect()
 }
