@@ -172,9 +172,10 @@ fn stopped_while_swapping(scratch: &Scratch, start: impl Fn(&str) -> Running) ->
         let commit = start(&write_many(text.trim()));
         wait_until("the first swap", || scratch.read("many/001") == text);
         commit.signal(Signal::STOP);
-        let status = format!("/proc/{}/status", commit.child.id());
-        let state = || fs::read_to_string(&status).unwrap();
-        wait_until("it stops", || ["State:\tT", "State:\tZ"].iter().any(|line| state().contains(line)));
+        let threads = || fs::read_dir(format!("/proc/{}/task", commit.child.id())).unwrap().flatten();
+        let states = || threads().filter_map(|thread| fs::read_to_string(thread.path().join("status")).ok());
+        let is_still = |state: String| ["State:\tT", "State:\tZ"].iter().any(|line| state.contains(line));
+        wait_until("every thread stops", || states().all(is_still));
         if scratch.read(&format!("many/{SWAPS}")) != text {
             return (commit, text);
         }
