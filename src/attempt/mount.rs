@@ -19,6 +19,7 @@ use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
 use crate::store::Claim;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
+use crate::sys::threads::detach;
 
 pub struct Mounted {
     /// `None` only while it is being dropped.
@@ -236,7 +237,7 @@ impl Drop for Mounted {
             } else {
                 // A process outside the attempt still holds the mount. Whatever it writes must go to new content files.
                 layer.mark();
-                let _ = std::thread::Builder::new().spawn(|| server.join());
+                detach("fuse-end", || server.join());
             }
         }
     }

@@ -5,14 +5,13 @@ use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 
-use nix::sys::signal::{SigSet, SigmaskHow};
-
 use super::Recovered;
 use super::disk::{Disk, RealDisk};
 use super::finish::{Pending, pending_path};
 use crate::change::{ChangeSet, Root};
 use crate::error::{Context, Error, Result};
 use crate::store::{Store, validate};
+use crate::sys::signal::DeferredSignals;
 
 /// The right to commit to some roots, until this is dropped.
 #[derive(Debug)]
@@ -90,24 +89,6 @@ impl Drop for Locked {
         for file in &self.files {
             // Closing is not enough while a child that another thread forked still shares the descriptor.
             let _ = file.unlock();
-        }
-    }
-}
-
-/// Makes signals to this thread wait until this is dropped.
-pub struct DeferredSignals(Option<SigSet>);
-
-impl DeferredSignals {
-    pub fn new() -> Self {
-        Self(SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK).ok())
-    }
-}
-
-impl Drop for DeferredSignals {
-    fn drop(&mut self) {
-        if let Some(mask) = &self.0 {
-            // Setting a mask that the kernel gave us cannot fail.
-            let _ = mask.thread_set_mask();
         }
     }
 }

@@ -15,7 +15,6 @@ use super::disk::{Disk, Writer};
 use super::finish::{Pending, pending_path};
 use super::journal::{Intent, JOURNAL, Journal, LANDED, Site, Slot};
 use super::landing::Landing;
-use super::lock::DeferredSignals;
 use super::paths::PathMap;
 use super::records::{self, Record, RecordInfo};
 use super::reverse::Reverser;
@@ -26,6 +25,7 @@ use crate::change::{Body, ChangeSet, Policy, RelPath, Version};
 use crate::error::{Error, Result};
 use crate::store::{Claim, Name, PENDING, Store, pending_marker, stored_contents};
 use crate::sys::dir::Dir;
+use crate::sys::signal::DeferredSignals;
 use crate::sys::stat::Time;
 use crate::sys::threads::{beside, try_spread};
 
@@ -232,9 +232,9 @@ impl Transaction<'_> {
             done += wave.len() as u64;
             self.report(new_nodes + new_nodes * done / steps, 2 * new_nodes);
         }
-        let (synced, confirmed) = beside(journal.ops.len(), || writer.sync(), || self.confirm(landings, prepared));
-        synced?;
-        confirmed?;
+        // A sync can be long, so the last look comes after it.
+        writer.sync()?;
+        self.confirm(landings, prepared)?;
         Ok(writer.replace((pending, JOURNAL.as_bytes()), (pending, LANDED.as_bytes()))?)
     }
 
@@ -242,17 +242,13 @@ impl Transaction<'_> {
     fn confirm(&self, landings: &[Landing], prepared: &Prepared) -> Result<(), Stop> {
         let (writers, mut changed) = (Writers::new(), Vec::new());
         for (root, (landing, displaced)) in landings.iter().zip(&prepared.displaced).enumerate() {
-            let mut spots = Vec::new();
-            for (top, &slot) in displaced.iter() {
-                let spot = prepared.ground.slot(slot).ok_or(io::Error::from(io::ErrorKind::NotFound))?;
-                let forced = self.options.force || landing.policy(top) == Policy::Overwrite;
-                spots.push((top, spot, Some(&writers).filter(|_| !forced)));
-            }
-            let (spots, before) =
-                (spots.iter().map(|(top, spot, writers)| (*top, spot.entry(), *writers)), &landing.before);
-            let found = try_spread(&spots.collect::<Vec<_>>(), |&(top, entry, writers)| {
+            let is_forced = |top| self.options.force || landing.policy(top) == Policy::Overwrite;
+            let tops = displaced.iter().map(|(top, &slot)| (top, slot, Some(&writers).filter(|_| !is_forced(top))));
+            let (ground, before) = (&prepared.ground, &landing.before);
+            let found = try_spread(&Vec::from_iter(tops), |&(top, slot, writers)| {
+                let spot = ground.slot(slot).ok_or(io::ErrorKind::NotFound)?;
                 let expected = |within: &RelPath| before.get(&top.join(within)).map(Version::from);
-                let found = unexpected(entry, expected, writers).map_err(at(top))?;
+                let found = unexpected(spot.entry(), expected, writers).map_err(at(top))?;
                 io::Result::Ok(found.iter().map(|within| Site { root, path: top.join(within) }).collect::<Vec<_>>())
             });
             changed.extend(found?.into_iter().flatten());

@@ -264,7 +264,7 @@ impl Filesystem for Adapter {
         let (layer, upkeep) = (self.layer.clone(), self.upkeep.clone());
         // The kernel asks without first sending its dirty pages, which would look like holes. Fetching them takes
         // further requests, so this one must not hold a server thread. If no thread can start, the reply is `EIO`.
-        let _ = std::thread::Builder::new().name("lseek".into()).spawn(move || {
+        crate::sys::threads::detach("lseek", move || {
             upkeep.flush(id.0);
             match layer.seek(id.0, offset as u64, whence == libc::SEEK_HOLE) {
                 Ok(found) => reply.offset(found as i64),

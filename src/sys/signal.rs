@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::{mem, ptr};
 
 use nix::errno::Errno;
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, sigaction};
 use nix::unistd::Pid;
 
 /// Never closed, since a handler may still be running on another thread after it has been removed.
@@ -132,4 +132,22 @@ pub fn last_caught() -> Option<c_int> {
 
 pub fn forget_caught() {
     LAST_CAUGHT.store(0, Ordering::SeqCst);
+}
+
+/// Makes signals to this thread wait until this is dropped. A thread that it starts meanwhile takes none.
+pub struct DeferredSignals(Option<SigSet>);
+
+impl DeferredSignals {
+    pub fn new() -> Self {
+        Self(SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK).ok())
+    }
+}
+
+impl Drop for DeferredSignals {
+    fn drop(&mut self) {
+        if let Some(mask) = &self.0 {
+            // Setting a mask that the kernel gave us cannot fail.
+            let _ = mask.thread_set_mask();
+        }
+    }
 }

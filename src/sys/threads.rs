@@ -4,6 +4,8 @@ use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{Builder, scope};
 
+use super::signal::DeferredSignals;
+
 /// Fewer files than this are not worth a thread.
 const MANY: usize = 128;
 /// How many items a thread takes at a time.
@@ -66,6 +68,13 @@ pub fn try_spread<T: Sync, R: Send, E: Send>(
     spread(items, work).into_iter().flatten().collect()
 }
 
+/// Starts `job` on a thread that nobody waits for, if one can start. It takes no signal, since a commit may be holding
+/// those off by the time one comes.
+pub fn detach(name: &str, job: impl FnOnce() + Send + 'static) {
+    let _deferred = DeferredSignals::new();
+    let _ = Builder::new().name(name.into()).spawn(job);
+}
+
 /// How many cores this process may use.
 pub fn cores() -> usize {
     rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize)
@@ -79,6 +88,15 @@ mod tests {
             let items: Vec<_> = (0..length).collect();
             assert_eq!(super::spread(&items, |item| item + 1), (1..=length).collect::<Vec<_>>());
         }
+    }
+
+    #[test]
+    fn a_detached_thread_takes_no_signal() {
+        use nix::sys::signal::{SigSet, Signal};
+        let (mask, (sender, receiver)) = (|| SigSet::thread_get_mask().unwrap(), std::sync::mpsc::channel());
+        let before = mask();
+        super::detach("test", move || sender.send(mask()).unwrap());
+        assert!(receiver.recv().unwrap().contains(Signal::SIGTERM) && mask() == before);
     }
 
     #[test]

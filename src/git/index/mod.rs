@@ -11,8 +11,10 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use self::format::{damaged, is_set, parse, with_either_id_size};
 pub(super) use self::format::{hex, varint};
@@ -21,6 +23,7 @@ use super::layout::{self, Repository};
 use super::program;
 use crate::change::digest;
 use crate::error::{Context, Result};
+use crate::sys::threads::detach;
 
 /// Reading ahead waits this long, so that the briefest commands have the machine to themselves.
 const HEAD_START: Duration = Duration::from_millis(10);
@@ -31,34 +34,36 @@ pub struct Index {
     pub file: File,
     git_dir: PathBuf,
     /// Its own, then that of its shared file if it is split.
-    outlines: OnceLock<io::Result<Vec<Outline>>>,
+    outlines: Mutex<Option<Arc<[Outline]>>>,
 }
 
 impl Index {
     /// Reads nothing yet.
     pub fn open(repository: &Repository) -> io::Result<Self> {
         let git_dir = repository.git_dir.clone();
-        Ok(Self { file: layout::open(&git_dir.join("index"))?, git_dir, outlines: OnceLock::new() })
+        Ok(Self { file: layout::open(&git_dir.join("index"))?, git_dir, outlines: Mutex::default() })
     }
 
     /// Makes the pass over it on another thread. Without one, the first question does.
     pub fn read_ahead(self: &Arc<Self>) {
-        if self.outlines.get().is_none() {
+        if self.outlines.try_lock().is_some_and(|outlines| outlines.is_none()) {
             let index = Arc::downgrade(self);
-            let _ = std::thread::Builder::new().name("index".into()).spawn(move || {
+            detach("index", move || {
                 std::thread::sleep(HEAD_START);
                 index.upgrade().inspect(|index| _ = index.outlines());
             });
         }
     }
 
-    fn outlines(&self) -> io::Result<&[Outline]> {
-        let outlines = self.outlines.get_or_init(|| {
-            let own = Outline::of(self.file.try_clone()?)?;
-            let shared = own.split.as_ref().map(|split| Outline::of(layout::open(&self.git_dir.join(&split.file))?));
-            std::iter::once(Ok(own)).chain(shared).collect()
-        });
-        outlines.as_deref().map_err(|error| io::Error::new(error.kind(), error.to_string()))
+    /// A failure is not remembered, since it may pass.
+    fn outlines(&self) -> io::Result<Arc<[Outline]>> {
+        let mut known = self.outlines.lock();
+        if let Some(outlines) = &*known {
+            return Ok(outlines.clone());
+        }
+        let own = Outline::of(self.file.try_clone()?)?;
+        let shared = own.split.as_ref().map(|split| Outline::of(layout::open(&self.git_dir.join(&split.file))?));
+        Ok(known.insert(std::iter::once(own).chain(shared.transpose()?).collect()).clone())
     }
 
     /// For each of `paths`, whether it has that or anything beneath it.
@@ -70,10 +75,11 @@ impl Index {
         keys.sort_unstable();
         let reading = || format!("cannot read the index in {}", self.git_dir.display());
 
+        let outlines = self.outlines().context(reading)?;
         let (mut found, mut deleted) = (Vec::new(), &[][..]);
         // Directories of interest that a sparse index holds as one entry, each with its tree's id.
         let mut folded = Vec::new();
-        for outline in self.outlines().context(reading)? {
+        for outline in outlines.iter() {
             let mut search = Search::new(&keys);
             for stretch in outline.stretches() {
                 if search.is_beyond(stretch.last_name()) {

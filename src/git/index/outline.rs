@@ -9,6 +9,8 @@ use crate::sys::copy::read_range;
 
 /// How many entries lie between two cursors.
 const STRETCH: u64 = 64;
+/// No cursor keeps a longer name. Version 4 can repeat a huge one in a few bytes, and the copies would fill memory.
+const LONGEST_NAME: usize = 4096;
 
 #[derive(Debug)]
 pub struct Outline {
@@ -25,7 +27,7 @@ impl Outline {
         let (cursors, split) = with_either_id_size(|id_size| {
             let mut between = Vec::new();
             let Parsed { start, end, split } = parse(Positioned { file: &file, offset: 0 }, size, id_size, |_, at| {
-                if at.passed.is_multiple_of(STRETCH) {
+                if at.passed.is_multiple_of(STRETCH) && at.name.len() <= LONGEST_NAME {
                     between.push(at.clone());
                 }
             })?;

@@ -104,6 +104,15 @@ fn entries_removed_from_a_split_index_are_untracked() {
 }
 
 #[test]
+fn an_index_that_could_not_be_read_is_tried_again() {
+    let folder = Folder::with("repo r; cd r; git update-index --split-index; mv .git/sharedindex.* ..");
+    let begun = begin(&folder, "r");
+    assert_labels(&begun, &[("f", "untracked-existing")]);
+    folder.sh("mv sharedindex.* r/.git");
+    assert_labels(&begun, &[("f", "tracked")]);
+}
+
+#[test]
 fn a_path_is_found_wherever_it_lies_in_a_long_index() {
     let formats = [
         "",
@@ -135,10 +144,10 @@ fn a_name_longer_than_its_length_field_is_found() {
     let long = vec!["n".repeat(200); 25].join("/");
     for version in [2, 4] {
         let folder = Folder::with(&format!(
-            "repo r; cd r; for name in {long} z; do git update-index --add --cacheinfo 100644,$(git rev-parse :f),$name; done
+            "repo r; cd r; {{ seq -f {long}/%g 99; echo z; }} | sed \"s/^/100644 $(git rev-parse :f)\t/\" | git update-index --index-info
              git update-index --index-version {version}"
         ));
-        assert_labels(&begin(&folder, "r"), &[(&long, "tracked"), ("z", "tracked")]);
+        assert_labels(&begin(&folder, "r"), &[(&format!("{long}/99"), "tracked"), ("z", "tracked")]);
     }
 }
 
