@@ -150,13 +150,11 @@ impl Stager<'_> {
         };
         let spare = self.kept.as_ref().is_some_and(|kept| !kept.contains(name)) && name.names().count() == 1;
         let fits = (stat.kind(), stat.nlink, stat.uid) == (Kind::File, 1, meta.uid);
+        if !(spare && fits && meta.mode & 0o400 != 0 && meta.xattrs.is_empty()) {
+            return Ok(false);
+        }
         // Several files can share a content file, and only one of them may become it.
-        if !(spare
-            && fits
-            && meta.mode & 0o400 != 0
-            && meta.xattrs.is_empty()
-            && self.taken.lock().insert(name.clone()))
-        {
+        if !self.taken.lock().insert(name.clone()) {
             return Ok(false);
         }
         match self.writer.link((self.contents, name), to) {

@@ -1,7 +1,7 @@
 //! Orders the steps of all roots, and finds the runs among them that can be taken side by side.
 //!
-//! The steps of a wave move no directory, go the same way, and share no place. So any of them can be taken or reversed
-//! whatever became of the others, and recovery need not know of waves.
+//! The steps of a wave move no directory, go the same way, and share no place or inode. So any of them can be taken or
+//! reversed whatever became of the others, and recovery need not know of waves.
 
 use std::collections::HashSet;
 use std::ops::Range;
@@ -35,14 +35,15 @@ pub fn waves(ops: &[Op], main: Range<usize>) -> impl Iterator<Item = &[Op]> {
 
 /// How many of `ops` make their first wave: one at least.
 fn first_wave<'a>(ops: &'a [Op]) -> usize {
-    let (mut places, mut inwards) = (HashSet::new(), None);
+    let (mut places, mut inodes, mut inwards) = (HashSet::new(), HashSet::new(), None);
     let joins = |op: &&'a Op| {
         let Op::Rename(Rename { from, to, node, displaced }) = op else { return false };
         let [from_slot, to_slot] = [from, to].map(|place| matches!(place, Place::Slot(_)));
         from_slot != to_slot
             // Where case is ignored, a name that is taken out may be the one that is put in.
             && *inwards.get_or_insert(from_slot) == from_slot
-            && std::iter::once(node).chain(displaced).all(|version| version.kind() != Kind::Dir)
+            // There, or under a bind mount, two places can be one entry.
+            && std::iter::once(node).chain(displaced).all(|found| found.kind() != Kind::Dir && inodes.insert(found.ino))
             && places.insert(from)
             && places.insert(to)
     };

@@ -1,14 +1,17 @@
 //! Commits of so many files that threads stage and swap them.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use super::crashes::{FAULTS, GROUNDS, commit_point};
 use super::script::{run, try_run};
 use super::world::{Faulty, STATES, State, World};
 use crate::commit::Options;
+use crate::commit::disk::Call;
 use crate::commit::journal::Journal;
 use crate::commit::waves::waves;
 use crate::error::ErrorKind;
+use crate::sys::dir::{Dir, path_of};
 
 /// Enough of one kind of step for threads.
 const MANY: usize = 140;
@@ -60,6 +63,22 @@ fn a_save_while_threads_swap_is_not_lost() {
     }
 }
 
+#[test]
+fn a_draft_that_reaches_a_removed_directory_during_the_last_sync_conflicts() {
+    let make = || World::new(&format!("mkdir dead; {}", each("write f# old")), &format!("rm dead; {}", each("rm f#")));
+    let (world, last_sync) = (make(), commit_point(make) - 1);
+    let dead = Dir::open(&world.tree.join("dead")).unwrap();
+    let slow_sync = |number| {
+        if number == last_sync {
+            std::thread::sleep(Duration::from_millis(100));
+            run(&path_of(&dead), "write draft mine");
+        }
+    };
+    let disk = Faulty { before: Some(&slow_sync), ..Faulty::default() };
+    assert_eq!(world.commit_on(&disk, &Options::default()).unwrap_err().conflicts(), [world.tree.join("dead/draft")]);
+    assert_eq!((disk.calls.lock()[last_sync], world.read("dead/draft")), (Call::Sync, "mine".into()));
+}
+
 /// The lengths of the waves of a commit whose steps are all in the main phase.
 fn waves_of(tree: &str, attempt: &str) -> Vec<usize> {
     let world = World::new(tree, attempt);
@@ -75,6 +94,7 @@ fn only_steps_that_need_nothing_of_each_other_share_a_wave() {
     let files = "write a 1; write b 2; write c 3; mkdir d; write e 5";
     assert_eq!(waves_of(files, "write a x; write b x; write new x"), [3]);
     assert_eq!(waves_of(files, "rm a; rm b; write new x"), [2, 1]);
+    assert_eq!(waves_of("write a 1; link a b", "rm a; rm b"), [1, 1]);
     assert_eq!(waves_of(files, "mv b c; mv a b; write a x"), [1, 1, 1]);
     assert_eq!(waves_of(files, "exchange a b; exchange c e"), [1, 1]);
     assert_eq!(waves_of(files, "rm a; rm b; rm d; rm e"), [1, 1, 2]);
