@@ -24,7 +24,7 @@ impl Attempt {
         });
         let ended = match &ending {
             Ending::Commit(options) => self.land(options, &mut report),
-            Ending::Keep => self.describe(&mut report).and_then(|()| self.save()),
+            Ending::Keep => self.describe_and_save(&mut report),
             // Nothing can go wrong that is not in the verdict already.
             Ending::RollBack => self.describe(&mut report).or(Ok(())),
         };

@@ -82,12 +82,13 @@ impl Attempt {
         let mounted = Mutex::new(self.mounted.take());
         let describe_and_save = || {
             let (synced, described) = beside(files, sync, || self.describe(report));
-            described.and(synced.context(|| "cannot write the attempt's files to disk"))?;
+            synced.context(|| "cannot write the attempt's files to disk")?;
             report.verdict = Verdict::default();
             if self.work.changes.is_empty() && options.paths.is_empty() && self.claim.load()?.is_none() {
-                return Ok(false);
+                return described.map(|()| false);
             }
-            self.save().map(|()| true)
+            // What cannot be described is still worth keeping.
+            self.save().and(described).map(|()| true)
         };
         beside(files, || *mounted.lock() = None, describe_and_save).1
     }

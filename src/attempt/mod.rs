@@ -187,8 +187,8 @@ impl Attempt {
 
     /// Stores it under its name, to be continued, committed or discarded later.
     pub fn keep(mut self) -> Result<Report> {
-        let report = self.report(Outcome::Kept)?;
-        self.save()?;
+        let mut report = self.report_of_steps(Outcome::Kept);
+        self.describe_and_save(&mut report)?;
         Ok(self.close(report))
     }
 
@@ -250,6 +250,13 @@ impl Attempt {
     fn describe(&mut self, report: &mut Report) -> Result<()> {
         self.catch_up()?;
         self.work.describe(&self.tree, &self.baseline, self.claim.contents(), report)
+    }
+
+    /// Saves its changes even if they cannot be described, as when the tree has moved.
+    fn describe_and_save(&mut self, report: &mut Report) -> Result<()> {
+        self.catch_up()?;
+        let described = self.describe(report);
+        self.save().and(described)
     }
 
     fn report_of_steps(&self, outcome: Outcome) -> Report {

@@ -100,8 +100,8 @@ impl Work {
     pub fn list(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
         let summary = git::Own { layout: &tree.layout, contents }.summary(&self.changes);
         report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
-        let mut labels = std::mem::take(&mut self.labels);
-        let (changes, dir) = (self.in_tree()?, tree.dir()?);
+        let (dir, mut labels) = (tree.dir()?, std::mem::take(&mut self.labels));
+        let changes = self.in_tree()?;
         // The list leaves git's own files out, and a whole history must not go unmentioned.
         let lost = git::lost_repositories(changes, &dir).into_iter().map(ToString::to_string);
         report.cautions = Vec::from_iter(sentence("git directories that are removed, moved or replaced", lost));

@@ -239,6 +239,21 @@ fn attempts_and_undo_records_follow_a_tree_that_was_moved() {
 }
 
 #[test]
+fn an_attempt_whose_tree_moves_during_the_step_is_kept() {
+    for options in [&[][..], &["--keep"]] {
+        each_user(|scratch| {
+            let mut running = scratch.builder(options, "seq 99999 >big; pause").start();
+            let away = scratch.tree.with_file_name("away");
+            scratch.while_paused(&mut running, |_| std::fs::rename(&scratch.tree, &away).unwrap());
+            running.finish().exits(125).says("kept");
+            std::fs::rename(&away, &scratch.tree).unwrap();
+            scratch.overlay(&["commit"]).run().succeeds();
+            assert_eq!(scratch.sh("wc -l <big"), "99999\n");
+        });
+    }
+}
+
+#[test]
 fn a_damaged_attempt_is_refused_and_left_in_place() {
     let scratch = Scratch::new();
     keep(&scratch, "work", "echo 1 >f");
