@@ -101,6 +101,10 @@ impl Contents {
         Ok(file)
     }
 
+    fn close(&self, key: FileKey) {
+        self.slot(key).lock().take_if(|(cached, _)| *cached == key);
+    }
+
     fn slot(&self, key: FileKey) -> &Slot {
         &self.descriptors[foldhash::fast::FixedState::default().hash_one(key) as usize % DESCRIPTORS]
     }
@@ -225,7 +229,11 @@ impl Held {
         self.named.store(true, Relaxed);
         match &self.place {
             Place::Memory(bytes) => Content::Inline(bytes.clone()),
-            Place::File(number) => Content::Stored(name_of(*number)),
+            Place::File(number) => {
+                // The file may land, where a descriptor of ours would pass for another program's writing.
+                self.contents.close(FileKey::Held(*number));
+                Content::Stored(name_of(*number))
+            }
         }
     }
 
@@ -322,8 +330,7 @@ impl Drop for Held {
         match &self.place {
             Place::Memory(bytes) => drop(self.contents.in_memory.fetch_sub(bytes.len() as u64, Relaxed)),
             Place::File(number) => {
-                let key = FileKey::Held(*number);
-                self.contents.slot(key).lock().take_if(|(cached, _)| *cached == key);
+                self.contents.close(FileKey::Held(*number));
                 if !self.named.load(Relaxed) {
                     // Whatever stays behind goes with the attempt's folder.
                     let _ = rustix::fs::unlinkat(&self.contents.dir, number.to_string(), AtFlags::empty());

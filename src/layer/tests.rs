@@ -72,6 +72,20 @@ fn path(text: &str) -> RelPath {
 const LARGE: &[u8] = &[7; 2 << 20];
 
 #[test]
+fn a_content_file_that_a_change_set_names_has_no_writer() {
+    let fixture = fixture(&[]);
+    fixture.create("big", LARGE);
+    let file = fs::File::open(fixture.contents.path().join("0")).unwrap();
+    assert!(crate::sys::lease::has_writer(&file));
+    fixture.layer.changes().unwrap();
+    // A child that another test is starting shares every descriptor until its exec.
+    assert!((0..500).any(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+        !crate::sys::lease::has_writer(&file)
+    }));
+}
+
+#[test]
 fn renaming_chmod_and_truncation_to_zero_copy_nothing() {
     let it = fixture(&[("d/big", LARGE), ("other", LARGE)]);
     it.layer.set_meta(it.id("d/big"), NewMeta { mode: Some(0o600), ..NewMeta::default() }, &None).unwrap();
