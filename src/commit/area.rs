@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustix::fs::Access;
 use rustix::io::Errno;
 
+use super::attr::Attr;
 use super::check::at;
 use super::disk::{Entry, Writer, is_unsupported};
 use super::flatten::is_on_overlayfs;
@@ -16,6 +17,7 @@ use crate::change::{RelPath, Root};
 use crate::error::{Error, Result};
 use crate::sys::dir::{Dir, is_absent, path_of};
 use crate::sys::stat::Stat;
+use crate::sys::xattr::{DEFAULT_ACL, has_default_acl};
 
 /// Opens a root, if it is still the directory that it was.
 pub fn open_root(root: &Root) -> Result<Dir> {
@@ -142,6 +144,10 @@ impl Areas {
         }
         for host in &hosts {
             areas.push(Some(Arc::new(writer.make_dir((host, intent.folder_name().as_bytes()))?)));
+        }
+        // A staged node must have its own access list and no other.
+        for area in areas.iter().flatten().filter(|area| has_default_acl(area)) {
+            writer.set(area, &Attr::Xattr { name: DEFAULT_ACL.into(), value: None })?;
         }
         let roots = landings.iter().map(|landing| Some(landing.dir.clone())).collect();
         Ok(Self { ground: Ground { roots, areas }, by_mount, can_exchange: HashMap::new(), slots: 0 })

@@ -5,7 +5,6 @@
 use crate::sys::xattr::Xattrs;
 
 pub const ACCESS: &[u8] = b"system.posix_acl_access";
-pub const DEFAULT: &[u8] = b"system.posix_acl_default";
 
 /// A list is a version, then entries of a tag, permissions and an id, all little-endian.
 const HEADER: usize = 4;

@@ -99,7 +99,7 @@ impl Layer {
         mode: XattrMode,
         process: &Process,
     ) -> io::Result<()> {
-        let is_acl = name == acl::ACCESS || name == acl::DEFAULT;
+        let is_acl = name == acl::ACCESS || name == crate::sys::xattr::DEFAULT_ACL;
         if !is_acl && !XATTR_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
             return Err(Errno::OPNOTSUPP.into());
         }

@@ -18,6 +18,7 @@ use super::{FEW_FILES, Name, PENDING, Store, format, make_private, not_kept, pen
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
 use crate::sys::remove::remove_all;
+use crate::sys::xattr::{DEFAULT_ACL, has_default_acl};
 
 const SCRATCH: &str = "scratch";
 const UNNAMED: &str = "manifest.new";
@@ -101,8 +102,7 @@ impl Store {
             return Err(Error::failed(format!("a commit of the attempt {name} has not finished"))
                 .with_hint("run `overlay-run recover`, then try again"));
         }
-        let path = held.path.join(CONTENTS);
-        let contents = make_private(&path).and_then(|()| Dir::open(&path)).map_err(|error| self.unwritable(error))?;
+        let contents = open_contents(&held.path.join(CONTENTS)).map_err(|error| self.unwritable(error))?;
         Ok(Some(Claim { store: self.clone(), name, held, contents, finished: false }))
     }
 
@@ -114,6 +114,16 @@ impl Store {
         Error::failed(format!("cannot write to the state directory {}: {cause}", self.state_dir.display()))
             .with_hint("free some space with `overlay-run gc`, or set OVERLAY_RUN_STATE_DIR to another directory")
     }
+}
+
+/// Makes the folder if need be. A content file can land as it is, so it must inherit no access list there.
+fn open_contents(path: &Path) -> io::Result<Dir> {
+    make_private(path)?;
+    let dir = Dir::open(path)?;
+    if has_default_acl(&dir) {
+        rustix::fs::removexattr(path, DEFAULT_ACL)?;
+    }
+    Ok(dir)
 }
 
 impl Claim {

@@ -11,6 +11,13 @@ use super::dir::path_of;
 /// Extended attributes by name.
 pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 
+/// The access list that a directory hands down to what is made in it.
+pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+
+pub fn has_default_acl(dir: impl AsFd) -> bool {
+    rustix::fs::getxattr(path_of(dir.as_fd()), DEFAULT_ACL, &mut [0u8; 0]).is_ok()
+}
+
 /// Every attribute of `node` that we may read. `node` may be an `O_PATH` descriptor.
 pub fn read_all(node: impl AsFd) -> io::Result<Xattrs> {
     let node = node.as_fd();

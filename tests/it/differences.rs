@@ -1,6 +1,7 @@
 //! Where the mount differs from a plain directory, as `docs/filesystem.md` says that it does.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::XattrFlags;
@@ -71,26 +72,48 @@ fn the_attributes_of_a_file_take_only_so_much_room() {
     });
 }
 
+/// Beside the owner, user 9 alone may read.
+fn list_for_user_9() -> Vec<u8> {
+    let entries = [(0x01, 7, u32::MAX), (0x02, 5, 9), (0x04, 0, u32::MAX), (0x10, 5, u32::MAX), (0x20, 0, u32::MAX)];
+    let entries = entries.into_iter().flat_map(|(tag, access, id)| [[tag, 0, access, 0], id.to_le_bytes()]);
+    [2, 0, 0, 0].into_iter().chain(entries.flatten()).collect()
+}
+
+fn has_list(path: &Path) -> bool {
+    rustix::fs::getxattr(path, "system.posix_acl_access", &mut [0u8; 99]).is_ok()
+}
+
+#[test]
+fn what_lands_inherits_no_access_list_from_where_it_was_staged() {
+    for place in [std::env::temp_dir(), "/dev/shm".into()] {
+        each_user(|scratch| {
+            let state = tempfile::tempdir_in(&place).unwrap();
+            std::os::unix::fs::chown(&state, Some(scratch.tree.metadata().unwrap().uid()), None).unwrap();
+            scratch.sh("mkdir d; echo 1 >d/edited");
+            for dir in [&scratch.tree, state.path()] {
+                rustix::fs::setxattr(dir, "system.posix_acl_default", &list_for_user_9(), XattrFlags::empty()).unwrap();
+            }
+            let mut builder = scratch.builder(&[], "cd d; echo 2 >>edited; seq 99999 >big; mkdir sub");
+            builder.env("OVERLAY_RUN_STATE_DIR", state.path()).run().succeeds();
+            assert_eq!(["d/edited", "d/big", "d/sub"].map(|name| has_list(&scratch.tree.join(name))), [false; 3]);
+        });
+    }
+}
+
 #[test]
 fn access_lists_grant_nothing_inside_and_are_not_inherited() {
     if !needs::root() || !needs::tool("setpriv") {
         return;
     }
-    // Beside the owner, user 9 alone may read.
-    let entries = [(0x01, 7, u32::MAX), (0x02, 5, 9), (0x04, 0, u32::MAX), (0x10, 5, u32::MAX), (0x20, 0, u32::MAX)];
-    let entries = entries.into_iter().flat_map(|(tag, access, id)| [[tag, 0, access, 0], id.to_le_bytes()]);
-    let list: Vec<u8> = [2, 0, 0, 0].into_iter().chain(entries.flatten()).collect();
     let scratch = Scratch::new();
     scratch.sh("chmod 755 .; mkdir -m 755 d; echo 1 >f");
     for (name, kind) in [("f", "system.posix_acl_access"), ("d", "system.posix_acl_default")] {
-        rustix::fs::setxattr(scratch.tree.join(name), kind, &list, XattrFlags::empty()).unwrap();
+        rustix::fs::setxattr(scratch.tree.join(name), kind, &list_for_user_9(), XattrFlags::empty()).unwrap();
     }
     let read = "setpriv --reuid 9 --regid 9 --clear-groups cat f";
     assert_eq!(scratch.sh(&format!("{read}; touch d/plain")), "1\n");
     scratch.attempt(&[], &format!("touch d/inside; {read} || true")).succeeds().says("Permission denied");
-    let has_list =
-        |name| rustix::fs::getxattr(scratch.tree.join(name), "system.posix_acl_access", &mut [0u8; 99]).is_ok();
-    assert_eq!(["d/plain", "d/inside"].map(has_list), [true, false]);
+    assert_eq!(["d/plain", "d/inside"].map(|name| has_list(&scratch.tree.join(name))), [true, false]);
 }
 
 #[test]
