@@ -46,7 +46,7 @@ impl Attempt {
         }
         let rest = self.select(&options.paths)?.map(|(part, rest)| {
             self.work = part;
-            rest.manifest()
+            rest.into_manifest()
         });
         let rest = rest.transpose()?;
         self.take_in_outside_changes(options)?;

@@ -275,7 +275,7 @@ impl Attempt {
     fn save(&mut self) -> Result<()> {
         self.unmount()?;
         if !self.is_saved {
-            self.claim.save(&self.work.manifest()?)?;
+            self.work.save(&self.claim)?;
             self.is_saved = true;
         }
         Ok(())

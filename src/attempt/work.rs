@@ -1,7 +1,10 @@
 //! What an attempt has done so far, in the form in which it is kept.
 
+use std::collections::BTreeMap;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use super::boundary::{Confinement, sentence};
 use super::listing::{self, Labels};
@@ -9,7 +12,7 @@ use super::{GitSummary, Outcome, Report, StepRecord, Tree, Verdict};
 use crate::change::{ChangeSet, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
-use crate::store::Manifest;
+use crate::store::{Claim, Manifest};
 use crate::sys::dir::Dir;
 
 /// The manifest's notes: JSON where fields will be added, and postcard where there is one entry for each path.
@@ -59,13 +62,24 @@ impl Work {
         Ok(Self { changes: manifest.changes, history, git, labels })
     }
 
-    pub fn manifest(&self) -> Result<Manifest> {
-        let changes = self.changes.clone();
+    pub fn into_manifest(self) -> Result<Manifest> {
+        Ok(Manifest { notes: self.notes()?, changes: self.changes })
+    }
+
+    /// Adds it to `claim` as a run.
+    pub fn save(&mut self, claim: &Claim) -> Result<()> {
+        // The changes are lent, since a copy of many is slow.
+        let manifest = Manifest { notes: self.notes()?, changes: std::mem::take(&mut self.changes) };
+        let saved = claim.save(&manifest);
+        self.changes = manifest.changes;
+        saved
+    }
+
+    fn notes(&self) -> Result<BTreeMap<String, ByteBuf>> {
         let history = serde_json::to_vec(&self.history).context(|| "cannot record the attempt's steps")?;
         let labels = postcard::to_stdvec(&self.labels).context(|| "cannot record the attempt's labels")?;
         let git = serde_json::to_vec(&self.git).context(|| "cannot record the state of the repository")?;
-        let notes = [(HISTORY, history), (GIT, git), (LABELS, labels)].map(|(key, note)| (key.into(), note.into()));
-        Ok(Manifest { changes, notes: notes.into() })
+        Ok([(HISTORY, history), (GIT, git), (LABELS, labels)].map(|(key, note)| (key.into(), note.into())).into())
     }
 
     /// The changes within the tree itself.

@@ -8,7 +8,7 @@ use std::ops::{Bound, Deref};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_bytes::ByteBuf;
 
 /// How many directories deep a changed path may lie.
@@ -17,8 +17,8 @@ pub const MAX_DEPTH: usize = 512;
 /// Names joined by `/`, none of them empty, `.` or `..`. The empty path is the root itself.
 ///
 /// Paths sort name by name, so a directory is followed at once by everything beneath it.
-#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "ByteBuf", into = "ByteBuf")]
+#[derive(Clone, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(try_from = "ByteBuf")]
 pub struct RelPath(Vec<u8>);
 
 impl RelPath {
@@ -165,9 +165,9 @@ impl TryFrom<ByteBuf> for RelPath {
     }
 }
 
-impl From<RelPath> for ByteBuf {
-    fn from(path: RelPath) -> Self {
-        Self::from(path.0)
+impl Serialize for RelPath {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(self)
     }
 }
 

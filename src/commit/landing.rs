@@ -1,10 +1,10 @@
 //! One root's changes, restated against the tree as it is now. It keeps the invariants of a change set.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::paths::PathMap;
@@ -28,7 +28,7 @@ pub struct Landing<'a> {
     /// Directories that are in neither map, and are removed once the commit has landed and left them empty.
     pub emptied: BTreeMap<RelPath, Stat>,
     /// The anchors found so far for entries of new directories, by directory.
-    anchors: RefCell<HashMap<RelPath, RelPath>>,
+    anchors: Mutex<HashMap<RelPath, RelPath>>,
 }
 
 impl<'a> Landing<'a> {
@@ -86,7 +86,7 @@ impl<'a> Landing<'a> {
 
     /// The path in the tree of the nearest directory above the final `path` that is not new.
     pub fn anchor(&self, path: &RelPath) -> RelPath {
-        let (mut anchors, mut new) = (self.anchors.borrow_mut(), Vec::new());
+        let (mut anchors, mut new) = (self.anchors.lock(), Vec::new());
         let anchor = path.ancestors().find_map(|dir| {
             let anchor = anchors.get(&dir).cloned().or_else(|| self.origin(&dir));
             new.extend(anchor.is_none().then_some(dir));
@@ -119,7 +119,10 @@ impl<'a> Landing<'a> {
 
     /// The metadata of the tree's node at `path`, whose status is `stat`.
     pub fn meta(&self, path: &RelPath, stat: &Stat) -> io::Result<Meta> {
-        read_meta(&self.dir, path, stat)
+        // An open file gives its attributes sooner.
+        let file = Some(path).filter(|_| stat.kind() == Kind::File).and_then(|path| self.dir.file(path).ok());
+        let node = file.map_or_else(|| self.dir.node(path), |file| Ok(file.into()))?;
+        Ok(Meta::new(stat, xattr::read_all(node)?))
     }
 
     pub fn policy(&self, path: &RelPath) -> Policy {
@@ -142,14 +145,6 @@ impl<'a> Landing<'a> {
             (unchanged && path.ancestors().all(|dir| self.stays(&dir)) && seen.insert(path)).then_some((path, parent))
         })
     }
-}
-
-/// [`Landing::meta`], beneath any `dir`.
-pub fn read_meta(dir: &Dir, path: &RelPath, stat: &Stat) -> io::Result<Meta> {
-    // An open file gives its attributes sooner.
-    let file = Some(path).filter(|_| stat.kind() == Kind::File).and_then(|path| dir.file(path).ok());
-    let node = file.map_or_else(|| dir.node(path), |file| Ok(file.into()))?;
-    Ok(Meta::new(stat, xattr::read_all(node)?))
 }
 
 /// [`Landing::place_after`], for any pair of such maps.

@@ -12,7 +12,7 @@ use super::attr::merged;
 use super::check::at;
 use super::disk::Writer;
 use super::journal::{COPIES, SLOTS, Slot};
-use super::landing::{Landing, read_meta};
+use super::landing::Landing;
 use super::paths::PathMap;
 use super::stage::Staged;
 use crate::change::{
@@ -20,6 +20,21 @@ use crate::change::{
 };
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};
+
+/// What an undo needs to know of a landing, whatever the plan.
+pub struct Sides {
+    /// The metadata of what it changes, then of what it empties.
+    old: Vec<Meta>,
+    new: BTreeMap<RelPath, Base>,
+}
+
+impl Sides {
+    pub fn of(landing: &Landing, staged: &BTreeMap<RelPath, Staged>) -> io::Result<Self> {
+        let old = landing.before.iter().chain(&landing.emptied);
+        let old = old.map(|(path, stat)| landing.meta(path, stat).map_err(at(path))).collect::<io::Result<_>>()?;
+        Ok(Self { old, new: bases(landing, staged)? })
+    }
+}
 
 pub struct Reverser<'a> {
     writer: &'a Writer<'a>,
@@ -37,22 +52,10 @@ impl<'a> Reverser<'a> {
         Self { writer, pending, copied: HashMap::new(), aliases: Vec::new(), bytes: 0 }
     }
 
-    /// Reads the metadata that [`Self::reverse`] needs. Another thread may call the result.
-    pub fn metadata<'b>(landing: &'b Landing) -> impl Fn() -> io::Result<Vec<Meta>> + Sync + use<'b> {
-        let (dir, before, emptied) = (&*landing.dir, &landing.before, &landing.emptied);
-        move || before.iter().chain(emptied).map(|(path, stat)| read_meta(dir, path, stat).map_err(at(path))).collect()
-    }
-
-    pub fn reverse(
-        &mut self,
-        landing: &Landing,
-        metadata: Vec<Meta>,
-        staged: &BTreeMap<RelPath, Staged>,
-        displaced: &PathMap<Slot>,
-    ) -> io::Result<RootChanges> {
+    pub fn reverse(&mut self, landing: &Landing, sides: Sides, displaced: &PathMap<Slot>) -> io::Result<RootChanges> {
         let mut after = Vec::new();
         let mut links = HashMap::new();
-        for ((path, stat), meta) in landing.before.iter().chain(&landing.emptied).zip(metadata) {
+        for ((path, stat), meta) in landing.before.iter().chain(&landing.emptied).zip(sides.old) {
             let from = landing.survivors.get(path).cloned();
             let body = match (from.as_ref().and_then(|to| landing.after.get(to)), stat.kind()) {
                 (Some(node), _) => node.body.clone(),
@@ -70,7 +73,7 @@ impl<'a> Reverser<'a> {
             after.push((path.clone(), Node { body, meta, from, link, by: Default::default() }));
         }
         let (root, after) = (landing.given.root.clone(), after.into_iter().collect());
-        Ok(RootChanges { root, before: bases(landing, staged)?, after, rules: rules(&landing.given.rules) })
+        Ok(RootChanges { root, before: sides.new, after, rules: rules(&landing.given.rules) })
     }
 
     /// The path in the record of the bytes of the displaced file `path`.

@@ -17,7 +17,7 @@ use super::journal::{Intent, JOURNAL, Journal, LANDED, Site, Slot};
 use super::landing::Landing;
 use super::paths::PathMap;
 use super::records::{self, Record, RecordInfo};
-use super::reverse::Reverser;
+use super::reverse::{Reverser, Sides};
 use super::stage::Stager;
 use super::waves::{sequence, waves};
 use super::{Options, Receipt, Recovered, attempt, plan};
@@ -169,9 +169,9 @@ impl Transaction<'_> {
         for (root, landing) in landings.iter().enumerate() {
             let nodes = stager.stage(landing, &mut areas, advance)?;
             let plan = || plan::plan(root, landing, &nodes, &mut areas, writer);
-            let (metadata, plan) = beside(landing.before.len(), Reverser::metadata(landing), plan);
+            let (sides, plan) = beside(landing.before.len(), || Sides::of(landing, &nodes), plan);
             let plan = plan?;
-            undo.roots.push(reverser.reverse(landing, metadata?, &nodes, &plan.displaced)?);
+            undo.roots.push(reverser.reverse(landing, sides?, &plan.displaced)?);
             plans.push(plan);
             for node in nodes.into_values() {
                 staged.entry(node.slot).or_default().insert(node.within, node.version);
@@ -242,12 +242,11 @@ impl Transaction<'_> {
     fn confirm(&self, landings: &[Landing], prepared: &Prepared) -> Result<(), Stop> {
         let (writers, mut changed) = (Writers::new(), Vec::new());
         for (root, (landing, displaced)) in landings.iter().zip(&prepared.displaced).enumerate() {
-            let is_forced = |top| self.options.force || landing.policy(top) == Policy::Overwrite;
-            let tops = displaced.iter().map(|(top, &slot)| (top, slot, Some(&writers).filter(|_| !is_forced(top))));
-            let (ground, before) = (&prepared.ground, &landing.before);
-            let found = try_spread(&Vec::from_iter(tops), |&(top, slot, writers)| {
-                let spot = ground.slot(slot).ok_or(io::ErrorKind::NotFound)?;
-                let expected = |within: &RelPath| before.get(&top.join(within)).map(Version::from);
+            let force = self.options.force;
+            let found = try_spread(&Vec::from_iter(displaced.iter()), |&(top, &slot)| {
+                let spot = prepared.ground.slot(slot).ok_or(io::ErrorKind::NotFound)?;
+                let writers = Some(&writers).filter(|_| !force && landing.policy(top) != Policy::Overwrite);
+                let expected = |within: &RelPath| landing.before.get(&top.join(within)).map(Version::from);
                 let found = unexpected(spot.entry(), expected, writers).map_err(at(top))?;
                 io::Result::Ok(found.iter().map(|within| Site { root, path: top.join(within) }).collect::<Vec<_>>())
             });
