@@ -40,8 +40,26 @@ pub struct CommitOptions {
 
 impl Attempt {
     /// Commits, and says in `report` what landed.
+    ///
+    /// Ending a mount is mostly waiting, so with many files it goes on beside the rest.
     pub(super) fn land(&mut self, options: &CommitOptions, report: &mut Report) -> Result<()> {
-        if !self.wind_up(options, report)? {
+        self.check()?;
+        self.catch_up()?;
+        let files = self.mounted.as_ref().map_or(0, Mounted::files_made);
+        let mounted = Mutex::new(self.mounted.take());
+        // A second call waits for the first.
+        let unmount = || *mounted.lock() = None;
+        beside(files, unmount, || self.land_while_unmounting(files, &unmount, options, report)).1
+    }
+
+    fn land_while_unmounting(
+        &mut self,
+        files: usize,
+        unmount: &(dyn Fn() + Sync),
+        options: &CommitOptions,
+        report: &mut Report,
+    ) -> Result<()> {
+        if !self.wind_up(files, options, report)? {
             return Ok(());
         }
         let rest = self.select(&options.paths)?.map(|(part, rest)| {
@@ -51,6 +69,7 @@ impl Attempt {
         let rest = rest.transpose()?;
         self.take_in_outside_changes(options)?;
         if let Some(message) = &options.git_commit {
+            unmount();
             // Our own git commit builds on the repository as it is now.
             self.baseline = git::Baseline::take(&self.tree.layout);
             // A file that changed outside is for the commit to refuse or to force.
@@ -64,33 +83,24 @@ impl Attempt {
             self.describe(report)?;
         }
         let push = options.push.then(|| self.plan_push(options.allow_git_config));
-        self.apply(options, rest.as_ref(), report)?;
+        self.apply(options, rest.as_ref(), unmount, report)?;
         report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
         push.map_or(Ok(()), |push| self.push(push, report))
     }
 
-    /// Ends the mount, describes the changes and saves them, so that neither a conflict nor a crash can lose them. Says
-    /// whether there is anything to commit.
-    ///
-    /// Ending a mount and syncing are mostly waiting, so with many files they go on beside the rest.
-    fn wind_up(&mut self, options: &CommitOptions, report: &mut Report) -> Result<bool> {
-        self.check()?;
-        self.catch_up()?;
-        let files = self.mounted.as_ref().map_or(0, Mounted::files_made);
+    /// Describes the changes and saves them, so that neither a conflict nor a crash can lose them. Says whether there
+    /// is anything to commit.
+    fn wind_up(&mut self, files: usize, options: &CommitOptions, report: &mut Report) -> Result<bool> {
         let contents = self.claim.contents().file(b"").context(|| "cannot open the attempt's folder")?;
         let sync = || if is_many(files) { rustix::fs::syncfs(&contents) } else { Ok(()) };
-        let mounted = Mutex::new(self.mounted.take());
-        let describe_and_save = || {
-            let (synced, described) = beside(files, sync, || self.describe(report));
-            synced.context(|| "cannot write the attempt's files to disk")?;
-            report.verdict = Verdict::default();
-            if self.work.changes.is_empty() && options.paths.is_empty() && self.claim.load()?.is_none() {
-                return described.map(|()| false);
-            }
-            // What cannot be described is still worth keeping.
-            self.save().and(described).map(|()| true)
-        };
-        beside(files, || *mounted.lock() = None, describe_and_save).1
+        let (synced, described) = beside(files, sync, || self.describe(report));
+        synced.context(|| "cannot write the attempt's files to disk")?;
+        report.verdict = Verdict::default();
+        if self.work.changes.is_empty() && options.paths.is_empty() && self.claim.load()?.is_none() {
+            return described.map(|()| false);
+        }
+        // What cannot be described is still worth keeping.
+        self.save().and(described).map(|()| true)
     }
 
     fn take_in_outside_changes(&mut self, options: &CommitOptions) -> Result<()> {
@@ -106,7 +116,13 @@ impl Attempt {
     }
 
     /// Lands `self.work`, leaving `rest` kept.
-    fn apply(&mut self, options: &CommitOptions, rest: Option<&Manifest>, report: &mut Report) -> Result<()> {
+    fn apply(
+        &mut self,
+        options: &CommitOptions,
+        rest: Option<&Manifest>,
+        unmount: &(dyn Fn() + Sync),
+        report: &mut Report,
+    ) -> Result<()> {
         let changes = std::mem::take(&mut self.work.changes);
         let roots: Vec<_> = changes.roots.iter().map(|changes| changes.root.clone()).collect();
         let locked = commit::lock(&self.tree.store, &roots)?;
@@ -131,6 +147,8 @@ impl Attempt {
                 force: options.force,
                 remainder: rest,
                 note,
+                // The server's threads could take a signal, and its watches would report every step.
+                before_swapping: Some(unmount),
                 progress: self.options.progress.as_deref().map(|tell| tell as _),
             };
             match locked.commit(&self.claim, &treated, how) {

@@ -50,6 +50,8 @@ pub struct Options<'a> {
     pub remainder: Option<&'a Manifest>,
     /// Kept with the undo record; means nothing here.
     pub note: Vec<u8>,
+    /// Called once all is staged.
+    pub before_swapping: Option<&'a (dyn Fn() + Sync)>,
     /// Told how much is done, and of how much.
     pub progress: Option<&'a (dyn Fn(u64, u64) + Sync)>,
 }

@@ -71,6 +71,7 @@ impl Transaction<'_> {
             return Ok(Receipt { unfinished: None });
         }
         let prepared = self.prepare(&writer, &landings, &ctimes);
+        self.options.before_swapping.inspect(|call| call());
         let _deferred = DeferredSignals::new();
         let landed = prepared.map_err(Stop::from).and_then(|prepared| {
             self.swap(&writer, &checker, &landings, &prepared)?;
