@@ -50,7 +50,7 @@ pub struct Options<'a> {
     pub remainder: Option<&'a Manifest>,
     /// Kept with the undo record; means nothing here.
     pub note: Vec<u8>,
-    /// Called once all is staged.
+    /// Waited for once all is staged, before the tree or the attempt's folder changes.
     pub before_swapping: Option<&'a (dyn Fn() + Sync)>,
     /// Told how much is done, and of how much.
     pub progress: Option<&'a (dyn Fn(u64, u64) + Sync)>,

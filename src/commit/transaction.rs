@@ -66,12 +66,14 @@ impl Transaction<'_> {
         let untouched = |stop| self.explain(changes, stop, Ok(Recovered::default()));
         let landings = self.check(&checker, changes, dirs).map_err(untouched)?;
         let writer = Writer::new(self.disk);
+        let wait = || self.options.before_swapping.inspect(|call| call());
         if landings.iter().all(Landing::is_empty) {
+            wait();
             self.settle_without_landing(&writer).map_err(|error| untouched(error.into()))?;
             return Ok(Receipt { unfinished: None });
         }
         let prepared = self.prepare(&writer, &landings, &ctimes);
-        self.options.before_swapping.inspect(|call| call());
+        wait();
         let _deferred = DeferredSignals::new();
         let landed = prepared.map_err(Stop::from).and_then(|prepared| {
             self.swap(&writer, &checker, &landings, &prepared)?;
