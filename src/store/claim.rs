@@ -15,6 +15,7 @@ use rustix::io::Errno;
 
 use super::manifest::{self, CONTENTS, Manifest, run_file, runs, stored_contents};
 use super::{FEW_FILES, Name, PENDING, Store, format, make_private, not_kept, pending_marker};
+use crate::change::Root;
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
 use crate::sys::remove::remove_all;
@@ -158,7 +159,9 @@ impl Claim {
 
     /// Adds a run. Once this returns, it survives a power cut.
     pub fn save(&self, manifest: &Manifest) -> Result<()> {
-        if let Err(error) = self.store.remember_path() {
+        // The tree may have moved already.
+        let root = Root::at(&self.store.tree).ok().or_else(|| Some(manifest.changes.roots.first()?.root.clone()));
+        if let Some(Err(error)) = root.map(|root| self.store.remember_path(&root)) {
             tracing::debug!("the attempt will not follow the tree if that moves: {error}");
         }
         self.append(manifest).map_err(|error| self.store.unwritable(error))

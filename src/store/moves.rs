@@ -12,7 +12,8 @@ use crate::change::Root;
 impl Store {
     /// Takes over the folder that the tree had at its last path, if that path is gone and this one has stored nothing.
     pub(super) fn follow_move(&self) -> io::Result<()> {
-        let Some(link) = self.identity_link() else { return Ok(()) };
+        let root = Root::at(&self.tree)?;
+        let Some(link) = self.identity_link(&root) else { return Ok(()) };
         let Some(last) = fs::read_link(&link).ok().filter(|last| *last != self.tree && !last.exists()) else {
             return Ok(());
         };
@@ -25,12 +26,12 @@ impl Store {
         fs::remove_dir(self.attempts_dir())?;
         let moved = fs::rename(&old.folder, &self.folder);
         make_private(&self.attempts_dir()).and(moved)?;
-        self.remember_path()
+        self.remember_path(&root)
     }
 
-    /// Must come before anything is stored that should follow the tree.
-    pub(super) fn remember_path(&self) -> io::Result<()> {
-        let Some(link) = self.identity_link() else { return Ok(()) };
+    /// Must come before anything is stored that should follow the tree, which is `root`.
+    pub(super) fn remember_path(&self, root: &Root) -> io::Result<()> {
+        let Some(link) = self.identity_link(root) else { return Ok(()) };
         if fs::read_link(&link).is_ok_and(|last| last == self.tree) {
             return Ok(());
         }
@@ -40,8 +41,7 @@ impl Store {
     }
 
     /// `None` where the filesystem records no birth times, since an inode number alone is soon reused.
-    fn identity_link(&self) -> Option<PathBuf> {
-        let Root { ino, born, .. } = Root::at(&self.tree).ok()?;
+    fn identity_link(&self, Root { ino, born, .. }: &Root) -> Option<PathBuf> {
         let is_plain = self.folder.ends_with(key_of(self.tree.as_os_str().as_encoded_bytes()));
         born.filter(|_| is_plain)
             .map(|born| self.state_dir.join(format!("trees/{ino}-{}.{}", born.seconds, born.nanos)))

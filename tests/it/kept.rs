@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::support::{Run, Scratch, each_user, needs};
+use crate::support::{Outcome, Run, Scratch, each_user, needs};
 
 fn names(scratch: &Scratch) -> Vec<String> {
     let listed = scratch.json(&["list", "--json"]);
@@ -238,19 +238,32 @@ fn attempts_and_undo_records_follow_a_tree_that_was_moved() {
     });
 }
 
+/// Runs `script`, moves the tree before that ends, and then runs `there` in its new place.
+fn moved_during(scratch: &Scratch, options: &[&str], script: &str, there: &str) -> Outcome {
+    let mut running = scratch.builder(options, &format!("{script}; pause")).start();
+    let away = scratch.tree.with_file_name("away");
+    scratch.while_paused(&mut running, |_| std::fs::rename(&scratch.tree, &away).unwrap());
+    running.finish().exits(125).says("kept");
+    scratch.command("sh").args(["-ec", there]).current_dir(away).run()
+}
+
 #[test]
-fn an_attempt_whose_tree_moves_during_the_step_is_kept() {
-    for options in [&[][..], &["--keep"]] {
-        each_user(|scratch| {
-            let mut running = scratch.builder(options, "seq 99999 >big; pause").start();
-            let away = scratch.tree.with_file_name("away");
-            scratch.while_paused(&mut running, |_| std::fs::rename(&scratch.tree, &away).unwrap());
-            running.finish().exits(125).says("kept");
-            std::fs::rename(&away, &scratch.tree).unwrap();
-            scratch.overlay(&["commit"]).run().succeeds();
-            assert_eq!(scratch.sh("wc -l <big"), "99999\n");
-        });
-    }
+fn an_attempt_whose_tree_moves_during_the_step_is_kept_with_its_guards() {
+    each_user(|scratch| {
+        if !needs::that(scratch.tree.metadata().unwrap().created().is_ok(), "a filesystem with birth times") {
+            return;
+        }
+        let commit_after = |options, outside| {
+            let (scratch, there) =
+                (Scratch::new(), format!("{outside}; \"$OVERLAY_RUN\" commit; git show :big | wc -l"));
+            scratch.sh("git init -q; git commit -qm base --allow-empty");
+            moved_during(&scratch, options, "seq 99999 >big; git add big; git commit -qm big", &there)
+        };
+        for options in [&[][..], &["--keep"]] {
+            assert_eq!(commit_after(options, ":").succeeds().stdout, "99999\n");
+            commit_after(options, "git symbolic-ref HEAD refs/heads/other").exits(122).says("HEAD");
+        }
+    });
 }
 
 #[test]

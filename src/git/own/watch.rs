@@ -2,7 +2,7 @@
 //!
 //! Each is noted as a fingerprint of its meaning, so that rewriting a file to the same effect is no change.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,8 @@ impl Start {
 #[serde(default)]
 pub struct Notes {
     marks: Vec<Mark>,
+    /// The roots that were away when a run ended, each with the start of the first such run.
+    missed: BTreeMap<usize, Time>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -127,8 +129,10 @@ impl Own<'_> {
         for (root, given) in changes.roots.iter_mut().enumerate() {
             let Ok(tree) = Dir::open(given.root.path()) else {
                 notes.marks.extend(earlier.iter().filter(|mark| mark.root == root).cloned());
+                notes.missed.entry(root).or_insert(start.time);
                 continue;
             };
+            let missed = notes.missed.remove(&root);
             let ours = ours.as_ref().filter(|(number, _)| *number == root).map(|(_, checkout)| checkout);
             for checkout in self.checkouts(given, &tree, ours) {
                 let (now, is_ours) = (View::now(&tree), ours == Some(&checkout));
@@ -140,6 +144,7 @@ impl Own<'_> {
                     (Watch::Index, Some(saved)) => {
                         Some(print_of_index(Some(saved.open(self.contents).ok()?.read().ok()?), &checkout, &now))
                     }
+                    _ if missed.is_some() => watch.print_since(missed?, &checkout, &tree),
                     (Watch::Index, None) if is_ours => {
                         let bytes = index.map(|file| Opened::File(file.try_clone()?).read()).transpose().ok()?;
                         Some(print_of_index(bytes, &checkout, &now))
@@ -205,7 +210,7 @@ impl Own<'_> {
                 }
             }
         }
-        Notes { marks }
+        Notes { marks, ..Notes::default() }
     }
 
     /// Those whose git directories are touched and stay where they are. A change to a branch need not touch `ours`.
