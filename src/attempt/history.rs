@@ -1,17 +1,14 @@
-//! A tree's past commits: listing, undoing and pruning them, and finishing one that was interrupted.
+//! A tree's past commits: listing, undoing and pruning them.
 
-use std::fmt;
-use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use serde::{Serialize, Serializer};
 
 use super::Tree;
 use super::landing::{accept_replaced_roots, note_for_undo, unfinished};
-use super::report::all_lossy;
 use super::work::Work;
 use super::{Outcome, Report};
-use crate::commit::{self, RecordInfo, Recovered};
+use crate::commit::{self, RecordInfo};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
 
@@ -42,22 +39,6 @@ pub struct PastCommit {
 pub struct UndoOptions {
     /// Overwrite what was edited since. That can in turn be undone.
     pub force: bool,
-}
-
-/// How an interrupted commit was finished.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Recovery {
-    /// The attempt that was being committed.
-    pub attempt: String,
-    /// Whether the tree is now the new one. If not, it is the old one and the attempt is still kept.
-    pub landed: bool,
-    /// Paths that were left as they are: if it landed, leftovers that could not be removed, and otherwise those that
-    /// were edited since the interruption.
-    #[serde(serialize_with = "all_lossy")]
-    pub left: Vec<PathBuf>,
-    /// The folder of the versions that could not go back to those paths.
-    pub rescued: Option<PathBuf>,
 }
 
 /// How many undo records to keep. The newest is always kept.
@@ -92,11 +73,6 @@ pub struct Collected {
 }
 
 impl Tree {
-    /// Finishes an interrupted commit, if there is one. Every other call on the tree does this first, in silence.
-    pub fn recover(&self) -> Result<Option<Recovery>> {
-        Ok(commit::recover(&self.store)?.map(Recovery::from))
-    }
-
     /// The commits that can be undone, newest first.
     pub fn log(&self) -> Result<Vec<PastCommit>> {
         self.recover()?;
@@ -145,30 +121,6 @@ impl Tree {
 impl From<RecordInfo> for PastCommit {
     fn from(RecordInfo { id, name, at, changes, bytes, undoes, undone }: RecordInfo) -> Self {
         Self { id, attempt: name, at: at.into(), changes, bytes, undoes, undone }
-    }
-}
-
-impl From<Recovered> for Recovery {
-    fn from(Recovered { attempt, landed, left, rescued }: Recovered) -> Self {
-        Self { attempt, landed, left, rescued }
-    }
-}
-
-impl fmt::Display for Recovery {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let of = if self.attempt.is_empty() { String::new() } else { format!(" of {}", self.attempt) };
-        match self.landed {
-            true => write!(out, "finished an interrupted commit{of}: it has landed whole")?,
-            false => {
-                write!(out, "reversed an interrupted commit{of}: the tree is as it was before, and nothing is lost")?
-            }
-        }
-        if !self.left.is_empty() {
-            let left: Vec<_> = self.left.iter().map(|path| path.display().to_string()).collect();
-            let why = if self.landed { "Could not be removed" } else { "Edited since, and left alone" };
-            write!(out, ". {why}: {}", left.join(", "))?;
-        }
-        self.rescued.as_ref().map_or(Ok(()), |folder| write!(out, ". The earlier versions are in {}", folder.display()))
     }
 }
 

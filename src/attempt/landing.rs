@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-use super::history::Recovery;
 use super::mount::Mounted;
+use super::recovery::Recovery;
 use super::work::Work;
 use super::{Attempt, GitSummary, Report, Verdict};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};

@@ -2,22 +2,22 @@
 //!
 //! Safety never depends on anything here, and nothing here writes to a repository.
 
-mod dirs;
-mod entries;
-mod environment;
-mod ignore;
-mod index;
-mod label;
-mod layout;
-mod merge;
-mod own;
-mod patch;
-mod patterns;
-mod program;
-mod push;
-mod record;
-mod redact;
-mod selection;
+pub mod dirs;
+pub mod entries;
+pub mod environment;
+pub mod ignore;
+pub mod index;
+pub mod label;
+pub mod layout;
+pub mod merge;
+pub mod own;
+pub mod patch;
+pub mod patterns;
+pub mod program;
+pub mod push;
+pub mod record;
+pub mod redact;
+pub mod selection;
 
 #[cfg(test)]
 #[path = "../../tests/it/support/git.rs"]
