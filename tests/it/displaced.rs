@@ -1,0 +1,1 @@
+//! What becomes of the directories and metadata that a commit displaces.

@@ -1,0 +1,1 @@
+//! Repositories and their settings are found as git finds them.

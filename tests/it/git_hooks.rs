@@ -1,0 +1,1 @@
+//! Running under a hook of the tree's own repository.

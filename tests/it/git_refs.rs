@@ -1,0 +1,1 @@
+//! Refs are compared by value, however git stores them.

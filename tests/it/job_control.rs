@@ -1,0 +1,1 @@
+//! Resizing, stopping and continuing a step.

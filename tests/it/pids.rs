@@ -1,0 +1,1 @@
+//! The process ids and the lifetimes of a step's processes.

@@ -1,0 +1,1 @@
+//! What `--git-commit`, `--push` and `diff` publish, and what they leave out.

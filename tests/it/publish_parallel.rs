@@ -1,0 +1,1 @@
+//! `--git-commit` on a branch that has moved on.

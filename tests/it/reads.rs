@@ -1,0 +1,1 @@
+//! What a step has read or mapped, when it changes outside.

@@ -1,0 +1,1 @@
+//! Build tools rebuild what changed, and nothing else.

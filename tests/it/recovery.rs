@@ -1,0 +1,1 @@
+//! Recovery and undo when the stored state is damaged or gone.
