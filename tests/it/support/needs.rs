@@ -30,6 +30,16 @@ pub fn that(met: bool, what: &str) -> bool {
     met
 }
 
+/// As [`that`], for a git feature that the host's git may be too old for. This never fails the test, since a
+/// distribution's git cannot be had in another version.
+#[must_use]
+pub fn newer_git(met: bool, what: &str) -> bool {
+    if !met {
+        announce(&format!("{SKIPPED} {}: needs {what}", std::thread::current().name().unwrap_or("a test")));
+    }
+    met
+}
+
 pub fn announce(line: &str) {
     std::io::stderr().write_all(format!("\n{line}\n").as_bytes()).expect("stderr is writable");
 }
