@@ -86,6 +86,14 @@ impl Own<'_> {
         Ok((treated, held))
     }
 
+    /// Fits `changes`, which have been treated and are about to land, to the repositories as they are now.
+    pub fn reconcile(&self, changes: &mut Cow<ChangeSet>, notes: &Notes, _force: bool) -> Result<()> {
+        if !notes.is_empty() {
+            notes.guard(changes.to_mut());
+        }
+        Ok(())
+    }
+
     /// Sums up `changes`, which have been observed and have not landed.
     pub fn summary(&self, changes: &ChangeSet) -> Summary {
         self.sum_up(changes, false)

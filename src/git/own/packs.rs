@@ -15,6 +15,12 @@ const HEADER: &[u8; 8] = b"\xfftOc\0\0\0\x02";
 /// After the header come 256 running counts, and then the sorted ids.
 const IDS: u64 = 8 + 256 * 4;
 
+/// Whether the file `name` in `objects/pack` is a pack or describes one. Git goes by the ending alone: `git maintenance`
+/// writes `loose-*.pack`, and `git pack-objects` takes any prefix.
+pub fn is_part_of_a_pack(name: &[u8]) -> bool {
+    [".pack", ".idx", ".rev", ".bitmap", ".promisor", ".mtimes"].iter().any(|ending| name.ends_with(ending.as_bytes()))
+}
+
 /// Whether `path` names a loose object that is gone, and that no pack beside it holds.
 pub fn is_lost(tree: &Dir, path: &RelPath) -> bool {
     let Some((objects, id)) = loose_object(path).filter(|_| matches!(tree.stat(path), Ok(None))) else { return false };
