@@ -32,7 +32,7 @@ impl Layout {
 
 /// A work tree and its git directories, all canonical.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Repository {
+pub struct Repository {
     pub work_tree: PathBuf,
     /// Holds `HEAD` and the index.
     pub git_dir: PathBuf,

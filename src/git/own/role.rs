@@ -48,7 +48,7 @@ impl Role {
             [b"objects", fan, rest] if fan.len() == 2 && rest.len() >= 38 && is_hex(fan) && is_hex(rest) => {
                 Self::Object
             }
-            [b"objects", b"pack", name] if name.starts_with(b"pack-") && !name.ends_with(b".keep") => Self::Object,
+            [b"objects", b"pack", name] if super::packs::is_part_of_a_pack(name) => Self::Object,
             [b"lfs"] | [b"lfs", b"objects"] | [b"lfs", b"objects", _] | [b"lfs", b"objects", _, _] => Self::ObjectDir,
             [b"lfs", b"objects", _, _, name] if name.len() == 64 && is_hex(name) => Self::Object,
             [name] if name.strip_prefix(b"sharedindex.").is_some_and(is_hex) => Self::Object,
