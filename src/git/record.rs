@@ -25,6 +25,18 @@ pub struct Packed {
     pack: Vec<u8>,
 }
 
+/// The commits that `--git-commit` made in an attempt whose steps made none. It is stored as JSON.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[serde(default)]
+pub struct Recorded {
+    /// The full name of their branch; `None` if `HEAD` was detached.
+    pub branch: Option<String>,
+    /// The parent of the first; `None` if the branch was unborn.
+    pub base: Option<String>,
+    /// Oldest first. Each is the parent of the next.
+    pub commits: Vec<String>,
+}
+
 impl Layout {
     /// Fails unless the tree is in a git work tree.
     pub fn check_repository(&self) -> Result<()> {
