@@ -17,7 +17,7 @@ use crate::sys::dir::Dir;
 use crate::sys::threads::{beside, is_many};
 
 /// How often to try a commit that git, running outside, gets in the way of.
-const TRIES: usize = 3;
+pub(super) const TRIES: usize = 3;
 
 /// How to commit.
 #[derive(Clone, Debug, Default)]
@@ -138,9 +138,7 @@ impl Attempt {
             if self.work.history.confinement.is_some() && !options.allow_git_config {
                 super::pointers::check(&treated, self.claim.contents())?;
             }
-            if !self.work.git.is_empty() {
-                self.work.git.guard(treated.to_mut());
-            }
+            own.reconcile(&mut treated, &self.work.git, options.force)?;
             report.hold_back(held);
             let note = note_for_undo(own, &treated)?;
             let how = commit::Options {
@@ -205,7 +203,7 @@ impl Attempt {
 
 /// Whether the only conflicts are at guards, or at directories of objects. Git may have done no more than refresh the
 /// index or add an object since `changes` were made ready.
-fn lost_a_race(error: &Error, changes: &ChangeSet) -> bool {
+pub(super) fn lost_a_race(error: &Error, changes: &ChangeSet) -> bool {
     let is_gits = |path: &PathBuf| {
         changes.roots.iter().any(|RootChanges { root, rules, .. }| {
             RelPath::within(root.path(), path).is_some_and(|path| {
