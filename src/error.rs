@@ -36,11 +36,12 @@ pub struct Error {
     message: String,
     hint: Option<String>,
     conflicts: Vec<PathBuf>,
+    signal: Option<i32>,
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), hint: None, conflicts: Vec::new() }
+        Self { kind, message: message.into(), hint: None, conflicts: Vec::new(), signal: None }
     }
 
     pub(crate) fn failed(message: impl Into<String>) -> Self {
@@ -54,6 +55,11 @@ impl Error {
     /// `paths` are absolute.
     pub(crate) fn conflict(message: impl Into<String>, paths: Vec<PathBuf>) -> Self {
         Self { conflicts: paths, ..Self::new(ErrorKind::Conflict, message) }
+    }
+
+    pub(crate) fn interrupted(signal: i32) -> Self {
+        let name = nix::sys::signal::Signal::try_from(signal).map_or(format!("signal {signal}"), |it| it.to_string());
+        Self { signal: Some(signal), ..Self::failed(format!("interrupted by {name}")) }
     }
 
     pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
@@ -72,6 +78,11 @@ impl Error {
     /// The class of failure.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+
+    /// The signal that stopped the work, if that is the cause. The command line then exits with 128 plus its number.
+    pub fn signal(&self) -> Option<i32> {
+        self.signal
     }
 
     /// What to do next, where there is something to do.

@@ -22,11 +22,18 @@ pub struct Failure {
     hint: Option<String>,
     kind: ErrorKind,
     conflicts: Vec<PathBuf>,
+    signal: Option<i32>,
 }
 
 impl Failure {
     pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: Some(hint.into()), kind: ErrorKind::Failed, conflicts: Vec::new() }
+        Self {
+            message: message.into(),
+            hint: Some(hint.into()),
+            kind: ErrorKind::Failed,
+            conflicts: Vec::new(),
+            signal: None,
+        }
     }
 
     pub fn usage(message: impl Into<String>, hint: impl Into<String>) -> Self {
@@ -47,14 +54,14 @@ impl Failure {
             conflict_lines(&self.conflicts),
             hint_line(self.hint.as_deref())
         ));
-        self.kind.exit_code()
+        self.signal.map_or(self.kind.exit_code(), |signal| 128 + signal)
     }
 }
 
 impl From<overlay_run::Error> for Failure {
     fn from(error: overlay_run::Error) -> Self {
         let (hint, conflicts) = (error.hint().map(str::to_owned), error.conflicts().to_vec());
-        Self { message: error.to_string(), hint, kind: error.kind(), conflicts }
+        Self { message: error.to_string(), hint, kind: error.kind(), conflicts, signal: error.signal() }
     }
 }
 
