@@ -105,6 +105,10 @@ impl Verdict {
 
 impl From<&Error> for Verdict {
     fn from(error: &Error) -> Self {
+        if let Some(signal) = error.signal() {
+            let verdict = Self::failed(Reason::Interrupted, 128 + signal, error.to_string());
+            return Self { hint: error.hint().map(str::to_owned), ..verdict };
+        }
         let reason = match error.kind() {
             ErrorKind::CommandNotFound | ErrorKind::CommandNotRunnable => Reason::BuilderFailed,
             ErrorKind::Limit => Reason::Limit,
