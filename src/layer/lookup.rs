@@ -91,6 +91,7 @@ impl Layer {
     }
 
     pub(super) fn see(&self, dir: Id, entries: &mut Entries, path: Arc<RelPath>, name: &[u8], stat: Stat) -> Arc<Node> {
+        self.observer.iter().for_each(|observer| observer(&path, name, &stat));
         let name = Name::from(name);
         let node = self.table.add_seen(Origin { parent: dir, dir: path, name: name.clone() }, stat);
         if let Some(older) = entries.seen.insert(name, node.id) {

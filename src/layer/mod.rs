@@ -54,6 +54,10 @@ use crate::sys::stat::Stat;
 /// The name of the process behind a change, where it is known.
 pub type Process = Option<Arc<str>>;
 
+/// Told of each entry of the tree as it comes into view: its directory, its name and its status. It is called with
+/// that directory locked, so it must not call the layer.
+pub type Observer = Box<dyn Fn(&RelPath, &[u8], &Stat) + Send + Sync>;
+
 /// How a layer treats its root.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -75,6 +79,7 @@ pub struct Layer {
     root: Root,
     tree: Dir,
     options: Options,
+    observer: Option<Observer>,
     secrets: Secrets,
     contents: Arc<Contents>,
     table: Table,
@@ -101,6 +106,7 @@ impl Layer {
             root,
             tree,
             options,
+            observer: None,
             secrets,
             contents,
             table,
@@ -110,6 +116,10 @@ impl Layer {
             behind,
             served,
         })
+    }
+
+    pub fn observed_by(self, observer: Observer) -> Self {
+        Self { observer: Some(observer), ..self }
     }
 
     pub fn root(&self) -> &Root {
