@@ -15,6 +15,7 @@ mod kept;
 mod landing;
 mod listing;
 mod mount;
+mod owners;
 mod pnpm;
 mod pointers;
 mod protect;
@@ -30,6 +31,7 @@ mod tee;
 mod tree;
 mod work;
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -57,6 +59,7 @@ pub use self::tree::{Tree, TreeOptions};
 use self::work::Work;
 use crate::error::{Context, Error, Result};
 use crate::fuse::Counts;
+use crate::git::environment::hook_index::{HookIndex, retarget_after_hook};
 use crate::git::{Baseline, Conduct, Variables};
 use crate::layer::Limits;
 use crate::process::{Control, Launch};
@@ -113,6 +116,8 @@ pub struct Attempt {
     is_saved: bool,
     /// For the report's warnings.
     notes: Vec<String>,
+    /// The parts of repositories outside the roots that changed during its steps.
+    changed_outside: BTreeSet<PathBuf>,
     /// Those of the race that it ran in.
     candidates: Vec<Candidate>,
     try_number: u32,
@@ -125,7 +130,9 @@ impl Attempt {
         let kept = claim.load()?.map(Work::from_manifest).transpose()?;
         let is_saved = kept.is_some();
         let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
-        let notes = Confinement::carry_over(&mut work, &mut options.sandbox, tree)?;
+        let mut notes = Confinement::carry_over(&mut work, &mut options.sandbox, tree)?;
+        retarget_after_hook(&mut work.changes);
+        notes.extend(HookIndex::warning(&tree.layout).filter(|_| !options.keep_git_env));
         Ok(Self {
             tree: tree.clone(),
             options,
@@ -137,6 +144,7 @@ impl Attempt {
             work,
             work_is_behind: false,
             notes,
+            changed_outside: BTreeSet::new(),
             candidates: Vec::new(),
             try_number: 1,
             spare_log_dir: None,
@@ -163,8 +171,10 @@ impl Attempt {
         self.baseline.read_ahead();
         let mounted = self.mount()?;
         let started = Instant::now();
-        let exit = mounted.run(&id, launch, &control)?;
-        let record = StepRecord::new(id, &argv, self.try_number, exit, started.elapsed());
+        let (exit, took) = (mounted.run(&id, launch, &control), started.elapsed());
+        let changed_outside = mounted.changed_outside();
+        self.changed_outside.extend(changed_outside);
+        let record = StepRecord::new(id, &argv, self.try_number, exit?, took);
         tracing::debug!(?record, "the step ended");
         self.work.history.steps.push(record.clone());
         self.check().map(|()| record)
@@ -263,7 +273,8 @@ impl Attempt {
 
     fn report_of_steps(&self, outcome: Outcome) -> Report {
         let (requests, candidates) = (self.counts.by_kind().collect(), self.candidates.clone());
-        Report { requests, candidates, ..self.work.report(self.name(), &self.tree, outcome) }
+        let changed_outside = self.changed_outside.iter().cloned().collect();
+        Report { requests, candidates, changed_outside, ..self.work.report(self.name(), &self.tree, outcome) }
     }
 
     /// Ends the mount, unless the layers lack something that a step wrote.

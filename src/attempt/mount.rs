@@ -1,6 +1,8 @@
 //! An attempt's layers, mounted over its roots in a private namespace, or elsewhere, and served from this process.
 
+use std::borrow::Cow;
 use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -9,11 +11,13 @@ use rustix::fs::OFlags;
 use super::elsewhere::{self, Pointers};
 use super::job::FAILURE_LOG;
 use super::sandbox::{Survey, Views};
-use super::{AttemptOptions, Tree};
+use super::{AttemptOptions, Tree, owners};
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{Counts, Identity, Server};
 use crate::git;
+use crate::git::environment::hook_index::HookIndex;
+use crate::git::layout::Encounters;
 use crate::layer::{self, Contents, Layer, Mark};
 use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
 use crate::store::Claim;
@@ -25,6 +29,10 @@ pub struct Mounted {
     /// `None` only while it is being dropped.
     mounts: Option<Mounts>,
     pointers: Pointers,
+    hook_index: Option<HookIndex>,
+    encounters: Arc<Encounters>,
+    /// Git has to be told that the repository is another user's.
+    hides_owner: bool,
     /// The throwaway layers, in a sandbox.
     views: Option<Views>,
     servers: Vec<Server>,
@@ -116,17 +124,23 @@ impl Mounted {
             (Mounts::InPlace(namespace), devices, Pointers::default())
         };
         let mut devices = devices.into_iter();
+        // Steps that keep `GIT_INDEX_FILE` find the file at its own path.
+        let shows_hook_index = !options.keep_git_env;
         let identity = if mounts.is_rootless() { Identity::of_this_process() } else { Identity::All };
+        let encounters = Arc::new(Encounters::new(&tree.layout));
         let mut mounted = Self {
             mounts: Some(mounts),
             pointers,
+            hook_index: HookIndex::find(&tree.layout, kept),
+            hides_owner: !options.elsewhere && owners::needs_telling(&tree.layout, &encounters),
+            encounters,
             views,
             servers: Vec::new(),
             layers: Vec::new(),
             contents,
             savepoints: Vec::new(),
         };
-        for (changes, device) in kept.roots.iter().zip(&mut devices) {
+        for ((number, changes), device) in kept.roots.iter().enumerate().zip(&mut devices) {
             let state = RelPath::within(changes.root.path(), tree.store.state_dir());
             if state.as_ref().is_some_and(|state| state.is_empty()) {
                 return Err(Error::failed("the state directory is the tree itself")
@@ -145,8 +159,13 @@ impl Mounted {
                 keeps_base: Some(git::is_index),
                 is_immutable: Some(git::is_named_after_contents),
             };
-            let layer = Arc::new(Layer::new(changes.root.clone(), mounted.contents.clone(), options)?);
-            layer.resume(changes)?;
+            let layer = Layer::new(changes.root.clone(), mounted.contents.clone(), options)?;
+            let layer = Arc::new(owners::observe(layer, &mounted.encounters, &identity));
+            let mut shown = Cow::Borrowed(changes);
+            if let Some(index) = mounted.hook_index.as_mut().filter(|index| shows_hook_index && index.is_in(number)) {
+                index.show(shown.to_mut(), layer.tree());
+            }
+            layer.resume(&shown)?;
             mounted.servers.push(Server::start(layer.clone(), device, identity.clone(), counts.clone())?);
             mounted.layers.push(layer);
         }
@@ -162,7 +181,8 @@ impl Mounted {
     }
 
     /// Runs a step to its end. On return, all that it wrote is in the layers.
-    pub fn run(&self, id: &str, launch: Launch, control: &Control) -> Result<Exit> {
+    pub fn run(&self, id: &str, mut launch: Launch, control: &Control) -> Result<Exit> {
+        launch.env.extend(self.hides_owner.then(|| ("GIT_TEST_ASSUME_DIFFERENT_OWNER".into(), "1".into())));
         let mounts = self.mounts.as_ref().ok_or_else(|| Error::failed("the attempt is not mounted"))?;
         self.views.iter().for_each(Views::catch_up);
         self.servers.iter().for_each(Server::catch_up);
@@ -216,6 +236,11 @@ impl Mounted {
         self.contents.check()
     }
 
+    /// The parts of repositories that lie outside the roots and have changed.
+    pub fn changed_outside(&self) -> Vec<PathBuf> {
+        self.encounters.changed_outside()
+    }
+
     /// How many files the steps have written or made.
     pub fn files_made(&self) -> usize {
         self.contents.files_made() as usize
@@ -224,6 +249,7 @@ impl Mounted {
     pub fn changes(&self) -> Result<ChangeSet> {
         let mut changes = ChangeSet { roots: self.layers.iter().map(|layer| layer.changes()).collect::<Result<_>>()? };
         self.pointers.leave_out(&mut changes);
+        self.hook_index.iter().for_each(|index| index.restate(&mut changes, self.contents.dir()));
         Ok(changes)
     }
 }

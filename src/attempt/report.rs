@@ -171,6 +171,10 @@ pub struct Report {
     /// The git directories that it removes. For a sandboxed attempt, also what was left out of it, and what in it will run later or leads out of the tree.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cautions: Vec<String>,
+    /// The parts of repositories in the tree that lie outside what the attempt covers, and that changed while it ran.
+    /// No rollback or undo takes those changes back.
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "all_lossy")]
+    pub changed_outside: Vec<PathBuf>,
     /// What else the user should know.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -198,6 +202,7 @@ impl Report {
             held_back_keys: BTreeMap::new(),
             conflicts,
             cautions: Vec::new(),
+            changed_outside: Vec::new(),
             warnings,
             candidates,
             requests,

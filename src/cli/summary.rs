@@ -32,7 +32,7 @@ pub fn tell(report: &Report, global: &Global) {
     let verdict = &report.verdict;
     // A builder that fails speaks for itself.
     let is_news = verdict.exit_code != 0 && (verdict.reason != Reason::BuilderFailed || verdict.hint.is_some());
-    if global.quiet && !is_news {
+    if global.quiet && !is_news && report.changed_outside.is_empty() {
         return;
     }
     let mut text = headline(&outcome(report));
@@ -106,7 +106,18 @@ fn held_back_lines(report: &Report) -> String {
     text
 }
 
+/// The headline. It does not call the tree untouched if a part of one of its repositories changed.
 fn outcome(report: &Report) -> String {
+    let text = outcome_within_roots(report);
+    if report.changed_outside.is_empty() {
+        return text;
+    }
+    let parts = Vec::from_iter(report.changed_outside.iter().map(|part| part.display().to_string())).join(", ");
+    let text = text.replace(" The tree is untouched.", "");
+    format!("{text} Git's files in {parts} changed, and cannot be rolled back: they lie outside the tree.")
+}
+
+fn outcome_within_roots(report: &Report) -> String {
     let name = &report.attempt;
     let cause = report.verdict.message.as_deref().map(|cause| cause.trim_end_matches('.'));
     match (report.outcome, cause) {

@@ -2,8 +2,10 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use dashmap::DashMap;
 use rustix::io::Errno;
 
 use crate::layer::{NewMeta, Process};
@@ -22,13 +24,26 @@ pub enum Identity {
         uid: u32,
         gid: u32,
         groups: Vec<u32>,
+        /// The exceptions, by mount and inode, each with the owner to show. They cannot be written to.
+        foreign: Arc<DashMap<(u64, u64), u32>>,
     },
 }
 
 impl Identity {
     pub fn of_this_process() -> Self {
         let groups = rustix::process::getgroups().unwrap_or_default().iter().map(|group| group.as_raw()).collect();
-        Self::Only { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw(), groups }
+        Self::only(rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw(), groups)
+    }
+
+    pub fn only(uid: u32, gid: u32, groups: Vec<u32>) -> Self {
+        Self::Only { uid, gid, groups, foreign: Arc::default() }
+    }
+
+    /// Shows the node `real` as that of `owner`, for programs that trust only the caller's files.
+    pub fn show_as_foreign(&self, real: &Stat, owner: u32) {
+        if let Self::Only { foreign, .. } = self {
+            foreign.insert((real.mount, real.ino), owner);
+        }
     }
 
     /// The one group that can be named, if there is only one.
@@ -37,14 +52,18 @@ impl Identity {
     }
 
     pub(super) fn show(&self, real: &Stat) -> Stat {
-        let Self::Only { uid, gid, groups } = self else { return *real };
+        let Self::Only { uid, gid, groups, foreign } = self else { return *real };
         let mut mode = real.mode;
         if real.uid != *uid {
             let in_group = real.gid == *gid || groups.contains(&real.gid);
             let access = if in_group { mode >> 3 } else { mode } & 0o7;
             mode = mode & !(0o700 | libc::S_ISUID) | access << 6;
         }
-        Stat { uid: *uid, gid: *gid, mode, ..*real }
+        match foreign.get(&(real.mount, real.ino)) {
+            // The caller's access now comes from the group's bits.
+            Some(owner) => Stat { uid: *owner, gid: *gid, mode: mode & !0o070 | (mode & 0o700) >> 3, ..*real },
+            None => Stat { uid: *uid, gid: *gid, mode, ..*real },
+        }
     }
 
     /// What `asked` means for a node that is really `real`.

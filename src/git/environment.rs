@@ -4,6 +4,8 @@
 //! enters and in a sandbox. Credential helpers and the choice of ssh program are never touched, and applying the same
 //! conduct twice equals applying it once.
 
+pub mod hook_index;
+
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 

@@ -102,6 +102,18 @@ fn default_excludes_file() -> Option<PathBuf> {
     Some(variable("XDG_CONFIG_HOME").or_else(|| Some(variable("HOME")?.join(".config")))?.join("git/ignore"))
 }
 
+/// Whether the environment may change the settings that are read here. libgit2 does not look at it.
+fn environment_has_settings() -> bool {
+    std::env::vars_os().any(|(name, value)| match &*name.to_string_lossy() {
+        "GIT_CONFIG_GLOBAL" | "GIT_CONFIG_SYSTEM" => Path::new(&value).is_file(),
+        name if name == "GIT_CONFIG_PARAMETERS" || name.starts_with("GIT_CONFIG_KEY_") => {
+            let keys = value.to_string_lossy().to_lowercase();
+            ["core.excludesfile", "core.ignorecase", "include"].iter().any(|key| keys.contains(key))
+        }
+        _ => false,
+    })
+}
+
 #[derive(Default)]
 struct Settings {
     excludes_file: Option<PathBuf>,
@@ -109,10 +121,22 @@ struct Settings {
 }
 
 impl Settings {
-    /// Refuses reftable, SHA-256 and another user's repository.
+    /// Refuses reftable, SHA-256, another user's repository, and settings that only git would read correctly.
     fn from_libgit2(repository: &Repository) -> Result<Self, git2::Error> {
         let flags = Open::NO_SEARCH | Open::NO_DOTGIT | Open::BARE;
         let config = git2::Repository::open_ext(&repository.git_dir, flags, [] as [&Path; 0])?.config()?;
+        let mut needs_git = environment_has_settings();
+        config.entries(Some(r"^(core\.excludesfile|includeif\..*|include\.path)$"))?.for_each(|entry| {
+            let value = if entry.has_value() { entry.value_bytes() } else { &[] };
+            let is_expanded_by_git = match value {
+                [b'~', b'/', ..] => false,
+                path => path.starts_with(b"~") || path.starts_with(b"%(prefix)"),
+            };
+            needs_git |= is_expanded_by_git || entry.name_bytes().starts_with(b"includeif.hasconfig:");
+        })?;
+        if needs_git {
+            return Err(git2::Error::from_str("some settings are beyond it"));
+        }
         Ok(Self {
             excludes_file: config.get_path("core.excludesFile").ok(),
             ignore_case: config.get_bool("core.ignoreCase").unwrap_or(false),

@@ -2,13 +2,16 @@
 //!
 //! `GIT_DIR` and its kin are never consulted: under a git hook they name a repository that the user did not choose.
 
+mod encounters;
+
 use std::ffi::OsStr;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
+pub use self::encounters::Encounters;
 use crate::error::{Context, Error, Result};
 
 /// The directories that an attempt covers.
@@ -94,8 +97,10 @@ fn discover(start: &Path) -> (Option<Repository>, Vec<PathBuf>) {
     let device = |dir: &Path| dir.metadata().ok().map(|status| status.dev());
     let start_device = device(start);
     let mut bare = Vec::new();
-    // Like git, stop at the edge of the filesystem.
-    for dir in start.ancestors().take_while(|dir| device(dir) == start_device) {
+    let ceilings = ceilings();
+    // Like git, stop at the edge of the filesystem, and go up into no ceiling.
+    let is_in_reach = |dir: &&Path| device(dir) == start_device && (*dir == start || !ceilings.contains(&dir.into()));
+    for dir in start.ancestors().take_while(is_in_reach) {
         let mut found = Repository::at(dir);
         if let (None, Some(common)) = (&found, common_dir(dir)) {
             // A linked worktree's git directory names its work tree. Any other may lie within its own.
@@ -117,6 +122,46 @@ fn discover(start: &Path) -> (Option<Repository>, Vec<PathBuf>) {
     (None, bare)
 }
 
+/// The directories in `GIT_CEILING_DIRECTORIES`. Git resolves the symlinks in those that come before an empty entry.
+fn ceilings() -> Vec<PathBuf> {
+    let list = std::env::var_os("GIT_CEILING_DIRECTORIES").unwrap_or_default();
+    let mut resolves = true;
+    let ceiling = |entry: PathBuf| {
+        resolves &= !entry.as_os_str().is_empty();
+        let entry = Some(entry).filter(|entry| entry.is_absolute())?;
+        if resolves { entry.canonicalize().ok() } else { Some(entry) }
+    };
+    std::env::split_paths(&list).filter_map(ceiling).collect()
+}
+
+/// Where the absolute `path` leads, even if nothing is there yet.
+pub(super) fn real_path(path: &Path) -> PathBuf {
+    real_paths(path).1
+}
+
+/// The symlinks that are followed on the way to [`real_path`], and that path.
+pub(super) fn real_paths(path: &Path) -> (Vec<PathBuf>, PathBuf) {
+    /// As many as the kernel follows.
+    const MAX_LINKS: usize = 40;
+    fn walk(path: &Path, reached: &mut PathBuf, links: &mut Vec<PathBuf>) {
+        for part in path.components() {
+            match part {
+                Component::CurDir => continue,
+                Component::ParentDir => drop(reached.pop()),
+                part => reached.push(part),
+            }
+            if let Some(target) = reached.read_link().ok().filter(|_| links.len() < MAX_LINKS) {
+                links.push(reached.clone());
+                reached.pop();
+                walk(&target, reached, links);
+            }
+        }
+    }
+    let (mut links, mut reached) = Default::default();
+    walk(path, &mut reached, &mut links);
+    (links, reached)
+}
+
 /// The relative path from one canonical path to another.
 pub(super) fn way(from: &Path, to: &Path) -> PathBuf {
     let shared = from.iter().zip(to).take_while(|(one, other)| one == other).count();
@@ -129,17 +174,19 @@ fn directory(path: &Path) -> io::Result<PathBuf> {
 }
 
 /// The common directory of `dir`, if its contents make it a git directory.
-fn common_dir(dir: &Path) -> Option<PathBuf> {
+pub(super) fn common_dir(dir: &Path) -> Option<PathBuf> {
     dir.join("HEAD").symlink_metadata().ok().filter(|head| !head.is_dir())?;
-    let common = follow(&dir.join("commondir"), b"").unwrap_or_else(|| dir.into());
+    let pointer = dir.join("commondir");
+    let common = if pointer.exists() { follow(&pointer, b"")? } else { dir.into() };
     (common.join("objects").is_dir() && common.join("refs").is_dir()).then_some(common)
 }
 
 /// The path that `file` holds after `prefix`, which may be relative to the file's directory.
-fn follow(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
+pub(super) fn follow(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
     let mut text = Vec::new();
     open(file).ok()?.take(libc::PATH_MAX as u64).read_to_end(&mut text).ok()?;
-    let line = text.strip_prefix(prefix)?.split(|byte| b"\r\n".contains(byte)).next()?;
+    while text.pop_if(|last| b"\r\n".contains(last)).is_some() {}
+    let line = text.strip_prefix(prefix)?;
     file.parent()?.join(OsStr::from_bytes(line)).canonicalize().ok()
 }
 

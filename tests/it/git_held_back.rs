@@ -188,3 +188,104 @@ fn damage_from_a_leaked_git_dir_is_found_and_its_hints_repair_it() {
     }
     assert_eq!(damage("m"), []);
 }
+
+#[test]
+fn hooks_and_settings_are_guarded_however_git_comes_to_them() {
+    for (set_up, planted) in [
+        ("git config core.hooksPath '~/../tree/.git/mine'", "mine/pre-push"),
+        (r#"git config core.hooksPath "%(prefix)/../../../..$TREE/.git/mine""#, "mine/pre-push"),
+        (r#"git config core.hooksPath "~root/../..$TREE/.git/mine""#, "mine/pre-push"),
+        ("git config -f ~/.gitconfig core.hooksPath .git/mine", "mine/pre-push"),
+        ("git config include.path '~/more'; git config -f ~/more core.hooksPath .git/mine", "mine/pre-push"),
+        ("git config -f ~/.gitconfig includeIf.gitdir:tree/.path ../tree/.git/mine/more", "mine/more"),
+        ("ln -s $TREE $OUT/link; git config core.hooksPath $OUT/link/.git/mine", "mine/pre-push"),
+        ("rm -r .git/hooks; ln -s mine .git/hooks", "mine/pre-push"),
+        ("ln -s ../mine/script .git/hooks/pre-push", "mine/script"),
+        ("git config core.hooksPath .git", "pre-push"),
+        ("git config filter.f.clean 'sh .git/mine/clean %f'", "mine/clean"),
+        (
+            "git worktree add -q w; git config extensions.worktreeConfig true
+            git -C w config --worktree core.hooksPath ../.git/mine",
+            "mine/pre-push",
+        ),
+        ("mkdir -p .git/remotes", "remotes/origin"),
+        ("mkdir -p .git/branches", "branches/origin"),
+        ("mkdir .git/Hooks", "Hooks/pre-push"),
+        ("", "CONFIG.worktree"),
+        ("", "con\u{fb01}g."),
+    ] {
+        let scratch = Scratch::new();
+        scratch.sh(&format!("{REPO}; repo .; mkdir .git/mine; {set_up}"));
+        scratch.attempt(&[], &format!("echo '[core] pager = x' >.git/{planted}; echo >.git/plain")).succeeds();
+        assert_eq!(scratch.report()["held_back"], json!([format!(".git/{planted}")]), "{set_up}");
+        scratch.sh(&format!("test -e .git/plain; test ! -e .git/{planted}"));
+    }
+}
+
+#[test]
+fn moving_a_setting_past_an_include_is_held_back() {
+    let scratch = Scratch::new();
+    scratch.sh("git init -q; git config -f .git/more x.pager included; git config include.path more
+        git config x.pager own");
+    let script = "git config --remove-section include; git config include.path more; git remote add o ./o";
+    scratch.attempt(&[], script).succeeds().says("held back: .git/config (include.path)");
+    assert_eq!(scratch.sh("git config x.pager; git remote"), "own\no\n");
+}
+
+#[test]
+fn the_users_keys_follow_a_section_that_is_renamed_or_removed() {
+    let set_up = format!(
+        "{REPO}; repo .; git remote add o ./o; git remote add fork ./fork; git remote set-url --push o ./push
+        git config remote.fork.uploadPack mine; git config --add remote.o.fetch '+refs/notes/*:refs/notes/*'
+        git config remote.pushDefault o; git config branch.main.pushRemote o; git config branch.main.mergeOptions -q"
+    );
+    let settings = "git config --local --list | sort";
+    for script in [
+        "git remote rename o up",
+        "git remote rename o up; git remote set-url up ./moved",
+        "git remote rename o up; git remote add o ./new",
+        "git remote rename o up; git remote rename fork o",
+        "git remote remove o",
+        "git branch -m trunk; git remote rename o up",
+    ] {
+        let (scratch, plain) = (Scratch::new(), Scratch::new());
+        plain.sh(&format!("{set_up}; {script}"));
+        scratch.sh(&set_up);
+        scratch.attempt(&[], script).succeeds();
+        assert_eq!(scratch.sh(settings), plain.sh(settings), "{script}");
+    }
+    let scratch = Scratch::new();
+    scratch.sh(&set_up);
+    let script = "git remote rename o up; git remote set-url --push up ./planted";
+    scratch.attempt(&[], script).succeeds().says("(remote.up.pushurl)");
+    assert_eq!(scratch.sh("git remote get-url --push up"), "./push\n");
+}
+
+#[test]
+fn an_operation_in_progress_lands_without_the_programs_that_the_attempt_gave_it() {
+    let set_up = format!(
+        "{REPO}; repo .; git switch -qc side; echo side >f; git commit -qam side; echo 2 >d/g; git commit -qam more
+        git switch -q main; echo main >f; git commit -qam main"
+    );
+    let (rebase, am, pick) = ("rebase main side", "rebase --apply main side", "cherry-pick ..side");
+    for (start, plant, held) in [
+        (&*format!("{rebase} -s resolve"), ":", None),
+        (&format!("{rebase} -X patience -X find-renames=40"), ":", None),
+        (&format!("{pick} -x -X patience"), ":", None),
+        (am, ":", None),
+        (rebase, "echo planted >", Some("rebase-merge/strategy")),
+        (rebase, "echo --planted >", Some("rebase-merge/strategy_opts")),
+        (rebase, "echo -Splanted >", Some("rebase-merge/gpg_sign_opt")),
+        (rebase, r"printf '\t x\tplanted\r\n' >>", Some("rebase-merge/git-rebase-todo")),
+        (am, "echo planted >", Some("rebase-apply/strategy")),
+        (am, "echo planted >>", Some("rebase-apply/author-script")),
+        (pick, "echo exec planted >>", Some("sequencer/todo")),
+        (pick, "echo '[options] strategy = planted' >>", Some("sequencer/opts")),
+    ] {
+        let (scratch, held) = (Scratch::new(), held.map(|file| format!(".git/{file}")));
+        scratch.sh(&set_up);
+        scratch.attempt(&[], &format!("! git {start}; {plant} {}", held.as_deref().unwrap_or_default())).succeeds();
+        assert_eq!(scratch.report()["held_back"], json!(Vec::from_iter(held)), "{start}");
+        scratch.sh("! grep -r planted .git");
+    }
+}

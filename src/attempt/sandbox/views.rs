@@ -43,7 +43,7 @@ impl Views {
     /// Serves the mounts over its points. `caller` is how the roots' owners are shown.
     pub fn serve(&mut self, devices: impl Iterator<Item = OwnedFd>, survey: &Survey, caller: Identity) -> Result<()> {
         let top = Root::at(Path::new("/")).context(|| "cannot open the root directory")?;
-        let stranger = Identity::Only { uid: NOBODY, gid: NOBODY, groups: Vec::new() };
+        let stranger = Identity::only(NOBODY, NOBODY, Vec::new());
         for (device, identity) in devices.zip([caller, stranger]) {
             let options = layer::Options { hidden: survey.hidden_in(top.path()).collect(), ..Default::default() };
             let layer = Arc::new(Layer::new(top.clone(), self.contents.clone(), options)?);

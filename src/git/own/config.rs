@@ -28,6 +28,10 @@ impl Key {
         Self { section: section.into(), subsection: None, name: name.into() }
     }
 
+    pub fn is_include(&self) -> bool {
+        matches!(self.section.as_str(), "include" | "includeif") && self.name == "path"
+    }
+
     /// Its name for a report. A subsection can be a URL, whose credentials are left out.
     pub fn shown(&self) -> String {
         let Some(subsection) = &self.subsection else { return format!("{}.{}", self.section, self.name) };
@@ -87,6 +91,11 @@ impl Config {
 
     pub fn into_text(self) -> Vec<u8> {
         self.text
+    }
+
+    /// The key of each entry, in the order of the file.
+    pub fn order(&self) -> impl Iterator<Item = &Key> {
+        self.entries.iter().map(|(key, _)| key)
     }
 
     /// The value that counts.

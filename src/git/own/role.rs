@@ -1,5 +1,9 @@
 //! What a path within a git directory is for, going by its name.
 
+pub mod sequencer;
+
+use std::borrow::Cow;
+
 use crate::change::RelPath;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,18 +26,30 @@ pub enum Role {
     HookDir,
     Hook,
     Config,
-    /// What a rebase has yet to do, which can include commands.
+    /// What a rebase or a cherry-pick has yet to do, and how. That can include programs.
     Todo,
     Plain,
 }
 
 impl Role {
     pub fn of(within: &[u8]) -> Self {
+        match Self::of_exact(within) {
+            // Where the filesystem ignores case, git takes `HOOKS` for `hooks`.
+            Self::Plain => Some(Self::of_exact(&folded(within)))
+                .filter(|role| role.can_run_code() || *role == Self::Pointer)
+                .unwrap_or(Self::Plain),
+            role => role,
+        }
+    }
+
+    fn of_exact(within: &[u8]) -> Self {
         let names: Vec<&[u8]> = within.split(|&byte| byte == b'/').collect();
         let is_hex = |name: &[u8]| name.iter().all(u8::is_ascii_hexdigit);
         match names[..] {
-            [b"hooks" | b"rebase-merge"] => Self::HookDir,
-            [b"rebase-merge", b"git-rebase-todo"] => Self::Todo,
+            [b"hooks" | b"rebase-merge" | b"rebase-apply" | b"sequencer" | b"remotes" | b"branches"] => Self::HookDir,
+            [b"rebase-merge" | b"rebase-apply" | b"sequencer", name] if sequencer::is_screened(name) => Self::Todo,
+            // The old ways to define a remote, whose URL can name a program.
+            [b"remotes" | b"branches", ..] => Self::Hook,
             [b"hooks", name] if name.ends_with(b".sample") => Self::Plain,
             [b"hooks", ..] => Self::Hook,
             [b"config" | b"config.worktree"] => Self::Config,
@@ -65,14 +81,29 @@ impl Role {
     }
 }
 
+/// `path` as a filesystem that ignores case compares it. FAT also ignores dots and spaces at the end of a name, and
+/// HFS+ ignores some invisible characters.
+pub fn folded(path: &[u8]) -> Cow<'_, [u8]> {
+    let is_folded = |name: &[u8]| {
+        name.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) && !matches!(name, [.., b'.' | b' '])
+    };
+    if path.split(|&byte| byte == b'/').all(is_folded) {
+        return path.into();
+    }
+    let is_invisible = |letter| matches!(letter, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
+    // By way of upper case, so that the ligature in `conﬁg` comes apart.
+    let text = String::from_utf8_lossy(path).replace(is_invisible, "").to_uppercase().to_lowercase();
+    Vec::from_iter(text.split('/').map(|name| name.trim_end_matches(['.', ' ']))).join("/").into_bytes().into()
+}
+
 /// Whether `path` has the name of an object or a pack. Git never rewrites one in place, but often renews its times.
 pub fn is_named_after_contents(path: &RelPath) -> bool {
     let dir = path.ancestors().nth(2);
     let within = dir.and_then(|dir| path.strip(&dir));
-    [Some(path.name()), within].into_iter().flatten().any(|within| Role::of(within) == Role::Object)
+    [Some(path.name()), within].into_iter().flatten().any(|within| Role::of_exact(within) == Role::Object)
 }
 
 /// Whether `path` may be an index, whose old entries are needed to tell a refresh from a change.
 pub fn is_index(path: &RelPath) -> bool {
-    Role::of(path.name()) == Role::Index
+    matches!(path.name(), b"index" | b"index.lock") || path.name().starts_with(b"next-index-")
 }

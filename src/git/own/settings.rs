@@ -1,8 +1,11 @@
 //! Deciding which of an attempt's changes to a git config file land. Only keys on a list do, with values that run nothing.
 
+mod renames;
+
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+use self::renames::Renames;
 use super::config::{Config, Key};
 use super::edit::{Edit, file, lock, rebase};
 use super::resolve;
@@ -61,8 +64,14 @@ impl<'a> Judge<'a> {
         let old = read(edit.before(), was).or_else(|| (!self.git_dir.lasts).then(Config::default))?;
         let keys: BTreeSet<&Key> = old.values.keys().chain(new.values.keys()).collect();
         let changed = keys.into_iter().filter(|key| old.values.get(key) != new.values.get(key));
-        let (landing, held): (Vec<_>, Vec<_>) =
-            changed.partition(|key| self.allow || self.is_harmless(key, &old, &new));
+        let renames = Renames::between(&old, &new);
+        let (landing, mut held): (Vec<_>, Vec<_>) =
+            changed.partition(|key| self.allow || self.is_harmless(key, &renames, &old, &new));
+        // A held-back key of a renamed section keeps the values that it had under the old name.
+        let carried = held.iter().map(|&key| (key, renames.former(key)));
+        let carried = carried.filter(|(key, values)| *values != old.values.get(key));
+        let landing: Vec<_> = landing.into_iter().map(|key| (key, new.values.get(key))).chain(carried).collect();
+        held.extend(moved_include(&old, &new).filter(|_| !self.allow && self.git_dir.lasts));
         let shown = held.iter().map(|key| key.shown()).collect();
 
         let result = if self.git_dir.lasts {
@@ -79,11 +88,11 @@ impl<'a> Judge<'a> {
                 return Some(shown);
             }
             // Otherwise the base stays, and the outside edit is a conflict.
-            let merges = |key: &&Key| [&old, &new].iter().any(|side| side.values.get(key) == now.values.get(key));
+            let merges = |(key, values): &(&Key, _)| [old.values.get(key), *values].contains(&now.values.get(key));
             if let Some(found) = found.filter(|_| is_known && landing.iter().all(merges)) {
                 rebase(edit.changes, was, &found);
             }
-            landing.iter().try_fold(now, |config, key| config.with(key, new.values.get(key)))?
+            landing.iter().try_fold(now, |config, (key, values)| config.with(key, *values))?
         } else if held.is_empty() {
             return Some(shown);
         } else {
@@ -94,9 +103,12 @@ impl<'a> Judge<'a> {
         Some(shown)
     }
 
-    fn is_harmless(&self, key: &Key, old: &Config, new: &Config) -> bool {
+    fn is_harmless(&self, key: &Key, renames: &Renames, old: &Config, new: &Config) -> bool {
         let is_new = !self.git_dir.lasts;
         if self.moved.contains(key) || (is_new && !new.values.contains_key(key)) {
+            return true;
+        }
+        if renames.explain(key, new.values.get(key)) {
             return true;
         }
         let all = |is_fine: &dyn Fn(&[u8]) -> bool| {
@@ -118,7 +130,7 @@ impl<'a> Judge<'a> {
             ("remote" | "submodule", true, "url") | ("branch", true, "remote") => all(&runs_nothing),
             // With any other destination, the next fetch could overwrite the user's own branches and tags.
             ("remote", true, "fetch") => {
-                let is_old = |value: &[u8]| old.values.get(key).into_iter().flatten().flatten().any(|old| old == value);
+                let is_old = |value: &[u8]| renames.former(key).into_iter().flatten().flatten().any(|old| old == value);
                 let is_tracking = |value: &[u8]| {
                     let destination = value.rsplitn(2, |&byte| byte == b':').next().filter(|_| value.contains(&b':'));
                     destination.is_none_or(|name| name.starts_with(b"refs/remotes/"))
@@ -151,6 +163,23 @@ impl<'a> Judge<'a> {
             self.roots.iter().any(|root| std::path::Path::new("/").join(found.as_path()).starts_with(root))
         })
     }
+}
+
+/// An include that has other entries before it than it had. The last value of a key counts, so moving an include or an
+/// entry past one changes which settings apply, with no key changed.
+fn moved_include<'a>(old: &'a Config, new: &'a Config) -> Option<&'a Key> {
+    let earlier_entries = |config: &'a Config| {
+        let (mut seen, mut includes) = (Vec::new(), Vec::new());
+        for key in config.order().filter(|key| old.values.get(key) == new.values.get(key)) {
+            if key.is_include() {
+                seen.sort();
+                includes.push((key, seen.clone()));
+            }
+            seen.push(key);
+        }
+        includes
+    };
+    earlier_entries(old).into_iter().zip(earlier_entries(new)).find(|(old, new)| old != new).map(|((key, _), _)| key)
 }
 
 /// A missing file is an empty one.

@@ -1,8 +1,9 @@
 //! Finding the git directories that a root's changes touch, and what became of each. One that was removed is not among
 //! them: it leaves whole.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use super::role::folded;
 use super::view::{View, origin};
 use crate::change::{Body, RelPath, RootChanges, above};
 use crate::git::dirs::{candidates, is_git_dir};
@@ -26,10 +27,26 @@ impl GitDir {
 
 /// Whether git may come to take hooks and settings from `dir`. `git init` adopts those that it finds in a `.git`, and
 /// git does not ask what kind of node `objects` and `refs` are.
-fn may_serve_git(dir: &RelPath, kind_at: impl Fn(&RelPath) -> Option<Kind>) -> bool {
-    let has = |name: &str| kind_at(&dir.join(name.as_bytes())).is_some();
-    (dir.name() == b".git" && kind_at(dir) == Some(Kind::Dir))
+fn may_serve_git(dir: &RelPath, kind_at: impl Fn(&RelPath) -> Option<Kind>, respelled: &BTreeSet<RelPath>) -> bool {
+    let has = |name: &str| {
+        let path = dir.join(name.as_bytes());
+        respelled.contains(&path) || kind_at(&path).is_some()
+    };
+    (*folded(dir.name()) == *b".git" && kind_at(dir) == Some(Kind::Dir))
         || (has("HEAD") && (has("objects") && has("refs") || has("commondir")))
+}
+
+/// The files that mark a git directory and that the changes make in another case, by their usual names.
+fn respelled(changes: &RootChanges) -> BTreeSet<RelPath> {
+    let usual = |path: &RelPath| {
+        let given = folded(path.name());
+        let name = ["HEAD", "objects", "refs", "commondir"]
+            .into_iter()
+            .map(str::as_bytes)
+            .find(|name| name.eq_ignore_ascii_case(&given))?;
+        Some(path.parent()?.join(name))
+    };
+    changes.after.keys().filter_map(usual).collect()
 }
 
 /// Outer ones come first.
@@ -51,13 +68,13 @@ pub fn survey(changes: &RootChanges, tree: &Dir, contents: &Dir) -> Vec<GitDir> 
         GitDir { at: at.clone(), was: moved.unwrap_or_else(|| at.clone()), lasts: false }
     };
 
-    let mut found = BTreeMap::new();
+    let (mut found, respelled) = (BTreeMap::new(), respelled(changes));
     for (path, _) in candidates(changes).into_iter().filter(|(_, is_dir)| *is_dir) {
         let is_new = changes.after.get(&path).is_some_and(|node| node.body == Body::Dir);
         if let Some(at) = destination(&path).filter(|at| !(is_new && *at == path) && is_git_dir(&path, before)) {
             found.insert(at.clone(), GitDir { lasts: is_git_dir(&at, after), at, was: path.clone() });
         }
-        if !found.contains_key(&path) && may_serve_git(&path, after) {
+        if !found.contains_key(&path) && may_serve_git(&path, after, &respelled) {
             let was = origin(changes, &path).filter(|was| is_git_dir(was, before) && is_git_dir(&path, after));
             let git_dir = was.map_or_else(|| made(&path), |was| GitDir { at: path.clone(), was, lasts: true });
             found.insert(path, git_dir);

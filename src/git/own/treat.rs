@@ -6,11 +6,13 @@ use std::path::PathBuf;
 
 use super::edit::{Edit, conflict, file, is_changed, is_retimed, lock};
 use super::named::Roles;
-use super::role::Role;
+use super::role::sequencer::{Screened, screen};
+use super::role::{Role, folded};
 use super::survey::GitDir;
 use super::view::View;
 use super::{Held, packs, resolve, settings};
 use crate::change::{Body, Phase, Policy, RelPath, RootChanges, beneath};
+use crate::git::environment::hook_index::is_staged_for_hook;
 use crate::sys::stat::Kind;
 
 /// The tree's profiles, which name commands to run.
@@ -35,7 +37,8 @@ struct Place {
 impl Treater<'_, '_> {
     pub fn run(mut self) -> io::Result<()> {
         let GitDir { at, was, lasts } = self.git_dir;
-        let roles = Roles::read(self.edit.changes.root.path(), was, &View::now(self.edit.tree));
+        let root = &self.edit.changes.root;
+        let roles = Roles::read(&root.join(was), self.roots.first().map_or(root.path(), |tree| tree));
         let is_treated = |within: &[u8]| match roles.of(within) {
             Role::Plain => within.starts_with(b"hooks/"),
             role => *lasts || role.can_run_code(),
@@ -101,6 +104,9 @@ impl Treater<'_, '_> {
             Role::Object | Role::Derived => self.edit.leave(at),
             Role::ObjectDir if only_dirs && new.is_none() => drop(self.edit.changes.before.remove(was)),
             Role::ObjectDir | Role::HookDir if only_dirs => {}
+            Role::Lock if is_staged_for_hook(self.edit.changes, at) => {
+                self.edit.treat(at, Phase::Last, Policy::Conflict)
+            }
             // Removing one that was there is a repair.
             Role::Lock if *new == Some(Kind::File) => self.edit.leave(at),
             Role::Scratch => {
@@ -118,21 +124,22 @@ impl Treater<'_, '_> {
         }
     }
 
-    /// Takes out the commands that the attempt added. The rest lands, since a rebase without it would drop commits.
+    /// Takes out the programs that the attempt named for an operation in progress.
     fn todo(&mut self, place: &Place) {
         if self.allow || place.new.is_none() {
             return;
         }
         let Some(new) = self.edit.after().read(&place.at) else { return self.hold(place) };
         let old = self.edit.before().read(&place.was).unwrap_or_default();
-        let is_added_command = |line: &&[u8]| {
-            matches!(line.trim_ascii().split(u8::is_ascii_whitespace).next(), Some(b"exec" | b"x"))
-                && !old.split(|&byte| byte == b'\n').any(|known| known.trim_ascii() == line.trim_ascii())
-        };
-        let (held, kept): (Vec<_>, Vec<_>) = new.split_inclusive(|&byte| byte == b'\n').partition(is_added_command);
-        if let Some(node) = self.edit.changes.after.get_mut(&place.at).filter(|_| !held.is_empty()) {
-            (node.body, node.link) = (file(kept.concat()), None);
-            self.report(place, vec!["exec".into()]);
+        match screen(&folded(place.at.name()), &old, &new) {
+            Screened::All => {}
+            Screened::Part(kept, held) => {
+                if let Some(node) = self.edit.changes.after.get_mut(&place.at) {
+                    (node.body, node.link) = (file(kept), None);
+                }
+                self.report(place, held);
+            }
+            Screened::Nothing => self.hold(place),
         }
     }
 
@@ -190,18 +197,16 @@ impl Treater<'_, '_> {
 
 /// The final paths of the changed work-tree files that may have to be held back.
 pub fn guarded_in_work_tree(changes: &RootChanges, is_tree: bool) -> Vec<RelPath> {
+    let is_dot_git = |path: &RelPath| *folded(path.name()) == *b".git";
     let is_pointer = |path: &RelPath| {
-        path.name() == b".git" && changes.before.get(path).is_some_and(|base| base.version.kind() != Kind::Dir)
+        is_dot_git(path) && changes.before.get(path).is_some_and(|base| base.version.kind() != Kind::Dir)
     };
     // Further down, a `.git` file goes with its worktree or its submodule.
     let rewritten = changes.after.iter().filter(|(path, node)| {
-        path.name() == b".git"
-            && node.kind() != Kind::Dir
-            && changes.place_in_tree(path).is_some_and(|was| is_pointer(&was))
+        is_dot_git(path) && node.kind() != Kind::Dir && changes.place_in_tree(path).is_some_and(|was| is_pointer(&was))
     });
-    let [dot_git, profiles] = [b".git", PROFILES].map(|name| RelPath::root().join(name));
-    let at_the_top =
-        [is_pointer(&dot_git).then_some(dot_git), Some(profiles)].into_iter().flatten().filter(|_| is_tree);
+    let at_the_top = changes.before.keys().chain(changes.after.keys()).filter(|path| is_tree && !path.contains(&b'/'));
+    let at_the_top = at_the_top.filter(|path| is_pointer(path) || *folded(path) == *PROFILES).cloned();
     let paths: BTreeSet<_> = rewritten.map(|(path, _)| path.clone()).chain(at_the_top).collect();
     paths.into_iter().filter(|path| is_changed(changes, path)).collect()
 }

@@ -1,0 +1,50 @@
+//! Keeps git's `safe.directory` check working in a mount that shows every file as the user's own.
+//!
+//! Git refuses a repository of another owner, whose settings and hooks could run anything. For each one that it refuses
+//! outside, the mount shows the git directory with an owner that is not the user.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::change::RelPath;
+use crate::fuse::Identity;
+use crate::git::layout::{Encounters, Layout};
+use crate::layer::Layer;
+use crate::sys::stat::{Kind, Stat};
+
+/// Has `encounters` told of all that `layer` shows, and `identity` of the repositories that git refuses.
+pub fn observe(layer: Layer, encounters: &Arc<Encounters>, identity: &Identity) -> Layer {
+    let (root, encounters, identity) = (layer.root().path().to_owned(), encounters.clone(), identity.clone());
+    if let Ok(stat) = Stat::of(layer.tree()) {
+        keep_refused(&root, &RelPath::root(), b"", &stat, &encounters, &identity);
+    }
+    layer.observed_by(Box::new(move |dir, name, stat| {
+        encounters.note(&root, dir, name, stat);
+        keep_refused(&root, dir, name, stat, &encounters, &identity);
+    }))
+}
+
+fn keep_refused(root: &Path, dir: &RelPath, name: &[u8], stat: &Stat, encounters: &Encounters, identity: &Identity) {
+    let Identity::Only { uid, .. } = identity else { return };
+    let top = match name {
+        b".git" => root.join(dir.as_path()),
+        _ if stat.uid != *uid && stat.kind() == Kind::Dir => root.join(dir.as_path()).join(OsStr::from_bytes(name)),
+        _ => return,
+    };
+    // A work tree stays writable: its `.git` is enough.
+    if (name == b".git" || !top.join(".git").exists())
+        && let Some(owner) = encounters.distrusted_owner(&top)
+    {
+        identity.show_as_foreign(stat, owner);
+    }
+}
+
+/// Whether git has to be told that the tree's repository is another user's. In a user namespace every other owner shows
+/// as the overflow user, usually `nobody`, so to that user all files look like its own.
+pub fn needs_telling(layout: &Layout, encounters: &Encounters) -> bool {
+    let user = rustix::process::geteuid().as_raw();
+    let overflow = || std::fs::read_to_string("/proc/sys/kernel/overflowuid").ok()?.trim().parse().ok();
+    user != 0 && encounters.distrusts_own(layout) && user == overflow().unwrap_or(65534)
+}
