@@ -9,6 +9,7 @@ mod elsewhere;
 mod ending;
 #[cfg(test)]
 mod exhaustive;
+mod freshness;
 mod history;
 mod job;
 mod kept;

@@ -246,6 +246,11 @@ impl Mounted {
         self.contents.files_made() as usize
     }
 
+    /// The layer over the tree itself, and its server.
+    pub fn of_tree(&self) -> Option<(&Layer, &Server)> {
+        Some((self.layers.first()?, self.servers.first()?))
+    }
+
     pub fn changes(&self) -> Result<ChangeSet> {
         let mut changes = ChangeSet { roots: self.layers.iter().map(|layer| layer.changes()).collect::<Result<_>>()? };
         self.pointers.leave_out(&mut changes);
@@ -256,6 +261,7 @@ impl Mounted {
 
 impl Drop for Mounted {
     fn drop(&mut self) {
+        self.layers.iter().for_each(|layer| layer.stop_watching());
         let can_abort = self.mounts.take().is_none_or(|mounts| mounts.can_abort());
         for (server, layer) in self.servers.drain(..).zip(&self.layers) {
             if can_abort || server.check().is_err() {

@@ -9,6 +9,7 @@ use rustix::io::Errno;
 
 use super::contents::Held;
 use super::node::{Body, Id, Node, State};
+use super::pins::Reason;
 use super::{Layer, Process};
 use crate::sys::copy::read_range;
 use crate::sys::stat::{Kind, Stat};
@@ -26,7 +27,8 @@ impl Layer {
         };
         let length = source.size.saturating_sub(offset).min(length as u64) as usize;
         let bytes = self.with_source(&node, &source, |file| read_range(file, offset, length))?;
-        node.state.write().served = true;
+        node.state.write().served.get_or_insert(self.epoch.load(Relaxed));
+        self.pin(&node, &source, Reason::PartlyRead, bytes.len() as u64);
         Ok(bytes)
     }
 
@@ -204,6 +206,7 @@ impl Layer {
         state.stat.nlink = own.places.len() as u32;
         if source.kind() == Kind::File {
             state.stat.size = length;
+            self.watch_readers(node);
         }
         Ok(())
     }

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::node::{Body, By, Entry, Id, Name, Node, Own, ROOT, State, Taken};
+use super::reverted::{Discarded, Left, Reverted};
 use super::{Layer, Process};
 use crate::change::Version;
 use crate::sys::stat::{Kind, Stat, Time};
@@ -21,6 +22,8 @@ pub struct Ledger {
     log: Option<Vec<Undo>>,
     step: Option<Arc<str>>,
     writer: By,
+    /// What the latest return to a savepoint changed.
+    pub reverted: Option<io::Result<Vec<Reverted>>>,
 }
 
 /// How to take back one change.
@@ -35,7 +38,8 @@ enum Undo {
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
     log: usize,
-    before_any_step: bool,
+    /// The last epoch before it.
+    epoch: u32,
     /// Counted over all the layers that share the contents, which return to their marks together.
     files: u64,
 }
@@ -115,10 +119,9 @@ impl Layer {
     /// Nothing may be changing the layer.
     pub fn mark(&self) -> Mark {
         let mut ledger = self.ledger.lock();
-        self.epoch.fetch_add(1, Relaxed);
         Mark {
             files: self.contents.quota.files.used(),
-            before_any_step: ledger.step.is_none(),
+            epoch: self.epoch.fetch_add(1, Relaxed),
             log: ledger.log.get_or_insert_default().len(),
         }
     }
@@ -127,7 +130,7 @@ impl Layer {
     pub fn return_to(&self, mark: Mark) -> io::Result<Vec<Stale>> {
         let mut ledger = self.ledger.lock();
         let generation = self.epoch.fetch_add(1, Relaxed);
-        let mut stale = Vec::new();
+        let (mut stale, mut discarded) = (Vec::new(), Discarded::default());
         while let Some(undo) = ledger.log.as_mut().filter(|log| log.len() > mark.log).and_then(Vec::pop) {
             match undo {
                 Undo::Made(id) => self.unmake(id),
@@ -140,6 +143,11 @@ impl Layer {
                     if stat.kind() == Kind::Dir {
                         stale.push(Stale::Dir(node.id));
                     } else {
+                        let now = state.own.as_ref().map(|now| (now.edited, now.refreshed));
+                        for place in own.places.iter().filter(|_| now != Some((own.edited, own.refreshed))) {
+                            discarded.entry(place.clone()).or_insert_with(|| Left::of(node.id, &state)).is_edited =
+                                true;
+                        }
                         state.generation = generation;
                         stale.extend(own.places.iter().map(|(dir, name)| Stale::Entry(*dir, name.clone())));
                     }
@@ -147,16 +155,21 @@ impl Layer {
                     self.table.put_back(&node);
                 }
                 Undo::Entry { dir, name, was } => {
-                    replace_entry(&mut dir.state.write(), &name, was)?;
+                    let left = replace_entry(&mut dir.state.write(), &name, was)?.unwrap_or_default();
+                    discarded.entry((dir.id, name.clone())).or_insert_with(|| {
+                        match left.node.and_then(|id| self.table.get(id).ok()) {
+                            Some(node) => Left::of(node.id, &node.state.read()),
+                            None => Left { by: left.by, ..Left::default() },
+                        }
+                    });
                     stale.push(Stale::Entry(dir.id, name));
                 }
             }
         }
         self.contents.quota.files.replace(self.contents.quota.files.used(), mark.files);
-        if mark.before_any_step {
-            // Whoever read those older versions is gone, with all that came of it.
-            self.served.clear();
-        }
+        ledger.reverted = Some(self.find_reverted(discarded));
+        self.forget_reads_after(mark.epoch, &mut stale);
+        self.readers.forget_after(mark.epoch);
         let mut unique = foldhash::HashSet::default();
         stale.retain(|stale| unique.insert(stale.clone()));
         Ok(stale)
@@ -236,9 +249,9 @@ impl Layer {
                 entries.own.insert(origin.name.clone(), Entry { node: Some(node.id), covers: true, by: By::default() });
             }
             let mut state = node.state.write();
-            let first_read = (state.dir.is_none()).then(|| self.served.get(&origin.path()).map(|read| *read));
+            let first_read = (state.dir.is_none()).then(|| self.served.get(&origin.path()).map(|read| read.version));
             // An empty version may only have been listed, so it counts while the bytes that followed it are unread.
-            let counts = |read: &Version| read.size > 0 || (state.stat.size > 0 && !state.served);
+            let counts = |read: &Version| read.size > 0 || (state.stat.size > 0 && state.served.is_none());
             let base = first_read.flatten().filter(|read| read.kind() == state.stat.kind() && counts(read));
             let base = base.unwrap_or_else(|| Version::from(&state.stat));
             state.own = Some(Box::new(Own {

@@ -2,11 +2,13 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
 use super::Layer;
-use super::node::{Attr, Entries, Id, Name, Node, Origin, ROOT, State};
+use super::node::{Attr, Body, Entries, FirstRead, Id, Name, Node, Origin, ROOT, State};
+use super::pins::Reason;
 use crate::change::{RelPath, Version};
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::stat::{Kind, Stat};
@@ -16,7 +18,26 @@ const NAME_MAX: usize = 255;
 impl Layer {
     /// The node that has `name` in `dir`. Each one returned stays valid until a matching [`Self::forget`].
     pub fn lookup(&self, dir: Id, name: &[u8]) -> io::Result<Option<Attr>> {
-        self.find(&*self.table.get(dir)?, name, None, |node| node.hand_out())
+        let dir = self.table.get(dir)?;
+        // No step asked for that new time, so it must not hide an outside edit that no watch has told of.
+        if self.has_refreshed(&dir, name) {
+            self.recheck(dir.id, name, &mut Vec::new())?;
+        }
+        let found = self.find(&dir, name, None, |node| (node.clone(), node.hand_out()))?;
+        Ok(found.map(|(node, attr)| {
+            let source =
+                Some(node.state.read()).filter(|state| matches!(state.body(), Body::Tree)).map(|state| *state.source());
+            if let Some(source) = source.filter(|source| source.kind() == Kind::File) {
+                self.pin(&node, &source, Reason::LookedUp, 0);
+            }
+            attr
+        }))
+    }
+
+    fn has_refreshed(&self, dir: &Node, name: &[u8]) -> bool {
+        let id = dir.state.read().dir.as_ref().and_then(|entries| entries.own.get(name)?.node);
+        let node = id.and_then(|id| self.table.get(id).ok());
+        node.is_some_and(|node| node.state.read().own.as_ref().is_some_and(|own| own.refreshed != 0))
     }
 
     /// Takes back `count` lookups, and frees the node if nothing else needs it.
@@ -94,6 +115,7 @@ impl Layer {
         self.observer.iter().for_each(|observer| observer(&path, name, &stat));
         let name = Name::from(name);
         let node = self.table.add_seen(Origin { parent: dir, dir: path, name: name.clone() }, stat);
+        node.state.write().seen = self.epoch.load(Relaxed);
         if let Some(older) = entries.seen.insert(name, node.id) {
             self.retire(older);
         }
@@ -125,6 +147,7 @@ impl Layer {
         self.remember_if_served(&node, &state);
         let mut beneath = seen_in(&state);
         if is_unused(&state) {
+            self.pins.release(node.id);
             self.table.remove(&node);
         }
         drop(state);
@@ -140,11 +163,11 @@ impl Layer {
     pub(super) fn remember_if_served(&self, node: &Node, state: &State) {
         // A cache answers the reads of an empty file by itself, so any that it holds may have been read.
         let maybe_read = state.lookups > 0 && state.stat.kind() == Kind::File && state.source().size == 0;
-        if let Some(origin) = node.origin.as_ref().filter(|_| state.served || maybe_read) {
+        if let (Some(origin), Some(epoch)) = (&node.origin, state.served.or(maybe_read.then_some(state.seen))) {
             let version = Version::from(state.source());
-            let mut first = self.served.entry(origin.path()).or_insert(version);
-            if first.size == 0 {
-                *first = version;
+            let mut first = self.served.entry(origin.path()).or_insert(FirstRead { version, epoch });
+            if first.version.size == 0 {
+                first.version = version;
             }
         }
     }
@@ -171,6 +194,7 @@ impl Layer {
             }
             self.remember_if_served(node, &state);
         }
+        self.pins.release(node.id);
         self.table.remove(node);
         drop(parent_state);
         parent

@@ -19,8 +19,11 @@ mod metadata;
 mod names;
 mod node;
 mod outside;
+mod pins;
 mod quota;
+mod readers;
 mod resume;
+mod reverted;
 mod secrets;
 mod snapshot;
 mod source;
@@ -42,11 +45,13 @@ pub use self::ledger::{Mark, Stale};
 pub use self::metadata::{NewMeta, XattrMode};
 pub use self::names::{NewNode, RenameMode};
 pub use self::node::{Attr, Id, ROOT};
-use self::node::{Node, Origin};
+use self::node::{FirstRead, Node, Origin};
+use self::pins::Pins;
 pub use self::quota::Limits;
+use self::readers::Readers;
 use self::secrets::Secrets;
 use self::table::Table;
-use crate::change::{RelPath, Root, Version};
+use crate::change::{RelPath, Root};
 use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Stat;
@@ -89,7 +94,9 @@ pub struct Layer {
     clock: Clock,
     behind: Behind,
     /// The version first read of each file whose node has since been dropped.
-    served: DashMap<RelPath, Version>,
+    served: DashMap<RelPath, FirstRead>,
+    pins: Pins,
+    readers: Readers,
 }
 
 impl Layer {
@@ -101,7 +108,7 @@ impl Layer {
         let table = Table::new(Node::seen(ROOT, origin, stat));
         let secrets = Secrets::find(&tree, &options.secret).context(|| "cannot read what is to be hidden")?;
         options.hidden.append(&mut options.secret);
-        let (ledger, clock, behind, served) = Default::default();
+        let (ledger, clock, behind, served, pins, readers) = Default::default();
         Ok(Self {
             root,
             tree,
@@ -115,6 +122,8 @@ impl Layer {
             clock,
             behind,
             served,
+            pins,
+            readers,
         })
     }
 
@@ -138,6 +147,16 @@ impl Layer {
 
     pub fn attr(&self, id: Id) -> io::Result<Attr> {
         Ok(self.table.get(id)?.attr())
+    }
+
+    /// The tree's files that were opened outside after the attempt had replaced or removed them.
+    pub fn read_outside(&self) -> Vec<RelPath> {
+        self.readers.opened()
+    }
+
+    /// Begins the slow part of dropping the layer, so that it overlaps with the end of the mount.
+    pub fn stop_watching(&self) {
+        self.readers.close();
     }
 
     fn is_hidden(&self, dir: &RelPath, name: &[u8]) -> bool {

@@ -95,7 +95,7 @@ impl Layer {
         self.check_removable(&dir, &node, is_dir)?;
         self.prepare(&mut ledger, &dir)?;
         self.prepare(&mut ledger, &node)?;
-        self.save_base(&node, true);
+        self.displace(&node, true);
         let by = ledger.writer(process);
         self.detach(&mut ledger, &dir, name, &node, &by)
     }
@@ -134,10 +134,18 @@ impl Layer {
             self.detach(&mut ledger, &to_dir, to.1, other, &by)?;
             match mode {
                 RenameMode::Exchange => self.attach(&mut ledger, &from_dir, from.1, other, &by)?,
-                _ => self.save_base(other, false),
+                _ => self.displace(other, false),
             }
         }
         self.attach(&mut ledger, &to_dir, to.1, &node, &by)
+    }
+
+    /// Must come when `node` loses its last name.
+    fn displace(&self, node: &Node, deleting: bool) {
+        self.save_base(node, deleting);
+        if node.kind() == Kind::File && matches!(node.state.read().body(), Body::Tree) {
+            self.watch_readers(node);
+        }
     }
 
     /// `dir` and every directory above it, up to the root.

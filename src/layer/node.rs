@@ -54,10 +54,19 @@ pub struct State {
     /// How many times the node was handed out and not yet forgotten.
     pub lookups: u64,
     pub generation: u32,
-    /// The tree's bytes were read through this node.
-    pub served: bool,
+    /// The epoch in which it was found in the tree.
+    pub seen: u32,
+    /// The epoch in which the tree's bytes were first read through this node.
+    pub served: Option<u32>,
     pub dir: Option<Box<Entries>>,
     pub own: Option<Box<Own>>,
+}
+
+/// The version of a file that was read first, and the epoch in which that was.
+#[derive(Clone, Copy)]
+pub struct FirstRead {
+    pub version: Version,
+    pub epoch: u32,
 }
 
 /// A directory's entries: the tree's, overlaid by the layer's own.
@@ -94,6 +103,8 @@ pub struct Own {
     /// The last epoch in which it was prepared for a change, and for one to its bytes.
     pub epoch: u32,
     pub edited: u32,
+    /// The last epoch in which a return to a savepoint gave it a new mtime.
+    pub refreshed: u32,
     /// Its names: one at most for a directory, and none once it is unlinked.
     pub places: Vec<(Id, Name)>,
     pub body: Body,
@@ -168,7 +179,11 @@ impl Node {
 
     fn new(id: Id, origin: Option<Origin>, stat: Stat, source: Option<Arc<RelPath>>, own: Option<Box<Own>>) -> Self {
         let dir = (stat.kind() == Kind::Dir).then(|| Box::new(Entries { source, ..Entries::default() }));
-        Self { id, origin, state: RwLock::new(State { stat, lookups: 0, generation: 0, served: false, dir, own }) }
+        Self {
+            id,
+            origin,
+            state: RwLock::new(State { stat, lookups: 0, generation: 0, seen: 0, served: None, dir, own }),
+        }
     }
 
     pub fn attr(&self) -> Attr {
@@ -227,6 +242,16 @@ impl State {
 impl Own {
     pub fn new(epoch: u32, body: Body) -> Self {
         let xattrs = (!matches!(body, Body::Tree)).then(Arc::default);
-        Self { epoch, edited: 0, places: Vec::new(), body, xattrs, retimed: false, by: By::default(), taken: None }
+        Self {
+            epoch,
+            edited: 0,
+            refreshed: 0,
+            places: Vec::new(),
+            body,
+            xattrs,
+            retimed: false,
+            by: By::default(),
+            taken: None,
+        }
     }
 }

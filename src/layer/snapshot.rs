@@ -56,7 +56,8 @@ impl Layer {
                 }
                 // What a step read has since been deleted outside, and this may well be its rewrite.
                 (_, Some(place)) if !taken.contains_key(&place) && node.kind() != Kind::Dir => {
-                    if let Some(version) = self.served.get(&place).map(|read| *read).filter(|read| read.size > 0) {
+                    if let Some(version) = self.served.get(&place).map(|read| read.version).filter(|read| read.size > 0)
+                    {
                         let base = Base { version, known: Known::Nothing, since: Time::now(), by: node.by.clone() };
                         changes.before.insert(place, base);
                     }

@@ -3,11 +3,13 @@
 
 use std::fs::File;
 use std::io;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
 use super::contents::FileKey;
 use super::node::{Body, Node};
+use super::pins::Reason;
 use super::{Layer, acl};
 use crate::change::RelPath;
 use crate::sys::copy::read_range;
@@ -26,14 +28,30 @@ impl Layer {
         source: &Stat,
         read: impl FnOnce(&File) -> io::Result<T>,
     ) -> io::Result<T> {
+        let checked =
+            |file: io::Result<File>| file.and_then(|file| self.check_intact(node, source, &file).map(|()| file));
         let open = || {
-            let file = self.tree.file(&node.tree_path()?).map_err(stale_if_absent)?;
-            self.check_intact(node, source, &file).map(|()| file)
+            checked(self.tree.file(&node.tree_path()?).map_err(stale_if_absent))
+                .or_else(|error| self.pins.open(node.id).and_then(|file| checked(file).ok()).ok_or(error))
         };
         let key = FileKey::Tree { mount: source.mount, ino: source.ino, ctime: source.ctime };
         let file = self.contents.descriptor(key, open)?;
         let result = read(&file);
         self.check_intact(node, source, &file).and(result)
+    }
+
+    /// Keeps the tree's file behind `node` within reach, of which `read` more bytes have just been read.
+    pub(super) fn pin(&self, node: &Node, source: &Stat, reason: Reason, read: u64) {
+        let is_immutable = reason == Reason::PartlyRead && read < source.size && picks(self.options.is_immutable, node);
+        let open = || self.tree.node(&node.tree_path().ok()?).ok();
+        self.pins.note(node.id, if is_immutable { Reason::Immutable } else { reason }, (read, source.size), open);
+    }
+
+    /// Notes that the attempt has replaced or removed the tree's file behind `node`.
+    pub(super) fn watch_readers(&self, node: &Node) {
+        if let Ok(path) = node.tree_path() {
+            self.readers.watch(&self.tree, path, self.epoch.load(Relaxed));
+        }
     }
 
     pub(super) fn source_link(&self, node: &Node, source: &Stat) -> io::Result<Vec<u8>> {
@@ -82,7 +100,13 @@ impl Layer {
         let same = (now.ino, now.kind(), now.size) == (source.ino, source.kind(), source.size);
         // A ctime that nothing else explains means a write whose mtime was put back.
         let explained = now.ctime == source.ctime || now.nlink != source.nlink || now.mode != source.mode;
-        let unwritten = (now.mtime == source.mtime && explained) || picks(self.options.is_immutable, node);
+        let was_moved = || {
+            node.tree_path()
+                .and_then(|path| self.tree.stat(&path))
+                .is_ok_and(|at| at.is_none_or(|at| at.ino != now.ino))
+        };
+        let unwritten =
+            (now.mtime == source.mtime && (explained || was_moved())) || picks(self.options.is_immutable, node);
         if same && unwritten { Ok(()) } else { Err(Errno::STALE.into()) }
     }
 }

@@ -52,6 +52,10 @@ impl Table {
         node
     }
 
+    pub fn all(&self) -> Vec<Arc<Node>> {
+        self.nodes.iter().map(|node| node.clone()).collect()
+    }
+
     pub fn put_back(&self, node: &Arc<Node>) {
         self.nodes.insert(node.id, node.clone());
     }

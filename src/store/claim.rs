@@ -164,10 +164,26 @@ impl Claim {
         if let Some(Err(error)) = root.map(|root| self.store.remember_path(&root)) {
             tracing::debug!("the attempt will not follow the tree if that moves: {error}");
         }
-        self.append(manifest).map_err(|error| self.store.unwritable(error))
+        self.write(manifest, None).map_err(|error| self.store.unwritable(error))
     }
 
-    fn append(&self, manifest: &Manifest) -> io::Result<()> {
+    /// The `count`th run, counting from 1; `None` if there are fewer.
+    pub fn load_run(&self, count: usize) -> Result<Option<Manifest>> {
+        self.number_of(count)?.map_or(Ok(None), |run| manifest::read(&self.held.path, run, &self.store.tree))
+    }
+
+    /// Puts `manifest` in the place of the `count`th run, in one step.
+    pub fn replace_run(&self, count: usize, manifest: &Manifest) -> Result<()> {
+        self.write(manifest, self.number_of(count)?).map_err(|error| self.store.unwritable(error))
+    }
+
+    fn number_of(&self, count: usize) -> Result<Option<u64>> {
+        let runs = self.held.runs().context(|| format!("cannot read the attempt {}", self.name))?;
+        Ok(count.checked_sub(1).and_then(|index| runs.get(index).copied()))
+    }
+
+    /// Writes the run with this number, or else a new last one.
+    fn write(&self, manifest: &Manifest, run: Option<u64>) -> io::Result<()> {
         let Held { path, lock } = &self.held;
         if !self.held.has_its_name()? {
             return Err(Errno::NOENT.into());
@@ -185,7 +201,7 @@ impl Claim {
         }
         file.sync_all()?;
         let last = self.held.runs()?.last().copied();
-        fs::rename(path.join(UNNAMED), path.join(run_file(last.unwrap_or(0).saturating_add(1))))?;
+        fs::rename(path.join(UNNAMED), path.join(run_file(run.unwrap_or(last.unwrap_or(0).saturating_add(1)))))?;
         lock.sync_all()?;
         if last.is_none() {
             // Claiming synced nothing, so the folders on the way here may be new as well.

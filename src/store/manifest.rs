@@ -1,4 +1,4 @@
-//! Manifests: one file for each run of a kept attempt, which never changes once it has its name.
+//! Manifests: one file for each run of a kept attempt, which is never written to once it has its name.
 
 use std::collections::BTreeMap;
 use std::io;

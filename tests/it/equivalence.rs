@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 
 use crate::player::{self, assert_same_lines, op, populated, runner, seen, set_times};
-use crate::support::{Run, each_user};
+use crate::support::{Run, Scratch, each_user};
 
 #[test]
 fn random_operations_match_a_plain_directory_inside_after_rollback_and_after_commit() {
@@ -26,12 +26,19 @@ fn random_operations_match_a_plain_directory_inside_after_rollback_and_after_com
     });
 }
 
+/// A file whose bytes change late gets a new mtime, unless a step set one. So here the files begin with none to compare.
+fn populated_lately() -> Scratch {
+    let scratch = populated();
+    scratch.sh("find . ! -type d -exec touch -h {} +");
+    scratch
+}
+
 #[test]
 fn operations_spread_over_kept_runs_and_committed_in_pieces_match_a_plain_directory() {
     each_user(|_| {
         let piece = proptest::prop_oneof!["[abc]", "[abc]/[abc]", "[ab]/[abc]/[abc]"];
         let result = runner(20).run(&(vec(vec(op(), 1..20), 1..4), vec(piece, 0..6)), |(runs, pieces)| {
-            let (plain, tree) = (populated(), populated());
+            let (plain, tree) = (populated_lately(), populated_lately());
             let before = tree.snapshot();
             for ops in &runs {
                 plain.sh(&player::command(&plain, "ops", ops));
@@ -71,7 +78,7 @@ fn without_directory_times(mut lines: Vec<String>) -> Vec<String> {
 fn a_retry_and_a_rolled_back_fixer_leave_no_trace_inside_or_after_commit() {
     each_user(|_| {
         let result = runner(20).run(&[(); 4].map(|()| vec(op(), 1..25)), |[failed, built, crashed, fixed]| {
-            let (plain, tree) = (populated(), populated());
+            let (plain, tree) = (populated_lately(), populated_lately());
             plain.sh(&format!(
                 "{}; {}",
                 player::command(&plain, "built", &built),

@@ -1,0 +1,97 @@
+//! Gives new mtimes to files whose bytes change late: by an undo, a return to a savepoint or an earlier run, or the
+//! commit of a kept attempt.
+//!
+//! Build tools skip a source that is older than its output. Such a file would come with the time at which it was
+//! written, which may be before something was built from the bytes that it replaces.
+
+mod changes;
+mod outputs;
+mod periods;
+mod schedule;
+mod undone;
+
+use std::collections::BTreeSet;
+use std::io;
+
+use self::changes::{Occasion, retime};
+pub use self::periods::Periods;
+use self::schedule::{Arrival, schedule};
+pub use self::undone::follow_undos;
+use super::Tree;
+use super::work::Work;
+use crate::change::{Base, ChangeSet, Known, RootChanges, Version};
+use crate::error::Result;
+use crate::fuse::Server;
+use crate::git::GitDirs;
+use crate::layer::Layer;
+use crate::store::Claim;
+use crate::sys::dir::Dir;
+use crate::sys::stat::Time;
+
+/// A run that commits at once keeps its times, so that what it built outside the tree stays fresh too.
+pub fn before_commit(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, contents: &Dir) {
+    let Some(changes) = changes.roots.first_mut() else { return };
+    let was_read_outside = || {
+        let gits = tree.dir().map(|dir| GitDirs::find(changes, &dir)).unwrap_or_default();
+        periods.read_outside.iter().any(|path| changes.before.contains_key(path) && !gits.contains(path))
+    };
+    if periods.was_kept() || (!periods.read_outside.is_empty() && was_read_outside()) {
+        warn(retime(tree, changes, contents, &Occasion::Commit(periods)));
+    }
+}
+
+pub fn before_undo(tree: &Tree, changes: &mut ChangeSet, contents: &Dir) {
+    if let Some(changes) = changes.roots.first_mut() {
+        warn(retime(tree, changes, contents, &Occasion::Undo));
+    }
+}
+
+/// Rewrites the `count`th run of a kept attempt, before the later ones are removed.
+pub fn before_rewind(tree: &Tree, claim: &Claim, count: usize) -> Result<()> {
+    let (Some(kept), Some(_)) = (claim.load_run(count)?, claim.load_run(count.saturating_add(1))?) else {
+        return Ok(());
+    };
+    let (mut work, dir, mut differing) = (Work::from_manifest(kept)?, tree.dir()?, BTreeSet::new());
+    let Some(changes) = work.changes.roots.first_mut() else { return Ok(()) };
+    for later in (count + 1..).map_while(|run| claim.load_run(run).transpose()) {
+        if let Some(later) = later?.changes.roots.first() {
+            warn(changes::differences(changes, later, &dir).map(|paths| differing.extend(paths)));
+        }
+    }
+    warn(retime(tree, changes, claim.contents(), &Occasion::Rewind(&Periods::default(), &differing)));
+    claim.replace_run(count, &work.into_manifest()?)
+}
+
+/// Follows a return to a savepoint. `has_steps` says whether the attempt had done anything by that savepoint.
+pub fn after_return(tree: &Tree, periods: &Periods, (layer, server): (&Layer, &Server), has_steps: bool) {
+    let mut stale = Vec::new();
+    warn(layer.take_reverted().and_then(|mut files| {
+        let base = |version| Base { version, known: Known::Nothing, since: Time::default(), by: Default::default() };
+        let before = files.iter().map(|file| (file.path.clone(), base(Version::from(&file.stat)))).collect();
+        let gits = GitDirs::find(&RootChanges { before, ..RootChanges::default() }, layer.tree());
+        files.retain(|file| !gits.contains(&file.path) && (!file.is_retimed || periods.contain(file.stat.mtime)));
+        let arrivals = files.iter().map(|file| Arrival {
+            path: file.path.clone(),
+            mtime: file.stat.mtime,
+            size: file.stat.size,
+            replaced: file.replaced.as_ref().map(Version::from),
+            is_change: true,
+            is_new: false,
+            by: file.by.clone(),
+            content: None,
+        });
+        let times = schedule(tree, layer.tree(), layer.contents().dir(), &Vec::from_iter(arrivals), has_steps);
+        files
+            .iter()
+            .zip(times)
+            .try_for_each(|(file, time)| time.map_or(Ok(()), |time| layer.refresh(&file.path, time, &mut stale)))
+    }));
+    server.invalidate(&stale);
+}
+
+/// Times are no reason to refuse the user their files.
+fn warn(result: io::Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!("some files keep their old times, so a build tool may not notice them: {error}");
+    }
+}

@@ -1,0 +1,136 @@
+//! Rewrites the mtimes in a change set.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+
+use super::periods::Periods;
+use super::schedule::{Arrival, schedule};
+use crate::attempt::Tree;
+use crate::change::{Altered, Base, Body, Known, Meta, Node, RelPath, RootChanges, Version, above};
+use crate::git::GitDirs;
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Kind, Stat, Time};
+
+pub enum Occasion<'a> {
+    Commit(&'a Periods),
+    Undo,
+    /// A return to an earlier run, with the paths at which the later ones had other bytes.
+    Rewind(&'a Periods, &'a BTreeSet<RelPath>),
+}
+
+impl Occasion<'_> {
+    fn was_set_explicitly(&self, node: &Node) -> bool {
+        let (Self::Commit(periods) | Self::Rewind(periods, _)) = self else { return false };
+        !matches!(node.body, Body::Existing { altered } if !altered.times) && !periods.contain(node.meta.mtime)
+    }
+}
+
+pub fn retime(tree: &Tree, changes: &mut RootChanges, contents: &Dir, occasion: &Occasion) -> io::Result<()> {
+    let dir = Dir::open(changes.root.path())?;
+    let gits = GitDirs::find(changes, &dir);
+    let (mut arrivals, mut unlisted) = (Vec::new(), BTreeMap::new());
+    let paths = match occasion {
+        Occasion::Rewind(_, paths) => (*paths).clone(),
+        _ => changes.after.keys().cloned().chain(replaced_by_moved_directories(changes, &dir)?).collect(),
+    };
+    for path in paths.into_iter().filter(|path| !gits.contains(path) && !path.names().any(|name| name == b".git")) {
+        if let Some(node) = changes.after.get(&path) {
+            arrivals.extend(listed(changes, &dir, path, node, occasion)?);
+        } else if let Some((place, stat)) = showing_through(changes, &dir, &path)? {
+            let (mtime, size, by) = (stat.mtime, stat.size, Default::default());
+            let replaced = dir.stat(&path)?.as_ref().map(Version::from);
+            unlisted.insert(path.clone(), (place, stat));
+            arrivals.push(Arrival { path, mtime, size, replaced, is_change: true, is_new: false, by, content: None });
+        }
+    }
+    let times = schedule(tree, &dir, contents, &arrivals, matches!(occasion, Occasion::Rewind(..)));
+    for (Arrival { path, .. }, time) in arrivals.into_iter().zip(times) {
+        let Some(time) = time else { continue };
+        if let Some((place, stat)) = unlisted.remove(&path) {
+            let base =
+                Base { version: Version::from(&stat), known: Known::Nothing, since: time, by: Default::default() };
+            let (body, meta) = (Body::Existing { altered: Altered::default() }, Meta::new(&stat, Default::default()));
+            let node = Node { body, meta, from: Some(place.clone()), link: None, by: Default::default() };
+            changes.before.insert(place, base);
+            changes.after.insert(path.clone(), node);
+        }
+        changes.after.get_mut(&path).into_iter().for_each(|node| set_mtime(node, time));
+    }
+    Ok(())
+}
+
+fn set_mtime(node: &mut Node, time: Time) {
+    node.meta.mtime = time;
+    if let Body::Existing { altered } = &mut node.body {
+        altered.times = true;
+    }
+}
+
+/// The node of `changes.after` at `path`, unless it is to keep its time whatever the others do.
+fn listed(
+    changes: &RootChanges,
+    dir: &Dir,
+    path: RelPath,
+    node: &Node,
+    occasion: &Occasion,
+) -> io::Result<Option<Arrival>> {
+    let replaced = changes.before.get(&path).map(|base| base.version);
+    let is_rewind = matches!(occasion, Occasion::Rewind(..));
+    let (is_change, size, content) = match (&node.body, node.existing()) {
+        _ if occasion.was_set_explicitly(node) => return Ok(None),
+        (Body::File { content, size }, _) => (true, *size, Some(content.clone())),
+        (Body::Symlink { .. }, _) => (true, 0, None),
+        (Body::Dir, _) if !matches!(occasion, Occasion::Undo) => (false, 0, None),
+        (Body::Existing { altered }, Some(from)) if node.kind() != Kind::Dir => {
+            // A file that the attempt merely renamed takes the place of no bytes, and its time may matter to the user.
+            let is_change = is_rewind || (*from != path && (replaced.is_some() || matches!(occasion, Occasion::Undo)));
+            // A new time would land as a copy, and part the file from its other names.
+            let found = dir.stat(from)?.filter(|found| found.nlink == 1 && (is_change || altered.times));
+            let Some(found) = found else { return Ok(None) };
+            (is_change, found.size, None)
+        }
+        _ => return Ok(None),
+    };
+    let is_new = replaced.is_none() && node.existing().is_none() && matches!(occasion, Occasion::Commit(_));
+    Ok(Some(Arrival { path, mtime: node.meta.mtime, size, replaced, is_change, is_new, by: node.by.clone(), content }))
+}
+
+/// The paths that have a file now, and get another when a directory is moved there.
+fn replaced_by_moved_directories(changes: &RootChanges, dir: &Dir) -> io::Result<Vec<RelPath>> {
+    let takes_a_place = |(path, node): (&RelPath, &Node)| {
+        node.kind() == Kind::Dir
+            && node.existing().is_some_and(|from| from != path)
+            && changes.before.contains_key(path)
+    };
+    if !changes.after.iter().any(takes_a_place) {
+        return Ok(Vec::new());
+    }
+    let files = changes.files(dir)?.into_iter();
+    Ok(files.filter(|(_, file)| file.before.is_some() && file.from.is_some()).map(|(path, _)| path).collect())
+}
+
+/// The tree's file that will have `path` although `changes` do not name it, and its path now.
+fn showing_through(changes: &RootChanges, dir: &Dir, path: &RelPath) -> io::Result<Option<(RelPath, Stat)>> {
+    let Some(place) = changes.place_in_tree(path).filter(|place| !changes.before.contains_key(place)) else {
+        return Ok(None);
+    };
+    let holder = above(&changes.before, &place).next();
+    // Naming a file that was edited outside beneath a moved directory would hide that conflict.
+    let is_unedited = |found: &Stat| match holder {
+        Some((top, _)) if place == *path => changes.after.get(top).and_then(Node::existing) == Some(top),
+        Some((_, base)) => base.known == Known::Stamp || found.ctime <= base.since,
+        None => true,
+    };
+    let found = dir.stat(&place)?.filter(|found| found.kind() == Kind::File && found.nlink == 1 && is_unedited(found));
+    Ok(found.map(|found| (place, found)))
+}
+
+/// The paths at which two change sets over one tree may leave different bytes.
+pub fn differences(one: &RootChanges, other: &RootChanges, dir: &Dir) -> io::Result<Vec<RelPath>> {
+    let (one, other) = (one.files(dir)?, other.files(dir)?);
+    let differs = |path: &&RelPath| {
+        let [one, other] = [&one, &other].map(|files| Some(files.get(*path)?.after.as_ref().map(|side| &side.source)));
+        one != other
+    };
+    Ok(one.keys().chain(other.keys()).filter(differs).cloned().collect())
+}

@@ -1,0 +1,55 @@
+//! Chooses the new mtimes: all later than any file that exists, and in the order of the old ones.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant, SystemTime};
+
+pub use super::outputs::Arrival;
+use super::outputs::maybe_stale;
+use super::periods::coarse_now;
+use crate::attempt::Tree;
+use crate::sys::dir::Dir;
+use crate::sys::stat::Time;
+
+/// The distance between two new times, unless there are so many that they would take longer than `SPREAD` in all.
+const STEP: Duration = Duration::from_micros(1);
+const SPREAD: Duration = Duration::from_millis(50);
+/// The longest wait for the clock, which someone may set back meanwhile.
+const PATIENCE: Duration = Duration::from_millis(1100);
+
+/// The new mtime of each of `arrivals` that needs one. `has_unseen_changes` says that sources may be newer than the
+/// real directory `dir` shows. On return the clock has passed every new time, so what is built next is newer still.
+pub fn schedule(
+    tree: &Tree,
+    dir: &Dir,
+    contents: &Dir,
+    arrivals: &[Arrival],
+    has_unseen_changes: bool,
+) -> Vec<Option<Time>> {
+    let (stale, now) = (maybe_stale(tree, dir, contents, arrivals, has_unseen_changes), Time::now());
+    let free = || arrivals.iter().zip(&stale).map(|(file, stale)| (!stale && file.mtime <= now).then_some(file));
+    // A file that only got a new time moves along if it must, to stay after one that changes.
+    let first = free().flatten().filter(|file| file.is_change).map(|file| file.mtime).min();
+    let moving = || free().map(|file| file.filter(|file| first.is_some_and(|first| file.mtime >= first)));
+    let order = Vec::from_iter(moving().flatten().map(|file| file.mtime).collect::<BTreeSet<_>>());
+    if moving().flatten().any(|file| would_fool_python(file, now)) {
+        wait_until(Time { seconds: now.seconds + 1, nanos: 0 });
+    }
+    let (start, step) = (SystemTime::now(), STEP.min(SPREAD / order.len().max(1) as u32));
+    let time_of = |file: &Arrival| Time::from(start + step * order.partition_point(|old| *old <= file.mtime) as u32);
+    let times: Vec<_> = moving().map(|file| file.map(time_of)).collect();
+    times.iter().flatten().max().into_iter().for_each(|last| wait_until(*last));
+    times
+}
+
+/// Python takes its cached bytecode for good while the source has the same size and an mtime in the same second.
+fn would_fool_python(file: &Arrival, now: Time) -> bool {
+    let looks_the_same = file.replaced.is_some_and(|old| (old.size, old.mtime.seconds) == (file.size, now.seconds));
+    looks_the_same && file.is_change && file.path.ends_with(b".py")
+}
+
+fn wait_until(time: Time) {
+    let started = Instant::now();
+    while coarse_now() < time && started.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

@@ -1,0 +1,130 @@
+//! Notices when a program outside opens a file that the attempt has replaced. It may be building from the old bytes,
+//! and what it builds will then be newer than the attempt's file.
+
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use foldhash::HashSet;
+use parking_lot::Mutex;
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+
+use crate::change::RelPath;
+use crate::sys::dir::{Dir, path_of};
+
+/// Closing an inotify instance takes longer than the whole of a short run, so watching starts only after this.
+const WATCH_AFTER: Duration = Duration::from_millis(15);
+/// The most files that are watched. A build reads many, and one is enough to tell.
+const MOST: usize = 1024;
+
+pub struct Readers {
+    started: Instant,
+    state: Arc<Mutex<State>>,
+    threads: Mutex<Vec<JoinHandle<()>>>,
+}
+
+#[derive(Default)]
+struct State {
+    inotify: Option<OwnedFd>,
+    replaced: Vec<Replaced>,
+    /// The watches that have fired.
+    opened: HashSet<i32>,
+    is_closed: bool,
+}
+
+struct Replaced {
+    path: RelPath,
+    epoch: u32,
+    watch: Option<i32>,
+}
+
+impl Default for Readers {
+    fn default() -> Self {
+        Self { started: Instant::now(), state: Arc::default(), threads: Mutex::default() }
+    }
+}
+
+impl Readers {
+    /// Watches the tree's file at `path`, which the layer itself no longer needs to open.
+    pub fn watch(&self, tree: &Dir, path: RelPath, epoch: u32) {
+        let mut state = self.state.lock();
+        let count = state.replaced.len();
+        if count == MOST {
+            return;
+        }
+        state.replaced.push(Replaced { path, epoch, watch: None });
+        let wait = WATCH_AFTER.saturating_sub(self.started.elapsed());
+        if wait.is_zero() {
+            state.add_watches(tree, count);
+        } else if count == 0
+            && let Ok(tree) = tree.dir(b"")
+        {
+            let state = self.state.clone();
+            self.spawn(move || {
+                std::thread::park_timeout(wait);
+                state.lock().add_watches(&tree, 0);
+            });
+        }
+    }
+
+    /// Stops watching for good. That takes a while, so it goes on in the background until this is dropped.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.is_closed = true;
+        if let Some(inotify) = state.inotify.take() {
+            self.spawn(move || drop(inotify));
+        }
+    }
+
+    fn spawn(&self, work: impl FnOnce() + Send + 'static) {
+        self.threads.lock().extend(std::thread::Builder::new().name("readers".into()).spawn(work));
+    }
+
+    /// Stops watching the files that were replaced after `epoch`.
+    pub fn forget_after(&self, epoch: u32) {
+        let State { inotify, replaced, .. } = &mut *self.state.lock();
+        for gone in replaced.extract_if(.., |replaced| replaced.epoch > epoch) {
+            if let (Some(inotify), Some(watch)) = (&inotify, gone.watch) {
+                // The kernel has removed one that fired.
+                let _ = inotify::remove_watch(inotify, watch);
+            }
+        }
+    }
+
+    /// The watched files that have been opened.
+    pub fn opened(&self) -> Vec<RelPath> {
+        let State { inotify: Some(inotify), replaced, opened, .. } = &mut *self.state.lock() else { return Vec::new() };
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut reader = inotify::Reader::new(&*inotify, &mut buffer);
+        while let Ok(event) = reader.next() {
+            opened.extend(event.events().contains(ReadFlags::OPEN).then(|| event.wd()));
+        }
+        let fired = replaced.iter().filter(|replaced| replaced.watch.is_some_and(|watch| opened.contains(&watch)));
+        fired.map(|replaced| replaced.path.clone()).collect()
+    }
+}
+
+impl State {
+    fn add_watches(&mut self, tree: &Dir, from: usize) {
+        if self.inotify.is_none() && !self.is_closed {
+            self.inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok();
+        }
+        let Some(inotify) = &self.inotify else { return };
+        for replaced in self.replaced.iter_mut().skip(from).filter(|replaced| replaced.watch.is_none()) {
+            let Ok(file) = tree.node(&replaced.path) else { continue };
+            replaced.watch = inotify::add_watch(inotify, path_of(&file), WatchFlags::OPEN | WatchFlags::ONESHOT).ok();
+        }
+    }
+}
+
+impl Drop for Readers {
+    fn drop(&mut self) {
+        self.close();
+        for thread in self.threads.get_mut().drain(..) {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+}

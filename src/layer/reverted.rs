@@ -1,0 +1,135 @@
+//! What a return to a savepoint leaves to put right: the reads of the discarded steps, and the times of the files whose
+//! bytes it changed.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::HashMap;
+
+use super::Layer;
+use super::ledger::Stale;
+use super::node::{Body, By, Id, Name, Node, ROOT, State};
+use crate::change::{Authors, RelPath};
+use crate::sys::dir::is_absent;
+use crate::sys::stat::{Kind, Stat, Time};
+
+/// What the discarded steps left under each name that they changed.
+pub type Discarded = HashMap<(Id, Name), Left>;
+
+#[derive(Clone, Default)]
+pub struct Left {
+    /// The node, unless they removed the name.
+    pub node: Option<(Id, Stat)>,
+    pub by: By,
+    /// They changed the node that had the name before them.
+    pub is_edited: bool,
+}
+
+impl Left {
+    pub fn of(id: Id, state: &State) -> Self {
+        let by = state.own.as_ref().map(|own| own.by.clone()).unwrap_or_default();
+        Self { node: Some((id, state.stat)), by, is_edited: false }
+    }
+}
+
+/// A file whose bytes a return to a savepoint changed, or brought back.
+pub struct Reverted {
+    pub path: RelPath,
+    pub stat: Stat,
+    /// Its mtime is the attempt's, and not the tree's.
+    pub is_retimed: bool,
+    /// What the discarded steps left at the path, and who they were.
+    pub replaced: Option<Stat>,
+    pub by: Authors,
+}
+
+impl Layer {
+    /// Forgets what was first read after `epoch`. The cache must drop those bytes, or it would hide a later read.
+    pub(super) fn forget_reads_after(&self, epoch: u32, stale: &mut Vec<Stale>) {
+        self.served.retain(|_, read| read.epoch <= epoch);
+        for node in self.table.all() {
+            let mut state = node.state.write();
+            if state.served.take_if(|first| *first > epoch).is_some() {
+                stale.push(Stale::Bytes(node.id));
+            }
+            // An empty file counts as read for as long as the cache holds it.
+            let is_empty = state.stat.kind() == Kind::File && state.stat.size == 0;
+            if let Some(origin) = node.origin.as_ref().filter(|_| is_empty && state.seen > epoch) {
+                stale.push(Stale::Entry(origin.parent, origin.name.clone()));
+            }
+        }
+    }
+
+    /// The files that the latest return to a savepoint changed. A second call gives none.
+    pub fn take_reverted(&self) -> io::Result<Vec<Reverted>> {
+        self.ledger.lock().reverted.take().unwrap_or_else(|| Ok(Vec::new()))
+    }
+
+    /// Must come before the cache is told of the return, since it then lets go of the directories.
+    pub(super) fn find_reverted(&self, discarded: Discarded) -> io::Result<Vec<Reverted>> {
+        let mut waiting = Vec::from_iter(discarded);
+        let mut reverted = HashMap::default();
+        while let Some(((dir, name), left)) = waiting.pop() {
+            let Ok(dir) = self.table.get(dir) else { continue };
+            let Some(node) = self.child(&dir, &name)? else { continue };
+            if !left.is_edited && left.node.is_some_and(|(id, _)| id == node.id) {
+                continue;
+            }
+            if node.kind() != Kind::Dir {
+                reverted.extend(self.describe_reverted(&dir, &name, &node, &left)?.map(|file| (node.id, file)));
+            } else if left.node.is_some() {
+                // It has taken the place of another directory, so every path in it may have other bytes.
+                waiting.extend(self.names(&node)?.into_iter().map(|name| ((node.id, name), left.clone())));
+            }
+        }
+        Ok(reverted.into_values().collect())
+    }
+
+    fn describe_reverted(
+        &self,
+        dir: &Node,
+        name: &[u8],
+        node: &Arc<Node>,
+        left: &Left,
+    ) -> io::Result<Option<Reverted>> {
+        let path = self.path_of(dir.id)?.join(name);
+        let state = node.state.read();
+        let is_the_trees = matches!(state.body(), Body::Tree);
+        // A new time would land as a copy, and part the file from its other names.
+        let is_shared = is_the_trees && state.source().nlink > 1;
+        Ok((!is_shared).then(|| Reverted {
+            path,
+            stat: state.stat,
+            is_retimed: state.own.as_ref().is_some_and(|own| own.retimed) || !is_the_trees,
+            replaced: left.node.map(|(_, stat)| stat),
+            by: left.by.authors(),
+        }))
+    }
+
+    /// Gives a reverted file a new mtime, which is credited to no step. Nothing may be using the layer.
+    pub fn refresh(&self, path: &RelPath, mtime: Time, stale: &mut Vec<Stale>) -> io::Result<()> {
+        // The lookups keep the nodes from being dropped meanwhile.
+        let mut held = Vec::new();
+        let found = path.names().try_fold(ROOT, |dir, name| {
+            let id = self.lookup(dir, name)?.ok_or(rustix::io::Errno::NOENT)?.id;
+            held.push(id);
+            Ok(id)
+        });
+        let refreshed = found.and_then(|id| self.refresh_node(id, mtime, stale));
+        held.into_iter().rev().for_each(|id| self.forget(id, 1));
+        refreshed.or_else(|error| if is_absent(&error) { Ok(()) } else { Err(error) })
+    }
+
+    fn refresh_node(&self, id: Id, mtime: Time, stale: &mut Vec<Stale>) -> io::Result<()> {
+        let node = self.table.get(id)?;
+        self.prepare(&mut self.ledger.lock(), &node)?;
+        let (mut state, epoch) = (node.state.write(), self.epoch.load(Relaxed));
+        // The cache trusts its own mtime for as long as it takes this for the same file.
+        (state.stat.mtime, state.stat.ctime, state.generation) = (mtime, mtime, epoch);
+        let own = state.own_mut()?;
+        (own.retimed, own.refreshed) = (true, epoch);
+        stale.extend(own.places.iter().map(|(dir, name)| Stale::Entry(*dir, name.clone())));
+        Ok(())
+    }
+}
