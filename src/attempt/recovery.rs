@@ -10,6 +10,9 @@ use super::report::all_lossy;
 use crate::commit::{self, Recovered};
 use crate::error::Result;
 
+/// How many paths of each kind the message names.
+const NAMED: usize = 20;
+
 /// How an interrupted commit was finished.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
@@ -22,7 +25,11 @@ pub struct Recovery {
     /// were edited since the interruption.
     #[serde(serialize_with = "all_lossy")]
     pub left: Vec<PathBuf>,
-    /// The folder of the versions that could not go back to those paths.
+    /// Paths that could not be put back, because something removed their files since the interruption.
+    #[serde(serialize_with = "all_lossy", skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<PathBuf>,
+    /// The folder of the versions that could not go back to those paths. If it landed, the folder has what was written
+    /// into a removed directory since the interruption.
     pub rescued: Option<PathBuf>,
 }
 
@@ -34,25 +41,35 @@ impl Tree {
 }
 
 impl From<Recovered> for Recovery {
-    fn from(Recovered { attempt, landed, left, rescued }: Recovered) -> Self {
-        Self { attempt, landed, left, rescued }
+    fn from(Recovered { attempt, landed, left, missing, rescued }: Recovered) -> Self {
+        Self { attempt, landed, left, missing, rescued }
     }
 }
 
 impl fmt::Display for Recovery {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let of = if self.attempt.is_empty() { String::new() } else { format!(" of {}", self.attempt) };
+        let is_whole = self.left.is_empty() && self.missing.is_empty() && self.rescued.is_none();
         match self.landed {
             true => write!(out, "finished an interrupted commit{of}: it has landed whole")?,
-            false => {
+            false if is_whole => {
                 write!(out, "reversed an interrupted commit{of}: the tree is as it was before, and nothing is lost")?
             }
+            false if self.missing.is_empty() => write!(out, "reversed an interrupted commit{of}")?,
+            false => write!(out, "could reverse only part of an interrupted commit{of}")?,
         }
-        if !self.left.is_empty() {
-            let left: Vec<_> = self.left.iter().map(|path| path.display().to_string()).collect();
-            let why = if self.landed { "Could not be removed" } else { "Edited since, and left alone" };
-            write!(out, ". {why}: {}", left.join(", "))?;
+        let why = if self.landed { "Could not be removed" } else { "Edited since, and left alone" };
+        for (why, paths) in [(why, &self.left), ("Missing, so not put back", &self.missing)] {
+            let named: Vec<_> = paths.iter().take(NAMED).map(|path| path.display().to_string()).collect();
+            if !named.is_empty() {
+                write!(out, ". {why}: {}", named.join(", "))?;
+            }
+            if paths.len() > NAMED {
+                write!(out, " and {} more", paths.len() - NAMED)?;
+            }
         }
-        self.rescued.as_ref().map_or(Ok(()), |folder| write!(out, ". The earlier versions are in {}", folder.display()))
+        let what = if self.landed { "Files written into a removed directory" } else { "The earlier versions" };
+        let what = if self.missing.is_empty() { what } else { "The earlier versions that could be saved" };
+        self.rescued.as_ref().map_or(Ok(()), |folder| write!(out, ". {what} are in {}", folder.display()))
     }
 }

@@ -8,9 +8,9 @@ use rustix::io::Errno;
 
 use super::area::{Ground, Spot, present};
 use super::attr::Attr;
-use super::check::at;
 use super::disk::Writer;
 use super::journal::{Journal, Op, Place, Rename, Site};
+use super::paths::at;
 use crate::change::Version;
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat};
@@ -27,6 +27,8 @@ pub enum Stop {
     /// A step found the tree changed since the check.
     Changed(Site),
     LockHeld(Site),
+    /// The new versions of these could not be given the owner, group or inode flags of the old.
+    Attributes(Vec<Site>),
     Failed(io::Error),
 }
 
@@ -106,8 +108,9 @@ fn rename(writer: &Writer, ground: &Ground, step: &Rename) -> Result<(), Stop> {
         None => writer.rename(from.entry(), to.entry()),
     };
     if done.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::CrossesDevices) {
-        let why = "its filesystem cannot rename it, as overlayfs cannot a directory from a container's image";
-        return Err(at(&site.path)(io::Error::other(why)).into());
+        let why = "its filesystem cannot rename it. That happens to a directory from a container's image on overlayfs, \
+            and between quota projects or encryption policies";
+        return Err(at(&site.path)(io::Error::new(io::ErrorKind::CrossesDevices, why)).into());
     }
     require(!done.as_ref().is_err_and(|error| is_absent(error) || error.kind() == io::ErrorKind::AlreadyExists))?;
     done.map_err(at(&site.path))?;

@@ -1,23 +1,23 @@
 //! Staging areas, one on each mount that a commit renames within, and the way from a journal's places to the disk.
 
 use std::collections::HashMap;
-use std::io;
+use std::io::{self, Write};
 use std::sync::Arc;
 
 use rustix::fs::Access;
 use rustix::io::Errno;
 
 use super::attr::Attr;
-use super::check::at;
-use super::disk::{Entry, Writer, is_unsupported};
+use super::disk::{Entry, Writer, is_unsupported, lacks_links};
 use super::flatten::is_on_overlayfs;
 use super::journal::{INTENT, Intent, Place, SLOTS, Site, Slot};
-use super::landing::Landing;
+use super::landing::{Domain, Landing};
+use super::paths::at;
 use crate::change::{RelPath, Root};
 use crate::error::{Error, Result};
 use crate::sys::dir::{Dir, is_absent, path_of};
 use crate::sys::stat::Stat;
-use crate::sys::xattr::{DEFAULT_ACL, has_default_acl};
+use crate::sys::xattr::{DEFAULT_ACL, has_default_acl, policy_of};
 
 /// Opens a root, if it is still the directory that it was.
 pub fn open_root(root: &Root) -> Result<Dir> {
@@ -107,55 +107,71 @@ pub fn present<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
 /// Hands out the slots of a commit that is being prepared.
 pub struct Areas {
     pub ground: Ground,
-    by_mount: HashMap<u64, usize>,
+    by_domain: HashMap<Domain, usize>,
     can_exchange: HashMap<usize, bool>,
     slots: u64,
 }
 
 impl Areas {
-    /// Makes an area on each mount that `landings` need, adding those inside the roots to `intent` first.
-    pub fn make(writer: &Writer, pending: &Dir, intent: &mut Intent, landings: &[Landing]) -> io::Result<Self> {
+    /// Makes an area in each domain that `landings` need, adding those inside the roots to `intent` first. With
+    /// `in_roots`, the state directory is taken to be in a domain of its own.
+    pub fn make(
+        writer: &Writer,
+        pending: &Dir,
+        intent: &mut Intent,
+        landings: &[Landing],
+        in_roots: bool,
+    ) -> io::Result<Self> {
         let home = writer.make_dir((pending, SLOTS.as_bytes()))?;
-        let mut by_mount = HashMap::from([(Stat::of(&home)?.mount, 0)]);
+        let home_domain = domain_of(&home)?;
+        let mut found: HashMap<Domain, Option<usize>> =
+            HashMap::from_iter((!in_roots).then_some((home_domain, Some(0))));
         let mut hosts = Vec::new();
         for (root, landing) in landings.iter().enumerate() {
             let dirs = landing.departures().filter_map(|(path, _)| path.parent());
             let dirs = dirs.chain(landing.arrivals().map(|(path, _)| landing.anchor(path)));
             for dir in dirs.chain(landing.locks().map(|(_, dir)| dir)) {
-                let mount = landing.parent(&dir)?.mount;
-                by_mount.entry(mount).or_insert(usize::MAX);
-                if by_mount.get(&mount) == Some(&usize::MAX)
-                    && let Some((path, host)) = host(landing, &dir, mount)?
+                let domain = landing.domain(&dir)?;
+                let area = found.entry(domain).or_default();
+                if area.is_none()
+                    && let Some((path, host)) = host(landing, &dir, domain)?
                 {
                     intent.hosts.push(Site { root, path });
                     hosts.push(host);
-                    by_mount.insert(mount, hosts.len());
+                    *area = Some(hosts.len());
                 }
             }
         }
-        if by_mount.values().any(|&area| area == usize::MAX) {
+        // Some renames between the domains of one mount do work, so the state directory is worth a try.
+        let or_home = |(domain, area): (Domain, Option<usize>)| {
+            Some((domain, area.or((domain.0 == home_domain.0).then_some(0))?))
+        };
+        let Some(by_domain) = found.into_iter().map(or_home).collect() else {
             return Err(io::Error::other(
                 "the changes are on another mount than the state directory, with no writable directory to stage them in",
             ));
-        }
+        };
         let mut areas = vec![Some(Arc::new(home))];
         if !hosts.is_empty() {
             writer.publish((pending, INTENT.as_bytes()), Intent::MAGIC, intent)?;
         }
         for host in &hosts {
-            areas.push(Some(Arc::new(writer.make_dir((host, intent.folder_name().as_bytes()))?)));
+            let area = writer.make_dir((host, intent.folder_name().as_bytes()))?;
+            // Keeps `git add` and `git clean` away from it.
+            writer.create((&area, b".gitignore"), |mut file| file.write_all(b"*\n"))?;
+            areas.push(Some(Arc::new(area)));
         }
         // A staged node must have its own access list and no other.
         for area in areas.iter().flatten().filter(|area| has_default_acl(area)) {
             writer.set(area, &Attr::Xattr { name: DEFAULT_ACL.into(), value: None })?;
         }
         let roots = landings.iter().map(|landing| Some(landing.dir.clone())).collect();
-        Ok(Self { ground: Ground { roots, areas }, by_mount, can_exchange: HashMap::new(), slots: 0 })
+        Ok(Self { ground: Ground { roots, areas }, by_domain, can_exchange: HashMap::new(), slots: 0 })
     }
 
-    /// An unused slot on the mount of the tree's directory `dir`.
+    /// An unused slot in the domain of the tree's directory `dir`.
     pub fn slot_for(&mut self, landing: &Landing, dir: &RelPath) -> io::Result<Slot> {
-        let area = *self.by_mount.get(&landing.parent(dir)?.mount).ok_or(Errno::XDEV)?;
+        let area = *self.by_domain.get(&landing.domain(dir)?).ok_or(Errno::XDEV)?;
         self.slots += 1;
         Ok(Slot { area, number: self.slots })
     }
@@ -171,7 +187,11 @@ impl Areas {
         }
         let dir = self.spot(slot)?.dir;
         let probes: [Entry; 2] = [(&dir, b"probe.a"), (&dir, b"probe.b")];
-        probes.iter().try_for_each(|&probe| writer.symlink(probe, b"."))?;
+        // A symlink is the cheapest thing to make, since it needs no sync.
+        probes.iter().try_for_each(|&probe| match writer.symlink(probe, b".") {
+            Err(error) if lacks_links(&error) => writer.create(probe, |_| Ok(())).map(drop),
+            done => done,
+        })?;
         let can = match writer.exchange(probes[0], probes[1]) {
             Err(error) if is_unsupported(&error) => false,
             done => done.map(|()| true)?,
@@ -182,12 +202,28 @@ impl Areas {
     }
 }
 
-/// The topmost directory, at or above `dir`, that is on `mount`, can be written, and stays where it is.
-fn host(landing: &Landing, dir: &RelPath, mount: u64) -> io::Result<Option<(RelPath, Dir)>> {
+fn domain_of(dir: &Dir) -> io::Result<Domain> {
+    Ok((Stat::of(dir)?.mount, policy_of(dir, b"")))
+}
+
+/// A directory of `domain` that can be written and stays where it is: the root's `.git`, which no `git clean` enters,
+/// or else the topmost at or above `dir`.
+fn host(landing: &Landing, dir: &RelPath, domain: Domain) -> io::Result<Option<(RelPath, Dir)>> {
+    let stays = |path: &RelPath| landing.stays(path) && !landing.emptied.contains_key(path);
+    let fits = |host: &Dir| {
+        domain_of(host).map(|found| found == domain && rustix::fs::access(path_of(host), Access::WRITE_OK).is_ok())
+    };
+    let sheltered = RelPath::root().join(b".git");
+    if let Ok(host) = landing.dir.dir(&sheltered)
+        && stays(&sheltered)
+        && fits(&host)?
+    {
+        return Ok(Some((sheltered, host)));
+    }
     let upwards: Vec<_> = std::iter::once(dir.clone()).chain(dir.ancestors()).collect();
     for path in upwards.into_iter().rev().take_while(|path| landing.stays(path)) {
         let host = landing.dir.dir(&path).map_err(at(&path))?;
-        if Stat::of(&host)?.mount == mount && rustix::fs::access(path_of(&host), Access::WRITE_OK).is_ok() {
+        if fits(&host)? {
             return Ok(Some((path, host)));
         }
     }

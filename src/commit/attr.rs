@@ -35,7 +35,7 @@ impl Attr {
             Self::Owner { uid, gid } => (stat.uid, stat.gid) == (*uid, *gid),
             Self::Xattr { name, value } => xattr::read_all(node)?.get(name) == value.as_ref(),
             Self::Mode(mode) => (stat.mode ^ mode) & PERMISSIONS == 0,
-            Self::Times { mtime, .. } => stat.mtime == *mtime,
+            Self::Times { mtime, .. } => is_stored_as(*mtime, stat.mtime),
         })
     }
 
@@ -72,6 +72,13 @@ impl Attr {
             }
         }
     }
+}
+
+/// Whether setting the time `given` can result in `found`. Some filesystems round down, FAT by up to two seconds.
+pub fn is_stored_as(given: Time, found: Time) -> bool {
+    let nanos = |time: Time| i128::from(time.seconds) * 1_000_000_000 + i128::from(time.nanos);
+    let (given, found) = (nanos(given), nanos(found));
+    [1, 100, 1000, 10_000_000, 1_000_000_000, 2_000_000_000].iter().any(|tick| given - given.rem_euclid(*tick) == found)
 }
 
 fn set_owner(node: BorrowedFd, uid: u32, gid: u32) -> Result<(), Errno> {

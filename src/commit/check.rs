@@ -3,24 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 
-use super::attr::merged;
-use super::compare::{Writers, is_base, is_equal};
+use super::attributes::Attributes;
+use super::compare::{Writers, is_base, is_coarse, is_equal};
 use super::ctimes::Ctimes;
 use super::disk::Entry;
-use super::flatten;
 use super::landing::{Landing, place_after, survivors};
-use super::paths::PathMap;
-use crate::change::{
-    Altered, Base, Body, Content, Known, MAX_DEPTH, Meta, Node, Policy, RelPath, RootChanges, Version,
-};
+use super::paths::{PathMap, at};
+use super::{movable, remade};
+use crate::change::{Altered, Base, Body, Known, MAX_DEPTH, Meta, Node, Policy, RelPath, RootChanges, Version};
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::threads::spread_batches;
+use crate::sys::xattr::{self, CHOSEN_FLAGS, PROTECTING_FLAGS};
 
 /// What holds for all the roots of one check.
 pub struct Checker<'a> {
     pub contents: &'a Dir,
     pub ctimes: &'a Ctimes,
+    /// Empty unless this is an undo.
+    pub attributes: &'a Attributes,
     pub force: bool,
     pub writers: Writers,
 }
@@ -35,7 +36,7 @@ pub struct Conflicts {
 
 impl Checker<'_> {
     /// The landing is only fit for use if there are no conflicts.
-    pub fn check<'a>(&self, given: &'a RootChanges, dir: Dir) -> io::Result<(Landing<'a>, Conflicts)> {
+    pub fn check<'a>(&self, root: usize, given: &'a RootChanges, dir: Dir) -> io::Result<(Landing<'a>, Conflicts)> {
         let mut check = Check {
             with: self,
             given,
@@ -45,7 +46,8 @@ impl Checker<'_> {
             amended: HashMap::new(),
             conflicts: Conflicts::default(),
         };
-        let found = visit_all(&check.landing.dir, &Vec::from_iter(given.before.keys()), |(dir, name)| dir.stat(name));
+        let found =
+            visit_all(&check.landing.dir, &Vec::from_iter(given.before.keys()), |_, (dir, name)| dir.stat(name));
         for (found, (path, base)) in found.into_iter().zip(&given.before) {
             found.and_then(|found| check.base(path, base, found)).map_err(at(path))?;
         }
@@ -55,23 +57,21 @@ impl Checker<'_> {
         check.landing.survivors = survivors(&check.landing.after);
         check.removed_directories()?;
         check.conflicts.changed.extend(self.broken_guards(&check.landing)?);
-        if check.conflicts.changed.is_empty() {
-            if flatten::is_needed(&check.landing) {
-                flatten::spell_out_moves(&mut check.landing)?;
-                // For the mount points among them, while the directories still count as leaving.
-                check.parents()?;
-                flatten::leave_directories_in_place(&mut check.landing);
-            }
-            check.parents()?;
-            check.copy_what_cannot_move()?;
+        for path in self.attributes.overwritten(root, &check.landing, self.ctimes)? {
+            check.overrules(&path);
         }
-        check.open_files();
+        if check.conflicts.changed.is_empty() {
+            remade::keep_directories(&mut check.landing)?;
+            movable::restate(&mut check.landing)?;
+        }
+        check.displaced_nodes()?;
         Ok((check.landing, check.conflicts))
     }
 
     pub fn broken_guards(&self, landing: &Landing) -> io::Result<Vec<RelPath>> {
-        let mut broken = Vec::new();
-        for (path, guard) in landing.given.rules.guards.iter().filter(|_| !self.force) {
+        let mut broken = self.missing(landing)?;
+        let is_compared = |path: &RelPath| !self.force && landing.policy(path) != Policy::AddForGood;
+        for (path, guard) in landing.given.rules.guards.iter().filter(|(path, _)| is_compared(path)) {
             let holds = match (guard, landing.dir.stat(path).map_err(at(path))?) {
                 (Some(version), Some(found)) => self.is_version(version, &found),
                 (guard, found) => guard.is_none() && found.is_none(),
@@ -81,8 +81,17 @@ impl Checker<'_> {
         Ok(broken)
     }
 
+    /// The files that the changes depend on and that are gone. `force` cannot make up for one.
+    pub fn missing(&self, landing: &Landing) -> io::Result<Vec<RelPath>> {
+        let mut missing = Vec::new();
+        for path in landing.given.rules.guards.keys().filter(|path| landing.policy(path) == Policy::AddForGood) {
+            missing.extend(landing.dir.stat(path).map_err(at(path))?.is_none().then(|| path.clone()));
+        }
+        Ok(missing)
+    }
+
     fn is_version(&self, version: &Version, found: &Stat) -> bool {
-        version.matches(found) || version.matches(&self.ctimes.original(found))
+        version.matches(found) || self.ctimes.explains(version, found)
     }
 }
 
@@ -110,7 +119,8 @@ impl Check<'_, '_> {
     }
 
     fn is_base(&self, path: &RelPath, found: &Stat, base: &Base) -> io::Result<bool> {
-        Ok(self.with.is_version(&base.version, found)
+        let is_ours = self.with.ctimes.explains(&base.version, found);
+        Ok((is_ours && (!is_coarse(found) || base.known == Known::Nothing))
             || is_base((&self.landing.dir, path), found, base, self.with.contents)?)
     }
 
@@ -331,79 +341,41 @@ impl Check<'_, '_> {
         Ok(())
     }
 
-    fn parents(&mut self) -> io::Result<()> {
-        let Landing { before, after, .. } = &self.landing;
-        let mut parents: BTreeSet<_> =
-            before.keys().chain(&self.given.rules.locks).filter_map(RelPath::parent).collect();
-        parents.extend(after.keys().map(|path| self.landing.anchor(path)));
-        parents.iter().try_for_each(|dir| self.landing.visit(dir).map(drop).map_err(at(dir)))?;
-        for (path, stat) in self.landing.before.iter().filter(|(path, _)| !self.landing.stays(path)) {
-            if !stat.shares_mount_with(self.landing.parent(&path.parent().unwrap_or_default())?) {
-                return Err(at(path)(io::Error::other("it is a mount point, which cannot be moved or removed")));
-            }
-        }
-        Ok(())
-    }
-
-    fn mount_above(&self, path: &RelPath) -> io::Result<u64> {
-        Ok(self.landing.parent(&path.parent().unwrap_or_default())?.mount)
-    }
-
-    /// Makes a new node of each existing one that cannot be used itself: because it would cross to another mount,
-    /// because altering it would alter its other names, or because recovery could not tell it from what it replaces.
-    fn copy_what_cannot_move(&mut self) -> io::Result<()> {
-        for (from, to) in self.landing.survivors.clone() {
-            let landing = &self.landing;
-            let (Some(stat), Some(node)) = (landing.before.get(&from), landing.after.get(&to)) else { continue };
-            let Body::Existing { altered } = node.body else { continue };
-            let moves = !landing.stays(&from);
-            let crosses = moves && self.mount_above(&from)? != landing.parent(&landing.anchor(&to))?.mount;
-            let replaced = landing.place_in_tree(&to).and_then(|place| landing.before.get(&place));
-            let meets_itself = moves && replaced.is_some_and(|other| other.ino == stat.ino);
-            let shared = stat.nlink > 1 && (altered != Altered::default() || meets_itself);
-            let body = match stat.kind() {
-                Kind::Dir if crosses => return Err(at(&from)(io::Error::other("it cannot move to another mount"))),
-                Kind::File if crosses || shared => {
-                    Body::File { content: Content::Stored(from.clone()), size: stat.size }
-                }
-                Kind::Symlink if crosses || shared => Body::Symlink { target: landing.dir.read_link(&from)? },
-                Kind::Special if crosses || shared => Body::Special { rdev: stat.rdev },
-                _ => continue,
-            };
-            let copy = Node { body, meta: merged(&landing.meta(&from, stat)?, &node.meta, altered), ..node.clone() };
-            self.landing.survivors.remove(&from);
-            self.landing.copies.insert(to.clone());
-            self.landing.after.insert(to, copy);
-        }
-        Ok(())
-    }
-
-    fn open_files(&mut self) {
+    /// Opens each node that will be displaced, to learn its inode flags and whether it has a writer.
+    fn displaced_nodes(&mut self) -> io::Result<()> {
         let Landing { dir, before, survivors, .. } = &self.landing;
-        let displaced = before.iter().filter(|(path, stat)| stat.kind() == Kind::File && !survivors.contains_key(path));
-        let paths: Vec<_> = displaced.map(|(path, _)| path).filter(|path| !self.is_forced(path)).collect();
-        let writers = &self.with.writers;
-        let held = visit_all(dir, &paths, |entry| writers.hold(entry));
-        self.conflicts.open =
-            paths.into_iter().zip(held).filter(|(_, held)| *held).map(|(path, _)| path.clone()).collect();
+        let can_open = before.iter().filter(|(_, stat)| matches!(stat.kind(), Kind::File | Kind::Dir));
+        let paths: Vec<_> = can_open.map(|(path, _)| path).filter(|path| !survivors.contains_key(path)).collect();
+        let (writers, force) = (&self.with.writers, self.with.force);
+        let found = visit_all(dir, &paths, |path, (dir, name)| {
+            let Ok(file) = dir.file(name) else { return (0, false) };
+            let is_file = before.get(path).is_some_and(|stat| stat.kind() == Kind::File);
+            let minds_writers = is_file && !force && self.landing.policy(path) != Policy::Overwrite;
+            (xattr::flags(&file), minds_writers && writers.hold_open(&file))
+        });
+        let mut all_flags = HashMap::new();
+        for (path, (flags, held)) in paths.into_iter().zip(found) {
+            if flags & PROTECTING_FLAGS != 0 {
+                return Err(at(path)(io::Error::other("it is immutable or append-only, as `lsattr` shows")));
+            }
+            all_flags.extend((flags & CHOSEN_FLAGS != 0).then(|| (path.clone(), flags & CHOSEN_FLAGS)));
+            self.conflicts.open.extend(held.then(|| path.clone()));
+        }
+        self.landing.flags = all_flags;
+        Ok(())
     }
 }
 
 /// What `look` finds at each of `paths`. Neighbours in one directory share the way to it.
-fn visit_all<R: Send>(root: &Dir, paths: &[&RelPath], look: impl Fn(Entry) -> R + Sync) -> Vec<R> {
+fn visit_all<R: Send>(root: &Dir, paths: &[&RelPath], look: impl Fn(&RelPath, Entry) -> R + Sync) -> Vec<R> {
     spread_batches(paths, |batch| {
         let mut found = Vec::with_capacity(batch.len());
         for neighbours in batch.chunk_by(|one, other| one.parent() == other.parent()) {
             let dir = neighbours.get(1).and_then(|path| root.dir(&path.parent()?).ok());
             found.extend(
-                neighbours.iter().map(|path| look(dir.as_ref().map_or((root, path), |dir| (dir, path.name())))),
+                neighbours.iter().map(|path| look(path, dir.as_ref().map_or((root, path), |dir| (dir, path.name())))),
             );
         }
         found
     })
-}
-
-/// Adds the path to an error.
-pub fn at(path: &RelPath) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{path:?}: {error}"))
 }

@@ -1,9 +1,11 @@
 //! Whether what is on disk is what was expected.
 
+use std::fs::File;
 use std::io;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use super::attr::is_stored_as;
 use super::disk::Entry;
 use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, Version, digest};
 use crate::sys::dir::{Dir, is_absent};
@@ -17,7 +19,9 @@ const PATIENCE: Duration = Duration::from_millis(50);
 /// Whether the node at `at`, whose status is `found`, is `base` or as good as it.
 pub fn is_base(at: Entry, found: &Stat, base: &Base, contents: &Dir) -> io::Result<bool> {
     let version = &base.version;
-    if version.matches(found) {
+    // A coarse clock gives two writes within one tick the same version, so there the bytes decide where they can.
+    let by_bytes = is_coarse(found) && matches!(base.known, Known::Bytes(_) | Known::Digest(_));
+    if version.matches(found) && !by_bytes {
         return Ok(true);
     }
     if version.kind() == Kind::Dir {
@@ -27,11 +31,16 @@ pub fn is_base(at: Entry, found: &Stat, base: &Base, contents: &Dir) -> io::Resu
         return Ok(false);
     }
     Ok(match (&base.known, bytes_of(at, found)?) {
-        (Known::Stamp, _) | (Known::Digest(_), None) => found.mtime == version.mtime,
+        (Known::Stamp, _) | (Known::Digest(_), None) => is_stored_as(version.mtime, found.mtime),
         (Known::Bytes(content), Some(bytes)) => content.open(contents)?.same_as(&bytes)?,
         (Known::Digest(sum), Some(bytes)) => digest(&bytes.read()?) == *sum,
-        _ => false,
+        _ => version.matches(found),
     })
+}
+
+/// Whether the filesystem of a node seems to count time in hundredths of a second, or in anything longer.
+pub fn is_coarse(stat: &Stat) -> bool {
+    stat.ctime.nanos.is_multiple_of(10_000_000)
 }
 
 /// Whether the node at `at` already has the bytes and the mode of the new node `node`.
@@ -72,8 +81,11 @@ impl Writers {
     }
 
     pub fn hold(&self, (dir, path): Entry) -> bool {
-        let Ok(file) = dir.file(path) else { return false };
-        while lease::has_writer(&file) {
+        dir.file(path).is_ok_and(|file| self.hold_open(&file))
+    }
+
+    pub fn hold_open(&self, file: &File) -> bool {
+        while lease::has_writer(file) {
             if Instant::now() > *self.deadline.get_or_init(|| Instant::now() + PATIENCE) {
                 return true;
             }

@@ -8,10 +8,11 @@ use std::io;
 use serde::{Deserialize, Serialize};
 
 use super::disk::Writer;
+use crate::change::Version;
 use crate::store::Store;
 use crate::store::format::{self, Magic};
 use crate::sys::dir::Dir;
-use crate::sys::stat::{Stat, Time};
+use crate::sys::stat::{Kind, Stat, Time};
 
 const FILE: &str = "ctimes";
 const MAGIC: &Magic = b"OVRUNCTM";
@@ -33,6 +34,13 @@ impl Ctimes {
             Some(&(left, ctime)) if left == stat.ctime => Stat { ctime, ..*stat },
             _ => *stat,
         }
+    }
+
+    /// Whether `stat` shows `version`, but for our own doing. That may include a new inode number, on overlayfs.
+    pub fn explains(&self, version: &Version, stat: &Stat) -> bool {
+        let is_ours = self.0.get(&stat.ino).is_some_and(|&(left, _)| left == stat.ctime);
+        let ino = if stat.kind() == Kind::Dir { stat.ino } else { version.ino };
+        is_ours && version.matches(&Stat { ino, ..self.original(stat) })
     }
 
     /// Stores that each status of `moved` stands for the ctime beside it.

@@ -17,6 +17,7 @@ use crate::store::format::{self, Magic};
 use crate::sys::dir::{Dir, path_of};
 use crate::sys::remove::remove_all;
 use crate::sys::stat::{Kind, Stat};
+use crate::sys::xattr;
 
 /// The kinds of call that change the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +107,11 @@ impl<'a> Writer<'a> {
     }
 
     pub fn ensure_dir(&self, at: Entry) -> io::Result<Dir> {
-        if at.0.stat(at.1)?.is_some() { at.0.dir(at.1) } else { self.make_dir(at) }
+        match at.0.stat(at.1)?.is_none().then(|| self.make_dir(at)) {
+            // Another thread may have made it meanwhile.
+            Some(Err(error)) if error.kind() == io::ErrorKind::AlreadyExists => at.0.dir(at.1),
+            made => made.unwrap_or_else(|| at.0.dir(at.1)),
+        }
     }
 
     pub fn symlink(&self, (dir, name): Entry, target: &[u8]) -> io::Result<()> {
@@ -126,6 +131,11 @@ impl<'a> Writer<'a> {
 
     pub fn set(&self, node: impl AsFd, attr: &Attr) -> io::Result<()> {
         self.call(Call::Set, || attr.set(node.as_fd()))
+    }
+
+    /// Sets the inode flags of an open node, and says whether its filesystem took them.
+    pub fn set_flags(&self, node: impl AsFd, flags: u32) -> io::Result<bool> {
+        self.call(Call::Set, || io::Result::Ok(xattr::set_flags(&node, flags).is_ok()))
     }
 
     /// Renames over whatever is at `to`: for the state directory only.
@@ -233,4 +243,9 @@ impl<'a> Writer<'a> {
 /// Whether `error` is how a filesystem says that it lacks a call or a flag.
 pub fn is_unsupported(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP))
+}
+
+/// Whether `error` is how a filesystem says that it has no symlinks, or no hard links.
+pub fn lacks_links(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP))
 }

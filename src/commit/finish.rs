@@ -8,8 +8,9 @@ use super::area::{Ground, open_root, present};
 use super::attr::Attr;
 use super::disk::{Disk, Entry, Writer};
 use super::journal::{INTENT, Intent, JOURNAL, Journal, LANDED, Op, SLOTS};
+use super::rescue::Rescue;
 use super::revert::Reverter;
-use super::{Recovered, apply, attempt, records};
+use super::{Recovered, apply, attempt, records, removed};
 use crate::change::{Body, Content, Root};
 use crate::error::{Context, Result};
 use crate::store::{Name, PENDING, Store, pending_marker};
@@ -63,7 +64,7 @@ impl Pending {
         }
         self.conclude(store, &Writer::new(disk), &path)
             .context(|| format!("cannot finish the commit in {}", path.display()))
-            .map_err(|error| error.with_hint("nothing is lost: remove the cause, then run `overlay-run recover`"))
+            .map_err(|error| error.with_hint("keep that folder: remove the cause, then run `overlay-run recover`"))
     }
 
     fn conclude(&self, store: &Store, writer: &Writer, path: &Path) -> io::Result<Recovered> {
@@ -78,11 +79,14 @@ impl Pending {
         // Which way we go must be durable before we set out.
         writer.dirtied(&pending)?;
         writer.sync()?;
+        let rescue = Rescue { writer, ground: &ground, intent, store };
         let mut short_of_space = None;
         match &self.journal {
             Some(journal) if self.landed => {
                 apply::release_locks(writer, &ground, journal)?;
-                recovered.left = remove_staging_folders(writer, &ground, intent)?;
+                recovered.left = removed::delete_directories(&rescue, &pending, journal)?;
+                recovered.rescued = rescue.folder();
+                recovered.left.extend(remove_staging_folders(writer, &ground, intent)?);
                 recovered.left.extend(remove_emptied(writer, &ground, journal)?);
                 close_directories(writer, &ground, journal)?;
                 tidy_record(writer, &pending, journal)?;
@@ -96,8 +100,12 @@ impl Pending {
                 let mut reverter = Reverter::new(writer, &ground, journal);
                 reverter.revert()?;
                 apply::release_locks(writer, &ground, journal)?;
-                recovered.left = reverter.left.iter().map(|site| intent.absolute(site)).collect();
-                recovered.rescued = reverter.rescue(store, &pending)?;
+                let missing = reverter.missing(&rescue)?;
+                let left = reverter.left.iter().filter(|site| !missing.contains(site));
+                recovered.left = left.map(|site| intent.absolute(site)).collect();
+                recovered.missing = missing.iter().map(|site| intent.absolute(site)).collect();
+                reverter.rescue(&rescue, &pending, !missing.is_empty())?;
+                recovered.rescued = rescue.folder();
                 writer.sync()?;
                 // Unlinking a second name moves a ctime too, but only of our own content files.
                 match reverter.record_ctimes(store) {

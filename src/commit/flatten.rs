@@ -6,8 +6,8 @@
 
 use std::io;
 
-use super::check::at;
 use super::landing::Landing;
+use super::paths::at;
 use crate::change::{Altered, Body, MAX_DEPTH, Node, RelPath};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
@@ -21,11 +21,15 @@ pub fn is_needed(landing: &Landing) -> bool {
     dirs.any(|(path, _)| landing.dir.dir(path).is_ok_and(|dir| is_on_overlayfs(&dir)))
 }
 
-/// Turns the move of a directory into its removal, the making of another, and a move of each entry.
-pub fn spell_out_moves(landing: &mut Landing) -> io::Result<()> {
+/// The old and new path of each directory whose path changes.
+pub fn moved_directories(landing: &Landing) -> Vec<(RelPath, RelPath)> {
     let is_dir = |path| landing.before.get(path).is_some_and(|stat| stat.kind() == Kind::Dir);
     let moved = landing.survivors.iter().filter(|(from, to)| from != to && is_dir(*from));
-    let mut waiting: Vec<_> = moved.map(|(from, to)| (from.clone(), to.clone())).collect();
+    moved.map(|(from, to)| (from.clone(), to.clone())).collect()
+}
+
+/// Turns the move of a directory into its removal, the making of another, and a move of each entry.
+pub fn spell_out_moves(landing: &mut Landing, mut waiting: Vec<(RelPath, RelPath)>) -> io::Result<()> {
     while let Some((from, to)) = waiting.pop() {
         if from.names().count() > MAX_DEPTH {
             return Err(at(&from)(io::Error::other(format!("it lies over {MAX_DEPTH} directories deep"))));

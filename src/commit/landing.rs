@@ -13,6 +13,9 @@ use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 use crate::sys::xattr;
 
+/// The directories within which a rename works: those of one mount, quota project and encryption policy.
+pub type Domain = (u64, u64);
+
 pub struct Landing<'a> {
     /// The changes as they were given, for their root and their rules.
     pub given: &'a RootChanges,
@@ -27,14 +30,18 @@ pub struct Landing<'a> {
     pub parents: HashMap<RelPath, Stat>,
     /// Directories that are in neither map, and are removed once the commit has landed and left them empty.
     pub emptied: BTreeMap<RelPath, Stat>,
+    /// The inode flags of the displaced nodes that have any, by their paths in the tree.
+    pub flags: HashMap<RelPath, u32>,
+    /// The [`xattr::policy_of`] those of `parents` that have one.
+    policies: HashMap<RelPath, u64>,
     /// The anchors found so far for entries of new directories, by directory.
     anchors: Mutex<HashMap<RelPath, RelPath>>,
 }
 
 impl<'a> Landing<'a> {
     pub fn new(given: &'a RootChanges, dir: Dir) -> Self {
-        let (before, after, survivors, copies, parents, emptied, anchors) = Default::default();
-        Self { given, dir: Arc::new(dir), before, after, survivors, copies, parents, emptied, anchors }
+        let (before, after, survivors, copies, parents, emptied, flags, policies, anchors) = Default::default();
+        Self { given, dir: Arc::new(dir), before, after, survivors, copies, parents, emptied, flags, policies, anchors }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -114,7 +121,28 @@ impl<'a> Landing<'a> {
         }
         let found = self.dir.stat(dir)?.filter(|stat| stat.kind() == Kind::Dir);
         self.parents.extend(found.map(|stat| (dir.clone(), stat)));
+        let policy = found.map(|_| xattr::policy_of(&self.dir, dir)).filter(|&policy| policy != 0);
+        self.policies.extend(policy.map(|policy| (dir.clone(), policy)));
         Ok(found)
+    }
+
+    /// The domain of a directory that the check saw holding a changed path.
+    pub fn domain(&self, dir: &RelPath) -> io::Result<Domain> {
+        Ok((self.parent(dir)?.mount, self.policies.get(dir).copied().unwrap_or_default()))
+    }
+
+    /// Whether the node that moves from `from` to `to` leaves its domain.
+    pub fn crosses(&self, from: &RelPath, to: &RelPath) -> io::Result<bool> {
+        Ok(!self.stays(from) && self.domain(&from.parent().unwrap_or_default())? != self.domain(&self.anchor(to))?)
+    }
+
+    /// The tree's node of which `node`, at the final `path`, is a new version: the one it began as, or that it replaces.
+    pub fn predecessor(&self, path: &RelPath, node: &Node) -> Option<(&RelPath, &Stat)> {
+        let find = |path: &RelPath| {
+            let is_free = node.existing().is_some() || !self.survivors.contains_key(path);
+            self.before.get_key_value(path).filter(|(_, stat)| is_free && stat.kind() == node.kind())
+        };
+        node.from.as_ref().and_then(find).or_else(|| find(self.place_in_tree(path).as_ref().unwrap_or(path)))
     }
 
     /// The metadata of the tree's node at `path`, whose status is `stat`.

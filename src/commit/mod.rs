@@ -8,18 +8,25 @@ mod apply;
 mod area;
 mod attempt;
 mod attr;
+mod attributes;
 mod check;
 mod compare;
+mod copy_up;
 mod ctimes;
 mod disk;
+mod explain;
 mod finish;
 mod flatten;
 mod journal;
 mod landing;
 mod lock;
+mod movable;
 mod paths;
 mod plan;
 mod records;
+mod remade;
+mod removed;
+mod rescue;
 mod reverse;
 mod revert;
 mod stage;
@@ -72,7 +79,10 @@ pub struct Recovered {
     /// Paths that were left as they are: those changed outside since the commit began, and after a commit that
     /// landed, those that we may not remove.
     pub left: Vec<PathBuf>,
-    /// The folder of what could not go back to those paths.
+    /// Paths of the old tree whose nodes were found neither in the tree nor in the staging areas.
+    pub missing: Vec<PathBuf>,
+    /// The folder of what could not go back to those paths. After a commit that landed, it has what was written into a
+    /// removed directory at the last moment.
     pub rescued: Option<PathBuf>,
 }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::area::present;
+use super::attributes::Attributes;
 use super::journal::{Journal, LANDED};
 use crate::change::ChangeSet;
 use crate::error::{Context, Error, Result};
@@ -16,10 +17,13 @@ use crate::store::Store;
 use crate::store::format::{self, Magic};
 use crate::sys::dir::Dir;
 use crate::sys::remove::remove_all;
-use crate::sys::stat::Time;
+use crate::sys::stat::{Stat, Time};
 
 /// Starts the name of a record that is being removed.
 const PRUNED: &str = ".pruned.";
+
+/// Stands for the name in a record whose `info` cannot be read. No attempt can have it.
+const DAMAGED: &str = "(damaged)";
 
 /// A commit, as listed. It is stored as declared, in a small file of its own, so that listing reads no journal.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,6 +53,14 @@ impl RecordInfo {
         let journal = folder.join(LANDED).metadata().map_or(0, |found| found.len());
         Ok(info.map(|info| Self { id, bytes: info.bytes.saturating_add(journal), ..info }))
     }
+
+    /// As [`Self::read`], but a damaged record is listed too, so that `undo` never takes an older one for the last.
+    fn listed(store: &Store, id: u64) -> Option<Self> {
+        Self::read(store, id).ok().flatten().or_else(|| {
+            let at = store.commits_dir().join(id.to_string()).metadata().and_then(|found| found.modified()).ok()?;
+            Some(Self { id, name: DAMAGED.into(), at: at.into(), changes: 0, bytes: 0, undoes: None, undone: false })
+        })
+    }
 }
 
 /// A commit that can be undone. It is not pruned while this is held.
@@ -60,6 +72,7 @@ pub struct Record {
     pub note: Vec<u8>,
     /// The content directory of `changes`.
     pub contents: Dir,
+    pub(super) attributes: Attributes,
 }
 
 /// How many undo records to keep. The newest is always kept.
@@ -86,7 +99,7 @@ pub struct Pruned {
 /// The commits that can be undone, newest first.
 pub fn log(store: &Store) -> Result<Vec<RecordInfo>> {
     let ids = ids(&entries(store).context(|| cannot_read(store))?);
-    Ok(mark_undone(ids.into_iter().filter_map(|id| RecordInfo::read(store, id).transpose()).collect::<Result<_>>()?))
+    Ok(mark_undone(ids.into_iter().filter_map(|id| RecordInfo::listed(store, id)).collect()))
 }
 
 fn mark_undone(mut newest_first: Vec<RecordInfo>) -> Vec<RecordInfo> {
@@ -106,13 +119,16 @@ pub fn record(store: &Store, id: u64) -> Result<Record> {
     let path = store.commits_dir().join(id.to_string());
     let folder = present(File::open(&path)).context(|| cannot_read(store))?.ok_or_else(missing)?;
     folder.lock_shared().context(|| cannot_read(store))?;
-    let journal = Journal::read(&path.join(LANDED), store)?.ok_or_else(missing)?;
+    let lost = || if path.exists() { format::damaged(&path.join(LANDED), "it is missing") } else { missing() };
+    let journal = Journal::read(&path.join(LANDED), store)?.ok_or_else(lost)?;
     let later = ids(&entries(store).context(|| cannot_read(store))?).into_iter().take_while(|&other| other > id);
     let mut infos: Vec<_> = later.filter_map(|other| RecordInfo::read(store, other).ok()?).collect();
-    infos.push(RecordInfo::read(store, id)?.ok_or_else(missing)?);
+    infos.push(RecordInfo::listed(store, id).ok_or_else(missing)?);
     let info = mark_undone(infos).pop().ok_or_else(missing)?;
-    let contents = std::os::fd::OwnedFd::from(folder).into();
-    Ok(Record { info, changes: journal.undo, note: journal.note.into_vec(), contents })
+    let contents: Dir = std::os::fd::OwnedFd::from(folder).into();
+    let mut attributes: Attributes = format::read(&path.join(Attributes::FILE), Attributes::MAGIC)?.unwrap_or_default();
+    attributes.landed_at = Stat::at(&contents, LANDED.as_bytes()).ok().map(|stat| stat.ctime);
+    Ok(Record { info, changes: journal.undo, note: journal.note.into_vec(), contents, attributes })
 }
 
 /// Removes the oldest records, down to `retention`. One that is damaged or in use is left in place.

@@ -9,11 +9,11 @@ use std::io;
 use rustix::io::Errno;
 
 use super::attr::merged;
-use super::check::at;
+use super::attributes::{Attributes, fingerprint};
 use super::disk::Writer;
-use super::journal::{COPIES, SLOTS, Slot};
+use super::journal::{COPIES, SLOTS, Site, Slot};
 use super::landing::Landing;
-use super::paths::PathMap;
+use super::paths::{PathMap, at};
 use super::stage::Staged;
 use crate::change::{
     Base, Body, Content, Known, Meta, Node, Opened, Phase, Policy, RelPath, RootChanges, Rules, Treatment, Version,
@@ -33,6 +33,33 @@ impl Sides {
         let old = landing.before.iter().chain(&landing.emptied);
         let old = old.map(|(path, stat)| landing.meta(path, stat).map_err(at(path))).collect::<io::Result<_>>()?;
         Ok(Self { old, new: bases(landing, staged)? })
+    }
+
+    /// Adds to `attributes` what an undo must know of the root numbered `root`.
+    pub fn note(
+        &self,
+        attributes: &mut Attributes,
+        root: usize,
+        landing: &Landing,
+        staged: &BTreeMap<RelPath, Staged>,
+    ) {
+        let site = |path: &RelPath| Site { root, path: path.clone() };
+        attributes.flags.extend(landing.flags.iter().map(|(path, flags)| (site(path), *flags)));
+        for ((path, _), old) in landing.before.iter().zip(&self.old) {
+            let survivor = landing.survivors.get(path).cloned();
+            let to = survivor.or_else(|| landing.place_after(path)).unwrap_or_else(|| path.clone());
+            let Some(node) = landing.after.get(&to) else { continue };
+            let new = match (&node.body, staged.get(&to)) {
+                (Body::Existing { altered }, _) if node.from.as_ref() == Some(path) => {
+                    merged(old, &node.meta, *altered)
+                }
+                (_, Some(Staged { owner: (uid, gid), .. })) => Meta { uid: *uid, gid: *gid, ..node.meta.clone() },
+                _ => continue,
+            };
+            if (new.uid, new.gid, &new.xattrs) != (old.uid, old.gid, &old.xattrs) {
+                attributes.left.insert(site(&to), fingerprint(&new));
+            }
+        }
     }
 }
 

@@ -6,8 +6,6 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 
 use super::apply::find;
 use super::area::{Ground, Spot};
@@ -15,13 +13,12 @@ use super::compare::{Writers, unexpected};
 use super::ctimes::Ctimes;
 use super::disk::Writer;
 use super::journal::{COPIES, Journal, Op, Place, Rename, Site, Slot};
+use super::rescue::Rescue;
 use super::reverse::labelled;
-use crate::change::Version;
+use crate::change::{RelPath, Version};
 use crate::store::Store;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Stat;
-
-const RESCUED: &str = "rescued";
 
 pub struct Reverter<'a> {
     writer: &'a Writer<'a>,
@@ -31,11 +28,14 @@ pub struct Reverter<'a> {
     /// Places whose node belongs to a step that stands, and so must not be sent where an earlier step took from.
     spoken_for: HashSet<&'a Place>,
     pub left: BTreeSet<&'a Site>,
+    /// Steps that stand because what they displaced is no longer in its slot.
+    emptied: Vec<(Slot, &'a Site)>,
 }
 
 impl<'a> Reverter<'a> {
     pub fn new(writer: &'a Writer<'a>, ground: &'a Ground, journal: &'a Journal) -> Self {
-        Self { writer, ground, journal, writers: Writers::new(), spoken_for: HashSet::new(), left: BTreeSet::new() }
+        let (spoken_for, left, emptied) = Default::default();
+        Self { writer, ground, journal, writers: Writers::new(), spoken_for, left, emptied }
     }
 
     pub fn revert(&mut self) -> io::Result<()> {
@@ -65,6 +65,13 @@ impl<'a> Reverter<'a> {
     /// Reverses a step that took a node from `site` to a slot. Even a stranger that was taken by mistake goes back.
     fn put_back(&mut self, step: &'a Rename, site: &'a Site) -> io::Result<()> {
         let ((origin, at_origin), (slot, in_slot)) = (self.look(&step.from)?, self.look(&step.to)?);
+        if let Place::Slot(from) = step.to
+            && slot.is_none()
+            && origin.is_some()
+            && !is(at_origin, Some(step.node))
+        {
+            self.emptied.push((from, site));
+        }
         if in_slot.is_none() && (slot.is_some() || at_origin.is_some()) {
             return Ok(());
         }
@@ -86,6 +93,12 @@ impl<'a> Reverter<'a> {
         // Inode numbers are reused, so the node being at its origin says more than its number at the destination.
         if is(at_from, Some(step.node)) || (is(at_to, step.displaced) && !is(at_from, step.displaced)) {
             return Ok(());
+        }
+        if let (Place::Slot(slot), Some(_), None) = (&step.from, step.displaced, at_from)
+            && !self.spoken_for.contains(&step.from)
+            && (made_in.is_some() || from.is_none() || is(at_to, Some(step.node)))
+        {
+            self.emptied.push((*slot, site));
         }
         if !is(at_to, Some(step.node)) {
             self.spoken_for.extend(step.displaced.map(|_| &step.from));
@@ -163,38 +176,47 @@ impl<'a> Reverter<'a> {
         Ctimes::record(store, self.writer, &moved)
     }
 
-    /// Moves whatever is not ours out of the slots. Returns the folder that has it, if there is one.
-    pub fn rescue(&self, store: &Store, pending: &Dir) -> io::Result<Option<PathBuf>> {
-        let (writer, intent) = (self.writer, &self.journal.intent);
-        let token = format!("{:016x}", intent.token);
-        let folder = || {
-            let all = writer.ensure_dir((&Dir::open(store.folder())?, RESCUED.as_bytes()))?;
-            writer.ensure_dir((&all, token.as_bytes()))
-        };
+    /// The paths of the old tree whose nodes are neither back, nor about to be rescued.
+    pub fn missing(&self, rescue: &Rescue) -> io::Result<BTreeSet<Site>> {
+        // An earlier recovery may have emptied a slot.
+        let rescued = rescue.folder().map_or(Ok(Vec::new()), |folder| Dir::open(&folder)?.list(b""))?;
+        let rescued: HashSet<_> = rescued.into_iter().collect();
+        let lost = self.emptied.iter().filter(|(slot, site)| !rescued.contains(&labelled(slot.number, &site.path)));
+        let mut missing: BTreeSet<Site> = lost.map(|(_, site)| (*site).clone()).collect();
+        let rescued_names: HashSet<_> =
+            rescued.iter().filter_map(|name| name.splitn(2, |&byte| byte == b'-').nth(1)).collect();
+        for (root, (undo, dir)) in self.journal.undo.roots.iter().zip(&self.ground.roots).enumerate() {
+            let is_absent = |path: &RelPath| dir.as_ref().is_some_and(|dir| matches!(dir.stat(path), Ok(None)));
+            let is_named = |path: RelPath| {
+                let was_rescued = rescued_names.contains(path.name());
+                let site = Site { root, path };
+                was_rescued || self.left.contains(&site)
+            };
+            for (path, node) in &undo.after {
+                if is_absent(path)
+                    && node.existing().is_none_or(is_absent)
+                    && !std::iter::once(path.clone()).chain(path.ancestors()).any(is_named)
+                {
+                    missing.insert(Site { root, path: path.clone() });
+                }
+            }
+        }
+        Ok(missing)
+    }
+
+    /// Moves whatever is not ours out of the slots. If any displaced node is `missing`, the copies are kept too.
+    pub fn rescue(&self, rescue: &Rescue, pending: &Dir, missing: bool) -> io::Result<()> {
         for (slot, site) in self.slots_that_met_the_tree() {
             let Some(spot) = self.ground.slot(slot) else { continue };
-            if spot.stat()?.is_none() || self.is_untouched(slot, &spot)? {
-                continue;
+            if spot.stat()?.is_some() && !self.is_untouched(slot, &spot)? {
+                rescue.take(slot.area, spot.entry(), &labelled(slot.number, &site.path))?;
             }
-            let name = labelled(slot.number, &site.path);
-            let Some(host) = slot.area.checked_sub(1).and_then(|index| intent.hosts.get(index)) else {
-                writer.rename(spot.entry(), (&folder()?, &name))?;
-                continue;
-            };
-            // No rename reaches the state directory from here, so it stays on its own mount, behind a symlink.
-            let beside = format!(".overlay-run-rescued-{token}");
-            let target = intent.absolute(host).join(&beside).join(std::ffi::OsStr::from_bytes(&name));
-            let (folder, host) = (folder()?, self.ground.dir(host)?.ok_or(io::ErrorKind::NotFound)?);
-            if folder.stat(&name)?.is_none() {
-                writer.symlink((&folder, &name), target.as_os_str().as_bytes())?;
-            }
-            writer.rename(spot.entry(), (&writer.ensure_dir((&host, beside.as_bytes()))?, &name))?;
         }
-        // Someone removed a staging folder, perhaps with displaced files in it. The copies are all that is left.
-        if self.ground.areas.iter().any(Option::is_none) && pending.stat(COPIES.as_bytes())?.is_some() {
-            writer.rename((pending, COPIES.as_bytes()), (&folder()?, COPIES.as_bytes()))?;
+        let may_be_all_that_is_left = missing || self.ground.areas.iter().any(Option::is_none);
+        if may_be_all_that_is_left && pending.stat(COPIES.as_bytes())?.is_some() {
+            rescue.take(0, (pending, COPIES.as_bytes()), COPIES.as_bytes())?;
         }
-        Ok(Some(store.folder().join(RESCUED).join(&token)).filter(|path| path.exists()))
+        Ok(())
     }
 
     /// Each slot that a step uses, with the path whose node it most likely holds.

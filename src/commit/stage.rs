@@ -2,7 +2,9 @@
 //!
 //! A directory is built whole. It stays open to its owner until the last steps of the plan, since moving it needs that.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -12,16 +14,17 @@ use rustix::io::Errno;
 use super::AT_ONCE;
 use super::area::{Areas, Spot};
 use super::attr::{Attr, SET_ID};
-use super::check::at;
 use super::compare::DIGEST_LIMIT;
-use super::disk::{Entry, Writer};
+use super::disk::{Entry, Writer, lacks_links};
 use super::journal::Slot;
 use super::landing::Landing;
+use super::paths::at;
 use crate::change::{Body, Content, Known, Meta, Node, Opened, RelPath, Version, digest};
 use crate::sys::copy::read_range;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 use crate::sys::threads::try_spread;
+use crate::sys::xattr;
 
 /// A node that has been built.
 pub struct Staged {
@@ -31,6 +34,10 @@ pub struct Staged {
     pub version: Version,
     /// How an undo will know that it has not changed since.
     pub known: Known,
+    /// The owner and group that it got, which only root may choose freely.
+    pub owner: (u32, u32),
+    /// Whether its filesystem refused its inode flags.
+    pub lacks_flags: bool,
 }
 
 pub struct Stager<'a> {
@@ -50,14 +57,17 @@ struct Order<'a> {
     within: RelPath,
     /// The root, if the node's stored content is a path in it instead of a content file.
     copied_from: Option<&'a Dir>,
+    flags: u32,
 }
 
 impl Stager<'_> {
     /// Builds the new nodes of `landing`, and returns them by their final paths. `advance` is called for each.
+    /// `former_flags` gives the inode flags of a path that an undo brings back.
     pub fn stage(
         &self,
         landing: &Landing,
         areas: &mut Areas,
+        former_flags: impl Fn(&RelPath) -> Option<u32>,
         advance: impl Fn(),
     ) -> io::Result<BTreeMap<RelPath, Staged>> {
         let mut staged: BTreeMap<RelPath, Staged> = BTreeMap::new();
@@ -70,7 +80,9 @@ impl Stager<'_> {
                 None => (areas.slot_for(landing, &landing.anchor(path))?, RelPath::root()),
             };
             let copied_from = landing.copies.contains(path).then_some(&*landing.dir);
-            let order = Order { path, node, slot, within, copied_from };
+            let replaced = (!landing.flags.is_empty()).then(|| landing.predecessor(path, node)).flatten();
+            let flags = replaced.and_then(|(old, _)| landing.flags.get(old).copied()).or_else(|| former_flags(path));
+            let order = Order { path, node, slot, within, copied_from, flags: flags.unwrap_or_default() };
             let built = match node.link.and_then(|link| staged.get(*groups.entry((link, slot.area)).or_insert(path))) {
                 Some(first) => self.name_again(first, order, areas),
                 None if node.link.is_none() && node.kind() == Kind::File => {
@@ -100,14 +112,16 @@ impl Stager<'_> {
     }
 
     fn name_again(&self, first: &Staged, Order { slot, within, .. }: Order, areas: &Areas) -> io::Result<Staged> {
-        self.writer.link(locate(areas, first.slot, &first.within)?.entry(), locate(areas, slot, &within)?.entry())?;
-        Ok(Staged { slot, within, version: first.version, known: first.known.clone() })
+        let (from, to) = (locate(areas, first.slot, &first.within)?, locate(areas, slot, &within)?);
+        self.writer.link(from.entry(), to.entry()).map_err(|error| name_lack(error, "hard links"))?;
+        Ok(Staged { slot, within, known: first.known.clone(), ..*first })
     }
 
     fn build(&self, order: &Order, areas: &Areas) -> io::Result<Staged> {
         let (Order { node, slot, within, .. }, mut known) = (order, Known::Stamp);
         let spot = locate(areas, *slot, within)?;
         let to = spot.entry();
+        let lacks_flags = Cell::new(false);
         let with_status = |made: OwnedFd| Stat::of(&made).map(|stat| (made, stat));
         let (made, stat) = match &node.body {
             Body::File { content, .. } => {
@@ -119,12 +133,19 @@ impl Stager<'_> {
                         self.writer.dirtied_with(&file, &stat);
                         (file.into(), stat)
                     }
-                    (source, _) => with_status(self.writer.create(to, |file| source.copy_to(file))?.into())?,
+                    (source, _) => {
+                        let fill = |file: &File| {
+                            // Some flags, such as btrfs's `+C`, can only be set on an empty file.
+                            lacks_flags.set(order.flags != 0 && xattr::set_flags(file, order.flags).is_err());
+                            source.copy_to(file)
+                        };
+                        with_status(self.writer.create(to, fill)?.into())?
+                    }
                 }
             }
             Body::Symlink { target } => {
                 known = Known::Digest(digest(target));
-                self.writer.symlink(to, target)?;
+                self.writer.symlink(to, target).map_err(|error| name_lack(error, "symlinks"))?;
                 with_status(to.0.node(to.1)?)?
             }
             Body::Special { rdev } => {
@@ -133,12 +154,16 @@ impl Stager<'_> {
             }
             Body::Dir => {
                 let version = Version::from(&Stat::of(self.writer.make_dir(to)?)?);
-                return Ok(Staged { slot: *slot, within: within.clone(), version, known });
+                let lacks_flags = order.flags != 0 && !self.writer.set_flags(to.0.file(to.1)?, order.flags)?;
+                let owner = (node.meta.uid, node.meta.gid);
+                return Ok(Staged { slot: *slot, within: within.clone(), version, known, owner, lacks_flags });
             }
             Body::Existing { .. } => return Err(Errno::INVAL.into()),
         };
         self.dress(&made, &stat, &node.meta)?;
-        Ok(Staged { slot: *slot, within: within.clone(), version: Version::from(&Stat::of(made)?), known })
+        let stat = Stat::of(made)?;
+        let (version, owner) = (Version::from(&stat), (stat.uid, stat.gid));
+        Ok(Staged { slot: *slot, within: within.clone(), version, known, owner, lacks_flags: lacks_flags.get() })
     }
 
     /// Gives the content file of `order`, whose status is `stat`, a second name where that does it no harm should the
@@ -150,7 +175,7 @@ impl Stager<'_> {
         };
         let spare = self.kept.as_ref().is_some_and(|kept| !kept.contains(name)) && name.names().count() == 1;
         let fits = (stat.kind(), stat.nlink, stat.uid) == (Kind::File, 1, meta.uid);
-        if !(spare && fits && meta.mode & 0o400 != 0 && meta.xattrs.is_empty()) {
+        if !(spare && fits && meta.mode & 0o400 != 0 && meta.xattrs.is_empty() && order.flags == 0) {
             return Ok(false);
         }
         // Several files can share a content file, and only one of them may become it.
@@ -158,11 +183,7 @@ impl Stager<'_> {
             return Ok(false);
         }
         match self.writer.link((self.contents, name), to) {
-            Err(error)
-                if matches!(Errno::from_io_error(&error), Some(Errno::XDEV | Errno::PERM | Errno::OPNOTSUPP)) =>
-            {
-                Ok(false)
-            }
+            Err(error) if lacks_links(&error) || error.kind() == io::ErrorKind::CrossesDevices => Ok(false),
             done => done.map(|()| true),
         }
     }
@@ -186,6 +207,18 @@ impl Stager<'_> {
         }
         self.writer.set(&node, &Attr::times(meta))
     }
+}
+
+/// The new nodes that lack the inode flags, or the owner or group, that the file had before the attempt edited it.
+pub fn stripped<'a>(landing: &'a Landing, staged: &'a BTreeMap<RelPath, Staged>) -> impl Iterator<Item = &'a RelPath> {
+    let lacks_owner = |path, owner| {
+        landing.after.get(path).is_some_and(|node| node.from.is_some() && (node.meta.uid, node.meta.gid) != owner)
+    };
+    staged.iter().filter(move |(path, node)| node.lacks_flags || lacks_owner(*path, node.owner)).map(|(path, _)| path)
+}
+
+fn name_lack(error: io::Error, of: &str) -> io::Error {
+    if lacks_links(&error) { io::Error::other(format!("its filesystem has no {of}")) } else { error }
 }
 
 /// The status of `source` if it is a file, and how an undo will know its bytes.

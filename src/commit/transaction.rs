@@ -1,4 +1,4 @@
-//! One commit, from its check to its end, and what to tell the user if it stops short.
+//! One commit, from its check to its end.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -8,19 +8,21 @@ use std::ops::Range;
 
 use super::apply::{self, Stop};
 use super::area::{Areas, Ground, open_root};
-use super::check::{Checker, at};
+use super::attributes::Attributes;
+use super::check::Checker;
 use super::compare::{Writers, unexpected};
 use super::ctimes::Ctimes;
 use super::disk::{Disk, Writer};
-use super::finish::{Pending, pending_path};
+use super::explain::explain;
+use super::finish::Pending;
 use super::journal::{Intent, JOURNAL, Journal, LANDED, Site, Slot};
 use super::landing::Landing;
-use super::paths::PathMap;
+use super::paths::{PathMap, at};
 use super::records::{self, Record, RecordInfo};
 use super::reverse::{Reverser, Sides};
-use super::stage::Stager;
+use super::stage::{Stager, stripped};
 use super::waves::{sequence, waves};
-use super::{Options, Receipt, Recovered, attempt, plan};
+use super::{Options, Receipt, Recovered, attempt, copy_up, plan};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Version};
 use crate::error::{Error, Result};
 use crate::store::{Claim, Name, PENDING, Store, pending_marker, stored_contents};
@@ -28,9 +30,6 @@ use crate::sys::dir::Dir;
 use crate::sys::signal::DeferredSignals;
 use crate::sys::stat::Time;
 use crate::sys::threads::{beside, try_spread};
-
-/// How many paths a message names. The error itself carries them all.
-const NAMED: usize = 5;
 
 /// Where the changes, and their content files, come from.
 #[derive(Clone, Copy)]
@@ -46,6 +45,15 @@ pub struct Transaction<'a> {
     pub options: &'a Options<'a>,
 }
 
+/// What an earlier pass of the same commit did or learned.
+#[derive(Clone, Copy, Default)]
+struct Fallbacks {
+    /// See [`copy_up`].
+    copied_up: bool,
+    /// A rename between the state directory and a root failed with `EXDEV`, so the staging areas go inside the roots.
+    in_roots: bool,
+}
+
 /// A commit whose journal is durable.
 struct Prepared {
     journal: Journal,
@@ -59,23 +67,32 @@ struct Prepared {
 
 impl Transaction<'_> {
     pub fn run(&self, changes: &ChangeSet) -> Result<Receipt> {
+        self.run_on(changes, Fallbacks::default())
+    }
+
+    fn run_on(&self, changes: &ChangeSet, fallbacks: Fallbacks) -> Result<Receipt> {
         let dirs = changes.roots.iter().map(|root| open_root(&root.root)).collect::<Result<Vec<_>>>()?;
-        let ctimes = Ctimes::load(self.store);
-        let checker =
-            Checker { contents: self.contents(), ctimes: &ctimes, force: self.options.force, writers: Writers::new() };
+        let (ctimes, none) = (Ctimes::load(self.store), Attributes::default());
+        let attributes = if let Source::Record(record) = self.source { &record.attributes } else { &none };
+        let (contents, force) = (self.contents(), self.options.force);
+        let checker = Checker { contents, ctimes: &ctimes, attributes, force, writers: Writers::new() };
         let untouched = |stop| self.explain(changes, stop, Ok(Recovered::default()));
         let landings = self.check(&checker, changes, dirs).map_err(untouched)?;
         let writer = Writer::new(self.disk);
+        let copy_up = || copy_up::linked_files(&writer, self.store, &landings, &ctimes);
+        if !fallbacks.copied_up && copy_up().map_err(|error| untouched(error.into()))? {
+            return self.run_on(changes, Fallbacks { copied_up: true, ..fallbacks });
+        }
         let wait = || self.options.before_swapping.inspect(|call| call());
         if landings.iter().all(Landing::is_empty) {
             wait();
             self.settle_without_landing(&writer).map_err(|error| untouched(error.into()))?;
             return Ok(Receipt { unfinished: None });
         }
-        let prepared = self.prepare(&writer, &landings, &ctimes);
+        let prepared = self.prepare(&writer, &landings, &checker, fallbacks.in_roots);
         wait();
         let _deferred = DeferredSignals::new();
-        let landed = prepared.map_err(Stop::from).and_then(|prepared| {
+        let landed = prepared.and_then(|prepared| {
             self.swap(&writer, &checker, &landings, &prepared)?;
             Ok(prepared.journal)
         });
@@ -84,6 +101,9 @@ impl Transaction<'_> {
                 let finished =
                     Pending { landed: true, journal: Some(journal), intent: None }.finish(self.store, self.disk);
                 let unfinished = match finished {
+                    Ok(Recovered { rescued: Some(folder), .. }) => {
+                        Some(format!("what another program wrote into a removed directory is in {}", folder.display()))
+                    }
                     Ok(Recovered { left, .. }) => left.first().map(|path| format!("cannot remove {}", path.display())),
                     Err(error) => Some(error.to_string()),
                 };
@@ -100,6 +120,14 @@ impl Transaction<'_> {
                 match Pending::read(self.store).and_then(|pending| pending.map_or(Ok(Recovered::default()), finish)) {
                     // Over a network, a rename can take effect and still report a failure.
                     Ok(Recovered { landed: true, .. }) => Ok(Receipt { unfinished: None }),
+                    Ok(Recovered { left, missing, rescued: None, .. })
+                        if left.is_empty()
+                            && missing.is_empty()
+                            && !fallbacks.in_roots
+                            && matches!(&stop, Stop::Failed(error) if error.kind() == io::ErrorKind::CrossesDevices) =>
+                    {
+                        self.run_on(changes, Fallbacks { in_roots: true, ..fallbacks })
+                    }
                     reversed => Err(self.explain(changes, stop, reversed)),
                 }
             }
@@ -120,7 +148,7 @@ impl Transaction<'_> {
     fn check<'a>(&self, checker: &Checker, changes: &'a ChangeSet, dirs: Vec<Dir>) -> Result<Vec<Landing<'a>>, Stop> {
         let (mut landings, mut changed, mut open) = (Vec::new(), Vec::new(), Vec::new());
         for (root, (given, dir)) in changes.roots.iter().zip(dirs).enumerate() {
-            let (landing, conflicts) = checker.check(given, dir)?;
+            let (landing, conflicts) = checker.check(root, given, dir)?;
             if let Some(state) = RelPath::within(given.root.path(), self.store.folder())
                 && let Some(dir) =
                     state.ancestors().find(|dir| !landing.stays(dir) || landing.emptied.contains_key(dir))
@@ -147,7 +175,13 @@ impl Transaction<'_> {
     }
 
     /// Stages, plans and writes the journal. Of the roots it touches only the staging folders.
-    fn prepare(&self, writer: &Writer, landings: &[Landing], ctimes: &Ctimes) -> io::Result<Prepared> {
+    fn prepare(
+        &self,
+        writer: &Writer,
+        landings: &[Landing],
+        checker: &Checker,
+        in_roots: bool,
+    ) -> Result<Prepared, Stop> {
         let id = records::next_id(self.store)?;
         let folder = Dir::open(self.store.folder())?;
         let commits = self.store.commits_dir();
@@ -158,7 +192,7 @@ impl Transaction<'_> {
         }
         let roots = landings.iter().map(|landing| landing.given.root.clone()).collect();
         let mut intent = Intent { token: RandomState::new().hash_one(id), roots, hosts: Vec::new() };
-        let mut areas = Areas::make(writer, &pending, &mut intent, landings)?;
+        let mut areas = Areas::make(writer, &pending, &mut intent, landings, in_roots)?;
 
         let (built, new_nodes) = (Cell::new(0), new_nodes(landings));
         let advance = || self.report(built.replace(built.get() + 1) + 1, 2 * new_nodes);
@@ -169,12 +203,20 @@ impl Transaction<'_> {
         let mut reverser = Reverser::new(writer, &pending);
         let (mut plans, mut undo, mut locks) = (Vec::new(), ChangeSet::default(), Vec::new());
         let mut staged: BTreeMap<Slot, BTreeMap<RelPath, Version>> = BTreeMap::new();
+        let mut attributes = Attributes::default();
         for (root, landing) in landings.iter().enumerate() {
-            let nodes = stager.stage(landing, &mut areas, advance)?;
+            let former_flags =
+                |path: &RelPath| checker.attributes.flags.get(&Site { root, path: path.clone() }).copied();
+            let nodes = stager.stage(landing, &mut areas, former_flags, advance)?;
+            let stripped = Vec::from_iter(stripped(landing, &nodes).map(|path| Site { root, path: path.clone() }));
+            if !stripped.is_empty() && !self.options.force {
+                return Err(Stop::Attributes(stripped));
+            }
             let plan = || plan::plan(root, landing, &nodes, &mut areas, writer);
             let (sides, plan) = beside(landing.before.len(), || Sides::of(landing, &nodes), plan);
-            let plan = plan?;
-            undo.roots.push(reverser.reverse(landing, sides?, &plan.displaced)?);
+            let (sides, plan) = (sides?, plan?);
+            sides.note(&mut attributes, root, landing, &nodes);
+            undo.roots.push(reverser.reverse(landing, sides, &plan.displaced)?);
             plans.push(plan);
             for node in nodes.into_values() {
                 staged.entry(node.slot).or_default().insert(node.within, node.version);
@@ -190,8 +232,11 @@ impl Transaction<'_> {
 
         let Reverser { aliases, bytes, .. } = reverser;
         writer.store((&pending, RecordInfo::FILE.as_bytes()), RecordInfo::MAGIC, &self.info(id, landings, bytes))?;
+        if !attributes.is_empty() {
+            writer.store((&pending, Attributes::FILE.as_bytes()), Attributes::MAGIC, &attributes)?;
+        }
         self.write_remainder(writer)?;
-        let ((ops, main), touched) = (sequence(&mut plans), touched(landings, ctimes));
+        let ((ops, main), touched) = (sequence(&mut plans), touched(landings, checker.ctimes));
         let (keeps, note) = (self.options.remainder.is_some(), self.options.note.clone().into());
         let emptied = landings.iter().enumerate().flat_map(|(root, landing)| {
             landing.emptied.iter().map(move |(path, stat)| (Site { root, path: path.clone() }, stat.ino))
@@ -238,6 +283,11 @@ impl Transaction<'_> {
         // A sync can be long, so the last look comes after it.
         writer.sync()?;
         self.confirm(landings, prepared)?;
+        let mut missing = Vec::new();
+        for (root, landing) in landings.iter().enumerate() {
+            missing.extend(checker.missing(landing)?.into_iter().map(|path| Site { root, path }));
+        }
+        Stop::unless_clear(missing, Vec::new())?;
         Ok(writer.replace((pending, JOURNAL.as_bytes()), (pending, LANDED.as_bytes()))?)
     }
 
@@ -263,66 +313,7 @@ impl Transaction<'_> {
     }
 
     fn explain(&self, changes: &ChangeSet, stop: Stop, reversed: Result<Recovered>) -> Error {
-        let absolute =
-            |site: &Site| changes.roots.get(site.root).map(|root| root.root.join(&site.path)).unwrap_or_default();
-        let list = |sites: &[Site]| {
-            let shown =
-                |site: &Site| if site.root == 0 { site.path.to_string() } else { absolute(site).display().to_string() };
-            let named: Vec<_> = sites.iter().take(NAMED).map(|site| shown(site).escape_debug().to_string()).collect();
-            let more = sites.len().checked_sub(NAMED).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
-            named.join(", ") + &more.unwrap_or_default()
-        };
-        let (verb, elsewhere, again) = match self.attempt() {
-            Some(name) => ("committed", "outside the attempt", format!("overlay-run commit {name}")),
-            None => ("undone", "since that commit", "overlay-run undo".into()),
-        };
-        let (cause, hint, sites) = match stop {
-            Stop::Failed(error) => (error.to_string(), format!("remove the cause, then run `{again}`"), Vec::new()),
-            Stop::Changed(site) => {
-                return self.explain(changes, Stop::Conflict { changed: vec![site], open: Vec::new() }, reversed);
-            }
-            Stop::LockHeld(site) => {
-                let hint =
-                    format!("wait for the program that holds it, or remove it if there is none; then run `{again}`");
-                (format!("the lock file {} is held", list(std::slice::from_ref(&site))), hint, vec![site])
-            }
-            Stop::Conflict { changed, open } if changed.is_empty() => {
-                let hint = format!("stop that program, then run `{again}`; with `--force` its later writes are lost");
-                (format!("another program is still writing to {}", list(&open)), hint, open)
-            }
-            Stop::Conflict { changed, open } => {
-                let hint = match self.attempt() {
-                    Some(name) => format!("see `overlay-run diff {name}`, then `{again}` with `--merge` or `--force`"),
-                    None => "undo the later commits first, or add `--force`".into(),
-                };
-                (format!("{} also changed {elsewhere}", list(&changed)), hint, [changed, open].concat())
-            }
-        };
-        let state = match reversed {
-            Ok(Recovered { rescued: Some(folder), .. }) => format!(
-                "The tree is as it was, but for edits made meanwhile; the versions that they replaced are in {}",
-                folder.display()
-            ),
-            Ok(Recovered { left, .. }) if !left.is_empty() => {
-                "The tree is as it was, but for edits made meanwhile".into()
-            }
-            Ok(_) => "The tree is untouched".into(),
-            Err(error) => {
-                let hint = format!(
-                    "nothing is lost, and {} is the journal: run `overlay-run recover`",
-                    pending_path(self.store).display()
-                );
-                return Error::failed(format!("not {verb}: {cause}. The tree may be partly changed: {error}"))
-                    .with_hint(hint);
-            }
-        };
-        let message = format!("not {verb}: {cause}. {state}");
-        if sites.is_empty() {
-            Error::failed(message)
-        } else {
-            Error::conflict(message, sites.iter().map(absolute).collect())
-        }
-        .with_hint(hint)
+        explain(self.store, self.attempt(), changes, stop, reversed)
     }
 }
 

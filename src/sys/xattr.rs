@@ -1,12 +1,13 @@
-//! Reading extended attributes.
+//! Reading extended attributes, and the inode flags that `chattr` sets.
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 
+use rustix::fs::IFlags;
 use rustix::io::Errno;
 
-use super::dir::path_of;
+use super::dir::{Dir, path_of};
 
 /// Extended attributes by name.
 pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
@@ -51,4 +52,44 @@ fn fetch(call: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Er
         Err(Errno::RANGE) => with_room(64 * 1024),
         fetched => fetched,
     }
+}
+
+/// The flags that forbid renaming or replacing a node: `chattr +i` and `+a`.
+pub const PROTECTING_FLAGS: u32 = IFlags::IMMUTABLE.bits() | IFlags::APPEND.bits();
+/// The flags that are a user's choice, as opposed to a filesystem's own: `chattr +sucSdAmjtDTCxF`.
+pub const CHOSEN_FLAGS: u32 = 0x0000_00cf | 0x0000_0400 | 0x0003_c000 | 0x0080_0000 | 0x0200_0000 | 0x4000_0000;
+const ENCRYPTED: u32 = 0x800;
+
+/// The inode flags of an open file or directory. A filesystem that has no such thing gives none.
+pub fn flags(file: impl AsFd) -> u32 {
+    rustix::fs::ioctl_getflags(file).map_or(0, |flags| flags.bits())
+}
+
+/// Gives `file` exactly these of the [`CHOSEN_FLAGS`].
+pub fn set_flags(file: impl AsFd, chosen: u32) -> io::Result<()> {
+    let all = flags(&file) & !CHOSEN_FLAGS | chosen & CHOSEN_FLAGS;
+    Ok(rustix::fs::ioctl_setflags(file, IFlags::from_bits_retain(all))?)
+}
+
+/// Tells apart the quota projects and encryption policies that directories impose on their entries. A rename from one
+/// to another fails with `EXDEV`, even within a mount. It is 0 for a directory that imposes neither.
+pub fn policy_of(root: &Dir, path: &[u8]) -> u64 {
+    const GET_FSXATTR: libc::Ioctl = libc::_IOR::<[u32; 7]>(b'X' as u32, 31);
+    const GET_ENCRYPTION_POLICY: libc::Ioctl = libc::_IOWR::<[u8; 9]>(b'f' as u32, 22);
+    let Ok(dir) = root.file(path) else { return 0 };
+    let (flags, mut identity) = (flags(&dir), Vec::new());
+    if flags & IFlags::PROJECT_INHERIT.bits() != 0 {
+        let mut fsxattr = [0u32; 7];
+        // SAFETY: the descriptor is open, and the kernel writes one `struct fsxattr`, which is these 28 bytes.
+        unsafe { libc::ioctl(dir.as_raw_fd(), GET_FSXATTR, fsxattr.as_mut_ptr()) };
+        let [_, _, _, project, ..] = fsxattr;
+        identity.extend(project.to_le_bytes());
+    }
+    if flags & ENCRYPTED != 0 {
+        let mut policy = [24u64, 0, 0, 0];
+        // SAFETY: the descriptor is open. The first word says how many bytes follow it, and the kernel writes no more.
+        unsafe { libc::ioctl(dir.as_raw_fd(), GET_ENCRYPTION_POLICY, policy.as_mut_ptr()) };
+        identity.extend(policy.iter().flat_map(|word| word.to_le_bytes()));
+    }
+    if identity.is_empty() { 0 } else { xxhash_rust::xxh3::xxh3_64(&identity) }
 }

@@ -55,7 +55,10 @@ pub fn fault_every_call(make: impl Fn() -> World, plain_renames: bool, fault: fn
             assert!(!world.assert_whole(), "{number}: a failure needs no recovery");
         }
         let recovered = world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap();
-        assert!(recovered.is_none_or(|recovered| recovered.left.is_empty()), "{number}");
+        assert!(
+            recovered.is_none_or(|recovered| recovered.left.is_empty() && recovered.missing.is_empty()),
+            "{number}"
+        );
         assert_eq!(world.assert_whole(), result.is_ok(), "{number}");
         outcomes[usize::from(result.is_ok())] += 1;
         if !disk.struck.into_inner() {
@@ -106,7 +109,8 @@ fn a_fault_at_any_call_of_a_recovery_leaves_the_tree_whole() {
                 crash_at_the_commit_point(&world, plain_renames, lands, &Options::default());
                 let disk = Faulty { fault: fault(number), plain_renames, ..Faulty::default() };
                 let _ = world.recover_on(&disk);
-                world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap();
+                let again = world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap();
+                assert!(again.is_none_or(|again| again.missing.is_empty()), "{state:?} {number}");
                 assert_eq!(world.assert_whole(), lands, "{state:?} {number}");
                 if !disk.struck.into_inner() {
                     break;
@@ -277,7 +281,9 @@ fn the_copies_are_rescued_if_the_staging_folder_was_cleaned_away() {
     crash_at_the_commit_point(&world, false, false, &Options::default());
     let staging = snapshot(&world.tree).into_keys().find(|path| path.starts_with(b".overlay-run-")).unwrap();
     world.outside(&format!("rm {staging}"));
-    let rescued = world.recover().unwrap().rescued.unwrap();
+    let recovered = world.recover().unwrap();
+    assert_eq!(recovered.missing, [world.tree.join("f")]);
+    let rescued = recovered.rescued.unwrap();
     assert!(snapshot(&rescued).values().any(|seen| seen.bytes == b"precious"));
 }
 

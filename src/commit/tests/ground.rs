@@ -125,7 +125,7 @@ fn a_directory_with_a_mount_point_in_it_is_not_removed() {
 fn a_filesystem_that_really_is_full_refuses_the_commit_until_there_is_room() {
     with_mounts(|| {
         let world = World::new("mkdir m; write f old", "write f new; write m/a !a; write m/b !b");
-        mount_tmpfs(&world.tree.join("m"), "size=8k,mode=755");
+        mount_tmpfs(&world.tree.join("m"), "size=12k,mode=755");
         run(&world.tree, "write m/ballast x");
         let before = identity(&snapshot(&world.tree));
         assert!(world.commit().unwrap_err().to_string().contains("No space left"));

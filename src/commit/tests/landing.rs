@@ -44,7 +44,7 @@ proptest! {
         prop_assume!(!world.changes.is_empty());
         let disk = |fault| Faulty { fault, plain_renames, ..Faulty::default() };
         let _ = world.commit_on(&disk(Fault::Crash(crash)), &Options::default());
-        prop_assert!(world.recover_on(&disk(Fault::None)).unwrap().is_none_or(|recovered| recovered.left.is_empty()));
+        prop_assert!(world.recover_on(&disk(Fault::None)).unwrap().is_none_or(|recovered| recovered.left.is_empty() && recovered.missing.is_empty()));
         if !world.assert_whole() {
             world.commit_on(&disk(Fault::None), &Options::default()).unwrap();
         }

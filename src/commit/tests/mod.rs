@@ -3,6 +3,7 @@
 mod conflicts;
 mod crashes;
 mod damage;
+mod displaced;
 mod ground;
 mod landing;
 #[expect(dead_code, reason = "shared with the integration tests, which use the rest")]

@@ -262,6 +262,8 @@ pub struct Faulty<'a> {
     pub fault: Fault,
     /// Refuses `EXCHANGE` and `NOREPLACE`.
     pub plain_renames: bool,
+    /// The number of a call that fails with `EXDEV`.
+    pub crosses_at: Option<usize>,
     /// Runs before each call, given its number.
     pub before: Option<&'a (dyn Fn(usize) + Sync)>,
     pub calls: Mutex<Vec<Call>>,
@@ -290,6 +292,9 @@ impl Disk for Faulty<'_> {
         {
             self.struck.store(true, Relaxed);
             return Err(if let Fault::Full(_) = self.fault { Errno::NOSPC } else { Errno::IO }.into());
+        }
+        if self.crosses_at == Some(number) {
+            return Err(Errno::XDEV.into());
         }
         self.before.inspect(|before| before(number));
         if call == Call::Sync { Ok(()) } else { act() }

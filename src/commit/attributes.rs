@@ -1,0 +1,100 @@
+//! Owners, extended attributes and inode flags: what a node has beyond the bytes and the mode that its base records.
+//!
+//! An attempt cannot change inode flags, so a new file takes those of the file that it replaces. It can change the
+//! rest, so a difference there is a conflict if the node has changed outside.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+
+use super::compare::is_coarse;
+use super::ctimes::Ctimes;
+use super::journal::Site;
+use super::landing::Landing;
+use super::paths::at;
+use crate::change::{Altered, Base, Body, Meta, Node, RelPath, digest};
+use crate::store::format::Magic;
+use crate::sys::stat::{Kind, Stat, Time};
+
+/// What an undo needs to know of attributes. A record has this file only if there is something to say.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Attributes {
+    /// The [`fingerprint`] of each node that the commit left with another than it found.
+    pub left: BTreeMap<Site, u128>,
+    /// The inode flags of the displaced nodes that had any.
+    pub flags: BTreeMap<Site, u32>,
+    /// When the commit landed. A node with no later ctime is as the commit left it.
+    #[serde(skip)]
+    pub landed_at: Option<Time>,
+}
+
+impl Attributes {
+    pub const FILE: &str = "attributes";
+    pub const MAGIC: &Magic = b"OVRUNATT";
+
+    pub fn is_empty(&self) -> bool {
+        self.left.is_empty() && self.flags.is_empty()
+    }
+
+    /// The paths in the tree at which `landing` would drop an owner or an attribute that may have been set outside.
+    pub fn overwritten(&self, root: usize, landing: &Landing, ctimes: &Ctimes) -> io::Result<Vec<RelPath>> {
+        let mut paths = Vec::new();
+        for (to, node) in landing.after.iter() {
+            let Some((path, found)) = landing.predecessor(to, node) else { continue };
+            let Some(base) = landing.given.before.get(path) else { continue };
+            let altered = match node.body {
+                Body::Existing { altered } => altered,
+                _ => Altered { mode: true, owner: true, xattrs: true, times: true },
+            };
+            if !(altered.owner || altered.xattrs) || is_unchanged(base, &ctimes.original(found)) {
+                continue;
+            }
+            let left = self.left.get(&Site { root, path: path.clone() });
+            if left.is_none() && self.landed_at.is_some_and(|landed| found.ctime <= landed) {
+                continue;
+            }
+            let real = landing.meta(path, found).map_err(at(path))?;
+            let other_mode = node.body == Body::Dir && ![base.version.mode, node.meta.mode].contains(&found.mode);
+            if other_mode || (left != Some(&fingerprint(&real)) && drops(node, altered, &real, found)) {
+                paths.push(path.clone());
+            }
+        }
+        Ok(paths)
+    }
+}
+
+fn is_unchanged(base: &Base, found: &Stat) -> bool {
+    // A coarse clock gives two changes within one tick the same ctime.
+    let may_hide = is_coarse(found) && base.since.seconds.saturating_sub(found.ctime.seconds) <= 2;
+    found.ctime == base.version.ctime && !may_hide
+}
+
+/// Whether landing `node` takes anything away from `real`, the metadata of the node whose status is `found`.
+fn drops(node: &Node, altered: Altered, real: &Meta, found: &Stat) -> bool {
+    if node.existing().is_none() {
+        return fingerprint(real) != fingerprint(&node.meta);
+    }
+    let only_entries_changed = found.kind() == Kind::Dir && found.ctime == found.mtime;
+    (altered.owner && !only_entries_changed && (real.uid, real.gid) != (node.meta.uid, node.meta.gid))
+        || (altered.xattrs && chosen(real).any(|(name, value)| node.meta.xattrs.get(name) != Some(value)))
+}
+
+/// Tells apart the owners, groups and extended attributes of nodes.
+pub fn fingerprint(meta: &Meta) -> u128 {
+    let mut bytes = [meta.uid.to_le_bytes(), meta.gid.to_le_bytes()].concat();
+    for part in chosen(meta).flat_map(|(name, value)| [name, value]) {
+        bytes.extend((part.len() as u64).to_le_bytes());
+        bytes.extend(part);
+    }
+    digest(&bytes)
+}
+
+fn chosen(meta: &Meta) -> impl Iterator<Item = (&Vec<u8>, &Vec<u8>)> {
+    meta.xattrs.iter().filter(|(name, _)| !is_label(name))
+}
+
+/// Whether the system gives this attribute to every node by itself.
+pub fn is_label(name: &[u8]) -> bool {
+    matches!(name, b"security.selinux" | b"security.SMACK64" | b"security.ima" | b"security.evm")
+}

@@ -1,0 +1,45 @@
+//! Has overlayfs copy up the hard-linked files that a commit will rename, before the journal names their inodes.
+//!
+//! A file from a lower layer keeps its inode number when it is copied up, unless it has other names.
+
+use std::io;
+
+use super::attr::{Attr, SET_ID};
+use super::ctimes::Ctimes;
+use super::disk::Writer;
+use super::flatten::is_on_overlayfs;
+use super::landing::Landing;
+use super::paths::at;
+use crate::change::Version;
+use crate::store::Store;
+use crate::sys::stat::{Kind, Time};
+
+/// Says whether there were any. If so, the landings are out of date, and the stored ctimes explain the difference.
+pub fn linked_files(writer: &Writer, store: &Store, landings: &[Landing], ctimes: &Ctimes) -> io::Result<bool> {
+    let (us, mut touched) = (rustix::process::geteuid(), Vec::new());
+    let outcome = landings.iter().try_for_each(|landing| {
+        let linked = landing.before.iter().filter(|(_, stat)| stat.kind() != Kind::Dir && stat.nlink > 1);
+        let mut mounts = std::collections::HashMap::new();
+        for (path, stat) in linked.filter(|(path, _)| !landing.stays(path)) {
+            let look = || landing.dir.dir(&path.parent().unwrap_or_default()).is_ok_and(|dir| is_on_overlayfs(&dir));
+            if !*mounts.entry(stat.mount).or_insert_with(look) {
+                continue;
+            }
+            // Either call changes nothing but the ctime. Only the second is open to all, but it clears set-id bits.
+            let no_change = match us.is_root() || us.as_raw() == stat.uid {
+                true => Attr::Times { atime: stat.atime, mtime: Time { seconds: 0, nanos: libc::UTIME_OMIT as u32 } },
+                false if stat.mode & SET_ID == 0 => Attr::Owner { uid: u32::MAX, gid: u32::MAX },
+                false => continue,
+            };
+            writer.set(landing.dir.node(path).map_err(at(path))?, &no_change).map_err(at(path))?;
+            touched.push((landing, path, stat));
+        }
+        io::Result::Ok(())
+    });
+    let moved = touched.iter().filter_map(|(landing, path, was)| {
+        let found = landing.dir.stat(path).ok()??;
+        let is_same = Version { ino: found.ino, ..Version::from(*was) }.matches_but_for_ctime(&found);
+        is_same.then(|| (found, ctimes.original(was).ctime))
+    });
+    outcome.and(Ctimes::record(store, writer, &Vec::from_iter(moved))).map(|()| !touched.is_empty())
+}

@@ -1,0 +1,93 @@
+//! What to tell the user of a commit that stopped short: the cause, the state of the tree, and the remedy.
+
+use std::path::PathBuf;
+
+use super::Recovered;
+use super::apply::Stop;
+use super::finish::pending_path;
+use super::journal::Site;
+use crate::change::ChangeSet;
+use crate::error::{Error, Result};
+use crate::store::{Name, Store};
+
+/// How many paths a message names. The error itself carries them all.
+const NAMED: usize = 5;
+
+/// `attempt` is `None` for an undo. `reversed` says how reversing the steps went.
+pub fn explain(
+    store: &Store,
+    attempt: Option<&Name>,
+    changes: &ChangeSet,
+    stop: Stop,
+    reversed: Result<Recovered>,
+) -> Error {
+    let absolute =
+        |site: &Site| changes.roots.get(site.root).map(|root| root.root.join(&site.path)).unwrap_or_default();
+    let list = |sites: &[Site]| {
+        let shown =
+            |site: &Site| if site.root == 0 { site.path.to_string() } else { absolute(site).display().to_string() };
+        let named: Vec<_> = sites.iter().take(NAMED).map(|site| shown(site).escape_debug().to_string()).collect();
+        let more = sites.len().checked_sub(NAMED).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
+        named.join(", ") + &more.unwrap_or_default()
+    };
+    let (verb, elsewhere, again) = match attempt {
+        Some(name) => ("committed", "outside the attempt", format!("overlay-run commit {name}")),
+        None => ("undone", "since that commit", "overlay-run undo".into()),
+    };
+    let (cause, hint, sites) = match stop {
+        Stop::Failed(error) => (error.to_string(), format!("remove the cause, then run `{again}`"), Vec::new()),
+        Stop::Changed(site) => {
+            return explain(
+                store,
+                attempt,
+                changes,
+                Stop::Conflict { changed: vec![site], open: Vec::new() },
+                reversed,
+            );
+        }
+        Stop::LockHeld(site) => {
+            let hint = format!("wait for the program that holds it, or remove it if there is none; then run `{again}`");
+            (format!("the lock file {} is held", list(std::slice::from_ref(&site))), hint, vec![site])
+        }
+        Stop::Attributes(sites) => {
+            let hint = format!("`{again} --force` goes ahead, and makes such a file your own");
+            (format!("{} would lose its owner, group or inode flags", list(&sites)), hint, sites)
+        }
+        Stop::Conflict { changed, open } if changed.is_empty() => {
+            let hint = format!("stop that program, then run `{again}`; with `--force` its later writes are lost");
+            (format!("another program is still writing to {}", list(&open)), hint, open)
+        }
+        Stop::Conflict { changed, open } => {
+            let hint = match attempt {
+                Some(name) => format!("see `overlay-run diff {name}`, then `{again}` with `--merge` or `--force`"),
+                None => "undo the later commits first, or add `--force`".into(),
+            };
+            (format!("{} also changed {elsewhere}", list(&changed)), hint, [changed, open].concat())
+        }
+    };
+    let conflicts: Vec<_> = sites.iter().map(absolute).collect();
+    let is_news = |path: &PathBuf| !conflicts.iter().any(|conflict| path.starts_with(conflict));
+    let state = match reversed {
+        Ok(Recovered { missing, rescued, .. }) if missing.iter().any(is_news) => format!(
+            "Another program removed files meanwhile, so {} of the tree could not be put back{}",
+            missing.len(),
+            rescued.map(|folder| format!("; what was saved of them is in {}", folder.display())).unwrap_or_default()
+        ),
+        Ok(Recovered { rescued: Some(folder), .. }) => format!(
+            "The tree is as it was, but for edits made meanwhile; the versions that they replaced are in {}",
+            folder.display()
+        ),
+        Ok(Recovered { left, .. }) if !left.is_empty() => "The tree is as it was, but for edits made meanwhile".into(),
+        Ok(_) => "The tree is untouched".into(),
+        Err(error) => {
+            let hint = format!(
+                "keep {}, which has the journal and the displaced files, and run `overlay-run recover`",
+                pending_path(store).display()
+            );
+            return Error::failed(format!("not {verb}: {cause}. The tree may be partly changed: {error}"))
+                .with_hint(hint);
+        }
+    };
+    let message = format!("not {verb}: {cause}. {state}");
+    if sites.is_empty() { Error::failed(message) } else { Error::conflict(message, conflicts) }.with_hint(hint)
+}

@@ -1,0 +1,196 @@
+//! Deletes the directories that a landed commit displaced. It may be cut short at any call and run again.
+//!
+//! A process may still have one as its working directory, and would write into the undo record unawares. Once the
+//! directory is deleted, such a write fails. Its files move to a new directory, which then takes its name in the record.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::path::PathBuf;
+
+use super::area::{Spot, present};
+use super::attr::Attr;
+use super::disk::{Entry, Writer};
+use super::journal::{Journal, Op, Place, Rename, SLOTS, Site};
+use super::rescue::Rescue;
+use super::reverse::labelled;
+use crate::change::{Body, Node, RelPath, beneath};
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Kind, Stat};
+use crate::sys::threads::try_spread;
+
+/// Holds the new directories until the old ones are gone.
+const REBUILT: &[u8] = b"rebuilt";
+/// How often to empty a directory that someone keeps writing to.
+const TRIES: usize = 8;
+
+/// A displaced directory, with all that is beneath it.
+struct Removed<'a> {
+    area: usize,
+    slot: Spot,
+    /// Where the tree had it.
+    site: &'a Site,
+    /// What the commit displaced, by path in the tree.
+    nodes: &'a BTreeMap<RelPath, Node>,
+}
+
+/// Returns the directories in the record that we may not delete.
+pub fn delete_directories(rescue: &Rescue, pending: &Dir, journal: &Journal) -> io::Result<Vec<PathBuf>> {
+    let (writer, all, mut left) = (rescue.writer, find(rescue, journal)?, Vec::new());
+    if all.iter().any(Removed::is_in_record) {
+        for removed in all.iter().filter(|removed| removed.is_in_record()) {
+            match writer.ensure_dir((pending, REBUILT)).and_then(|rebuilt| removed.make_directories(writer, &rebuilt)) {
+                // Deleting it then stops at the first directory that is lacking.
+                Err(error) if is_refusal(&error) => {}
+                done => done?,
+            }
+        }
+        // No file may move into a directory that a power cut could take away.
+        writer.sync()?;
+    }
+    let rebuilt = present(pending.dir(REBUILT))?;
+    for removed in &all {
+        match (removed.delete(rescue, rebuilt.as_ref()), removed.is_in_record()) {
+            (Err(error), true) if is_refusal(&error) => {
+                rebuilt.iter().try_for_each(|rebuilt| removed.move_back(writer, rebuilt))?;
+                let slots = rescue.store.commits_dir().join(journal.id.to_string()).join(SLOTS);
+                left.push(slots.join(&*String::from_utf8_lossy(&removed.slot.name)));
+            }
+            // It is named with its staging folder, which cannot be removed either.
+            (Err(error), false) if is_refusal(&error) => {}
+            (done, _) => done?,
+        }
+    }
+    if let Some((rebuilt, slots)) = rebuilt.zip(present(pending.dir(SLOTS.as_bytes()))?) {
+        rebuilt.list(b"")?.iter().try_for_each(|name| writer.rename((&rebuilt, name), (&slots, name)))?;
+        writer.remove_dir((pending, REBUILT))?;
+    }
+    Ok(left)
+}
+
+/// Whether `error` may last, and so must not hold up every later command.
+fn is_refusal(error: &io::Error) -> bool {
+    use io::ErrorKind::{
+        CrossesDevices, DirectoryNotEmpty, PermissionDenied, QuotaExceeded, ResourceBusy, StorageFull,
+    };
+    matches!(
+        error.kind(),
+        PermissionDenied | ResourceBusy | DirectoryNotEmpty | CrossesDevices | StorageFull | QuotaExceeded
+    )
+}
+
+/// The directories that the steps left in slots, and that are still there.
+fn find<'a>(rescue: &Rescue, journal: &'a Journal) -> io::Result<Vec<Removed<'a>>> {
+    let dirs = journal.touched.iter().filter(|(_, version)| version.kind() == Kind::Dir);
+    let sites: HashMap<_, _> = dirs.map(|(site, version)| ((site.root, version.ino, version.mtime), site)).collect();
+    let mut all = Vec::new();
+    for op in &journal.ops {
+        let (Op::Rename(Rename { from: Place::Tree { site, .. }, to: Place::Slot(slot), node: version, .. })
+        | Op::Rename(Rename {
+            from: Place::Slot(slot),
+            to: Place::Tree { site, .. },
+            displaced: Some(version),
+            ..
+        })) = op
+        else {
+            continue;
+        };
+        if version.kind() == Kind::Dir
+            && let Some(site) = sites.get(&(site.root, version.ino, version.mtime))
+            && let Some((spot, undo)) = rescue.ground.slot(*slot).zip(journal.undo.roots.get(site.root))
+            && spot.stat()?.is_some_and(|found| version.matches(&found))
+        {
+            all.push(Removed { area: slot.area, slot: spot, site, nodes: &undo.after });
+        }
+    }
+    Ok(all)
+}
+
+impl Removed<'_> {
+    /// If not, the record has copies of its files.
+    fn is_in_record(&self) -> bool {
+        self.area == 0
+    }
+
+    /// Its directories, parents first: each by its path in the tree and in the staging area.
+    fn directories(&self) -> Vec<(&RelPath, RelPath)> {
+        let (top, slot) = (&self.site.path, RelPath::root().join(&self.slot.name));
+        let within = beneath(self.nodes, top).filter(|(_, node)| node.body == Body::Dir).map(|(path, _)| path);
+        std::iter::once(top).chain(within).map(|path| (path, slot.join(path.strip(top).unwrap_or_default()))).collect()
+    }
+
+    fn make_directories(&self, writer: &Writer, within: &Dir) -> io::Result<()> {
+        for (_, path) in self.directories() {
+            if let Some(parent) = present(within.dir(&path.parent().unwrap_or_default()))? {
+                writer.ensure_dir((&parent, path.name()))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn delete(&self, rescue: &Rescue, rebuilt: Option<&Dir>) -> io::Result<()> {
+        let (writer, area) = (rescue.writer, &self.slot.dir);
+        let directories = self.directories();
+        for (_, path) in &directories {
+            if let Some(dir) = present(area.dir(path))?
+                && Stat::of(&dir)?.mode & 0o700 != 0o700
+            {
+                writer.set(&dir, &Attr::Mode(0o700))?;
+            }
+        }
+        for (in_tree, path) in directories.iter().rev() {
+            let Some(old) = present(area.dir(path))? else { continue };
+            let new = rebuilt.map_or(Ok(None), |rebuilt| present(rebuilt.dir(path)))?.filter(|_| self.is_in_record());
+            if new.is_none() && self.is_in_record() {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+            let parent = area.dir(&path.parent().unwrap_or_default())?;
+            for tries in 1.. {
+                let clear = |name: &Vec<u8>| self.clear(rescue, (&old, name), &in_tree.join(name), new.as_ref());
+                try_spread(&old.list(b"")?, clear)?;
+                match writer.remove_dir((&parent, path.name())) {
+                    Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty && tries < TRIES => {}
+                    done => {
+                        done?;
+                        break;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes away the entry that the tree had at `path`. One that was written after the commit's last look is rescued.
+    fn clear(&self, rescue: &Rescue, entry: Entry, path: &RelPath, new: Option<&Dir>) -> io::Result<()> {
+        let Some(found) = entry.0.stat(entry.1)? else { return Ok(()) };
+        let node = self.nodes.get(path).filter(|node| node.existing().is_none() && node.kind() == found.kind());
+        match (node.map(|node| (&node.body, node.meta.mtime)), new) {
+            (Some((Body::File { .. }, _)), Some(new)) => match rescue.writer.rename(entry, (new, entry.1)) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                done => return done,
+            },
+            (Some((Body::Dir, _)), _) => {}
+            (Some((_, mtime)), _) if mtime == found.mtime => return rescue.writer.remove(entry),
+            _ => {}
+        }
+        rescue.take(self.area, entry, &labelled(found.ino, path))
+    }
+
+    /// Gives up, and returns the files that have moved to where the record names them.
+    fn move_back(&self, writer: &Writer, rebuilt: &Dir) -> io::Result<()> {
+        for (_, path) in self.directories() {
+            let Some(new) = present(rebuilt.dir(&path))? else { continue };
+            let parent = present(self.slot.dir.dir(&path.parent().unwrap_or_default()))?;
+            let old = match parent.map(|parent| writer.ensure_dir((&parent, path.name()))) {
+                Some(Err(error)) if is_refusal(&error) => continue,
+                Some(old) => old?,
+                None => continue,
+            };
+            for name in new.list(b"")? {
+                if new.stat(&name)?.is_some_and(|found| found.kind() != Kind::Dir) {
+                    writer.replace((&new, &name), (&old, &name))?;
+                }
+            }
+        }
+        writer.remove((rebuilt, &self.slot.name))
+    }
+}

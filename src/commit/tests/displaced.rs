@@ -1,0 +1,100 @@
+//! Directories that are made again or removed, and displaced files that go missing.
+
+use rustix::fs::OFlags;
+
+use super::crashes::{FAULTS, crash_at_the_commit_point, fault_every_call};
+use super::script::{rel, run, snapshot};
+use super::world::{Faulty, STATES, State, World, as_an_ordinary_user};
+use crate::commit::Options;
+use crate::commit::disk::Call;
+use crate::sys::dir::Dir;
+
+const TREE: &str = "mkdir d/e; write d/f !old; write d/e/f old; write d/e/kept x; mkdir d/gone/in; write d/gone/in/f !x; \
+    symlink d/gone/to f; chmod d/gone/in 555; mkdir kind; write kind/f x; chmod d/e 555";
+const ATTEMPT: &str = "mkdir new/e; write new/f !new; write new/e/f new; chmod d/e 755; mv d/e/kept new/e/kept; rm d; \
+    mv new d; xattr d note; chmod d 700; rm kind; write kind file";
+
+fn remade(state: State) -> World {
+    World::with(state, TREE, |dir| run(dir, ATTEMPT))
+}
+
+fn can_write_in(dir: &Dir) -> bool {
+    dir.open_with(b"late", OFlags::WRONLY | OFlags::CREATE).is_ok()
+}
+
+#[test]
+fn a_fault_at_any_call_leaves_remade_directories_whole() {
+    as_an_ordinary_user(|| {
+        for state in STATES {
+            FAULTS.into_iter().for_each(|fault| fault_every_call(|| remade(state), false, fault));
+        }
+    });
+}
+
+#[test]
+fn after_a_fault_at_any_call_remade_directories_stay_and_removed_ones_are_deleted_and_come_back() {
+    for (state, fault) in STATES.into_iter().zip(FAULTS).chain([(STATES[0], FAULTS[1])]) {
+        let world = remade(state);
+        let disk = Faulty::default();
+        world.commit_on(&disk, &Options::default()).unwrap();
+        let calls = disk.calls.into_inner();
+        let last_step = calls.iter().rposition(|&call| call == Call::Exchange).unwrap();
+        for number in last_step..=calls.len() {
+            let world = remade(state);
+            let held = ["d/gone", "d/gone/in", "kind"].map(|path| Dir::open(&world.tree.join(path)).unwrap());
+            let landed = world.commit_on(&Faulty::with(fault(number)), &Options::default()).is_ok();
+            world.recover();
+            if landed {
+                assert!(!held.iter().any(can_write_in), "{number}");
+                world.undo_last().unwrap();
+            }
+            world.assert_looks(&world.old);
+            let now = snapshot(&world.tree);
+            assert!(["d", "d/e"].map(rel).iter().all(|path| now[path].stat.ino == world.old[path].stat.ino));
+        }
+    }
+}
+
+#[test]
+fn a_file_written_into_a_removed_directory_before_recovery_is_rescued() {
+    for state in STATES {
+        let world = remade(state);
+        let held = Dir::open(&world.tree.join("d/gone")).unwrap();
+        crash_at_the_commit_point(&world, false, true, &Options::default());
+        assert!(can_write_in(&held));
+        let rescued: Vec<_> = world.recover().unwrap().rescued.unwrap().read_dir().unwrap().collect();
+        assert!(matches!(&rescued[..], [Ok(file)] if file.path().is_file()));
+        world.undo_last().unwrap();
+        assert_eq!(world.read("d/gone/in/f"), "!x");
+    }
+}
+
+#[test]
+fn recovery_names_each_displaced_file_that_was_deleted_from_its_slot() {
+    for (state, plain_renames) in super::crashes::GROUNDS {
+        let world = World::with(state, "write a lost; write b lost; write c safe; mkdir d; write d/f lost", |dir| {
+            run(dir, "write a new; rm b; write c new; rm d")
+        });
+        crash_at_the_commit_point(&world, plain_renames, false, &Options::default());
+        let place = if state == STATES[0] { world.store.commits_dir() } else { world.tree.clone() };
+        for (path, _) in snapshot(&place).iter().filter(|(_, seen)| seen.bytes == b"lost") {
+            run(&place, &format!("rm {path}"));
+        }
+        let recovered = world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap().unwrap();
+        assert_eq!(recovered.missing, ["a", "b", "d/f"].map(|path| world.tree.join(path)));
+        assert_eq!(world.read("c"), "safe");
+    }
+}
+
+#[test]
+fn a_step_that_fails_with_exdev_is_taken_again_from_inside_the_tree() {
+    let make = || World::new("write a old; write b old; write c old", "write a new; write b new; rm c");
+    let disk = Faulty::default();
+    make().commit_on(&disk, &Options::default()).unwrap();
+    let crosses_at = disk.calls.into_inner().iter().rposition(|&call| call == Call::Exchange);
+    let world = make();
+    world.commit_on(&Faulty { crosses_at, ..Faulty::default() }, &Options::default()).unwrap();
+    assert!(world.assert_whole() && world.store.commits_dir().join("1/copies").exists());
+    world.undo_last().unwrap();
+    world.assert_looks(&world.old);
+}
