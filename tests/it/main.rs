@@ -46,6 +46,7 @@ mod reads;
 mod rebuilds;
 mod recipes;
 mod recovery;
+mod released;
 mod restricted;
 mod sandbox;
 mod sandbox_files;
