@@ -17,6 +17,7 @@ mod output;
 mod progress;
 mod race;
 mod recover;
+mod remedy;
 mod report_file;
 mod rollback;
 mod run;
@@ -54,7 +55,7 @@ fn parse() -> Result<Args, Failure> {
         Err(error) if error.kind() == ErrorKind::MissingRequiredArgument => {
             Args::command().ignore_errors(true).get_matches_from(&words)
         }
-        Err(error) => error.exit(),
+        Err(error) => return Err(remedy::for_stray_word(&words, &error).unwrap_or_else(|| error.exit())),
     };
     refuse_options_before_verb(&command, &flags)?;
     // A mistake in the config must not break the start of every shell.

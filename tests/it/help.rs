@@ -88,3 +88,27 @@ fn every_verb_has_a_man_page() {
     }
     scratch.overlay(&["man", "new/man1/overlay-run.1"]).run().exits(125).says("cannot write the man pages");
 }
+
+#[test]
+fn a_command_without_dashes_is_answered_with_the_line_to_type() {
+    let scratch = Scratch::new();
+    for (words, line) in [
+        (&["-k", "cargo", "fmt", "--all"][..], "-k -- cargo fmt --all"),
+        (&["--verify", "make test", "./fix", "--", ""], "--verify 'make test' -- ./fix -- ''"),
+        (&["--name=a", "sh", "-c", "echo 'it' >$f"], r"--name=a -- sh -c 'echo '\''it'\'' >$f'"),
+        (&["git", "status", "--help"], "-- git status --help"),
+        (&["printf", "a\n\x1b"], r"-- printf $'a\n\x1b'"),
+    ] {
+        let outcome = scratch.overlay(words).run().exits(2).says(&format!("type: overlay-run {line}\n"));
+        assert!(!outcome.stderr.contains("for the verb"), "{outcome}");
+    }
+}
+
+#[test]
+fn a_mistyped_verb_or_option_gets_its_suggestion() {
+    let scratch = Scratch::new();
+    scratch.overlay(&["-q", "comit", "a"]).run().exits(2).says("type: overlay-run -q commit a\n");
+    scratch.overlay(&["stauts"]).run().exits(2).says("type: overlay-run status\n");
+    scratch.overlay(&["--kep", "make"]).run().exits(2).says("--keep");
+    scratch.overlay(&["diff", "a", "b"]).run().exits(2).says("unexpected argument 'b'");
+}
