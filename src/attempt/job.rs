@@ -235,7 +235,8 @@ impl<'a> Run<'a> {
     }
 
     fn step(&mut self, step: Step, capture: Capture) -> Result<(StepRecord, Output)> {
-        self.relay.around(step.timeout(self.job.timeout), capture, |step| self.attempt.run(step))
+        let control = self.attempt.options.control.clone();
+        self.relay.around(step.timeout(self.job.timeout), capture, &control, |step| self.attempt.run(step))
     }
 
     /// Fails unless the step came to its own end.

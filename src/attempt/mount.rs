@@ -6,8 +6,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use rustix::fs::OFlags;
-
 use super::elsewhere::{self, Pointers};
 use super::job::FAILURE_LOG;
 use super::sandbox::{Survey, Views};
@@ -21,7 +19,6 @@ use crate::git::layout::Encounters;
 use crate::layer::{self, Contents, Layer, Mark};
 use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
 use crate::store::Claim;
-use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 use crate::sys::threads::detach;
 
@@ -55,7 +52,7 @@ impl Mounts {
         }
     }
 
-    /// Whether this process can still die while one of its threads waits on a mount.
+    /// Whether dropping the mounts ends them, even while a process outside the attempt holds one.
     fn can_abort(&self) -> bool {
         !matches!(self, Self::Elsewhere(mounts) if !mounts.can_abort())
     }
@@ -69,9 +66,7 @@ impl Mounts {
 
     fn sync(&self, index: usize) -> std::io::Result<()> {
         match self {
-            Self::InPlace(namespace) => {
-                Ok(rustix::fs::syncfs(Dir::from(namespace.open_mount(index)?).open_with(b"", OFlags::RDONLY)?)?)
-            }
+            Self::InPlace(namespace) => namespace.sync(index),
             Self::Elsewhere(mounts) => mounts.sync(index),
         }
     }
@@ -191,9 +186,8 @@ impl Mounted {
             .servers
             .iter()
             .enumerate()
-            .filter(|_| mounts.can_abort())
             .filter_map(|(index, server)| Some((server, mounts.open_mount(index).ok()?)));
-        let listings: Vec<_> = roots.map(|(server, root)| server.list_ahead(root.into())).collect();
+        let listings: Vec<_> = roots.map(|(server, root)| server.list_ahead(root)).collect();
         let writers: Vec<_> = self.layers.iter().map(Layer::write_behind).collect();
         let exit = mounts.run(launch, control);
         drop((listings, writers));

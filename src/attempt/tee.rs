@@ -3,24 +3,34 @@
 //! A step whose output needs neither a copy nor a label writes straight to ours. Otherwise it gets a pipe, or a
 //! pseudo-terminal where ours is a terminal, so that it still prints as it would for a person.
 
+mod pty;
+
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
-use rustix::pty::OpenptFlags;
-use rustix::termios::OptionalActions;
+use rustix::event::{PollFd, PollFlags, Timespec};
 
+use self::pty::Pty;
 use super::Step;
 use crate::error::{Context, Result};
+use crate::process::Control;
 
 /// How much is kept of the start of the output, and of its end.
 const HEAD: usize = 256 << 10;
 const TAIL: usize = 764 << 10;
 /// A longer line is labelled in pieces.
 const LONGEST_LINE: usize = 64 << 10;
+/// How often a pseudo-terminal is compared with ours. No signal tells of new modes, nor of a resize while another process
+/// group is in the foreground.
+const COMPARE_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
+/// The longest wait for a stopped step's output. Its other processes may go on printing.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How a job's steps reach our stdout and stderr.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,21 +58,57 @@ pub struct Output {
 
 impl Relay {
     /// Calls `run` with `step`, its output diverted as need be.
-    pub fn around<T>(&self, step: Step, capture: Capture, run: impl FnOnce(Step) -> Result<T>) -> Result<(T, Output)> {
+    pub fn around<T>(
+        &self,
+        step: Step,
+        capture: Capture,
+        control: &Control,
+        run: impl FnOnce(Step) -> Result<T>,
+    ) -> Result<(T, Output)> {
         let (step, label) = match self {
-            Self::Plain if capture == Capture::Nothing => return Ok((run(step)?, Output::default())),
+            Self::Plain if capture == Capture::Nothing || is_interactive_shell(&step) => {
+                return Ok((run(step)?, Output::default()));
+            }
             Self::Plain => (step, None),
             Self::Labelled(label) => (step.without_stdin()?.detached(), Some(label.as_str())),
         };
         let cannot = || "cannot pass the step's output on";
         let (streams, [stdout, stderr]) = streams(capture, label).context(cannot)?;
         let (ended, end) = io::pipe().context(cannot)?;
+        let (asker, flushes) = UnixStream::pair().context(cannot)?;
+        asker.set_read_timeout(Some(FLUSH_PATIENCE)).context(cannot)?;
+        let asker = Arc::new(asker);
         std::thread::scope(|scope| {
-            let copier = std::thread::Builder::new().spawn_scoped(scope, || copy(streams, &ended)).context(cannot)?;
+            let copier =
+                std::thread::Builder::new().spawn_scoped(scope, || copy(streams, &ended, flushes)).context(cannot)?;
+            let asker = Arc::clone(&asker);
+            control.flush_before_stop(Some(Arc::new(move || ask_for_flush(&asker))));
             let result = run(step.stdout(stdout).stderr(stderr));
+            control.flush_before_stop(None);
             let _ = (&end).write_all(b"\n");
             Ok((result?, copier.join().unwrap_or_default()))
         })
+    }
+}
+
+/// Whether the step is a shell that prompts on our terminal. It has job control only if its stderr is that terminal.
+fn is_interactive_shell(step: &Step) -> bool {
+    const SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "fish", "ksh", "mksh", "tcsh", "zsh"];
+    let Some((program, args)) = step.argv.split_first() else { return false };
+    let is_option = |arg: &str| match arg.strip_prefix("--") {
+        Some(long) => !long.starts_with("command"),
+        None => arg.starts_with('-') && !arg.contains('c'),
+    };
+    SHELLS.iter().any(|shell| std::path::Path::new(program).ends_with(shell))
+        && args.iter().all(|arg| arg.to_str().is_some_and(is_option))
+        && step.stdio[0].is_none()
+        && io::stdin().is_terminal()
+}
+
+/// Waits until [`copy`] has passed on all that the step has printed so far.
+fn ask_for_flush(mut copier: &UnixStream) {
+    if rustix::net::send(copier, b"?", rustix::net::SendFlags::NOSIGNAL).is_ok() {
+        let _ = copier.read(&mut [0; 64]);
     }
 }
 
@@ -70,6 +116,8 @@ impl Relay {
 struct Stream<'a> {
     from: File,
     to: File,
+    /// Set if `from` is the master of a pseudo-terminal.
+    pty: Option<Pty>,
     label: Option<&'a str>,
     unfinished_line: Vec<u8>,
     apart: Option<Bounded>,
@@ -83,13 +131,15 @@ fn streams(capture: Capture, label: Option<&str>) -> io::Result<(Vec<Stream<'_>>
     // One stream keeps the two in order.
     let is_one = capture != Capture::StdoutApart && identity(&stdout) == identity(&stderr);
     let stream = |to: File, is_apart: bool| -> io::Result<_> {
-        let terminal = (to.is_terminal() && label.is_none() && !is_apart).then(|| terminal_like(&to).ok()).flatten();
-        let (from, end) = terminal.map_or_else(|| io::pipe().map(|(from, end)| (from.into(), end.into())), Ok)?;
+        let terminal = (to.is_terminal() && label.is_none() && !is_apart).then(|| Pty::like(&to).ok()).flatten();
+        let pipe = || io::pipe().map(|(from, end)| (None, from.into(), end.into()));
+        let (pty, from, end) = terminal.map_or_else(pipe, |(pty, master, slave)| Ok((Some(pty), master, slave)))?;
         rustix::io::ioctl_fionbio(&from, true)?;
         Ok((
             Stream {
                 from: from.into(),
                 to,
+                pty,
                 label,
                 unfinished_line: Vec::new(),
                 apart: is_apart.then(Bounded::default),
@@ -105,28 +155,27 @@ fn streams(capture: Capture, label: Option<&str>) -> io::Result<(Vec<Stream<'_>>
     Ok((vec![first, second], [out, err]))
 }
 
-/// Both ends of a pseudo-terminal of the size of `ours`, which leaves line ends to that one.
-fn terminal_like(ours: &File) -> io::Result<(OwnedFd, OwnedFd)> {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = rustix::pty::openpt(flags)?;
-    rustix::pty::unlockpt(&master)?;
-    let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
-    let mut modes = rustix::termios::tcgetattr(&slave)?;
-    modes.output_modes.remove(rustix::termios::OutputModes::OPOST);
-    rustix::termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
-    rustix::termios::tcsetwinsize(&slave, rustix::termios::tcgetwinsize(ours)?)?;
-    Ok((master, slave))
-}
-
 /// Copies until `ended` can be read and nothing is left. A process that another thread forked may still hold a
-/// stream open, so its end is not waited for.
-fn copy(mut streams: Vec<Stream<'_>>, ended: &impl AsFd) -> Output {
+/// stream open, so its end is not waited for. Each request on `flushes` is answered once nothing is left to copy.
+fn copy(mut streams: Vec<Stream<'_>>, ended: &impl AsFd, mut flushes: UnixStream) -> Output {
     let (mut all, mut stdout, mut buffer) = (Bounded::default(), Vec::new(), vec![0; 64 << 10]);
     while !streams.is_empty() {
         let sources = streams.iter().map(|stream| stream.from.as_fd());
-        let mut polled: Vec<_> =
-            [ended.as_fd()].into_iter().chain(sources).map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let has_ended = rustix::event::poll(&mut polled, None).is_ok() && !polled[0].revents().is_empty();
+        let mut polled: Vec<_> = [ended.as_fd(), flushes.as_fd()]
+            .into_iter()
+            .chain(sources)
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
+        let limit = streams.iter().any(|stream| stream.pty.is_some()).then_some(&COMPARE_EVERY);
+        let _ = rustix::event::poll(&mut polled, limit);
+        let is_ready = |fd: &PollFd<'_>| !fd.revents().is_empty();
+        let (has_ended, is_flushed) = (is_ready(&polled[0]), is_ready(&polled[1]) && !polled[2..].iter().any(is_ready));
+        for Stream { from, to, pty, .. } in &mut streams {
+            pty.iter_mut().for_each(|pty| pty.reconcile(from, to));
+        }
+        if is_flushed && flushes.read(&mut [0]).is_ok() {
+            let _ = flushes.write(b"!");
+        }
         streams.retain_mut(|stream| {
             let is_open = match stream.from.read(&mut buffer) {
                 Ok(length @ 1..) => {
@@ -141,6 +190,7 @@ fn copy(mut streams: Vec<Stream<'_>>, ended: &impl AsFd) -> Output {
             };
             if !is_open {
                 let _ = stream.finish_line();
+                stream.pty.take().into_iter().for_each(|pty| pty.restore(&stream.to));
                 stdout.extend(stream.apart.take().map(Bounded::finish).unwrap_or_default());
             }
             is_open

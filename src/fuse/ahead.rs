@@ -1,28 +1,33 @@
 //! Listing directories ahead of a program that asks for their files one by one, as `git status` does.
 //!
 //! A listing hands the kernel dozens of entries in one round trip, but only a reader of the directory can ask for one.
-//! So while lookups are dense, threads of ours read each directory that they fall in, through the mount. The lookup
+//! So while lookups are dense, a [`Proxy`] reads each directory that they fall in, through the mount. The lookup
 //! that sets this off is answered only when the listing arrives, or its program would stay ahead of us. A run that
 //! looks up little never gets here, and only for one that walks the tree is a directory listed before it is entered.
 //!
 //! A lookup that waits holds its directory's lock and its own name, and a listing can need either. So none waits once
 //! the listing has begun, nor for longer than [`PATIENCE`].
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::VecDeque;
+use std::ffi::CStr;
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::{Condvar, Mutex};
+use rustix::fs::{Mode, OFlags, RawDir, ResolveFlags};
+use rustix::io::Errno;
 
+use super::density::Density;
 use crate::layer::{Id, Layer};
-use crate::sys::dir::Dir;
-use crate::sys::stop::{self, Orderly};
+use crate::process::{self, Proxy};
 
-/// Lookups are dense from this many files within [`WINDOW`], until a whole window passes with none.
-const DENSE: u32 = 100;
-const WINDOW: Duration = Duration::from_millis(50);
 const PATIENCE: Duration = Duration::from_millis(100);
 /// A program that enters this many directories while lookups are dense is taken to be walking the tree.
 const WALK: u32 = 48;
@@ -36,6 +41,8 @@ type Answer = Box<dyn FnOnce() + Send>;
 pub struct Ahead {
     layer: Arc<Layer>,
     listers: usize,
+    /// Gives the time of a lookup.
+    clock: fn() -> Instant,
     state: Mutex<State>,
     queued: Condvar,
     stopped: Condvar,
@@ -43,12 +50,10 @@ pub struct Ahead {
 
 #[derive(Default)]
 struct State {
-    /// The mount's root, while a step runs.
-    root: Option<Arc<Dir>>,
+    /// Lists paths beneath the mount's root, while a step runs.
+    root: Option<Arc<Proxy>>,
     threads: Vec<JoinHandle<()>>,
-    window_start: Option<Instant>,
-    in_window: u32,
-    dense_until: Option<Instant>,
+    density: Density,
     /// How many directories were listed for a lookup since lookups became dense.
     entered: u32,
     /// For large directories that have not earned their listing yet.
@@ -63,23 +68,22 @@ struct State {
 #[must_use]
 pub struct Listing {
     ahead: Arc<Ahead>,
-    _stops: Orderly,
 }
 
 impl Ahead {
-    pub fn new(layer: Arc<Layer>, listers: usize) -> Self {
-        Self { layer, listers, state: Mutex::default(), queued: Condvar::new(), stopped: Condvar::new() }
+    pub fn new(layer: Arc<Layer>, listers: usize, clock: fn() -> Instant) -> Self {
+        Self { layer, listers, clock, state: Mutex::default(), queued: Condvar::new(), stopped: Condvar::new() }
     }
 
     /// `root` is that of the mount.
-    pub fn begin(self: &Arc<Self>, root: Dir) -> Listing {
-        *self.state.lock() = State { root: Some(Arc::new(root)), ..State::default() };
-        Listing { ahead: self.clone(), _stops: Orderly::begin() }
+    pub fn begin(self: &Arc<Self>, root: OwnedFd) -> Listing {
+        *self.state.lock() = State { root: Some(Arc::new(Proxy::new(root, read_directory))), ..State::default() };
+        Listing { ahead: self.clone() }
     }
 
     /// Whether lookups are dense, so that a directory which is listed now will probably be entered.
     pub fn is_dense(&self) -> bool {
-        self.state.lock().dense_until.is_some_and(|until| Instant::now() < until)
+        self.state.lock().density.is_dense((self.clock)())
     }
 
     /// Gives `answer` to a lookup that found a file in `dir`: now, or once the directory is being listed.
@@ -88,9 +92,8 @@ impl Ahead {
         if let Some((_, answers)) = state.waiting.get_mut(&dir) {
             return answers.push(Box::new(answer));
         }
-        let now = Instant::now();
         if state.root.is_none()
-            || !state.count(now)
+            || !state.count((self.clock)())
             || !self.is_worth_listing(&mut state, dir)
             || !self.has_threads(&mut state)
         {
@@ -99,7 +102,7 @@ impl Ahead {
         }
         state.listed.insert(dir);
         state.entered += 1;
-        state.waiting.insert(dir, (now + PATIENCE, vec![Box::new(answer)]));
+        state.waiting.insert(dir, (Instant::now() + PATIENCE, vec![Box::new(answer)]));
         state.queue.push_back(dir);
         if !std::mem::replace(&mut state.is_timing, true) {
             self.stopped.notify_one();
@@ -155,14 +158,14 @@ impl Ahead {
         }
     }
 
-    fn list_one(&self, root: &Dir, dir: Id) {
+    fn list_one(&self, root: &Proxy, dir: Id) {
         // If it cannot be listed, its files are simply looked up one by one.
-        let _ = self.layer.path_of(dir).and_then(|path| stop::hold_off(|| root.each_name(&path, |_| {})));
+        let _ = self.layer.path_of(dir).map(|path| root.call(&[&b"./"[..], &path, b"\0"].concat()));
         self.release(dir);
     }
 
     /// Lists what a walk in order of names enters after it has left `dir`.
-    fn list_following(&self, root: &Dir, dir: Id) {
+    fn list_following(&self, root: &Proxy, dir: Id) {
         let Some((parent, name)) = self.layer.origin_of(dir) else { return };
         let mut next: Vec<_> = self.layer.known_dirs(parent, &name).into_iter().take(BATCH).rev().collect();
         for _ in 0..BATCH {
@@ -191,16 +194,22 @@ impl Ahead {
     }
 }
 
+/// Reads the directory at `path`, which ends in a NUL, only so that the kernel caches its entries.
+fn read_directory(root: BorrowedFd<'_>, path: &[u8]) -> process::Answer {
+    let path = CStr::from_bytes_with_nul(path).or(Err(Errno::INVAL))?;
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let dir = rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)?;
+    let mut buffer = [MaybeUninit::uninit(); 32 * 1024];
+    let mut entries = RawDir::new(dir, &mut buffer);
+    while entries.next().transpose()?.is_some() {}
+    Ok(None)
+}
+
 impl State {
     /// Counts a lookup, and says whether they are dense.
     fn count(&mut self, now: Instant) -> bool {
-        if self.window_start.is_none_or(|start| now - start > WINDOW) {
-            (self.window_start, self.in_window) = (Some(now), 0);
-        }
-        self.in_window += 1;
-        let is_dense = self.in_window >= DENSE || self.dense_until.is_some_and(|until| now < until);
+        let is_dense = self.density.count(now);
         self.entered = if is_dense { self.entered } else { 0 };
-        self.dense_until = is_dense.then(|| now + WINDOW);
         is_dense
     }
 }

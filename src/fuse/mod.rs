@@ -7,6 +7,8 @@ mod adapter;
 mod ahead;
 mod callers;
 mod counts;
+mod density;
+mod notify;
 mod pace;
 mod requests;
 #[cfg(test)]
@@ -17,6 +19,7 @@ mod watch;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Once};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
 use fuser::{Config, MountOption, Session, SessionACL};
 use nix::sys::signal::{SigSet, Signal};
@@ -27,12 +30,12 @@ use self::ahead::Ahead;
 pub use self::ahead::Listing;
 pub use self::callers::Identity;
 pub use self::counts::Counts;
+use self::notify::Notifier;
 use self::pace::Pace;
 use self::upkeep::Upkeep;
 use crate::error::{Context, Error, Result};
 use crate::layer::{Layer, Stale};
-use crate::sys::dir::Dir;
-use crate::sys::{heap, stop, threads};
+use crate::sys::{heap, threads};
 
 /// Enough that one slow copy-up does not hold up every other request.
 const MIN_THREADS: usize = 2;
@@ -54,6 +57,17 @@ pub struct Server {
 impl Server {
     /// Serves `layer` on `device`, which is mounted already.
     pub fn start(layer: Arc<Layer>, device: OwnedFd, identity: Identity, counts: Arc<Counts>) -> Result<Self> {
+        Self::start_with_clock(layer, device, identity, counts, Instant::now)
+    }
+
+    /// `clock` gives the times by which lookups are judged to be dense.
+    fn start_with_clock(
+        layer: Arc<Layer>,
+        device: OwnedFd,
+        identity: Identity,
+        counts: Arc<Counts>,
+        clock: fn() -> Instant,
+    ) -> Result<Self> {
         static MAP_BUFFERS: Once = Once::new();
         MAP_BUFFERS.call_once(|| heap::always_map(FUSER_BUFFER));
         let starting = || format!("cannot start the FUSE server for {}", layer.root().path().display());
@@ -62,7 +76,7 @@ impl Server {
         config.mount_options = vec![MountOption::DefaultPermissions];
         let cores = threads::cores();
         config.n_threads = Some(cores.clamp(MIN_THREADS, MAX_THREADS));
-        let ahead = Arc::new(Ahead::new(layer.clone(), cores.clamp(MIN_THREADS, MAX_THREADS)));
+        let ahead = Arc::new(Ahead::new(layer.clone(), cores.clamp(MIN_THREADS, MAX_THREADS), clock));
         let pace = Pace::new(device.try_clone().ok().filter(|_| cores > 1));
         let adapter = Adapter {
             layer: layer.clone(),
@@ -76,12 +90,10 @@ impl Server {
         // The kernel decides who may use the mount, from its options and the modes that we show.
         let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
             .context(starting)?;
-        upkeep.connect(session.notifier());
+        upkeep.connect(Notifier::new(&device).context(starting)?);
         let serve = || {
             // Passing `ulimit -f` must fail the one write, not end the process.
             SigSet::from(Signal::SIGXFSZ).thread_block()?;
-            // Every other thread of the server descends from this one.
-            SigSet::from_iter(stop::SIGNALS).thread_block()?;
             session.run()
         };
         let session = std::thread::Builder::new().name("fuse".into()).spawn(serve).context(starting)?;
@@ -102,7 +114,7 @@ impl Server {
     }
 
     /// Lists directories ahead of dense lookups, through the mount's `root`, until the result is dropped.
-    pub fn list_ahead(&self, root: Dir) -> Listing {
+    pub fn list_ahead(&self, root: OwnedFd) -> Listing {
         self.ahead.begin(root)
     }
 

@@ -4,21 +4,18 @@
 //! is cached briefly. Notifications wait for locks that a request may hold, so no request handler sends one,
 //! except by [`Upkeep::expire_attr`].
 
-use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use fuser::{INodeNo, Notifier};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
+use super::notify::Notifier;
 use super::watch::{Event, Watches};
 use crate::layer::{Id, Layer, Stale};
-use crate::sys::stop;
 
 const FOR_GOOD: Duration = Duration::from_secs(365 * 24 * 3600);
 const BRIEFLY: Duration = Duration::from_millis(100);
@@ -152,13 +149,8 @@ impl Upkeep {
     }
 
     pub fn invalidate(&self, stale: &[Stale]) {
-        let Some(notifier) = self.notifier.get() else { return };
-        for stale in stale {
-            // The kernel answers with an error where it had nothing cached.
-            let _ = stop::hold_off(|| match stale {
-                Stale::Entry(dir, name) => notifier.inval_entry(INodeNo(*dir), OsStr::from_bytes(name)),
-                Stale::Dir(id) | Stale::Bytes(id) => notifier.inval_inode(INodeNo(*id), 0, 0),
-            });
+        if let Some(notifier) = self.notifier.get() {
+            notifier.invalidate(stale);
         }
     }
 
@@ -170,7 +162,7 @@ impl Upkeep {
     /// Has the kernel ask for a node's attributes again. This touches no page, and so waits for nothing.
     pub fn expire_attr(&self, id: Id) {
         if let Some(notifier) = self.notifier.get() {
-            let _ = notifier.inval_inode(INodeNo(id), -1, 0);
+            notifier.expire_attr(id);
         }
     }
 

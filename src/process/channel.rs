@@ -23,12 +23,14 @@ const MAX_DESCRIPTORS: usize = 3;
 pub enum Order {
     /// Signal the command.
     Signal(i32),
-    /// The terminal sent this to the host's process group; pass it on unless the step is in that group.
+    /// The terminal sent this to the host's process group; pass it on if the command leads a group of its own.
     TerminalSignal(i32),
-    /// Answer with [`Report::StillStopped`] if the command is stopped now.
+    /// The same for Ctrl-Z, which does not end a step.
+    Suspend,
+    /// If the command is stopped now, answer with [`Report::StillStopped`], and wait for [`Order::Resume`].
     ConfirmStop,
-    /// Continue the command, and its process group if it leads one.
-    Continue,
+    /// The host runs again. If it says so, continue the command too, and its process group if it leads one.
+    Resume { continues_command: bool },
     /// Ask every process to end, and wait for them all.
     Terminate,
     /// End every process now.
@@ -49,6 +51,8 @@ pub enum Report {
     Stopped,
     /// Carries the signal that stopped it.
     StillStopped(i32),
+    /// Wakes a host that stopped with the command, which has since been continued or has ended.
+    Wake,
     /// The command ended with this wait status, and no process of the step is left.
     Ended(i32),
 }

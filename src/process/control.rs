@@ -21,6 +21,9 @@ static GUARDED: AtomicBool = AtomicBool::new(false);
 #[derive(Clone, Default)]
 pub struct Control(Arc<Mutex<State>>);
 
+/// Returns once all that a step has printed has been passed on.
+type Flush = Arc<dyn Fn() + Send + Sync>;
+
 #[derive(Default)]
 struct State {
     running: Vec<Arc<Channel>>,
@@ -30,6 +33,7 @@ struct State {
     killed: bool,
     guarded: bool,
     branches: Vec<Weak<Mutex<State>>>,
+    flush: Option<Flush>,
 }
 
 impl Control {
@@ -70,6 +74,11 @@ impl Control {
         if state.guarded {
             signal::forget_caught();
         }
+    }
+
+    /// Sets what to call before this process stops with its step.
+    pub(crate) fn flush_before_stop(&self, flush: Option<Flush>) {
+        self.0.lock().flush = flush;
     }
 
     fn deliver(&self, signal: i32, order: Order) {
@@ -115,6 +124,11 @@ impl Attachment<'_> {
     pub fn host_stands_in(&self) -> bool {
         self.control.0.lock().guarded
     }
+
+    pub fn flush_output(&self) {
+        let flush = self.control.0.lock().flush.clone();
+        flush.into_iter().for_each(|flush| flush());
+    }
 }
 
 impl Drop for Attachment<'_> {
@@ -134,7 +148,7 @@ pub struct SignalGuard {
 /// Catches `SIGINT`, `SIGQUIT`, `SIGTERM` and `SIGHUP`, unless they are being ignored, records them in `control`, and
 /// passes them on to its steps. A step that the terminal has already signalled is not signalled again.
 ///
-/// While the guard lives, a foreground command that suspends itself suspends this process too.
+/// While the guard lives, this process stops when a command on its terminal does, and Ctrl-Z is left to that command.
 pub fn forward_signals(control: &Control) -> Result<SignalGuard> {
     if GUARDED.swap(true, Ordering::SeqCst) {
         return Err(Error::usage("signals are already being forwarded").with_hint("drop the earlier guard first"));
@@ -147,6 +161,10 @@ pub fn forward_signals(control: &Control) -> Result<SignalGuard> {
     let control = control.clone();
     let forwarder = thread::Builder::new().name("signals".into()).spawn(move || {
         while let Some(Caught { signal, by_kernel }) = signal::next_caught() {
+            if signal == libc::SIGTSTP {
+                control.0.lock().running.iter().for_each(|step| step.send(Order::Suspend));
+                continue;
+            }
             // A hang-up also comes from the kernel, but goes to the session leader alone.
             let typed = by_kernel && signal != libc::SIGHUP;
             control.deliver(signal, if typed { Order::TerminalSignal(signal) } else { Order::Signal(signal) });

@@ -52,7 +52,7 @@ impl Descendants {
         let us = getpid();
         while let Some(Ok(entry)) = entries.next() {
             let Some(pid) = parse_pid(entry.file_name().to_bytes()) else { continue };
-            if std::iter::successors(parent(pid), |&pid| parent(pid)).take(MAX_DEPTH).any(|ancestor| ancestor == us) {
+            if descends_from(us, pid) {
                 signal::send(pid, number);
             }
         }
@@ -75,6 +75,10 @@ impl Descendants {
             };
         }
     }
+}
+
+pub fn descends_from(ancestor: Pid, pid: Pid) -> bool {
+    std::iter::successors(parent(pid), |&pid| parent(pid)).take(MAX_DEPTH).any(|pid| pid == ancestor)
 }
 
 fn parent(pid: Pid) -> Option<Pid> {

@@ -1,16 +1,18 @@
-//! The forked process that joins the attempt's namespaces and sets up one step's own.
+//! The forked process that joins the attempt's namespaces and starts one step's supervisor.
 //!
 //! It is forked from the host for each step, and not from the keeper, so that the step inherits the host as it is now.
 //! The thread that forked it waits for the step, so that thread's death is the host's.
 
 use std::ffi::CStr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 
+use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::prctl;
-use nix::sys::signal::Signal;
-use nix::unistd::{chroot, fchdir};
+use nix::sys::signal::{SigSet, Signal};
+use nix::unistd::{Pid, chroot, fchdir, getppid, setsid};
 
 use super::channel::{Channel, Report};
 use super::descendants::Descendants;
@@ -19,6 +21,7 @@ use super::failure::{At, Failure, Stage};
 use super::program::Program;
 use super::sandbox::Cell;
 use super::supervisor::supervise;
+use crate::error::Context;
 use crate::sys::{fork, signal};
 
 /// The way into an attempt's namespaces.
@@ -51,7 +54,6 @@ pub struct Launcher<'a> {
     pub channel: Channel,
     pub program: Program,
     pub descriptors: Descriptors,
-    pub wants_pid_namespace: bool,
     pub cell: Option<&'a Cell<'a>>,
 }
 
@@ -71,47 +73,55 @@ impl Launcher<'_> {
         // After joining, which may clear it. A death before this shows as the end of the channel.
         prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;
         if let Some(cell) = self.cell {
-            return self.run_init_in(cell);
+            return self.run_with_own_pids(|| cell.furnish());
         }
-        if self.wants_pid_namespace && self.run_init()? {
-            return Ok(());
+        match Descendants::of_subreaper() {
+            Ok(descendants) => self.run_with_host_pids(descendants),
+            // `/proc` is another PID namespace's, as after `unshare --pid`, so it cannot tell us the step's processes.
+            Err(_) if self.entrance.is_some() => self.run_with_own_pids(|| mount_proc().at(Stage::Proc)),
+            Err(errno) => Err(Failure::new(Stage::Supervise, errno)),
         }
-        self.supervise(Descendants::of_subreaper().at(Stage::Supervise)?);
+    }
+
+    /// Runs the step below two subreapers, so that if one is killed the other ends the step.
+    ///
+    /// The supervisor stays in the host's process group, so job control treats the command as the host's own child.
+    /// The launcher leaves the session, so it survives a `SIGKILL` to that group. In another group of the same session
+    /// it would keep the host's group from counting as orphaned, which changes what Ctrl-Z does.
+    fn run_with_host_pids(&self, descendants: Descendants) -> Result<(), Failure> {
+        let host = getppid();
+        // A subreaper has to outlive the host, to end the step. Being woken is enough.
+        prctl::set_pdeathsig(Signal::SIGCHLD).at(Stage::Supervise)?;
+        let (ready, supervisors_end) = Channel::pair().at(Stage::Supervise)?;
+        let launcher = nix::unistd::getpid();
+        let supervisor = fork::spawn_watched(&mut || {
+            fork::close(ready.as_fd().as_raw_fd());
+            if supervisors_end.receive() == Some(true) {
+                match Descendants::of_subreaper().at(Stage::Supervise) {
+                    Ok(descendants) => self.supervise(launcher, descendants),
+                    Err(failure) => self.channel.send(Report::Failed(failure)),
+                }
+            }
+        })
+        .at(Stage::Fork)?;
+        let _ = setsid();
+        ready.send(true);
+        drop((ready, supervisors_end));
+        fork::close_all_but(&[]);
+        wait_for_either_end(host, supervisor);
+        descendants.end(|_, _| {});
         Ok(())
     }
 
-    /// Runs the step in a PID namespace; false if there can be none, or none with a `/proc` to match.
-    fn run_init(&self) -> Result<bool, Failure> {
-        let (verdict, inits_end) = Channel::pair().at(Stage::Supervise)?;
-        let mut init = || {
-            let ready = prctl::set_pdeathsig(Signal::SIGKILL).and_then(|()| mount_proc()).is_ok();
-            if let Some(descendants) = Descendants::of_init().filter(|_| ready) {
-                inits_end.send(true);
-                self.supervise(descendants);
-            }
-        };
-        let Ok(init) = fork::spawn(CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS, &mut init) else {
-            return Ok(false);
-        };
-        drop(inits_end);
-        let started = verdict.receive() == Some(true);
-        drop(verdict);
-        if started {
-            fork::close_all_but(&[]);
-        }
-        fork::reap(init);
-        Ok(started)
-    }
-
-    /// Runs the step in a sandbox, for which nothing less than a PID namespace will do.
-    fn run_init_in(&self, cell: &Cell<'_>) -> Result<(), Failure> {
-        let furnish = || {
+    /// Runs the step in a PID namespace, whose init calls `furnish` and is then the supervisor.
+    fn run_with_own_pids(&self, furnish: impl Fn() -> Result<(), Failure>) -> Result<(), Failure> {
+        let set_up = || {
             prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;
-            cell.furnish()?;
-            Descendants::of_init().ok_or(Failure::new(Stage::Isolate, nix::Error::ESRCH))
+            furnish()?;
+            Descendants::of_init().ok_or(Failure::new(Stage::Isolate, Errno::ESRCH))
         };
-        let mut init = || match furnish() {
-            Ok(descendants) => self.supervise(descendants),
+        let mut init = || match set_up() {
+            Ok(descendants) => self.supervise(getppid(), descendants),
             Err(failure) => self.channel.send(Report::Failed(failure)),
         };
         let init = fork::spawn(CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS, &mut init).at(Stage::Isolate)?;
@@ -120,10 +130,43 @@ impl Launcher<'_> {
         Ok(())
     }
 
-    fn supervise(&self, descendants: Descendants) {
-        let report = supervise(&self.channel, &self.program, &self.descriptors, self.cell, descendants);
-        self.channel.send(report.map_or_else(Report::Failed, Report::Ended));
+    fn supervise(&self, parent: Pid, descendants: Descendants) {
+        let report = supervise(&self.channel, &self.program, &self.descriptors, self.cell, parent, descendants);
+        // This one waits for room, since a stopped host may have left many reports unread.
+        let _ = self.channel.send_with(report.map_or_else(Report::Failed, Report::Ended), &[]);
     }
+}
+
+/// Returns when our parent, the `host`, or our child, the `supervisor`, has ended. Either sends `SIGCHLD`.
+fn wait_for_either_end(host: Pid, supervisor: Pid) {
+    while getppid() == host {
+        match fork::wait_any(libc::WNOHANG | libc::WUNTRACED) {
+            Ok(None) => drop(SigSet::from(Signal::SIGCHLD).wait()),
+            // It was stopped with the host's group, but must go on watching.
+            Ok(Some((pid, status))) if pid == supervisor && libc::WIFSTOPPED(status) => {
+                signal::send(pid, libc::SIGCONT)
+            }
+            Ok(Some(_)) | Err(_) => return,
+        }
+    }
+}
+
+/// Fails unless a PID namespace can be given a `/proc` of its own, as a sandbox needs.
+pub fn try_fresh_proc() -> crate::error::Result<()> {
+    let (channel, childs_end) = Channel::pair().context(|| "cannot create a socket")?;
+    let mut attempt = || {
+        let private = mount(None::<&CStr>, c"/", None::<&CStr>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&CStr>);
+        childs_end.send(private.at(Stage::Propagation).and_then(|()| mount_proc().at(Stage::Proc)));
+    };
+    let namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS;
+    let child = fork::spawn(namespaces, &mut attempt)
+        .or_else(|_| fork::spawn(namespaces | CloneFlags::CLONE_NEWUSER, &mut attempt));
+    let tried = child.at(Stage::Isolate).and_then(|child| {
+        fork::reap(child);
+        channel.hang_up();
+        channel.receive().unwrap_or(Err(Failure::new(Stage::Proc, Errno::ESRCH)))
+    });
+    tried.map_err(|failure| failure.explain(Path::new("/")))
 }
 
 fn mount_proc() -> nix::Result<()> {

@@ -3,17 +3,18 @@
 //! ```text
 //! the host               serves the mounts from outside their namespace
 //! ├─ keeper              makes the namespaces and mounts; aborts the mounts when the host is done, or dead
-//! └─ launcher            one for each step: joins those namespaces
-//!    └─ init             PID 1 of the step's own PID namespace: reaps, signals, reports
+//! ├─ proxies             make the host's calls that can wait on its own mounts
+//! └─ launcher            one for each step: joins those namespaces, and ends the step if the supervisor is killed
+//!    └─ supervisor       reaps, signals and reports; ends the step if the launcher is killed
 //!       └─ the command
 //! ```
 //!
-//! Where a fresh `/proc` is forbidden, or a PID namespace would break an interactive shell, there is no init, and the
-//! launcher does its work as a subreaper. A sandboxed step always has its init, or does not run. Where there can be
+//! A step has the host's process ids, and both the launcher and the supervisor are subreapers. In a sandbox the
+//! supervisor is instead the init of the step's own PID namespace. Where there can be
 //! no namespace at all, `elsewhere` takes the keeper's place.
 //!
 //! The host may have many threads, so the code that runs in forked processes (`keeper`, `launcher`, `supervisor`,
-//! `descendants`, `Mounter`, `Program::exec`, `Channel`, and the sandbox's `Builder` and `Cell`) never allocates, locks
+//! `descendants`, a proxy, `Mounter`, `Program::exec`, `Channel`, and the sandbox's `Builder` and `Cell`) never allocates, locks
 //! or logs. It works from data prepared before the fork, and reports a failure as a stage and an errno, which the host
 //! puts into words.
 
@@ -23,10 +24,12 @@ mod descendants;
 mod descriptors;
 mod elsewhere;
 mod failure;
+mod job_control;
 mod keeper;
 mod launcher;
 mod namespace;
 mod program;
+mod proxy;
 mod sandbox;
 mod step;
 mod supervisor;
@@ -42,7 +45,9 @@ use std::time::Duration;
 
 pub use control::{Control, SignalGuard, forward_signals};
 pub use elsewhere::{Elsewhere, sweep_sites, try_landlock};
+pub use launcher::try_fresh_proc;
 pub use namespace::{Namespace, check_kernel, try_device, try_user_namespace};
+pub use proxy::{Answer, Proxy};
 pub use sandbox::{Place, Walls};
 
 /// Where to mount.

@@ -1,7 +1,7 @@
 //! The host's handle on an attempt's namespaces and mounts. Dropping it leaves no process, thread or descriptor.
 
 use std::ffi::CString;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
@@ -22,7 +22,7 @@ use super::keeper::{Keeper, MountPoint};
 use super::launcher::Entrance;
 use super::sandbox::Enclosure;
 use super::step::Step;
-use super::{Control, Exit, Launch, MountPlan, Walls};
+use super::{Control, Exit, Launch, MountPlan, Walls, proxy};
 use crate::error::{Context, Error, Result};
 use crate::sys::fork;
 
@@ -95,9 +95,14 @@ impl Namespace {
         self.rootless
     }
 
-    /// An `O_PATH` descriptor of a mount's root, by which the host can reach the mount while it is being served.
+    /// An `O_PATH` descriptor of a mount's root, by which a proxy can reach the mount while it is being served.
     pub fn open_mount(&self, index: usize) -> io::Result<OwnedFd> {
         self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.try_clone()
+    }
+
+    /// Sends a mount's dirty pages to its server.
+    pub fn sync(&self, index: usize) -> io::Result<()> {
+        proxy::sync(self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.as_fd())
     }
 
     /// Runs one step to its end. On return no process of the step exists.
@@ -117,8 +122,8 @@ impl Namespace {
     }
 }
 
-/// Launchers whose steps have ended. They are reaped later, because each is still freeing its step's namespaces, which
-/// waits on the kernel.
+/// Launchers whose steps have ended. They are reaped later, because each may still be freeing its step's namespaces,
+/// which waits on the kernel.
 #[derive(Default)]
 struct SpentLaunchers(Mutex<Vec<Pid>>);
 

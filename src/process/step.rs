@@ -13,6 +13,7 @@ use super::channel::{Channel, Order, Report};
 use super::control::Attachment;
 use super::descriptors::Descriptors;
 use super::failure::{At, Failure, Stage};
+use super::job_control::JobControl;
 use super::launcher::{Entrance, Launcher};
 use super::program::Program;
 use super::sandbox::Cell;
@@ -20,7 +21,6 @@ use super::terminal::{Terminal, names_its_first_group};
 use super::{Control, Exit, Launch};
 use crate::error::{Context, Error, Result};
 use crate::sys::fork;
-use crate::sys::stop;
 
 /// How long a step that has timed out gets between `SIGTERM` and `SIGKILL`.
 const GRACE: Duration = Duration::from_secs(2);
@@ -52,17 +52,17 @@ impl<'a> Step<'a> {
             entrance.into_iter().flat_map(Entrance::descriptors).chain([launchers_end.as_fd()]).chain(walls).collect();
         let mut descriptors = Descriptors::survey(launch.stdio, &own)?;
         let terminal = launch.foreground.then(Terminal::save).flatten();
-        let wants_pid_namespace = entrance.is_some() && !(terminal.is_some() && names_its_first_group(&launch.argv));
         if cell.is_some() {
             descriptors.keep_only_stdio(&own);
-            // It cannot do without the PID namespace, so it gets a process group that has a number there.
-            program.takes_terminal = !wants_pid_namespace && terminal.as_ref().is_some_and(Terminal::is_ours);
+            // The host's process group has no number in the sandbox, so such a shell gets one that has.
+            program.takes_terminal =
+                terminal.as_ref().is_some_and(Terminal::is_ours) && names_its_first_group(&launch.argv);
         }
         program.fence = fence;
 
         let channel = Arc::new(channel);
         let attachment = control.attach(&channel);
-        let launcher = Launcher { entrance, channel: launchers_end, program, descriptors, wants_pid_namespace, cell };
+        let launcher = Launcher { entrance, channel: launchers_end, program, descriptors, cell };
         let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.live()).at(Stage::Fork);
         Ok(Self {
             launcher: launcher.map_err(|failure| failure.explain(&command))?,
@@ -92,7 +92,8 @@ impl<'a> Step<'a> {
     fn wait(&self) -> Result<Exit> {
         let mut deadline = self.deadline;
         let mut timed_out = false;
-        let mut asked_after = None;
+        let terminal = self.terminal.as_ref().filter(|_| self.attachment.host_stands_in());
+        let mut job_control = terminal.map(|terminal| (JobControl::begin(), terminal));
         loop {
             if !self.has_report_by(deadline) {
                 self.channel.send(if timed_out { Order::Kill } else { Order::Terminate });
@@ -102,16 +103,19 @@ impl<'a> Step<'a> {
             }
             return match self.channel.receive() {
                 Some(Report::Failed(failure)) => Err(self.explain(failure)),
-                // If we were stopped and continued since asking, so probably was the command, and we ask again.
-                Some(Report::StillStopped(signal)) if asked_after == Some(stop::last_end()) => {
-                    self.follow_stop(signal);
-                    continue;
-                }
-                Some(Report::Stopped | Report::StillStopped(_)) => {
-                    asked_after = Some(stop::last_end());
+                Some(Report::Stopped) if job_control.is_some() => {
+                    self.attachment.flush_output();
+                    // If we were stopped and continued meanwhile, so probably was the command.
                     self.channel.send(Order::ConfirmStop);
                     continue;
                 }
+                Some(Report::StillStopped(signal)) => {
+                    if let Some((job_control, terminal)) = &mut job_control {
+                        job_control.follow_stop(signal, terminal, self.launcher, &self.channel);
+                    }
+                    continue;
+                }
+                Some(Report::Stopped | Report::Wake) => continue,
                 Some(Report::Ended(_)) if timed_out => Ok(Exit::TimedOut),
                 Some(Report::Ended(status)) if libc::WIFEXITED(status) => Ok(Exit::Code(libc::WEXITSTATUS(status))),
                 Some(Report::Ended(status)) => Ok(Exit::Signal(libc::WTERMSIG(status))),
@@ -119,17 +123,6 @@ impl<'a> Step<'a> {
                     Err(Error::failed(format!("the process that watched over `{}` was killed", self.command.display())))
                 }
             };
-        }
-    }
-
-    /// A program that reads Ctrl-Z as a key suspends only itself, but it is the host that the user's shell watches.
-    fn follow_stop(&self, signal: i32) {
-        let Some(terminal) = self.terminal.as_ref().filter(|_| self.attachment.host_stands_in()) else { return };
-        // `SIGSTOP` is a shell's `suspend` if the step has taken the terminal. Otherwise it comes from someone who will
-        // continue the command alone, and expect its mount to answer.
-        if signal == libc::SIGTSTP || (signal == libc::SIGSTOP && terminal.is_lent()) {
-            terminal.suspend_host();
-            self.channel.send(Order::Continue);
         }
     }
 

@@ -1,4 +1,4 @@
-//! The work of a step's init or subreaper: start the command, reap orphans, obey the host, and leave nothing behind.
+//! The work of a step's supervisor: start the command, reap orphans, obey the host, and leave nothing behind.
 //!
 //! Every signal stays blocked, so those that the terminal sends to the process group have no effect here.
 
@@ -8,7 +8,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Pid, getppid, setsid};
+use nix::unistd::{Pid, getpid, getppid};
+use rustix::process::{WaitId, WaitIdOptions, waitid};
 
 use super::channel::{Channel, Order, Report};
 use super::descendants::Descendants;
@@ -18,25 +19,33 @@ use super::program::Program;
 use super::sandbox::Cell;
 use crate::sys::{fork, signal};
 
-/// Returns the command's wait status, once no process of the step is left.
+/// How often [`Report::Wake`] is repeated. One that comes just before the host stops does not wake it.
+const WAKE_EVERY_MS: u8 = 20;
+
+/// Returns the command's wait status, once no process of the step is left. The step ends if `parent` does.
 pub fn supervise(
     channel: &Channel,
     program: &Program,
     descriptors: &Descriptors,
     cell: Option<&Cell<'_>>,
+    parent: Pid,
     descendants: Descendants,
 ) -> Result<i32, Failure> {
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
     let signals = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).at(Stage::Supervise)?;
-    let parent = getppid();
     if !descendants.die_with_us() {
-        // A subreaper has to outlive the host, to end the step. Being woken is enough.
+        // A subreaper has to outlive its parent, to end the step. Being woken is enough.
         prctl::set_pdeathsig(Signal::SIGCHLD).at(Stage::Supervise)?;
     }
     if let Some(signal) = early_signal(channel) {
         return Ok(signal);
     }
+    let supervisor = getpid();
     let command = fork::spawn_watched(&mut || {
+        // For when the supervisor and the launcher are killed together, and nobody is left to end the step.
+        if prctl::set_pdeathsig(Signal::SIGKILL).is_ok() && getppid() != supervisor {
+            return;
+        }
         let Err(failure) = program.exec(descriptors, cell);
         channel.send(Report::Failed(failure));
     })
@@ -45,24 +54,23 @@ pub fn supervise(
     let mut own = [channel.as_fd().as_raw_fd(), signals.as_raw_fd()];
     own.sort_unstable();
     fork::close_all_but(&own);
-    if !descendants.die_with_us() {
-        // It has to survive a SIGKILL to the host's process group too. A new group in the same session would stop that
-        // one from ever counting as orphaned, and so change what Ctrl-Z does.
-        let _ = setsid();
-    }
 
     let mut step = Running {
         channel,
         command,
         descendants,
-        stopped_by: None,
-        foreground: program.foreground,
+        is_stop_reported: false,
+        host: Host::Running,
         status: None,
         terminating: false,
     };
-    while step.reap() && getppid() == parent {
+    while (step.reap() || step.host != Host::Running) && getppid() == parent {
+        let must_wake = step.host == Host::LeftBehind;
+        if must_wake {
+            channel.send(Report::Wake);
+        }
         let mut events = [channel.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let _ = poll(&mut events, PollTimeout::NONE);
+        let _ = poll(&mut events, must_wake.then_some(WAKE_EVERY_MS));
         let _ = signals.read_signal();
         let [orders, _] = events;
         if orders.any() == Some(true) && !step.obey(channel.receive().unwrap_or(Order::Kill)) {
@@ -76,21 +84,33 @@ pub fn supervise(
 /// The signal that ends the step before it starts, if the host has sent one already. Its number is also the wait status
 /// of a process that it killed.
 fn early_signal(channel: &Channel) -> Option<i32> {
-    if poll(&mut [PollFd::new(channel.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) != Ok(1) {
-        return None;
+    while poll(&mut [PollFd::new(channel.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1) {
+        match channel.receive() {
+            Some(Order::Suspend) => {}
+            Some(Order::Signal(signal) | Order::TerminalSignal(signal)) => return Some(signal),
+            _ => return Some(libc::SIGKILL),
+        }
     }
-    Some(match channel.receive() {
-        Some(Order::Signal(signal) | Order::TerminalSignal(signal)) => signal,
-        _ => libc::SIGKILL,
-    })
+    None
+}
+
+/// The host stops when the command does, because it is the host that the user's shell watches.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Host {
+    Running,
+    /// It has been told that the command is stopped, and has not answered yet.
+    Stopped,
+    /// Meanwhile the command was continued or has ended, so the host must run again.
+    LeftBehind,
 }
 
 struct Running<'a> {
     channel: &'a Channel,
     command: Pid,
     descendants: Descendants,
-    foreground: bool,
-    stopped_by: Option<i32>,
+    host: Host,
+    /// Whether the host has yet to confirm the last [`Report::Stopped`].
+    is_stop_reported: bool,
     status: Option<i32>,
     /// Once asked to end, the command's children get the same time to tidy up as it does.
     terminating: bool,
@@ -101,42 +121,65 @@ impl Running<'_> {
         if pid != self.command || self.status.is_some() {
             return;
         }
-        self.stopped_by = libc::WIFSTOPPED(status).then(|| libc::WSTOPSIG(status));
-        if self.stopped_by.is_some() {
-            self.channel.send(Report::Stopped);
-        } else if !libc::WIFCONTINUED(status) {
+        self.leave_host_behind();
+        if !libc::WIFCONTINUED(status) {
             self.status = Some(status);
         }
     }
 
-    /// Collects the processes that have ended, and says whether the step goes on.
-    fn reap(&mut self) -> bool {
-        loop {
-            match fork::wait_any(libc::WNOHANG | libc::WUNTRACED | libc::WCONTINUED) {
-                Ok(Some((pid, status))) => self.note(pid, status),
-                Ok(None) => return self.status.is_none() || self.terminating,
-                Err(_) => return false,
-            }
+    fn leave_host_behind(&mut self) {
+        if self.host == Host::Stopped {
+            self.host = Host::LeftBehind;
         }
+    }
+
+    /// Collects the processes that have ended, reports a new stop, and says whether the step goes on.
+    fn reap(&mut self) -> bool {
+        let has_children = loop {
+            match fork::wait_any(libc::WNOHANG | libc::WCONTINUED) {
+                Ok(Some((pid, status))) => self.note(pid, status),
+                other => break other.is_ok(),
+            }
+        };
+        if !self.is_stop_reported && self.stopped_by(WaitIdOptions::NOWAIT).is_some() {
+            self.is_stop_reported = true;
+            self.leave_host_behind();
+            self.channel.send(Report::Stopped);
+        }
+        has_children && (self.status.is_none() || self.terminating)
+    }
+
+    /// The signal by which the command is stopped now. The kernel tells of each stop until it is asked without `NOWAIT`.
+    fn stopped_by(&self, options: WaitIdOptions) -> Option<i32> {
+        let command = rustix::process::Pid::from_raw(self.command.as_raw()).filter(|_| self.status.is_none())?;
+        waitid(WaitId::Pid(command), options | WaitIdOptions::STOPPED | WaitIdOptions::NOHANG).ok()??.stopping_signal()
     }
 
     /// Says whether the step goes on.
     fn obey(&mut self, order: Order) -> bool {
         match order {
             Order::Kill => return false,
+            Order::Resume { continues_command } => {
+                // The command may have been continued with the host, and have stopped anew.
+                self.reap();
+                if std::mem::replace(&mut self.host, Host::Running) == Host::Stopped && continues_command {
+                    signal::send(self.command, libc::SIGCONT);
+                    self.signal_its_group(libc::SIGCONT);
+                }
+            }
             // Once the command is reaped its pid may be someone else's.
             _ if self.status.is_some() => {}
             Order::Signal(number) => signal::send(self.command, number),
-            Order::TerminalSignal(_) if self.foreground => {}
-            Order::TerminalSignal(number) => signal::send(Pid::from_raw(-self.command.as_raw()), number),
+            Order::TerminalSignal(number) => self.signal_its_group(number),
+            Order::Suspend => self.signal_its_group(libc::SIGTSTP),
             Order::ConfirmStop => {
-                let goes_on = self.reap();
-                self.stopped_by.into_iter().for_each(|number| self.channel.send(Report::StillStopped(number)));
-                return goes_on;
-            }
-            Order::Continue => {
-                signal::send(self.command, libc::SIGCONT);
-                signal::send(Pid::from_raw(-self.command.as_raw()), libc::SIGCONT);
+                self.is_stop_reported = false;
+                if self.host == Host::Running
+                    && let Some(number) = self.stopped_by(WaitIdOptions::empty())
+                {
+                    self.host = Host::Stopped;
+                    self.channel.send(Report::StillStopped(number));
+                }
             }
             Order::Terminate => {
                 self.terminating = true;
@@ -145,5 +188,10 @@ impl Running<'_> {
             }
         }
         true
+    }
+
+    /// Does nothing unless the command leads a process group, as `timeout` and every detached step do.
+    fn signal_its_group(&self, number: i32) {
+        signal::send(Pid::from_raw(-self.command.as_raw()), number);
     }
 }

@@ -1,13 +1,13 @@
-//! The controlling terminal around a step, which may die while holding it, leave it in raw mode, or suspend itself.
+//! The controlling terminal around a step, which may die while holding it or leave it in raw mode.
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use nix::errno::Errno;
-use nix::sys::signal::{SigSet, SigmaskHow, Signal, killpg, raise};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, killpg};
 use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
-use nix::unistd::{getpgrp, tcgetpgrp, tcsetpgrp};
+use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
 use rustix::fs::{FileType, Mode, OFlags};
 
 pub struct Terminal {
@@ -49,17 +49,15 @@ impl Terminal {
         self.modes.is_some()
     }
 
-    /// Whether the step began with the terminal, and another process group has it now.
-    pub fn is_lent(&self) -> bool {
-        self.modes.is_some() && tcgetpgrp(&self.tty).is_ok_and(|holder| holder != getpgrp())
+    /// The foreground process group.
+    pub fn holder(&self) -> Option<Pid> {
+        tcgetpgrp(&self.tty).ok()
     }
 
-    /// Stops this process until it is continued. `fg` gives the terminal to our group, so pass it on to the one that had it.
-    pub fn suspend_host(&self) {
-        let borrower = tcgetpgrp(&self.tty).ok().filter(|_| self.is_lent());
-        let _ = raise(Signal::SIGTSTP);
-        if let Some(borrower) = borrower.filter(|_| tcgetpgrp(&self.tty) == Ok(getpgrp())) {
-            let _ = tcsetpgrp(&self.tty, borrower);
+    /// Makes `group` the foreground process group, if ours is now.
+    pub fn pass_to(&self, group: Pid) {
+        if self.holder() == Some(getpgrp()) {
+            let _ = tcsetpgrp(&self.tty, group);
         }
     }
 }

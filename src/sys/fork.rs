@@ -54,9 +54,12 @@ fn exit(code: i32) -> ! {
     unsafe { libc::_exit(code) }
 }
 
-/// Waits for the child `pid` to end.
+/// Waits for the child `pid` to end, and continues it if it is stopped. A child that got `SIGSTOP` just as it left our
+/// process group would miss the group's `SIGCONT`.
 pub fn reap(pid: Pid) {
-    let _ = wait(pid.as_raw(), 0);
+    while matches!(wait(pid.as_raw(), libc::WUNTRACED), Ok(Some((_, status))) if libc::WIFSTOPPED(status)) {
+        let _ = nix::sys::signal::kill(pid, nix::sys::signal::Signal::SIGCONT);
+    }
 }
 
 /// The next child to change state, with its raw wait status; `None` if `WNOHANG` found none. Unlike nix's wrapper, this

@@ -95,12 +95,17 @@ fn post(record: [u8; 2]) -> bool {
     PIPE.get().is_some_and(|(_, writer)| rustix::io::write(writer, &record).is_ok())
 }
 
+/// Sends a signal that another handler has caught to [`next_caught`].
+pub(super) fn post_caught(Caught { signal, by_kernel }: Caught) {
+    post([signal as u8, by_kernel.into()]);
+}
+
 extern "C" fn on_signal(signal: c_int, info: *mut libc::siginfo_t, _context: *mut c_void) {
     let errno = Errno::last_raw();
     // SAFETY: with SA_SIGINFO the kernel passes a valid `siginfo_t`.
     let by_kernel = unsafe { (*info).si_code } == libc::SI_KERNEL;
     LAST_CAUGHT.store(signal, Ordering::SeqCst);
-    post([signal as u8, by_kernel.into()]);
+    post_caught(Caught { signal, by_kernel });
     Errno::set_raw(errno);
 }
 

@@ -1,114 +1,94 @@
-//! Letting job control stop this process only while none of its threads waits for another.
-//!
-//! A thread that waits in the kernel on our own mount cannot stop, and gets no answer once the server's threads have.
-//! The stop would never be complete, and the user's shell would never take the terminal back.
+//! Job control for this process: stopping it, continuing it when a message comes, and leaving Ctrl-Z to its step.
 
-use std::ffi::c_int;
-use std::sync::atomic::{AtomicI64, AtomicU32, Ordering::SeqCst};
-use std::time::Duration;
+use std::ffi::{c_int, c_void};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use nix::errno::Errno;
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, raise, sigaction};
 use parking_lot::Mutex;
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
-use super::signal::{disposition, set_ignored};
+use super::signal::{Caught, disposition, post_caught, set_ignored};
 
-/// A thread that serves a mount must have these blocked.
-pub const SIGNALS: [Signal; 3] = [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU];
-const STOPPING: u32 = 1 << 31;
-const NAP: Duration = Duration::from_millis(1);
-/// The handler may have interrupted the holder of a lock that the others need, so it does not wait for ever.
-const MOST_NAPS: u32 = 5000;
-/// How long after a stop a thread may still run the handler for a signal that it took before it.
-const AFTERMATH_MS: i64 = 100;
+const F_SETSIG: c_int = 10;
 
-/// How many threads hold a stop off, and [`STOPPING`].
-static STATE: AtomicU32 = AtomicU32::new(0);
-/// When the last stop ended, in milliseconds.
-static ENDED: AtomicI64 = AtomicI64::new(i64::MIN);
-static GUARDS: Mutex<usize> = Mutex::new(0);
+/// How many [`CtrlZ`] guards there are. The signal handler reads it too.
+static GUARDS: AtomicUsize = AtomicUsize::new(0);
+static CHANGING_GUARDS: Mutex<()> = Mutex::new(());
 
-/// Does `work` with no stop in the middle of it.
-pub fn hold_off<T>(work: impl FnOnce() -> T) -> T {
-    // While one thread holds a stop off, others may join it, since it could be waiting for them.
-    while STATE.fetch_update(SeqCst, SeqCst, |state| (state != STOPPING).then_some(state + 1)).is_err() {
-        std::thread::sleep(NAP);
-    }
-    let result = work();
-    STATE.fetch_sub(1, SeqCst);
-    result
-}
-
-/// When the last orderly stop ended, once any that is under way is over.
-pub fn last_end() -> i64 {
-    while is_under_way() {
-        std::thread::sleep(NAP);
-    }
-    ENDED.load(SeqCst)
-}
-
-fn is_under_way() -> bool {
-    STATE.load(SeqCst) & STOPPING != 0 || now().saturating_sub(ENDED.load(SeqCst)) < AFTERMATH_MS
-}
-
-fn now() -> i64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    time.tv_sec * 1000 + time.tv_nsec / 1_000_000
-}
-
-/// While one lives, [`hold_off`] has its effect. A signal that the program handles or ignores is left alone.
+/// While one lives, Ctrl-Z does not stop this process, but goes to [`super::signal::next_caught`]. A `SIGTSTP` from
+/// `kill(2)` stops it as usual. If the program handles or ignores that signal, nothing changes.
 #[must_use]
-pub struct Orderly(());
+pub struct CtrlZ(());
 
-impl Orderly {
-    pub fn begin() -> Self {
-        let mut guards = GUARDS.lock();
-        *guards += 1;
-        SIGNALS.into_iter().filter(|&signal| disposition(signal as c_int) == libc::SIG_DFL).for_each(catch);
+impl CtrlZ {
+    pub fn catch() -> Self {
+        let _changing = CHANGING_GUARDS.lock();
+        GUARDS.fetch_add(1, SeqCst);
+        if disposition(libc::SIGTSTP) == libc::SIG_DFL {
+            install_handler();
+        }
         Self(())
     }
 }
 
-impl Drop for Orderly {
+impl Drop for CtrlZ {
     fn drop(&mut self) {
-        let mut guards = GUARDS.lock();
-        *guards -= 1;
-        let is_ours = |&signal: &c_int| disposition(signal) == on_stop as *const () as libc::sighandler_t;
-        if *guards == 0 {
-            SIGNALS.map(|signal| signal as c_int).into_iter().filter(is_ours).for_each(|ours| set_ignored(ours, false));
+        let _changing = CHANGING_GUARDS.lock();
+        if GUARDS.fetch_sub(1, SeqCst) == 1 && has_handler(Signal::SIGTSTP) {
+            set_ignored(libc::SIGTSTP, false);
         }
     }
 }
 
-fn catch(signal: Signal) {
-    let action = SigAction::new(SigHandler::Handler(on_stop), SaFlags::SA_RESTART, SigSet::from_iter(SIGNALS));
+fn install_handler() {
+    let action = SigAction::new(SigHandler::SigAction(on_suspend), SaFlags::SA_RESTART, SigSet::empty());
     // SAFETY: the handler uses only atomics and async-signal-safe calls, and preserves errno.
-    let _ = unsafe { sigaction(signal, &action) };
+    let _ = unsafe { sigaction(Signal::SIGTSTP, &action) };
 }
 
-extern "C" fn on_stop(number: c_int) {
-    let Ok(signal) = Signal::try_from(number) else { return };
+fn has_handler(signal: Signal) -> bool {
+    disposition(signal as c_int) == on_suspend as *const () as libc::sighandler_t
+}
+
+extern "C" fn on_suspend(signal: c_int, info: *mut libc::siginfo_t, _context: *mut c_void) {
     let errno = Errno::last_raw();
-    // One Ctrl-Z can arrive twice: from the terminal, and passed on from the step. A new one that is dropped here has
-    // stopped the step too, and so is passed on later.
-    if signal == Signal::SIGTSTP && is_under_way() {
-        while STATE.load(SeqCst) & STOPPING != 0 {
-            std::thread::sleep(NAP);
-        }
-        return Errno::set_raw(errno);
+    // SAFETY: with SA_SIGINFO the kernel passes a valid `siginfo_t`.
+    let by_kernel = unsafe { (*info).si_code } == libc::SI_KERNEL;
+    if by_kernel && GUARDS.load(SeqCst) > 0 {
+        post_caught(Caught { signal, by_kernel });
+    } else {
+        stop(Signal::SIGTSTP);
     }
-    // Pending from now on, so that a `SIGCONT` during the wait cancels it.
-    let _ = raise(signal);
-    while STATE.fetch_or(STOPPING, SeqCst) & STOPPING != 0 {
-        std::thread::sleep(NAP);
-    }
-    (0..MOST_NAPS).take_while(|_| STATE.load(SeqCst) != STOPPING).for_each(|_| std::thread::sleep(NAP));
-    set_ignored(number, false);
-    let _ = SigSet::from(signal).thread_unblock();
-    // Blocked again, or a second handler on this thread would wait for this one.
-    let _ = SigSet::from(signal).thread_block();
-    catch(signal);
-    ENDED.store(now(), SeqCst);
-    STATE.fetch_and(!STOPPING, SeqCst);
     Errno::set_raw(errno);
+}
+
+/// Stops this process with `signal`, until it is sent `SIGCONT` or something new arrives on `socket`.
+///
+/// Returns at once if the signal does not stop it. Only `SIGSTOP` stops a process in an orphaned process group.
+pub fn stop_until_message(signal: Signal, socket: BorrowedFd<'_>) {
+    let Ok(flags) = fcntl_getfl(socket) else { return };
+    // SAFETY: the descriptor is open, and both commands take an integer and touch no memory.
+    let set = |command, value: c_int| unsafe { libc::fcntl(socket.as_raw_fd(), command, value) } == 0;
+    // With `O_ASYNC` the kernel signals the owner when data arrives. The default signal, SIGIO, would end the process.
+    if set(F_SETSIG, libc::SIGCONT) && set(libc::F_SETOWN, nix::unistd::getpid().as_raw()) {
+        let _ = fcntl_setfl(socket, flags | OFlags::ASYNC);
+    }
+    stop(signal);
+    let _ = fcntl_setfl(socket, flags);
+}
+
+fn stop(signal: Signal) {
+    let was_caught = has_handler(signal);
+    if was_caught {
+        set_ignored(signal as c_int, false);
+    }
+    if let Ok(mask) = SigSet::from(signal).thread_swap_mask(SigmaskHow::SIG_UNBLOCK) {
+        let _ = raise(signal);
+        let _ = mask.thread_set_mask();
+    }
+    if was_caught && GUARDS.load(SeqCst) > 0 {
+        install_handler();
+    }
 }

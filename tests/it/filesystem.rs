@@ -376,14 +376,11 @@ fn an_inherited_file_is_the_real_one() {
 }
 
 #[test]
-fn dense_lookups_are_served_by_listings_and_sparse_ones_are_not() {
+fn many_lookups_are_answered_while_a_writer_wants_their_directories() {
     each_user(|scratch| {
         scratch.sh("for d in $(seq 100); do mkdir $d; (cd $d; touch $(seq 40)); done; find . -type f >$OUT/files");
-        scratch.attempt(&[], "head -n 20 $OUT/files | xargs stat >/dev/null").succeeds();
-        assert_eq!(scratch.report()["requests"]["readdir"], serde_json::Value::Null);
         // A writer in each directory wants the lock that a waiting lookup holds.
         let builder = "for d in $(seq 100); do touch $d/new; done & xargs stat -c %s <$OUT/files | grep -c 0; wait";
         assert_eq!(scratch.attempt(&[], builder).succeeds().stdout, "4000\n");
-        assert!(scratch.report()["requests"]["readdir"].as_u64() > Some(0), "{}", scratch.report()["requests"]);
     });
 }

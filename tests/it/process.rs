@@ -15,7 +15,7 @@ pub const DAEMONS: &str = "setsid sh -c 'trap \"\" TERM HUP; sleep 600' & (sleep
 fn without_fresh_proc(scratch: &Scratch, options: &str, script: &str) -> Command {
     let run = format!("exec setpriv --bounding-set -sys_admin \"$OVERLAY_RUN\" {options} -- sh -ec \"$SCRIPT\"");
     let mut command = confined(scratch, &format!("mount --bind /dev/null /proc/uptime; {run}"));
-    command.env("SCRIPT", format!("test $PPID != 1; {script}"));
+    command.env("SCRIPT", script);
     command
 }
 
@@ -117,6 +117,8 @@ fn nothing_outlives_a_killed_overlay_run() {
     each_user(|scratch| {
         let script = format!("{DAEMONS} (while :; do echo >>busy; done) & pause; wait");
         kill_while_paused(scratch, scratch.builder(&[], &script), false);
+        let scratch = Scratch::new();
+        kill_while_paused(&scratch, scratch.builder(&[], &script), true);
     });
 }
 

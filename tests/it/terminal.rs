@@ -9,7 +9,7 @@ use nix::pty::{PtyMaster, grantpt, posix_openpt, unlockpt};
 
 use crate::support::{Run, Running, Scratch, each_user, needs};
 
-struct Session {
+pub struct Session {
     keyboard: PtyMaster,
     device: String,
     shell: Running,
@@ -17,7 +17,7 @@ struct Session {
 
 impl Session {
     /// Runs `script`, in which `attempt` runs `builder` under overlay-run. The terminal is stdin and stderr.
-    fn start(scratch: &Scratch, script: &str, builder: &str) -> Self {
+    pub fn start(scratch: &Scratch, script: &str, builder: &str) -> Self {
         let keyboard = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
         grantpt(&keyboard).and_then(|()| unlockpt(&keyboard)).unwrap();
         let device = nix::pty::ptsname_r(&keyboard).unwrap();
@@ -33,16 +33,16 @@ impl Session {
         Self { keyboard, device, shell: command.stdin(File::from(tty.unwrap())).start() }
     }
 
-    fn press(&mut self, keys: &str) {
+    pub fn press(&mut self, keys: &str) {
         self.keyboard.write_all(keys.as_bytes()).unwrap();
     }
 
-    fn press_when_paused(&mut self, scratch: &Scratch, keys: &str) {
+    pub fn press_when_paused(&mut self, scratch: &Scratch, keys: &str) {
         scratch.while_paused(&mut self.shell, |_| self.keyboard.write_all(keys.as_bytes()).unwrap());
     }
 
     #[track_caller]
-    fn output(self) -> String {
+    pub fn output(self) -> String {
         self.shell.finish().stdout
     }
 }

@@ -7,7 +7,6 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use self::trial::Trial;
 use super::{AttemptOptions, Sandbox, Tree, TreeOptions};
 use crate::error::{Error, Result};
 use crate::git;
@@ -91,11 +90,11 @@ fn host(elsewhere: bool, roots: &[std::path::PathBuf]) -> Vec<Finding> {
     let (in_place, away) = if elsewhere { (Warning, Failed) } else { (Failed, Warning) };
     let kernel =
         process::check_kernel().map(|()| format!("Linux {}", rustix::system::uname().release().to_string_lossy()));
-    let attempt = |options| Trial::run(&options, roots);
+    let attempt = |options| trial::run(&options, roots);
     let mounted = attempt(AttemptOptions::default());
     let sandboxed = AttemptOptions { sandbox: Some(Sandbox::default()), ..AttemptOptions::default() };
     let (proc, sandbox) = match &mounted {
-        Ok(trial) => (fresh_proc(trial), attempt(sandboxed).map(|_| "an attempt ran with --sandbox")),
+        Ok(()) => (fresh_proc(), attempt(sandboxed).map(|_| "an attempt ran with --sandbox")),
         Err(_) => (Err(needs_mount()), Err(needs_mount())),
     };
     let moved = attempt(AttemptOptions { elsewhere: true, ..AttemptOptions::default() });
@@ -120,11 +119,11 @@ fn needs_mount() -> Error {
     Error::failed("not tried, since the mount failed").with_hint("see `mount` above")
 }
 
-fn fresh_proc(trial: &Trial) -> Result<&'static str> {
-    if trial.had_own_pids {
-        return Ok("each step gets its own PID namespace and /proc");
-    }
-    Err(Error::failed("a fresh /proc is forbidden, so steps share the host's PIDs and --sandbox cannot start")
+fn fresh_proc() -> Result<&'static str> {
+    let Err(cause) = process::try_fresh_proc() else {
+        return Ok("a sandboxed step gets its own PID namespace and /proc");
+    };
+    Err(Error::failed(format!("--sandbox cannot start: {cause}"))
         .with_hint("in Docker, add `--security-opt systempaths=unconfined`; a dev container takes it in `runArgs`"))
 }
 

@@ -4,7 +4,8 @@
 //! the host               serves the mounts, which are outside every root
 //! ├─ mounter             runs `fusermount3`; unmounts when the host is done, or dead
 //! └─ launcher            one for each step, as a subreaper
-//!    └─ the command      behind the fence: Landlock refuses its writes to the real roots
+//!    └─ supervisor
+//!       └─ the command   behind the fence: Landlock refuses its writes to the real roots
 //! ```
 
 mod fence;
@@ -13,10 +14,9 @@ mod site;
 
 use std::ffi::{CString, OsString};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use nix::sched::CloneFlags;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
@@ -25,10 +25,9 @@ pub use self::fence::try_landlock;
 use self::mounter::Fusermount;
 use self::site::Site;
 pub use self::site::sweep_sites;
-use super::channel::Channel;
 use super::namespace::{KeeperHandle, maps_one_user, resolve};
 use super::step::Step;
-use super::{Control, Exit, Launch, MountPlan, keeper};
+use super::{Control, Exit, Launch, MountPlan, keeper, proxy};
 use crate::error::{Error, Result};
 use crate::sys::fork;
 
@@ -61,44 +60,34 @@ impl Elsewhere {
         maps_one_user()
     }
 
-    /// Whether the mounter can fail the requests that a killed host's own threads are waiting on.
+    /// Whether the mounter can fail the requests of processes that still hold a mount.
     pub fn can_abort(&self) -> bool {
         self.mounts.iter().all(keeper::has_abort_file)
     }
 
     /// An `O_PATH` descriptor of a mount's root.
     pub fn open_mount(&self, index: usize) -> io::Result<OwnedFd> {
-        self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.try_clone()
+        self.root(index)?.try_clone_to_owned()
     }
 
     /// Sends a mount's dirty pages to its server.
     pub fn sync(&self, index: usize) -> io::Result<()> {
-        self.apart(index, |root| rustix::fs::syncfs(rustix::fs::openat(root, c".", OFlags::RDONLY, Mode::empty())?))
+        proxy::sync(self.root(index)?)
     }
 
     /// Replaces the contents of the file at `path` in a mount.
     pub fn write(&self, index: usize, path: &[u8], contents: &[u8]) -> io::Result<()> {
         let path = CString::new(path)?;
-        self.apart(index, |root| {
+        let root = self.root(index)?;
+        proxy::once(Some(root), || {
             let (flags, resolve) = (OFlags::WRONLY | OFlags::TRUNC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
             let file = rustix::fs::openat2(root, &*path, flags, Mode::empty(), resolve)?;
             if rustix::io::write(&file, contents)? == contents.len() { rustix::fs::fsync(file) } else { Err(Errno::IO) }
         })
     }
 
-    /// Calls `act` on a mount's root in a forked process. A thread of the host that waited on the mount as the host was
-    /// killed would hold the device open, and so wait for ever where the mounter cannot abort.
-    fn apart(&self, index: usize, act: impl Fn(BorrowedFd<'_>) -> rustix::io::Result<()>) -> io::Result<()> {
-        let root = self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?;
-        let (channel, childs_end) = Channel::pair()?;
-        let mut own = [root.as_raw_fd(), childs_end.as_fd().as_raw_fd()];
-        own.sort_unstable();
-        fork::reap(fork::spawn(CloneFlags::empty(), &mut || {
-            fork::close_all_but(&own);
-            childs_end.send(act(root.as_fd()).map_err(Errno::raw_os_error));
-        })?);
-        channel.hang_up();
-        channel.receive().unwrap_or(Err(libc::EIO)).map_err(io::Error::from_raw_os_error)
+    fn root(&self, index: usize) -> io::Result<BorrowedFd<'_>> {
+        Ok(self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.as_fd())
     }
 
     /// Runs one step to its end, in the mounts. On return no process of the step exists.

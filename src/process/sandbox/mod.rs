@@ -10,9 +10,11 @@ mod root;
 mod rules;
 
 use std::collections::BTreeMap;
+use std::ffi::CStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
@@ -21,6 +23,7 @@ pub use self::cell::Cell;
 use self::rules::Grant;
 use super::Launch;
 use super::launcher::Entrance;
+use super::proxy::{Answer, Proxy};
 use crate::error::{Context, Error, Result};
 
 /// Where steps find, read-only, the files that the host posts to them.
@@ -59,6 +62,8 @@ pub enum Place {
 /// An attempt's sandbox, ready for steps.
 pub struct Enclosure {
     pub(super) entrance: Entrance,
+    /// Opens paths in the sandbox, which may lead through our own mounts.
+    opener: Proxy,
     postbox: OwnedFd,
     /// The places that steps may write to, held open so that no step can put another in their stead.
     grants: Vec<(PathBuf, OwnedFd, Grant)>,
@@ -72,6 +77,7 @@ impl Enclosure {
         rules::check_not_forbidden()?;
         let filter = filter::compile(rules::scopes_signals())?;
         let (entrance, postbox) = root::build(outer, mounts, walls)?;
+        let opener = Proxy::new(entrance.root.try_clone().context(|| "cannot open a descriptor")?, open_in_root);
         let granted = walls.places.iter().filter_map(|(path, place)| match place {
             Place::Mount(_) => Some((path.as_path(), Grant::Layer)),
             Place::View { writable: true, .. } | Place::Private => Some((path, Grant::Throwaway)),
@@ -79,11 +85,10 @@ impl Enclosure {
             _ => None,
         });
         let grants = granted.chain([(Path::new("/dev"), Grant::Devices)]).map(|(path, grant)| {
-            let place =
-                open_within(&entrance, path).context(|| format!("cannot open {} in the sandbox", path.display()));
+            let place = open_within(&opener, path).context(|| format!("cannot open {} in the sandbox", path.display()));
             Ok((path.to_owned(), place?, grant))
         });
-        Ok(Self { grants: grants.collect::<Result<_>>()?, entrance, postbox, filter, net: walls.net })
+        Ok(Self { grants: grants.collect::<Result<_>>()?, entrance, opener, postbox, filter, net: walls.net })
     }
 
     /// The walls of one step.
@@ -119,7 +124,7 @@ impl Enclosure {
             rustix::fs::statx(place, c"", flags, StatxFlags::MNT_ID).ok().map(|found| found.stx_mnt_id)
         };
         for (path, place, _) in self.grants.iter().filter(|(_, _, grant)| *grant == Grant::Layer) {
-            let found = open_within(&self.entrance, path).ok().as_ref().and_then(mount_of);
+            let found = open_within(&self.opener, path).ok().as_ref().and_then(mount_of);
             if found.is_none() || found != mount_of(place) {
                 return Err(Error::failed(format!("{} is no longer at its place in the sandbox", path.display()))
                     .with_hint("no step may move or close a directory above it"));
@@ -129,7 +134,13 @@ impl Enclosure {
     }
 }
 
-fn open_within(entrance: &Entrance, path: &Path) -> io::Result<OwnedFd> {
+fn open_within(opener: &Proxy, path: &Path) -> io::Result<OwnedFd> {
+    Ok(opener.call(&[path.as_os_str().as_bytes(), b"\0"].concat())?.ok_or(io::ErrorKind::NotFound)?)
+}
+
+/// `path` ends in a NUL.
+fn open_in_root(root: BorrowedFd<'_>, path: &[u8]) -> Answer {
+    let path = CStr::from_bytes_with_nul(path).or(Err(rustix::io::Errno::INVAL))?;
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-    Ok(rustix::fs::openat2(&entrance.root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)?)
+    rustix::fs::openat2(root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve).map(Some)
 }

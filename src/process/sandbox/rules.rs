@@ -3,18 +3,20 @@
 //! It keeps a step from opening its stdio anew with more access, and from the sockets and processes of the host. The
 //! kernel enforces as much of it as it knows.
 
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use landlock::{
     ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr,
-    RulesetError, Scope,
+    Scope,
 };
 use nix::errno::Errno;
 use rustix::fs::{FileType, OFlags};
 
 use crate::error::Result;
 use crate::process::failure::{Failure, Stage};
+use crate::process::proxy;
 use crate::sys::confine;
 
 const KNOWN: ABI = ABI::V9;
@@ -56,17 +58,24 @@ pub fn scopes_signals() -> bool {
 /// `None` where the kernel has no Landlock, or only the first version, which forbids every rename between directories.
 pub fn prepare<'a>(
     root: BorrowedFd<'a>,
-    grants: impl Iterator<Item = (BorrowedFd<'a>, Grant)>,
+    mut grants: impl Iterator<Item = (BorrowedFd<'a>, Grant)>,
     stdio: [BorrowedFd<'_>; 3],
-) -> Result<Option<OwnedFd>, RulesetError> {
+) -> io::Result<Option<OwnedFd>> {
     if strict().handle_access(AccessFs::Refer).is_err() {
         return Ok(None);
     }
-    let handled = Ruleset::default().handle_access(AccessFs::from_all(KNOWN))?.scope(Scope::from_all(KNOWN))?;
-    let mut ruleset = handled.create()?.add_rule(PathBeneath::new(root, AccessFs::from_read(KNOWN)))?;
-    for (place, grant) in grants {
-        ruleset = ruleset.add_rule(PathBeneath::new(place, grant.access()))?;
-    }
+    let handled = Ruleset::default().handle_access(AccessFs::from_all(KNOWN));
+    let mut ruleset =
+        handled.and_then(|handled| handled.scope(Scope::from_all(KNOWN))?.create()).map_err(io::Error::other)?;
+    // Adding a rule reads the status of its place, which may be in our own mount. The proxy shares the kernel's ruleset.
+    proxy::once(None, || {
+        let mut allow = |place, access| {
+            let added = (&mut ruleset).add_rule(PathBeneath::new(place, access));
+            added.map(drop).map_err(|_| rustix::io::Errno::from_raw_os_error(Errno::last_raw().max(1)))
+        };
+        allow(root, AccessFs::from_read(KNOWN))?;
+        grants.try_for_each(|(place, grant)| allow(place, grant.access()))
+    })?;
     for (fd, access) in stdio.into_iter().filter_map(|fd| Some((fd, access_of(fd)?))) {
         // For `/dev/stdout` and its kin. A pipe or a socket can have no rule, and needs none.
         let _ = (&mut ruleset).add_rule(PathBeneath::new(fd, access));

@@ -1,0 +1,68 @@
+//! Decides from the times of lookups whether a program is asking for many files one by one.
+
+use std::time::{Duration, Instant};
+
+/// Lookups are dense from this many within [`WINDOW`], until a whole window passes with none.
+const DENSE: u32 = 100;
+const WINDOW: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct Density {
+    window_start: Option<Instant>,
+    in_window: u32,
+    latest: Option<Instant>,
+    is_dense: bool,
+}
+
+impl Density {
+    /// Counts a lookup, and says whether they are dense.
+    pub fn count(&mut self, now: Instant) -> bool {
+        if self.has_paused(now) {
+            *self = Self::default();
+        }
+        if self.window_start.is_none_or(|start| now - start > WINDOW) {
+            (self.window_start, self.in_window) = (Some(now), 0);
+        }
+        self.latest = Some(now);
+        self.in_window += 1;
+        self.is_dense |= self.in_window >= DENSE;
+        self.is_dense
+    }
+
+    pub fn is_dense(&self, now: Instant) -> bool {
+        self.is_dense && !self.has_paused(now)
+    }
+
+    fn has_paused(&self, now: Instant) -> bool {
+        self.latest.is_none_or(|latest| now - latest >= WINDOW)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Counts `lookups` that are `gap` apart, and returns how many were found dense.
+    fn count(density: &mut Density, clock: &mut Instant, lookups: u32, gap: Duration) -> u32 {
+        let mut one = || {
+            *clock += gap;
+            u32::from(density.count(*clock))
+        };
+        (0..lookups).map(|_| one()).sum()
+    }
+
+    #[test]
+    fn lookups_are_dense_from_a_burst_until_a_pause() {
+        let (mut density, mut clock) = (Density::default(), Instant::now());
+        assert_eq!(count(&mut density, &mut clock, DENSE, WINDOW / 1000), 1);
+        assert_eq!(count(&mut density, &mut clock, 20, WINDOW / 2), 20);
+        assert!(density.is_dense(clock + WINDOW / 2) && !density.is_dense(clock + WINDOW));
+        clock += WINDOW;
+        assert_eq!(count(&mut density, &mut clock, DENSE - 1, WINDOW / 1000), 0);
+    }
+
+    #[test]
+    fn any_number_of_slow_lookups_is_sparse() {
+        assert_eq!(count(&mut Density::default(), &mut Instant::now(), 100 * DENSE, WINDOW / DENSE * 2), 0);
+    }
+}

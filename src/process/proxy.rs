@@ -1,0 +1,136 @@
+//! Forked processes that make, on the host's behalf, the system calls that can wait on the host's own mounts.
+//!
+//! A thread that waits for a FUSE reply cannot be stopped. If it belonged to the serving process, `SIGSTOP` would stop
+//! the threads that could reply, but never that one. The process would not count as stopped, and the user's shell would
+//! not take the terminal back. So the host's thread waits on a socket, and a proxy waits on the mount.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+
+use nix::sched::CloneFlags;
+use nix::sys::prctl;
+use nix::unistd::{Pid, setpgid};
+use parking_lot::Mutex;
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{RecvFlags, SendFlags};
+
+use super::channel::Channel;
+use crate::sys::{fork, signal};
+
+/// What a call in a proxy gives: at most a descriptor.
+pub type Answer = rustix::io::Result<Option<OwnedFd>>;
+
+/// Calls one function on one descriptor, for any number of threads at once.
+///
+/// Processes are forked when first needed, and kept for later calls.
+pub struct Proxy {
+    subject: OwnedFd,
+    act: fn(BorrowedFd<'_>, &[u8]) -> Answer,
+    idle: Mutex<Vec<Worker>>,
+}
+
+impl Proxy {
+    /// The size limit for a request, in bytes.
+    pub const LONGEST_REQUEST: usize = 16 << 10;
+
+    /// `act` gets `subject` and a request. It runs in a forked process, so it must not allocate or lock. It must also be
+    /// safe to repeat.
+    pub fn new(subject: OwnedFd, act: fn(BorrowedFd<'_>, &[u8]) -> Answer) -> Self {
+        Self { subject, act, idle: Mutex::default() }
+    }
+
+    /// `request` must not be empty. If no process can start, or it is killed, this thread makes the call itself.
+    pub fn call(&self, request: &[u8]) -> Answer {
+        if request.len() > Self::LONGEST_REQUEST {
+            return Err(Errno::NAMETOOLONG);
+        }
+        let idle = self.idle.lock().pop();
+        if let Some(worker) = idle.or_else(|| Worker::start(&mut |channel| self.serve(channel)).ok())
+            && retry_on_intr(|| rustix::net::send(&worker.channel, request, SendFlags::NOSIGNAL)).is_ok()
+            && let Some(answer) = worker.answer()
+        {
+            self.idle.lock().push(worker);
+            return answer;
+        }
+        (self.act)(self.subject.as_fd(), request)
+    }
+
+    /// The life of a worker, which ends when the host hangs up or dies.
+    fn serve(&self, channel: &Channel) {
+        keep_only(self.subject.as_fd(), channel);
+        let mut request = [0; Self::LONGEST_REQUEST];
+        while let Ok((length @ 1.., _)) = retry_on_intr(|| rustix::net::recv(channel, &mut request, RecvFlags::empty()))
+        {
+            reply(channel, (self.act)(self.subject.as_fd(), &request[..length]));
+        }
+    }
+}
+
+/// Calls `act` once in a forked process, so it must not allocate or lock. If it needs `only` one descriptor, the others
+/// are closed first.
+pub fn once(only: Option<BorrowedFd<'_>>, mut act: impl FnMut() -> rustix::io::Result<()>) -> io::Result<()> {
+    let worker = Worker::start(&mut |channel| {
+        only.into_iter().for_each(|needed| keep_only(needed, channel));
+        reply(channel, act().map(|()| None));
+    })?;
+    Ok(worker.answer().unwrap_or(Err(Errno::IO)).map(drop)?)
+}
+
+/// Sends the dirty pages of the mount at `root` to its server.
+pub fn sync(root: BorrowedFd<'_>) -> io::Result<()> {
+    once(Some(root), || rustix::fs::syncfs(rustix::fs::openat(root, c".", OFlags::RDONLY, Mode::empty())?))
+}
+
+/// One forked process, which is reaped when this is dropped.
+struct Worker {
+    pid: Pid,
+    channel: Channel,
+}
+
+impl Worker {
+    fn start(body: &mut dyn FnMut(&Channel)) -> io::Result<Self> {
+        let (channel, workers_end) = Channel::pair()?;
+        let pid = fork::spawn(CloneFlags::empty(), &mut || {
+            let _ = prctl::set_name(c"overlay-proxy");
+            body(&workers_end);
+        })?;
+        // It leaves our process group, so that job control does not concern it. It may have been stopped before that.
+        let _ = setpgid(pid, pid);
+        signal::send(pid, libc::SIGCONT);
+        Ok(Self { pid, channel })
+    }
+
+    /// `None` if the process has died.
+    fn answer(&self) -> Option<Answer> {
+        let (result, [fd, ..]) = self.channel.receive_with::<Result<bool, i32>>()?;
+        Some(match result {
+            // The kernel drops a descriptor that the receiver has no room for.
+            Ok(true) if fd.is_none() => Err(Errno::MFILE),
+            Ok(_) => Ok(fd),
+            Err(errno) => Err(Errno::from_raw_os_error(errno)),
+        })
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.channel.hang_up();
+        fork::reap(self.pid);
+    }
+}
+
+/// A proxy that held the FUSE device while it waited on the mount would keep the mount alive after the host's death.
+fn keep_only(needed: BorrowedFd<'_>, channel: &Channel) {
+    let mut kept = [needed.as_raw_fd(), channel.as_fd().as_raw_fd()];
+    kept.sort_unstable();
+    fork::close_all_but(&kept);
+}
+
+fn reply(channel: &Channel, answer: Answer) {
+    let result = answer.as_ref().map(Option::is_some).map_err(|errno| errno.raw_os_error());
+    let fd = answer.ok().flatten();
+    if let Err(errno) = channel.send_with(result, fd.as_ref().map(AsFd::as_fd).as_slice()) {
+        channel.send(Err::<bool, _>(errno.raw_os_error()));
+    }
+}
