@@ -10,7 +10,7 @@ use super::disk::{Disk, Entry, Writer};
 use super::journal::{INTENT, Intent, JOURNAL, Journal, LANDED, Op, SLOTS};
 use super::rescue::Rescue;
 use super::revert::Reverter;
-use super::{Recovered, apply, attempt, records, removed};
+use super::{Recovered, apply, attempt, records, refill, removed};
 use crate::change::{Body, Content, Root};
 use crate::error::{Context, Result};
 use crate::store::{Name, PENDING, Store, pending_marker};
@@ -75,10 +75,17 @@ impl Pending {
             Recovered { attempt: name.unwrap_or_default(), landed: self.landed, ..Recovered::default() };
         let no_intent = Intent::default();
         let intent = self.intent().unwrap_or(&no_intent);
-        let ground = Ground::open(intent, &pending)?;
+        let mut ground = Ground::open(intent, &pending)?;
         // Which way we go must be durable before we set out.
         writer.dirtied(&pending)?;
         writer.sync()?;
+        let lost_a_folder = ground.areas.iter().any(Option::is_none);
+        if let Some(journal) = self.journal.as_ref().filter(|_| !self.landed) {
+            // If this fails, the files are reported as missing and their copies rescued.
+            if refill::staging_folders(writer, &ground, &pending, journal).unwrap_or(true) {
+                ground = Ground::open(intent, &pending)?;
+            }
+        }
         let rescue = Rescue { writer, ground: &ground, intent, store };
         let mut short_of_space = None;
         match &self.journal {
@@ -104,7 +111,8 @@ impl Pending {
                 let left = reverter.left.iter().filter(|site| !missing.contains(site));
                 recovered.left = left.map(|site| intent.absolute(site)).collect();
                 recovered.missing = missing.iter().map(|site| intent.absolute(site)).collect();
-                reverter.rescue(&rescue, &pending, !missing.is_empty())?;
+                let needs_copies = !missing.is_empty() || (lost_a_folder && !reverter.left.is_empty());
+                reverter.rescue(&rescue, &pending, needs_copies)?;
                 recovered.rescued = rescue.folder();
                 writer.sync()?;
                 // Unlinking a second name moves a ctime too, but only of our own content files.

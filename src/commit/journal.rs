@@ -2,7 +2,7 @@
 //!
 //! These types are stored as they are declared, so a change to any of them needs a new format version.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -136,6 +136,16 @@ pub struct Journal {
     pub note: ByteBuf,
 }
 
+/// A step that leaves a node of the old tree in a slot.
+pub struct Departure<'a> {
+    /// The node's path in the old tree.
+    pub site: &'a Site,
+    /// Where the step finds it.
+    pub place: &'a Place,
+    pub slot: Slot,
+    pub version: &'a Version,
+}
+
 impl Journal {
     pub const MAGIC: &Magic = b"OVRUNJNL";
 
@@ -146,5 +156,20 @@ impl Journal {
         let valid = journal.intent.validate(store).and_then(|()| validate(&journal.undo, store.tree()));
         valid.map_err(|why| format::damaged(path, why))?;
         Ok(Some(journal))
+    }
+
+    pub fn departures(&self) -> Vec<Departure<'_>> {
+        let key = |site: &Site, version: &Version| (site.root, version.ino, version.mtime);
+        let sites: HashMap<_, _> = self.touched.iter().map(|(site, version)| (key(site, version), site)).collect();
+        let departures = self.ops.iter().filter_map(|op| {
+            let (place, slot, version) = match op {
+                Op::Rename(Rename { from, to: Place::Slot(slot), node, .. }) => (from, slot, node),
+                Op::Rename(Rename { from: Place::Slot(slot), to, displaced: Some(node), .. }) => (to, slot, node),
+                _ => return None,
+            };
+            let Place::Tree { site, .. } = place else { return None };
+            Some(Departure { site: sites.get(&key(site, version))?, place, slot: *slot, version })
+        });
+        departures.collect()
     }
 }

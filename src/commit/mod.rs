@@ -24,6 +24,7 @@ mod movable;
 mod paths;
 mod plan;
 mod records;
+mod refill;
 mod remade;
 mod removed;
 mod rescue;

@@ -3,14 +3,14 @@
 //! A process may still have one as its working directory, and would write into the undo record unawares. Once the
 //! directory is deleted, such a write fails. Its files move to a new directory, which then takes its name in the record.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 
 use super::area::{Spot, present};
 use super::attr::Attr;
 use super::disk::{Entry, Writer};
-use super::journal::{Journal, Op, Place, Rename, SLOTS, Site};
+use super::journal::{Departure, Journal, SLOTS, Site};
 use super::rescue::Rescue;
 use super::reverse::labelled;
 use crate::change::{Body, Node, RelPath, beneath};
@@ -80,23 +80,14 @@ fn is_refusal(error: &io::Error) -> bool {
 
 /// The directories that the steps left in slots, and that are still there.
 fn find<'a>(rescue: &Rescue, journal: &'a Journal) -> io::Result<Vec<Removed<'a>>> {
-    let dirs = journal.touched.iter().filter(|(_, version)| version.kind() == Kind::Dir);
-    let sites: HashMap<_, _> = dirs.map(|(site, version)| ((site.root, version.ino, version.mtime), site)).collect();
     let mut all = Vec::new();
-    for op in &journal.ops {
-        let (Op::Rename(Rename { from: Place::Tree { site, .. }, to: Place::Slot(slot), node: version, .. })
-        | Op::Rename(Rename {
-            from: Place::Slot(slot),
-            to: Place::Tree { site, .. },
-            displaced: Some(version),
-            ..
-        })) = op
-        else {
-            continue;
-        };
+    let is_dir = |node: &Node| node.body == Body::Dir;
+    if !journal.undo.roots.iter().any(|undo| undo.after.values().any(is_dir)) {
+        return Ok(all);
+    }
+    for Departure { site, slot, version, .. } in journal.departures() {
         if version.kind() == Kind::Dir
-            && let Some(site) = sites.get(&(site.root, version.ino, version.mtime))
-            && let Some((spot, undo)) = rescue.ground.slot(*slot).zip(journal.undo.roots.get(site.root))
+            && let Some((spot, undo)) = rescue.ground.slot(slot).zip(journal.undo.roots.get(site.root))
             && spot.stat()?.is_some_and(|found| version.matches(&found))
         {
             all.push(Removed { area: slot.area, slot: spot, site, nodes: &undo.after });

@@ -204,16 +204,15 @@ impl<'a> Reverter<'a> {
         Ok(missing)
     }
 
-    /// Moves whatever is not ours out of the slots. If any displaced node is `missing`, the copies are kept too.
-    pub fn rescue(&self, rescue: &Rescue, pending: &Dir, missing: bool) -> io::Result<()> {
+    /// Moves whatever is not ours out of the slots. With `copies`, the copies of displaced files go there too.
+    pub fn rescue(&self, rescue: &Rescue, pending: &Dir, copies: bool) -> io::Result<()> {
         for (slot, site) in self.slots_that_met_the_tree() {
             let Some(spot) = self.ground.slot(slot) else { continue };
             if spot.stat()?.is_some() && !self.is_untouched(slot, &spot)? {
                 rescue.take(slot.area, spot.entry(), &labelled(slot.number, &site.path))?;
             }
         }
-        let may_be_all_that_is_left = missing || self.ground.areas.iter().any(Option::is_none);
-        if may_be_all_that_is_left && pending.stat(COPIES.as_bytes())?.is_some() {
+        if copies && pending.stat(COPIES.as_bytes())?.is_some() {
             rescue.take(0, (pending, COPIES.as_bytes()), COPIES.as_bytes())?;
         }
         Ok(())

@@ -106,7 +106,7 @@ impl Stager<'_> {
             let Some(Staged { slot, within, .. }) = staged.get(path) else { continue };
             let spot = locate(areas, *slot, within)?;
             let (dir, meta) = (spot.dir.node(&spot.name)?, Meta { mode: node.meta.mode | 0o700, ..node.meta.clone() });
-            self.dress(&dir, &Stat::of(&dir)?, &meta).map_err(at(path))?;
+            dress(self.writer, &dir, &Stat::of(&dir)?, &meta).map_err(at(path))?;
         }
         Ok(staged)
     }
@@ -160,7 +160,7 @@ impl Stager<'_> {
             }
             Body::Existing { .. } => return Err(Errno::INVAL.into()),
         };
-        self.dress(&made, &stat, &node.meta)?;
+        dress(self.writer, &made, &stat, &node.meta)?;
         let stat = Stat::of(made)?;
         let (version, owner) = (Version::from(&stat), (stat.uid, stat.gid));
         Ok(Staged { slot: *slot, within: within.clone(), version, known, owner, lacks_flags: lacks_flags.get() })
@@ -187,26 +187,27 @@ impl Stager<'_> {
             done => done.map(|()| true),
         }
     }
+}
 
-    fn dress(&self, node: impl AsFd, found: &Stat, meta: &Meta) -> io::Result<()> {
-        let owned = |stat: Stat| (stat.uid, stat.gid) == (meta.uid, meta.gid);
-        let mut mode = meta.mode;
-        if !owned(*found) {
-            self.writer.set(&node, &Attr::Owner { uid: meta.uid, gid: meta.gid })?;
-            if found.kind() == Kind::File && !owned(Stat::of(&node)?) {
-                // It was meant to run as someone else, and must not run as us instead.
-                mode &= !SET_ID;
-            }
+/// Gives a node that was just made, whose status is `found`, its metadata.
+pub fn dress(writer: &Writer, node: impl AsFd, found: &Stat, meta: &Meta) -> io::Result<()> {
+    let owned = |stat: Stat| (stat.uid, stat.gid) == (meta.uid, meta.gid);
+    let mut mode = meta.mode;
+    if !owned(*found) {
+        writer.set(&node, &Attr::Owner { uid: meta.uid, gid: meta.gid })?;
+        if found.kind() == Kind::File && !owned(Stat::of(&node)?) {
+            // It was meant to run as someone else, and must not run as us instead.
+            mode &= !SET_ID;
         }
-        // In reverse, `user.*` comes before an ACL that may take away the right to write it.
-        for (name, value) in meta.xattrs.iter().rev() {
-            self.writer.set(&node, &Attr::Xattr { name: name.clone(), value: Some(value.clone()) })?;
-        }
-        if found.kind() != Kind::Symlink {
-            self.writer.set(&node, &Attr::Mode(mode))?;
-        }
-        self.writer.set(&node, &Attr::times(meta))
     }
+    // In reverse, `user.*` comes before an ACL that may take away the right to write it.
+    for (name, value) in meta.xattrs.iter().rev() {
+        writer.set(&node, &Attr::Xattr { name: name.clone(), value: Some(value.clone()) })?;
+    }
+    if found.kind() != Kind::Symlink {
+        writer.set(&node, &Attr::Mode(mode))?;
+    }
+    writer.set(&node, &Attr::times(meta))
 }
 
 /// The new nodes that lack the inode flags, or the owner or group, that the file had before the attempt edited it.

@@ -42,8 +42,15 @@ fn no_git_clean_takes_the_staging_folder_of_a_repository() {
 }
 
 #[test]
-fn recovery_says_so_if_the_staging_folder_is_gone() {
+fn recovery_makes_a_staging_folder_again_that_git_clean_took() {
     let set_up = r#"git init -q --separate-git-dir "$OUT/git""#;
     let said = interrupt_then(&Scratch::new(), set_up, "git clean -qfd; test -d .overlay-run-*; git clean -qfdx");
+    assert!(said.ends_with("nothing is lost.\nold\n"), "{said}");
+}
+
+#[test]
+fn recovery_says_so_if_displaced_files_are_gone() {
+    let remove = r#"rm -r .git/.overlay-run-* "$OVERLAY_RUN_STATE_DIR"/*/commits/pending/copies"#;
+    let said = interrupt_then(&Scratch::new(), "git init -q", remove);
     assert!(said.contains("Missing, so not put back") && !said.contains("nothing is lost"), "{said}");
 }

@@ -276,15 +276,29 @@ fn edits_after_a_crash_stay_and_what_they_block_is_rescued() {
 }
 
 #[test]
-fn the_copies_are_rescued_if_the_staging_folder_was_cleaned_away() {
-    let world = World::with(State::OtherFilesystem, "write f precious", |dir| run(dir, "write f new"));
-    crash_at_the_commit_point(&world, false, false, &Options::default());
-    let staging = snapshot(&world.tree).into_keys().find(|path| path.starts_with(b".overlay-run-")).unwrap();
-    world.outside(&format!("rm {staging}"));
-    let recovered = world.recover().unwrap();
-    assert_eq!(recovered.missing, [world.tree.join("f")]);
-    let rescued = recovered.rescued.unwrap();
-    assert!(snapshot(&rescued).values().any(|seen| seen.bytes == b"precious"));
+fn a_staging_folder_that_was_cleaned_away_is_made_again_or_its_copies_are_rescued() {
+    let tree = "write f precious; write gone x; mkdir d/e; write d/e/f x; symlink d/to e; xattr f note";
+    for (plain_renames, fault) in [false, true].into_iter().zip(FAULTS) {
+        for number in 0.. {
+            let world = World::with(STATES[1], tree, |dir| run(dir, "write f new; rm gone; rm d; write fresh new"));
+            crash_at_the_commit_point(&world, plain_renames, false, &Options::default());
+            let staging = snapshot(&world.tree).into_keys().find(|path| path.starts_with(b".overlay-run-")).unwrap();
+            run(&world.tree, &format!("rm {staging}"));
+            let disk = Faulty { fault: fault(number), plain_renames, ..Faulty::default() };
+            let first = world.recover_on(&disk).ok().flatten();
+            let recovered = world.recover_on(&Faulty { plain_renames, ..Faulty::default() }).unwrap().or(first);
+            if !disk.struck.into_inner() {
+                assert!(recovered.is_some_and(|all| all.missing.is_empty() && all.left.is_empty()));
+                world.assert_looks(&world.old);
+                break;
+            }
+            if looks(&snapshot(&world.tree)) != looks(&world.old) {
+                let recovered = recovered.unwrap();
+                assert!(!recovered.missing.is_empty(), "{number}");
+                assert!(snapshot(&recovered.rescued.unwrap()).values().any(|seen| seen.bytes == b"precious"));
+            }
+        }
+    }
 }
 
 #[test]
