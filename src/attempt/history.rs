@@ -89,13 +89,16 @@ impl Tree {
                 .with_hint("to have it back, undo the commit that undid it; `overlay-run log` shows which"));
         }
         let mut work = Work::default().with_changes(std::mem::take(&mut record.changes));
+        git::environment::hook_index::leave_out_ended_hooks(&mut work.changes);
         if options.force {
             accept_replaced_roots(&mut work.changes);
         }
         let mut report = work.report(&record.info.name, self, Outcome::Committed);
         work.list(self, &Baseline::take(&self.layout), &record.contents, &mut report)?;
         let roots: Vec<_> = work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
+        super::freshness::follow_undos(self, id, &mut work.changes);
         let locked = commit::lock(&self.store, &roots)?;
+        super::freshness::before_undo(self, &mut work.changes, &record.contents);
         if !record.note.is_empty() && !options.force {
             let notes = serde_json::from_slice::<git::Notes>(&record.note);
             notes.context(|| format!("the record of commit {id} cannot be read"))?.guard(&mut work.changes);

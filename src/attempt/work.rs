@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::boundary::{Confinement, sentence};
+use super::freshness::Periods;
 use super::listing::{self, Labels};
 use super::{GitSummary, Outcome, Report, StepRecord, Tree, Verdict};
 use crate::change::{ChangeSet, RootChanges};
@@ -38,6 +39,9 @@ pub struct History {
     pub verdict: Verdict,
     /// Set once any run was sandboxed.
     pub confinement: Option<Confinement>,
+    /// The commits that `--git-commit` made, which can be made again if the branch moves on.
+    pub recorded: git::record::Recorded,
+    pub periods: Periods,
 }
 
 impl Work {
@@ -56,7 +60,8 @@ impl Work {
             let parsed = manifest.notes.get(key).map(|bytes| parse(bytes)).transpose();
             parsed.map(Option::unwrap_or_default).context(|| format!("the kept attempt's {key} cannot be read"))
         }
-        let history = note(&manifest, HISTORY, |bytes| serde_json::from_slice(bytes))?;
+        let mut history: History = note(&manifest, HISTORY, |bytes| serde_json::from_slice(bytes))?;
+        history.periods.make_up_if_missing(&manifest.changes, &history.steps);
         let labels = note(&manifest, LABELS, |bytes| postcard::from_bytes(bytes))?;
         let git = note(&manifest, GIT, |bytes| serde_json::from_slice(bytes))?;
         Ok(Self { changes: manifest.changes, history, git, labels })

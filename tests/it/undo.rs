@@ -3,12 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::support::{Run, Scratch, Snapshot, each_user};
-
-/// Undo brings back bytes, modes and the mtimes of files. Directories have gained and lost entries meanwhile.
-fn restored(scratch: &Scratch) -> (Snapshot, String) {
-    (scratch.snapshot(), scratch.sh("find . ! -type d -printf '%p %T@\\n' | sort"))
-}
+use crate::support::{Run, Scratch, each_user};
 
 fn ids(scratch: &Scratch) -> Vec<u64> {
     scratch.json(&["log", "--json"]).as_array().unwrap().iter().map(|past| past["id"].as_u64().unwrap()).collect()
@@ -19,18 +14,18 @@ fn undo_brings_back_every_disposition_and_can_itself_be_undone() {
     each_user(|scratch| {
         scratch.sh(r"git init -q; echo .env >.gitignore; echo 1 >f; git add .; git commit -qm base
             printf 'K=\0\377' >.env; chmod 600 .env; mkdir d; echo draft >d/notes; ln -s f l; touch -d @1000.5 f .env");
-        let before = restored(scratch);
+        let before = scratch.snapshot();
         scratch
             .attempt(&["--name", "work"], "echo 2 >f; chmod +x f; rm -r .env d; echo new >d; ln -sf new l; touch new")
             .succeeds();
-        let after = restored(scratch);
+        let after = scratch.snapshot();
         scratch.overlay(&["undo"]).run().succeeds().says("the commit of work");
-        assert_eq!(restored(scratch), before);
+        assert_eq!(scratch.snapshot(), before);
         let log = scratch.json(&["log", "--json"]);
         assert_eq!((&log[0]["undoes"], &log[1]["undone"]), (&json!(1), &json!(true)));
         scratch.overlay(&["undo", "@1"]).run().exits(125).says("undone already");
         scratch.overlay(&["undo"]).run().succeeds();
-        assert_eq!(restored(scratch), after);
+        assert_eq!(scratch.snapshot(), after);
         assert!(scratch.overlay(&["log"]).run().succeeds().stdout.starts_with("@3  work"));
     });
 }

@@ -185,6 +185,14 @@ impl Own<'_> {
         }
     }
 
+    /// Drops the notes on `HEAD`, its branch and the index of the tree's own repository, so that they are taken afresh.
+    pub fn forget_head(&self, changes: &ChangeSet, notes: &mut Notes) {
+        let Some((root, checkout)) = self.checkout(changes) else { return };
+        notes
+            .marks
+            .retain(|mark| (mark.root, &mark.checkout) != (root, &checkout) || !CHECKED_OUT.contains(&mark.watch));
+    }
+
     /// What must still hold for `changes`, which are about to land, to be undone.
     pub fn notes_for_undo(&self, changes: &ChangeSet) -> Notes {
         let mut checked_out: BTreeSet<_> = self.checkout(changes).into_iter().collect();
