@@ -212,8 +212,12 @@ pub fn dress(writer: &Writer, node: impl AsFd, found: &Stat, meta: &Meta) -> io:
 
 /// The new nodes that lack the inode flags, or the owner or group, that the file had before the attempt edited it.
 pub fn stripped<'a>(landing: &'a Landing, staged: &'a BTreeMap<RelPath, Staged>) -> impl Iterator<Item = &'a RelPath> {
-    let lacks_owner = |path, owner| {
-        landing.after.get(path).is_some_and(|node| node.from.is_some() && (node.meta.uid, node.meta.gid) != owner)
+    let lacks_owner = |path, (uid, gid)| {
+        landing.after.get(path).is_some_and(|Node { from, meta, .. }| {
+            // After `chown -R USER`, a whole tree has a group that the user cannot give, and that grants nothing.
+            let group_matters = (meta.mode >> 3 ^ meta.mode) & 0o7 != 0 || meta.mode & libc::S_ISGID != 0;
+            from.is_some() && (meta.uid != uid || (meta.gid != gid && group_matters))
+        })
     };
     staged.iter().filter(move |(path, node)| node.lacks_flags || lacks_owner(*path, node.owner)).map(|(path, _)| path)
 }

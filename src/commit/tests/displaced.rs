@@ -98,3 +98,19 @@ fn a_step_that_fails_with_exdev_is_taken_again_from_inside_the_tree() {
     world.undo_last().unwrap();
     world.assert_looks(&world.old);
 }
+
+#[test]
+fn an_owner_or_group_that_the_user_cannot_give_to_an_edited_file_is_a_conflict() {
+    for (uid, mode, conflicts) in [(1, "666", true), (65534, "664", true), (65534, "644", false)] {
+        if !super::needs::root() {
+            return;
+        }
+        as_an_ordinary_user(|| {
+            let mut world = World::new(&format!("write f old; chmod f {mode}"), "write f new");
+            let node = world.changes.roots[0].after.get_mut(&rel("f")).unwrap();
+            (node.from, node.meta.uid, node.meta.gid) = (Some(rel("f")), uid, 4321);
+            assert_eq!(world.commit().is_err_and(|error| error.to_string().contains("lose its owner")), conflicts);
+            assert_eq!(world.assert_whole(), !conflicts);
+        });
+    }
+}
