@@ -18,9 +18,7 @@ pub use self::periods::Periods;
 use self::schedule::{Arrival, schedule};
 pub use self::undone::follow_undos;
 use super::Tree;
-use super::work::Work;
 use crate::change::{Base, ChangeSet, Known, RootChanges, Version};
-use crate::error::Result;
 use crate::fuse::Server;
 use crate::git::GitDirs;
 use crate::layer::Layer;
@@ -46,20 +44,19 @@ pub fn before_undo(tree: &Tree, changes: &mut ChangeSet, contents: &Dir) {
     }
 }
 
-/// Rewrites the `count`th run of a kept attempt, before the later ones are removed.
-pub fn before_rewind(tree: &Tree, claim: &Claim, count: usize) -> Result<()> {
-    let (Some(kept), Some(_)) = (claim.load_run(count)?, claim.load_run(count.saturating_add(1))?) else {
-        return Ok(());
-    };
-    let (mut work, dir, mut differing) = (Work::from_manifest(kept)?, tree.dir()?, BTreeSet::new());
-    let Some(changes) = work.changes.roots.first_mut() else { return Ok(()) };
-    for later in (count + 1..).map_while(|run| claim.load_run(run).transpose()) {
-        if let Some(later) = later?.changes.roots.first() {
+/// `changes` are those of the `count`th run of a kept attempt, whose later runs are about to be removed. Says whether
+/// those left other bytes anywhere.
+pub fn before_rewind(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, claim: &Claim, count: usize) -> bool {
+    let (Some(changes), Ok(dir)) = (changes.roots.first_mut(), tree.dir()) else { return false };
+    let mut differing = BTreeSet::new();
+    // A damaged run must not stand in the way of its own removal.
+    for later in (count + 1..).map_while(|run| claim.load_run(run).ok()?) {
+        if let Some(later) = later.changes.roots.first() {
             warn(changes::differences(changes, later, &dir).map(|paths| differing.extend(paths)));
         }
     }
-    warn(retime(tree, changes, claim.contents(), &Occasion::Rewind(&Periods::default(), &differing)));
-    claim.replace_run(count, &work.into_manifest()?)
+    warn(retime(tree, changes, claim.contents(), &Occasion::Rewind(periods, &differing)));
+    !differing.is_empty()
 }
 
 /// Follows a return to a savepoint. `has_steps` says whether the attempt had done anything by that savepoint.

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::history::timestamp;
 use super::work::Work;
-use super::{Attempt, AttemptOptions, Outcome, Report, Tree};
+use super::{Attempt, AttemptOptions, Outcome, Report, Tree, freshness};
 use crate::error::{Error, Result};
 use crate::git::Baseline;
 use crate::store::Name;
@@ -84,6 +84,11 @@ impl Tree {
             return Err(Error::usage("runs are counted from 1").with_hint("discard the attempt to be rid of them all"));
         }
         let claim = self.store.claim_kept(&self.recovered(name)?)?;
+        if let Some(mut work) = claim.load_run(run)?.map(Work::from_manifest).transpose()?
+            && freshness::before_rewind(self, &work.history.periods, &mut work.changes, &claim, run)
+        {
+            claim.replace_run(run, &work.into_manifest()?)?;
+        }
         claim.truncate_runs(run)?;
         claim.release()
     }

@@ -248,6 +248,7 @@ impl Attempt {
 
     fn catch_up(&mut self) -> Result<()> {
         if let Some(mounted) = self.mounted.as_ref().filter(|_| self.work_is_behind) {
+            self.work.history.periods.read_outside.extend(mounted.of_tree().iter().flat_map(|of| of.0.read_outside()));
             self.work.changes = mounted.changes()?;
         }
         self.work_is_behind = false;

@@ -1,7 +1,8 @@
 //! Points between steps to which an attempt can return.
 
-use super::Attempt;
 use super::mount::Marks;
+use super::work::History;
+use super::{Attempt, freshness};
 use crate::error::{Error, Result};
 
 /// An attempt's state between two steps.
@@ -19,8 +20,8 @@ impl Attempt {
         Ok(Savepoint { marks: self.mount()?.mark(), steps: self.work.history.steps.len() })
     }
 
-    /// Discards what the steps since `savepoint` wrote. The mount stays, and so does what the kernel has cached of
-    /// everything else.
+    /// Discards what the steps since `savepoint` wrote, and forgets what they read. A file whose bytes this changes
+    /// gets a new mtime, so that build tools notice.
     pub fn return_to(&mut self, savepoint: &Savepoint) -> Result<()> {
         let Some(mounted) = self.mounted.as_mut().filter(|mounted| mounted.has(&savepoint.marks)) else {
             return Err(Error::usage("the savepoint is void, or belongs to another attempt")
@@ -28,6 +29,11 @@ impl Attempt {
         };
         (self.work_is_behind, self.is_saved) = (true, false);
         mounted.return_to(&savepoint.marks)?;
+        if let Some(mount) = mounted.of_tree() {
+            let History { periods, steps, .. } = &self.work.history;
+            let has_steps = steps.iter().take(savepoint.steps).any(|step| !step.rolled_back);
+            freshness::after_return(&self.tree, periods, mount, has_steps);
+        }
         self.work.history.steps.iter_mut().skip(savepoint.steps).for_each(|step| step.rolled_back = true);
         Ok(())
     }
