@@ -8,6 +8,7 @@ use super::work::Work;
 use super::{Attempt, KeptView, Tree};
 use crate::change::{FileChange, RelPath, Side};
 use crate::error::{Context, Result};
+use crate::git::patch::Format;
 use crate::git::{Blob, GitDirs, Patch, git_mode};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
@@ -66,7 +67,9 @@ fn diff<'a>(
         let is_gits = git.contains(path) || path.names().any(|name| name == b".git");
         !is_gits && (wanted.is_empty() || wanted.iter().any(|wanted| path.is_within(wanted)))
     });
-    Ok(paired(files).into_iter().filter_map(move |(old, new)| compare(&old, &new, &dir, contents).transpose()))
+    let format = Format::of(&tree.layout, files.keys());
+    let compare = move |(old, new)| compare(&old, &new, &dir, contents, &format).transpose();
+    Ok(paired(files).into_iter().filter_map(compare))
 }
 
 /// Pairs each file with what it was: at its own path, or at one that is now empty.
@@ -87,28 +90,41 @@ fn paired(files: BTreeMap<RelPath, FileChange<'_>>) -> Vec<(Placed<'_>, Placed<'
     pairs.collect()
 }
 
-fn compare(old: &Placed<'_>, new: &Placed<'_>, tree: &Dir, contents: &Dir) -> Result<Option<FileDiff>> {
+fn compare(
+    old: &Placed<'_>,
+    new: &Placed<'_>,
+    tree: &Dir,
+    contents: &Dir,
+    format: &Format,
+) -> Result<Option<FileDiff>> {
     let Some((path, _)) = new.as_ref().or(old.as_ref()) else { return Ok(None) };
-    let same_bytes = matches!((old, new), (Some((_, old)), Some((_, new))) if old.source == new.source);
+    let same_bytes = old
+        .as_ref()
+        .zip(new.as_ref())
+        .is_some_and(|((from, old), (to, new))| old.source == new.source && format.converts_alike(from, to));
     let mut too_large = false;
     let mut read = |placed: &Placed<'_>| -> io::Result<Option<Vec<u8>>> {
-        let Some((_, side)) = placed else { return Ok(None) };
+        let Some((path, side)) = placed else { return Ok(None) };
         if same_bytes {
             return Ok(Some(Vec::new()));
         }
         let Some(opened) = side.open(tree, contents)? else { return Ok(None) };
         too_large |= opened.size()? > LARGEST;
-        if too_large { Ok(Some(Vec::new())) } else { opened.read().map(Some) }
+        if too_large {
+            return Ok(Some(Vec::new()));
+        }
+        let bytes = opened.read()?;
+        Ok(Some(if Kind::of(side.mode) == Kind::File { format.clean(path, bytes) } else { bytes }))
     };
     let reading = || format!("cannot read {path}");
     let (old_bytes, new_bytes) = (read(old).context(reading)?, read(new).context(reading)?);
     let mut patch = Patch::default();
     match (blob(old, &old_bytes), blob(new, &new_bytes)) {
         (Some(old), Some(new)) if Kind::of(old.mode) != Kind::of(new.mode) => {
-            patch.push(Some(old), None, too_large)?;
-            patch.push(None, Some(new), too_large)?;
+            patch.push(Some(old), None, too_large, format)?;
+            patch.push(None, Some(new), too_large, format)?;
         }
-        (old, new) => patch.push(old, new, too_large)?,
+        (old, new) => patch.push(old, new, too_large, format)?,
     }
     let from = old.as_ref().map(|(from, _)| from).filter(|from| *from != path).map(|from| from.as_path().into());
     let Patch { text, added, removed, binary } = patch;

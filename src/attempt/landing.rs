@@ -83,6 +83,9 @@ impl Attempt {
             self.describe(report)?;
         }
         let push = options.push.then(|| self.plan_push(options.allow_git_config));
+        if let Some(signal) = push.as_ref().and_then(|plan| plan.as_ref().err()?.signal()) {
+            return Err(Error::interrupted(signal));
+        }
         self.apply(options, rest.as_ref(), unmount, report)?;
         report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
         push.map_or(Ok(()), |push| self.push(push, report))
@@ -123,18 +126,49 @@ impl Attempt {
         unmount: &(dyn Fn() + Sync),
         report: &mut Report,
     ) -> Result<()> {
-        let changes = std::mem::take(&mut self.work.changes);
-        let roots: Vec<_> = changes.roots.iter().map(|changes| changes.root.clone()).collect();
+        let roots: Vec<_> = self.work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
         let locked = commit::lock(&self.tree.store, &roots)?;
         report.warnings.extend(locked.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
+        super::freshness::before_commit(
+            &self.tree,
+            &self.work.history.periods,
+            &mut self.work.changes,
+            self.claim.contents(),
+        );
+        let as_kept = report.git.clone();
+        let mut landed = self.commit_with(&locked, options, rest, unmount, report);
+        // The lock keeps other runs out, but git itself can move the branch again.
+        for _ in 0..TRIES {
+            if !landed.as_ref().is_err_and(|error| self.is_conflict_in_git(error)) {
+                break;
+            }
+            unmount();
+            if !self.record_again(options.allow_git_config)? {
+                break;
+            }
+            self.describe(report)?;
+            landed = self.commit_with(&locked, options, rest, unmount, report);
+        }
+        landed.inspect_err(|_| report.git = as_kept)
+    }
+
+    fn commit_with(
+        &self,
+        locked: &commit::Locked,
+        options: &CommitOptions,
+        rest: Option<&Manifest>,
+        unmount: &(dyn Fn() + Sync),
+        report: &mut Report,
+    ) -> Result<()> {
+        let changes = &self.work.changes;
         let own = git::Own { layout: &self.tree.layout, contents: self.claim.contents() };
         if options.force {
-            let summary = own.summary_if_forced(&changes);
+            let summary = own.summary_if_forced(changes);
             report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
         }
         let mut tries = 1;
         let receipt = loop {
-            let (mut treated, held) = own.treat(&changes, options.allow_git_config)?;
+            let (mut treated, held) = own.treat(changes, options.allow_git_config)?;
             if self.work.history.confinement.is_some() && !options.allow_git_config {
                 super::pointers::check(&treated, self.claim.contents())?;
             }

@@ -2,17 +2,45 @@
 //!
 //! Git runs in mounts of its own, in which the repository's hooks and settings are the user's and not the attempt's.
 
-use std::path::PathBuf;
+mod again;
+mod places;
 
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use self::places::{copy_changes_at, is_changed, share_new_dirs};
 use super::mount::Mounted;
+use super::recovery::Recovery;
 use super::work::Work;
 use super::{Attempt, Report};
-use crate::change::{Authors, ChangeSet, Node, RelPath};
+use crate::change::{Authors, ChangeSet};
+use crate::commit;
 use crate::error::{Error, ErrorKind, Result};
+use crate::git::program::interruptible;
+use crate::git::record::Recorded;
 use crate::git::{self, Candidates, Git, Place, PushPlan, Selection};
 
 /// The id to which the writes of git and its hooks are credited.
 const STEP: &str = "git-commit";
+
+/// How often to make a git commit that git, running outside, gets in the way of.
+const TRIES: usize = 4;
+
+/// What one try at a git commit left.
+struct Made {
+    commit: Option<Commit>,
+    changes: ChangeSet,
+    notes: Vec<String>,
+}
+
+struct Commit {
+    id: String,
+    branch: Option<String>,
+    /// The commit against which its changes were selected.
+    base: Option<String>,
+    /// Whether that is its parent. If not, the branch moved meanwhile, or a hook made a commit too.
+    is_on_its_base: bool,
+}
 
 impl Attempt {
     /// Records, inside the attempt, what its builders and fixers changed as a git commit on the current branch. That
@@ -36,23 +64,88 @@ impl Attempt {
         allow_git_config: bool,
     ) -> Result<bool> {
         self.unmount()?;
-        let held_back = self.held_back(allow_git_config)?;
-        let recorded = self.with_selection(self.work.changes.clone(), &held_back, |git, selection, known| {
-            check(selection)?;
-            let made = selection.commit(git, message)?;
-            git.head()?.map_or(Ok(()), |head| git::check_hidden_files_stay(git, known, &head, self.hidden()))?;
-            Ok(made)
-        });
-        let (made, mut changes, notes) = recorded.map_err(|error| match error.kind() {
+        let (mut locked, mut tries) = (None, 1);
+        let result = loop {
+            let activity = self.git_activity();
+            let result = self.try_to_record(check, message, allow_git_config);
+            let may_be_disturbed = match &result {
+                Ok(made) => made.commit.as_ref().is_some_and(|commit| !commit.is_on_its_base),
+                Err(error) => error.signal().is_none() && error.kind() != ErrorKind::Limit,
+            };
+            if !may_be_disturbed {
+                break result;
+            }
+            // The next try has no parallel run landing in the middle of it.
+            if locked.is_none() {
+                let taken = commit::lock(&self.tree.store, &self.tree.roots()?)?;
+                self.notes.extend(taken.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
+                locked = Some(taken);
+            }
+            if self.git_activity() == activity {
+                break result;
+            }
+            if tries == TRIES {
+                break result.and(Err(Error::failed("the branch kept moving").with_hint("try again once git is idle")));
+            }
+            tries += 1;
+        };
+        let Made { commit, changes, notes } = result.map_err(|error| match error.kind() {
             ErrorKind::Limit => error,
             _ => error.because("no git commit was made").with_kind(ErrorKind::GitCommit),
         })?;
         self.notes.extend(notes);
-        if made {
-            copy_changes_at(&held_back, &self.work.changes, &mut changes)?;
-            (self.work.changes, self.is_saved) = (changes, false);
+        let Some(commit) = commit else { return Ok(false) };
+        self.work.history.recorded = self.recorded_with(commit);
+        (self.work.changes, self.is_saved) = (changes, false);
+        Ok(true)
+    }
+
+    fn try_to_record(&self, check: fn(&Selection) -> Result<()>, message: &str, allow: bool) -> Result<Made> {
+        let held_back = self.held_back(allow)?;
+        let (commit, mut changes, notes) =
+            self.with_selection(self.work.changes.clone(), &held_back, |git, selection, known| {
+                check(selection)?;
+                let made = selection.commit(git, message)?;
+                let Some(id) = git.head()? else { return Ok(None) };
+                git::check_hidden_files_stay(git, known, &id, self.hidden())?;
+                if !made {
+                    return Ok(None);
+                }
+                let (branch, base) = (git.branch()?, selection.head.clone());
+                Ok(Some(Commit { is_on_its_base: git.resolve("HEAD^")? == base, id, branch, base }))
+            })?;
+        if commit.is_some() {
+            // What a step left pending was for this commit. What the user left is for the user's next one.
+            let mut pending = self.tree.layout.pending_files();
+            pending.retain(|file| !is_changed(&self.work.changes, file));
+            copy_changes_at(&[held_back, pending].concat(), &self.work.changes, &mut changes)?;
         }
-        Ok(made)
+        Ok(Made { commit, changes, notes })
+    }
+
+    /// The record of our own commits, once `commit` is among them. It is empty if a step or a hook made one too.
+    fn recorded_with(&self, commit: Commit) -> Recorded {
+        let Commit { id, branch, base, is_on_its_base } = commit;
+        let mut recorded = self.work.history.recorded.clone();
+        if self.own().summary(&self.work.changes).head.is_none() {
+            recorded = Recorded { branch: branch.clone(), base: base.clone(), commits: Vec::new() };
+        } else if recorded.commits.is_empty() || recorded.commits.last() != base.as_ref() {
+            return Recorded::default();
+        }
+        recorded.commits.push(id);
+        if is_on_its_base && recorded.branch == branch { recorded } else { Recorded::default() }
+    }
+
+    /// Changes whenever git, or a commit of ours, takes a lock on the real `HEAD` or index.
+    fn git_activity(&self) -> Vec<Option<SystemTime>> {
+        let dirs = self.tree.layout.checked_out_dirs().into_iter().flat_map(|dir| [dir.into(), dir.join("reftable")]);
+        dirs.map(|dir: PathBuf| dir.metadata().and_then(|found| found.modified()).ok()).collect()
+    }
+
+    /// Fails if a signal has come, unless it is one that ended a step and that the caller chose to go on after.
+    fn check_not_interrupted(&self) -> Result<()> {
+        let is_new = |signal: &i32| !self.work.history.steps.iter().any(|step| step.exit_code == 128 + signal);
+        self.options.control.received().filter(is_new).map_or(Ok(()), |signal| Err(Error::interrupted(signal)))
     }
 
     /// Writes what [`Self::git_commit`] would record as a commit on a new branch of the real repository, and returns
@@ -79,6 +172,7 @@ impl Attempt {
             Error::failed(format!("{} has no change that git would record", self.name()))
                 .with_hint("ignored files, and files that existed untracked, are never exported")
         })?;
+        self.check_not_interrupted()?;
         packed.unpack(&self.git_outside()?, branch, &changes, self.claim.contents())?;
         Ok(packed.commit)
     }
@@ -116,14 +210,25 @@ impl Attempt {
             |top| format!("changes in {top} are not in the git commit, since that is a repository of its own");
         let untouched = Work::new(&self.tree)?.changes;
         let (standing, _) = self.with_git_in(&untouched, |git| candidates.standing(git))?;
-        let (result, changes) =
-            self.with_git_in(&visible, |git| act(git, &candidates.select(git, &standing)?, standing.head.as_deref()))?;
-        Ok((result, changes, candidates.nested.iter().map(elsewhere).collect()))
+        let mut notes: Vec<_> = candidates.nested.iter().map(elsewhere).collect();
+        share_new_dirs(&self.tree.layout.checked_out_dirs(), &mut visible);
+        let (result, changes) = self.with_git_in(&visible, |git| {
+            let selection = candidates.select(git, &standing)?;
+            notes.extend(selection.overlooked.iter().map(|path| {
+                format!("{path} is not in the git commit, since it is marked assume-unchanged or skip-worktree")
+            }));
+            act(git, &selection, standing.head.as_deref())
+        })?;
+        Ok((result, changes, notes))
     }
 
     fn with_git_in<T>(&self, changes: &ChangeSet, act: impl FnOnce(&Git<'_>) -> Result<T>) -> Result<(T, ChangeSet)> {
         let mounted = Mounted::new(&self.tree, &self.claim, changes, &self.options, &self.counts)?;
-        let run = |launch| mounted.run(STEP, launch, &self.options.control);
+        let control = &self.options.control;
+        let run = |launch| {
+            self.check_not_interrupted()?;
+            interruptible(control, || mounted.run(STEP, launch, control))
+        };
         let git = self.git(Place::Inside(&run), self.environment(&[], Vec::new()).into_iter().collect())?;
         let result = act(&git);
         mounted.check()?;
@@ -147,11 +252,13 @@ impl Attempt {
     }
 
     pub(super) fn push(&self, plan: Result<PushPlan>, report: &mut Report) -> Result<()> {
-        let pushed = plan.and_then(|plan| plan.push(&self.git_outside()?)).map_err(|error| {
-            let error = error.because("the branch was not pushed").with_kind(ErrorKind::Push);
-            let hint = error.hint().map(|hint| format!("{hint}\n")).unwrap_or_default();
-            error.with_hint(hint + "the git commit is intact, on the local branch")
-        })?;
+        let pushed = self.check_not_interrupted().and(plan).and_then(|plan| plan.push(&self.git_outside()?)).map_err(
+            |error| {
+                let error = error.because("the branch was not pushed").with_kind(ErrorKind::Push);
+                let hint = error.hint().map(|hint| format!("{hint}\n")).unwrap_or_default();
+                error.with_hint(hint + "the git commit is intact, on the local branch")
+            },
+        )?;
         report
             .warnings
             .push(pushed.map_or("there was no new git commit to push".into(), |to| format!("pushed to {to}")));
@@ -162,33 +269,4 @@ impl Attempt {
 /// Whether a step that builds or fixes, rather than judges, had a hand in a change.
 fn is_author(by: &Authors) -> bool {
     by.steps.iter().any(|step| !step.starts_with("verify:") && !matches!(&**step, "score" | STEP))
-}
-
-/// Makes the changes of `to` at and beneath `places` those of `from`.
-fn copy_changes_at(places: &[PathBuf], from: &ChangeSet, to: &mut ChangeSet) -> Result<()> {
-    for (index, to) in to.roots.iter_mut().enumerate() {
-        let places: Vec<_> = places.iter().filter_map(|place| RelPath::within(to.root.path(), place)).collect();
-        let is_there = |path: &RelPath| places.iter().any(|place| path.is_within(place));
-        let crosses =
-            |(path, node): (&RelPath, &Node)| node.existing().is_some_and(|was| is_there(was) != is_there(path));
-        let has_left =
-            |dir: RelPath| to.before.contains_key(&dir) && to.after.get(&dir).and_then(Node::existing) != Some(&dir);
-        if to.after.iter().any(crosses) || places.iter().flat_map(RelPath::ancestors).any(has_left) {
-            return Err(Error::failed(
-                "the attempt moved or replaced the git directory, or something that is held back",
-            )
-            .with_hint("land the attempt without a git commit, and make that yourself"));
-        }
-        to.before.retain(|path, _| !is_there(path));
-        to.after.retain(|path, _| !is_there(path));
-        if let Some(from) = from.roots.get(index) {
-            to.before.extend(
-                from.before.iter().filter(|(path, _)| is_there(path)).map(|(path, base)| (path.clone(), base.clone())),
-            );
-            // Link numbers mean nothing in another change set.
-            let there = from.after.iter().filter(|(path, _)| is_there(path));
-            to.after.extend(there.map(|(path, node)| (path.clone(), Node { link: None, ..node.clone() })));
-        }
-    }
-    Ok(())
 }

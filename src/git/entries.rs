@@ -20,10 +20,49 @@ pub struct Entry {
 /// By path within the work tree.
 pub type Entries = BTreeMap<RelPath, Entry>;
 
+/// The bits of an index entry that make git overlook the file on disk.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Flags {
+    pub assume_unchanged: bool,
+    pub skip_worktree: bool,
+}
+
+impl Flags {
+    pub fn any(self) -> bool {
+        self.assume_unchanged || self.skip_worktree
+    }
+}
+
+/// The entries that have a flag, by path within the work tree.
+pub type Flagged = BTreeMap<RelPath, Flags>;
+
+/// What to put at each path; `None` removes it.
+pub type Updates = BTreeMap<RelPath, Option<Entry>>;
+
 impl Git<'_> {
     /// The commit that `HEAD` names; `None` on an unborn branch.
     pub fn head(&self) -> Result<Option<String>> {
-        self.ask(&["rev-parse", "--quiet", "--verify", "HEAD"])
+        self.resolve("HEAD")
+    }
+
+    /// The full name of the branch that is checked out; `None` if `HEAD` is detached.
+    pub fn branch(&self) -> Result<Option<String>> {
+        self.ask(&["symbolic-ref", "--quiet", "HEAD"])
+    }
+
+    /// The object that `name` stands for, if there is one.
+    pub fn resolve(&self, name: &str) -> Result<Option<String>> {
+        self.ask(&["rev-parse", "--quiet", "--verify", name])
+    }
+
+    /// Writes a commit of `tree`, signed if the user signs, and returns its id. No ref moves and no hook runs.
+    pub(super) fn commit_tree(&self, tree: &str, parent: Option<&str>, message: &[u8]) -> Result<String> {
+        let mut args = vec!["commit-tree", tree];
+        args.extend(parent.iter().flat_map(|parent| ["-p", parent]));
+        args.extend(
+            self.ask(&["config", "--type=bool", "commit.gpgSign"])?.filter(|sign| sign == "true").map(|_| "-S"),
+        );
+        self.feed(&args, message).map(|id| line(&id))
     }
 
     /// Where [`Self::scratch_index`] keeps its index. It is written only inside a mount, and never lands.
@@ -47,27 +86,71 @@ impl Git<'_> {
 
     /// The index's entries at the `wanted` paths, and its submodules.
     pub(super) fn entries(&self, wanted: &BTreeSet<&RelPath>) -> Result<Entries> {
-        let listing = self.run(&["ls-files", "--stage", "-z"])?;
-        let entries = records(&listing).filter_map(|record| {
-            let (facts, path) = record.split_at(record.iter().position(|&byte| byte == b'\t')?);
-            let mut facts = str::from_utf8(facts).ok()?.split(' ');
-            let (mode, path) = (u32::from_str_radix(facts.next()?, 8).ok()?, RelPath::new(path.get(1..)?)?);
-            (mode == GITLINK || wanted.contains(&path)).then_some((path, Entry { mode, id: facts.next()?.into() }))
-        });
-        Ok(entries.collect())
+        self.entries_and_flags(|path| wanted.contains(path)).map(|(entries, _)| entries)
     }
 
-    /// Stages the work tree's files at `paths`, and returns their entries.
-    pub(super) fn stage(&self, paths: &BTreeSet<&RelPath>) -> Result<Entries> {
+    /// As [`Self::entries`], with the flags of every entry, wanted or not.
+    pub(super) fn entries_and_flags(&self, is_wanted: impl Fn(&RelPath) -> bool) -> Result<(Entries, Flagged)> {
+        let listing = self.run(&["ls-files", "--stage", "-v", "-z"])?;
+        let (mut entries, mut flagged) = (Entries::new(), Flagged::new());
+        let parsed = records(&listing).filter_map(|record| {
+            let (facts, path) = record.split_at(record.iter().position(|&byte| byte == b'\t')?);
+            let mut facts = str::from_utf8(facts).ok()?.split(' ');
+            let (tag, mode) = (facts.next()?, u32::from_str_radix(facts.next()?, 8).ok()?);
+            Some((RelPath::new(path.get(1..)?)?, tag, mode, facts.next()?))
+        });
+        for (path, tag, mode, id) in parsed {
+            let flags = Flags { assume_unchanged: matches!(tag, "h" | "s"), skip_worktree: matches!(tag, "S" | "s") };
+            if flags.any() {
+                flagged.insert(path.clone(), flags);
+            }
+            if mode == GITLINK || is_wanted(&path) {
+                entries.insert(path, Entry { mode, id: id.into() });
+            }
+        }
+        Ok((entries, flagged))
+    }
+
+    /// Stages the work tree's files at `paths`, and returns their entries. `flagged` are this index's flags, which
+    /// would keep git from reading a file.
+    pub(super) fn stage(&self, paths: &BTreeSet<&RelPath>, mut flagged: Flagged) -> Result<Entries> {
         if paths.is_empty() {
             return Ok(Entries::new());
         }
-        self.feed(&["update-index", "--add", "--replace", "-z", "--stdin"], &joined(paths.iter().copied(), b""))?;
+        flagged.retain(|path, _| paths.contains(path));
+        self.switch_flags(&flagged, "--no-")?;
+        // `--remove` is for a file that the sandbox hides.
+        let args = ["update-index", "--add", "--remove", "--replace", "-z", "--stdin"];
+        self.feed(&args, &joined(paths.iter().copied(), b""))?;
         self.entries(paths).map(|entries| entries.into_iter().filter(|(path, _)| paths.contains(path)).collect())
     }
 
+    /// Gives these flags to those of the paths that the index has.
+    pub(super) fn set_flags(&self, flagged: &Flagged) -> Result<()> {
+        if flagged.is_empty() {
+            return Ok(());
+        }
+        let (present, mut flagged) = (self.entries(&flagged.keys().collect())?, flagged.clone());
+        flagged.retain(|path, _| present.contains_key(path));
+        self.switch_flags(&flagged, "--")
+    }
+
+    /// Git sets or clears only one kind of flag in a call.
+    fn switch_flags(&self, flagged: &Flagged, prefix: &str) -> Result<()> {
+        let having =
+            |has: fn(&Flags) -> bool| joined(flagged.iter().filter(|(_, flags)| has(flags)).map(|(path, _)| path), b"");
+        let kinds = [
+            ("assume-unchanged", having(|flags| flags.assume_unchanged)),
+            ("skip-worktree", having(|flags| flags.skip_worktree)),
+        ];
+        for (name, paths) in kinds.iter().filter(|(_, paths)| !paths.is_empty()) {
+            self.feed(&["update-index", &format!("{prefix}{name}"), "-z", "--stdin"], paths)?;
+        }
+        Ok(())
+    }
+
     /// Sets or removes entries of the index. `like` is any id of this repository.
-    pub(super) fn set_entries(&self, entries: &BTreeMap<RelPath, Option<Entry>>, like: &str) -> Result<()> {
+    pub(super) fn set_entries(&self, entries: &Updates, like: &str) -> Result<()> {
         let none = Entry { mode: 0, id: "0".repeat(like.len()) };
         // Removals first, since a file may give way to a directory.
         let ordered = entries
@@ -81,10 +164,19 @@ impl Git<'_> {
         self.feed(&["update-index", "-z", "--index-info"], &Vec::from_iter(lines)).map(drop)
     }
 
-    /// What the commit `HEAD` changed.
-    pub(super) fn changed_by_head(&self) -> Result<BTreeMap<RelPath, Option<Entry>>> {
-        let listing =
-            self.run(&["diff-tree", "-r", "-z", "--root", "--no-commit-id", "--no-renames", "--no-abbrev", "HEAD"])?;
+    /// What `commit` changed.
+    pub(super) fn changed_by(&self, commit: &str) -> Result<Updates> {
+        let listing = self.run(&[
+            "diff-tree",
+            "-r",
+            "-z",
+            "--root",
+            "--no-commit-id",
+            "--no-renames",
+            "--no-abbrev",
+            "--ignore-submodules=none",
+            commit,
+        ])?;
         let records: Vec<_> = records(&listing).collect();
         let changed = records.chunks_exact(2).filter_map(|pair| {
             let facts: Vec<_> = str::from_utf8(pair[0]).ok()?.split(' ').collect();

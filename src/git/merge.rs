@@ -11,6 +11,7 @@ use git2::MergeFileInput;
 use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, RootChanges, Version};
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};
+use crate::sys::xattr;
 
 /// The largest file that is merged.
 const LARGEST: u64 = 64 << 20;
@@ -55,6 +56,15 @@ fn merge_node(
         (old, ours, theirs) if ours == old => node.meta.mode = theirs,
         (old, ours, theirs) if theirs == old || theirs == ours => {}
         _ => return Ok(None),
+    }
+    // The owner and the attributes that the file has now are carried over, unless the attempt set others.
+    if !matches!(node.body, Body::Existing { altered } if altered.owner) {
+        (node.meta.uid, node.meta.gid) = (found.uid, found.gid);
+    }
+    for (name, value) in xattr::read_all(tree.node(source)?)? {
+        if *node.meta.xattrs.entry(name).or_insert_with(|| value.clone()) != value {
+            return Ok(None);
+        }
     }
     let known = match (&mut node.body, &base.known) {
         // The attempt only moved it or changed its metadata, so the outside contents and their time stand.

@@ -3,10 +3,13 @@
 //! libgit2 supplies the hunks and the binary encoding. It knows nothing of modes or renames between bare buffers, so
 //! the header is written here.
 
+mod format;
+
 use std::io::Write;
 
-use git2::{DiffOptions, ObjectType, Oid};
+use git2::DiffOptions;
 
+pub use self::format::Format;
 use crate::change::RelPath;
 use crate::error::{Context, Result};
 
@@ -40,7 +43,13 @@ pub fn git_mode(mode: u32) -> u32 {
 
 impl Patch {
     /// Appends the change from `old` to `new`, which are of one type. With `too_large`, it only says that they differ.
-    pub fn push(&mut self, old: Option<Blob<'_>>, new: Option<Blob<'_>>, too_large: bool) -> Result<()> {
+    pub fn push(
+        &mut self,
+        old: Option<Blob<'_>>,
+        new: Option<Blob<'_>>,
+        too_large: bool,
+        format: &Format,
+    ) -> Result<()> {
         let (Some(first), Some(second)) = (old.or(new), new.or(old)) else { return Ok(()) };
         let [old_bytes, new_bytes] = [old, new].map(|side| side.map(|side| side.bytes).unwrap_or_default());
         let mut header = Vec::new();
@@ -64,12 +73,9 @@ impl Patch {
             header.push(format!("Binary files {old_label} and {new_label} differ"));
         } else if old_bytes != new_bytes {
             let comparing = || format!("cannot compare the versions of {}", second.path);
-            let id = |side: Option<Blob>, bytes| match side {
-                Some(_) => Oid::hash_object(ObjectType::Blob, bytes).map(|id| id.to_string()).context(comparing),
-                None => Ok("0".repeat(40)),
-            };
+            let id = |side: Option<Blob>| format.id(side.map(|side| side.bytes));
             let mode = if header.is_empty() { format!(" {:o}", first.mode) } else { String::new() };
-            header.push(format!("index {}..{}{mode}", id(old, old_bytes)?, id(new, new_bytes)?));
+            header.push(format!("index {}..{}{mode}", id(old)?, id(new)?));
             body = self.body(old_bytes, new_bytes).context(comparing)?;
             if body.starts_with(b"@@") {
                 // The tab shows where a name with spaces ends.

@@ -4,7 +4,7 @@
 //! process group. Output goes to memory files rather than pipes, so a descendant that outlives a call cannot keep us
 //! waiting. No error shows a credential.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -25,6 +25,8 @@ use crate::process::{Control, Exit, Launch};
 /// How long a call may take, unless it is a push.
 pub const BUDGET: Duration = Duration::from_secs(30);
 pub const PUSH_BUDGET: Duration = Duration::from_secs(5 * 60);
+/// How long a call that is cut short has to clear up.
+const GRACE: Duration = Duration::from_secs(2);
 /// How many calls run at once in this process.
 pub const AT_ONCE: usize = 4;
 /// How much of git's output an error repeats.
@@ -115,13 +117,30 @@ impl<'a> Git<'a> {
     }
 
     pub(super) fn call(&self, args: &[&str], input: &[u8], budget: Duration) -> Result<Output> {
+        self.call_with(args, None, input, budget)
+    }
+
+    /// As [`Self::call`], with a `last` argument that need not be UTF-8.
+    pub(super) fn call_with(
+        &self,
+        args: &[&str],
+        last: Option<&OsStr>,
+        input: &[u8],
+        budget: Duration,
+    ) -> Result<Output> {
         let budget = self.limit.map_or(budget, |limit| limit.min(budget));
         let cannot = || format!("cannot run {}", name(args));
         let [stdin, stdout, stderr] = [input, b"", b""].map(memory_file);
         let files = [stdin.context(cannot)?, stdout.context(cannot)?, stderr.context(cannot)?];
         let [stdin, stdout, stderr] = files.each_ref().map(|file| file.try_clone().map(Into::into));
         let launch = Launch {
-            argv: ["git", "--no-pager", "-c", "core.fsmonitor="].iter().chain(args).map(Into::into).collect(),
+            argv: ["git", "--no-pager", "-c", "core.fsmonitor="]
+                .iter()
+                .chain(args)
+                .map(OsStr::new)
+                .chain(last)
+                .map(Into::into)
+                .collect(),
             env: self.variables.clone().into_iter().collect(),
             cwd: self.repository.work_tree.clone(),
             stdio: [Some(stdin.context(cannot)?), Some(stdout.context(cannot)?), Some(stderr.context(cannot)?)],
@@ -130,7 +149,7 @@ impl<'a> Git<'a> {
         };
         let slot = Slot::wait();
         let exit = match self.place {
-            Place::Outside(control) => run_outside(launch, budget, control).context(cannot)?,
+            Place::Outside(control) => interruptible(control, || run_outside(launch, budget, control).context(cannot))?,
             Place::Inside(run) => run(launch)?,
         };
         drop(slot);
@@ -148,6 +167,11 @@ impl<'a> Git<'a> {
 }
 
 impl Output {
+    /// Whether git's messages hold `text`.
+    pub fn says(&self, text: &str) -> bool {
+        String::from_utf8_lossy(&self.stderr).contains(text)
+    }
+
     /// Its stdout, or an error with what git said: the gist in the message, and the end of the rest in the hint.
     pub fn checked(self, args: &[&str]) -> Result<Vec<u8>> {
         if self.code == 0 {
@@ -160,6 +184,16 @@ impl Output {
         let error = Error::failed(format!("{} exited {}{gist}", name(args), self.code));
         let quoted = lines.iter().skip(lines.len().saturating_sub(QUOTED_LINES)).map(|line| format!("> {line}"));
         Err(if lines.len() > 1 { error.with_hint(Vec::from_iter(quoted).join("\n")) } else { error })
+    }
+}
+
+/// Runs git by `run`, and fails if `control` gets a signal meanwhile, whatever git and its hooks make of that.
+pub fn interruptible(control: &Control, run: impl FnOnce() -> Result<Exit>) -> Result<Exit> {
+    let earlier = control.received();
+    let exit = run()?;
+    match control.received() {
+        Some(signal) if Some(signal) != earlier || exit == Exit::Signal(signal) => Err(Error::interrupted(signal)),
+        _ => Ok(exit),
     }
 }
 
@@ -211,7 +245,12 @@ fn run_outside(launch: Launch, budget: Duration, control: &Control) -> io::Resul
     let cut_short = watch(&child, budget, control);
     if !matches!(cut_short, Ok(None)) {
         // The child is not reaped yet, so a group of that number is still its own.
-        let _ = rustix::process::kill_process_group(Pid::from_child(&child), Signal::KILL);
+        let pid = Pid::from_child(&child);
+        // Git removes its lock files on SIGTERM, so it gets that first.
+        let _ = rustix::process::kill_process_group(pid, Signal::TERM);
+        let _ = rustix::process::kill_process(pid, Signal::TERM);
+        let _ = watch(&child, GRACE, &Control::default());
+        let _ = rustix::process::kill_process_group(pid, Signal::KILL);
         let _ = child.kill();
     }
     let status = child.wait()?;

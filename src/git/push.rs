@@ -3,10 +3,13 @@
 //! The push runs outside the attempt, so nothing that the attempt wrote may decide what runs or where it goes. That is
 //! settled by noting those things before the commit, and comparing after it.
 
+mod destination;
+
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use self::destination::{Choice, Destination};
 use super::program::{Git, PUSH_BUDGET};
 use crate::change::{ChangeSet, RelPath, beneath};
 use crate::error::{Error, Result};
@@ -14,15 +17,16 @@ use crate::error::{Error, Result};
 /// The settings that say where a push goes and what it runs on the way.
 const ROUTE: &str = r"^(remote\..*\.(url|pushurl|receivepack|vcs|proxy)|url\..*|credential\..*|http\..*|core\.(sshcommand|gitproxy|askpass|hookspath)|hook\..*|lfs\.(customtransfer|standalone|url|pushurl).*|filter\..*)$";
 
-/// The settings that choose a remote and a branch there. They are read before the commit.
-const CHOICE: &str = r"^(branch\..*\.(remote|pushremote|merge)|remote\.pushdefault|push\.default)$";
+/// How often to push when other pushes get in the way, and what a remote says when one did.
+const TRIES: usize = 8;
+const LOST_A_RACE: [&str; 3] = ["cannot lock ref", "failed to update ref", "incorrect old value"];
 
 /// How things stood before the commit.
 pub struct PushPlan {
     head: Option<String>,
     /// A line for each branch: its commit and its name.
     branches: String,
-    choice: String,
+    choice: Choice,
     route: Option<String>,
     changes_lfs_route: bool,
     had_hook: bool,
@@ -47,7 +51,7 @@ impl PushPlan {
             branches: git
                 .ask(&["for-each-ref", "--format=%(objectname) %(refname)", "refs/heads"])?
                 .unwrap_or_default(),
-            choice: git.ask(&["config", "--get-regexp", CHOICE])?.unwrap_or_default(),
+            choice: Choice::read(git)?,
             route: route(git)?,
             changes_lfs_route: touches(changes, &git.repository.work_tree.join(".lfsconfig")),
             had_hook: hook.exists(),
@@ -57,7 +61,7 @@ impl PushPlan {
 
     /// Pushes without force, and returns where to; `None` if the attempt left the branch where it was.
     pub fn push(&self, git: &Git<'_>) -> Result<Option<String>> {
-        let (head, local) = (git.head()?, git.ask(&["symbolic-ref", "--quiet", "HEAD"])?);
+        let (head, local) = (git.head()?, git.branch()?);
         let tip = head.as_deref().zip(local.as_deref());
         if head == self.head || self.branches.lines().any(|line| line.split_once(' ') == tip) {
             return Ok(None);
@@ -71,32 +75,50 @@ impl PushPlan {
             return refuse("the attempt changed the hooks that a push runs");
         }
         let Some(local) = local else { return refuse("HEAD is on no branch") };
-        let branch = local.trim_start_matches("refs/heads/");
-        let setting = |key: &str| {
-            self.choice.lines().rev().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')).map(String::from)
-        };
-        let upstream = setting(&format!("branch.{branch}.remote"));
-        let chosen =
-            setting(&format!("branch.{branch}.pushremote")).or(setting("remote.pushdefault")).or(upstream.clone());
         let remotes = git.ask(&["remote"])?.unwrap_or_default();
-        let remote =
-            chosen.unwrap_or_else(|| if remotes.lines().count() == 1 { remotes.clone() } else { "origin".into() });
-        // A branch's setting can also be a bare URL.
-        if !remotes.lines().any(|known| known == remote) {
-            return refuse(&format!("the branch {branch} has no remote to push to"));
+        let Destination { remote, refs, must_exist } = match self.choice.destination(&local, &remotes) {
+            Ok(destination) => destination,
+            Err(why) => return refuse(&why),
+        };
+        if must_exist && !has_ref(git, &remote, &local)? {
+            return refuse(&format!("{remote} has no {local}, and `git push` would not create it"));
         }
-        let follows =
-            setting("push.default").is_some_and(|mode| mode == "upstream") && upstream.as_ref() == Some(&remote);
-        let target = setting(&format!("branch.{branch}.merge")).filter(|_| follows).unwrap_or(local.clone());
 
         // An explicit refspec overrides any configured one, which could force.
-        let (mirror, refspec) = (format!("remote.{remote}.mirror=false"), format!("{local}:{target}"));
+        let mirror = format!("remote.{remote}.mirror=false");
+        let refspecs: Vec<_> = refs.iter().map(|target| format!("{local}:{target}")).collect();
         let mut args = vec!["-c", &mirror];
         args.extend(self.changes_hooks.then_some(["-c", "core.hooksPath=/dev/null"]).into_iter().flatten());
-        args.extend(["push", "--", &remote, &refspec]);
-        git.call(&args, b"", PUSH_BUDGET)?.checked(&args)?;
-        Ok(Some(format!("{remote}/{}", target.trim_start_matches("refs/heads/"))))
+        args.extend(["push", "--", &remote].into_iter().chain(refspecs.iter().map(String::as_str)));
+        let mut output = git.call(&args, b"", PUSH_BUDGET)?;
+        // A parallel run that pushes the same branch can get to the remote's ref first.
+        let mut pushed = head;
+        for _ in 1..TRIES {
+            if output.code == 0 {
+                break;
+            }
+            let before = std::mem::replace(&mut pushed, git.resolve(&local)?);
+            if before == pushed && !LOST_A_RACE.iter().any(|words| output.says(words)) {
+                break;
+            }
+            output = git.call(&args, b"", PUSH_BUDGET)?;
+        }
+        output.checked(&args)?;
+        let names = refs.iter().map(|target| format!("{remote}/{}", target.trim_start_matches("refs/heads/")));
+        Ok(Some(Vec::from_iter(names).join(", ")))
     }
+}
+
+/// Whether every repository that a push to `remote` reaches has the ref `name`.
+fn has_ref(git: &Git<'_>, remote: &str, name: &str) -> Result<bool> {
+    for url in git.ask(&["remote", "get-url", "--push", "--all", "--", remote])?.unwrap_or_default().lines() {
+        let args = ["ls-remote", "--", url, name];
+        let listing = git.call(&args, b"", PUSH_BUDGET)?.checked(&args)?;
+        if !String::from_utf8_lossy(&listing).lines().any(|line| line.split('\t').nth(1) == Some(name)) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 fn route(git: &Git<'_>) -> Result<Option<String>> {

@@ -1,6 +1,9 @@
 //! Making a git commit of a selection: on the current branch inside an attempt, or on a new branch of the real
 //! repository.
 
+mod pending;
+mod replay;
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs;
@@ -8,6 +11,7 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+pub use self::replay::{Recorded, Replay};
 use super::layout::{Layout, Repository};
 use super::program::{self, Git, line};
 use super::selection::Selection;
@@ -15,26 +19,10 @@ use crate::change::{Body, ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
 
-/// While one of these exists, `git commit` would conclude that operation with only our selection in it.
-const UNFINISHED: [(&str, &str); 3] =
-    [("MERGE_HEAD", "merge"), ("CHERRY_PICK_HEAD", "cherry-pick"), ("REVERT_HEAD", "revert")];
-
 /// A commit that exists only inside an attempt, ready to be carried out of it.
 pub struct Packed {
     pub commit: String,
     pack: Vec<u8>,
-}
-
-/// The commits that `--git-commit` made in an attempt whose steps made none. It is stored as JSON.
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-#[serde(default)]
-pub struct Recorded {
-    /// The full name of their branch; `None` if `HEAD` was detached.
-    pub branch: Option<String>,
-    /// The parent of the first; `None` if the branch was unborn.
-    pub base: Option<String>,
-    /// Oldest first. Each is the parent of the next.
-    pub commits: Vec<String>,
 }
 
 impl Layout {
@@ -63,6 +51,17 @@ impl Layout {
         Some(repository.work_tree.join(OsString::from_vec(path)).components().collect())
     }
 
+    /// The files that `git commit` removes or overwrites, and that wait for the user's own next commit.
+    pub fn pending_files(&self) -> Vec<PathBuf> {
+        let dirs = self.checked_out().into_iter().map(|repository| &repository.git_dir);
+        dirs.flat_map(|dir| pending::FILES.iter().chain(&pending::REFS).map(|name| dir.join(name))).collect()
+    }
+
+    /// The repository's git directories: the work tree's own, then the shared one.
+    pub fn checked_out_dirs(&self) -> Vec<&Path> {
+        self.checked_out().into_iter().flat_map(|repository| [&*repository.git_dir, &*repository.common_dir]).collect()
+    }
+
     /// The paths at and beneath which a step could change what git runs, and as whom it commits.
     pub fn settings(&self) -> Vec<PathBuf> {
         let dirs = self.checked_out().into_iter().flat_map(|repository| [&repository.git_dir, &repository.common_dir]);
@@ -77,28 +76,19 @@ impl Selection {
         if self.entries.is_empty() {
             return Ok(false);
         }
-        for (head, operation) in UNFINISHED {
-            if git.ask(&["rev-parse", "--quiet", "--verify", head])?.is_some() {
-                return Err(Error::failed(format!("a {operation} is in progress"))
-                    .with_hint(format!("land the attempt without a git commit, then conclude the {operation}")));
-            }
-        }
-        // Setting an entry would drop the sides of its conflict.
-        if !git.run(&["ls-files", "--unmerged"])?.is_empty() {
-            return Err(Error::failed("the index has unresolved conflicts")
-                .with_hint("land the attempt without a git commit, then resolve them"));
-        }
-        self.staged(git)?.run(&["commit", "--quiet", "--message", message])?;
+        pending::check_none_unfinished(git)?;
+        pending::without_refs(git, || self.staged(git)?.run(&["commit", "--quiet", "--message", message]))?;
         // A hook may have added to the commit, so the index follows what it really holds.
         let mut entries: BTreeMap<_, _> = self.entries.clone();
-        entries.extend(git.changed_by_head()?);
+        entries.extend(git.changed_by("HEAD")?);
         for (path, entry) in &self.restaged {
             match entry {
                 Some(entry) => entries.insert(path.clone(), Some(entry.clone())),
                 None => entries.remove(path),
             };
         }
-        git.set_entries(&entries, &git.head()?.unwrap_or_default()).map(|()| true)
+        git.set_entries(&entries, &git.head()?.unwrap_or_default())?;
+        git.set_flags(&self.flagged).map(|()| true)
     }
 
     /// Fails if recording it would take back a change that was made outside since the attempt read the file.
@@ -118,12 +108,8 @@ impl Selection {
             self.head.clone().filter(|head| Some(head.as_str()) != known)
         } else {
             let tree = line(&self.staged(git)?.run(&["write-tree"])?);
-            let mut args = vec!["commit-tree", &tree, "-m", message];
-            args.extend(self.head.iter().flat_map(|head| ["-p", head]));
-            args.extend(
-                git.ask(&["config", "--type=bool", "commit.gpgSign"])?.filter(|sign| sign == "true").map(|_| "-S"),
-            );
-            Some(line(&git.run(&args)?))
+            let message = format!("{}\n", message.trim_end_matches('\n'));
+            Some(git.commit_tree(&tree, self.head.as_deref(), message.as_bytes())?)
         };
         let Some(commit) = commit else { return Ok(None) };
         let range = format!("{commit}\n{}", known.map(|known| format!("^{known}\n")).unwrap_or_default());
@@ -135,7 +121,9 @@ impl Selection {
     fn staged<'a>(&self, git: &Git<'a>) -> Result<Git<'a>> {
         let scratch = git.scratch_index(self.head.as_deref())?;
         let any_id = self.head.as_ref().or(self.entries.values().flatten().map(|entry| &entry.id).next());
-        scratch.set_entries(&self.entries, any_id.map_or("", String::as_str)).map(|()| scratch)
+        scratch.set_entries(&self.entries, any_id.map_or("", String::as_str))?;
+        // A hook's `git add` must overlook what the user's would.
+        scratch.set_flags(&self.flagged).map(|()| scratch)
     }
 }
 

@@ -4,10 +4,14 @@
 //! uncommitted hunks stay out, and where the two overlap there is no answer. Git is asked twice: in a mount with no
 //! changes, for how things stood, and in one with the attempt's. Neither call can write to the real repository.
 
+mod merger;
+mod private;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::entries::{Entries, Entry, GITLINK};
-use super::merge::merge_text;
+pub(super) use self::merger::Merger;
+use self::private::PrivateEdit;
+use super::entries::{Entries, Entry, Flagged, GITLINK};
 use super::program::Git;
 use super::{GitDirs, Layout};
 use crate::change::{Authors, Base, Known, RelPath, RootChanges};
@@ -41,6 +45,10 @@ pub struct Standing {
     on_disk: Entries,
     /// Of those on disk that are not as committed.
     blobs: HashMap<String, Vec<u8>>,
+    /// The flags of those entries whose files are on disk.
+    flagged: Flagged,
+    /// In any file, whether or not it is a candidate.
+    private: Vec<PrivateEdit>,
 }
 
 /// What to record.
@@ -53,6 +61,10 @@ pub struct Selection {
     pub restaged: BTreeMap<RelPath, Option<Entry>>,
     /// Those of the entries whose files have changed outside.
     pub outdated: Vec<RelPath>,
+    /// The flags that hide the user's edits, which the index must still have afterwards.
+    pub flagged: Flagged,
+    /// The edited files that are left out because the user told git to overlook them.
+    pub overlooked: Vec<RelPath>,
 }
 
 impl Candidates {
@@ -113,23 +125,33 @@ impl Candidates {
 
     /// `git` runs in a mount with no changes.
     pub fn standing(&self, git: &Git<'_>) -> Result<Standing> {
-        let (head, paths) = (git.head()?, self.paths());
-        let staged = git.entries(&paths)?;
+        let (head, mut paths) = (git.head()?, self.paths());
+        let (mut staged, mut flagged) = git.entries_and_flags(|path| paths.contains(path))?;
+        private::keep_those_on_disk(&mut flagged, &git.repository.work_tree);
+        if !flagged.is_empty() {
+            paths.extend(flagged.keys());
+            staged = git.entries(&paths)?;
+        }
         let scratch = git.scratch_index(head.as_deref())?;
-        let committed = scratch.entries(&paths)?;
+        let (committed, to_clear) = scratch.entries_and_flags(|path| paths.contains(path))?;
         let tracked = self.files.iter().filter(|(path, file)| file.is_in_tree && staged.contains_key(path));
-        let on_disk = scratch.stage(&tracked.map(|(path, _)| path).collect())?;
-        let edited = on_disk.iter().filter(|(path, entry)| committed.get(path).is_some_and(|old| old.id != entry.id));
-        let blobs = git.blobs(edited.map(|(_, entry)| entry.id.as_str()).collect())?;
-        Ok(Standing { head, committed, staged, on_disk, blobs })
+        let on_disk = scratch.stage(&tracked.map(|(path, _)| path).chain(flagged.keys()).collect(), to_clear)?;
+        let old = |path: &RelPath| committed.get(path).or(staged.get(path).filter(|_| flagged.contains_key(path)));
+        let edited =
+            || on_disk.iter().filter_map(|(path, new)| Some((path, old(path).filter(|old| old.id != new.id)?, new)));
+        let hidden = || edited().filter(|(path, ..)| flagged.contains_key(path));
+        let ids = edited().map(|(.., new)| new).chain(hidden().map(|(_, old, _)| old));
+        let blobs = git.blobs(ids.map(|entry| entry.id.as_str()).collect())?;
+        let private = hidden().map(|(path, old, new)| PrivateEdit::new(path, old, new, &blobs)).collect();
+        Ok(Standing { head, committed, staged, on_disk, blobs, flagged, private })
     }
 
     /// `git` runs in a mount with the attempt's changes.
     pub fn select(&self, git: &Git<'_>, user: &Standing) -> Result<Selection> {
         let (head, paths) = (git.head()?, self.paths());
-        let staged = git.entries(&paths)?;
+        let (staged, flagged) = git.entries_and_flags(|path| paths.contains(path))?;
         let scratch = git.scratch_index(head.as_deref())?;
-        let committed = scratch.entries(&paths)?;
+        let (committed, to_clear) = scratch.entries_and_flags(|path| paths.contains(path))?;
 
         let is_tracked = |path: &RelPath| user.staged.contains_key(path);
         let in_submodule =
@@ -142,7 +164,8 @@ impl Candidates {
         let new = files.iter().filter(|(path, file)| file.exists && !is_tracked(path));
         let ignored = git.ignored(new.map(|(path, _)| *path))?;
         files.retain(|path, _| !ignored.contains(path));
-        let results = scratch.stage(&files.iter().filter(|(_, file)| file.exists).map(|(path, _)| *path).collect())?;
+        let existing = files.iter().filter(|(_, file)| file.exists).map(|(path, _)| *path);
+        let results = scratch.stage(&existing.collect(), to_clear)?;
 
         let mut merger = Merger { git, blobs: user.blobs.clone() };
         let (mut selection, mut tangled) = (Selection { head, ..Selection::default() }, Vec::new());
@@ -157,13 +180,25 @@ impl Candidates {
             {
                 continue;
             }
+            let flags = flagged.get(path).copied().unwrap_or_default();
             let Some(result) = result else {
+                // A file that leaves a sparse checkout is gone from the disk, and not from the repository.
+                if flags.skip_worktree && !sources.contains(path) {
+                    continue;
+                }
                 selection.entries.insert(path.clone(), None);
                 if was_staged != was_committed && !sources.contains(path) {
                     selection.restaged.insert(path.clone(), None);
                 }
                 continue;
             };
+            if origin == path && flags.any() && user.flagged.contains_key(path) {
+                selection.overlooked.push(path.clone());
+                continue;
+            }
+            if let Some(&flags) = user.flagged.get(origin).filter(|_| origin != path) {
+                selection.flagged.insert(path.clone(), flags);
+            }
             let Some(entry) = merger.without_users_hunks(was_committed, was, now_committed, result)? else {
                 tangled.push(path);
                 continue;
@@ -179,6 +214,11 @@ impl Candidates {
             }
             selection.entries.insert(path.clone(), Some(entry));
         }
+        if tangled.is_empty() {
+            private::leave_out(&user.private, &mut selection.entries, &committed, &mut merger)?;
+        }
+        let still_hidden = user.private.iter().filter_map(|edit| flagged.get_key_value(&edit.path));
+        selection.flagged.extend(still_hidden.map(|(path, flags)| (path.clone(), *flags)));
         // A submodule's commit is recorded where a step staged it.
         for (path, _) in staged.iter().chain(&user.staged).filter(|(_, entry)| entry.mode == GITLINK) {
             let entry = staged.get(path);
@@ -211,50 +251,4 @@ fn still_has(tree: &Dir, path: &RelPath, base: &Base, contents: &Dir) -> bool {
     };
     base.version.matches_but_for_ctime(&found)
         || ((found.mode, found.size) == (base.version.mode, base.version.size) && has_same_bytes())
-}
-
-struct Merger<'a> {
-    git: &'a Git<'a>,
-    blobs: HashMap<String, Vec<u8>>,
-}
-
-impl Merger<'_> {
-    /// `result`, less the user's edit from `committed` to `was`. `now_committed` differs from `committed` where a step
-    /// made commits of its own. `None` if the two cannot be told apart.
-    fn without_users_hunks(
-        &mut self,
-        committed: Option<&Entry>,
-        was: Option<&Entry>,
-        now_committed: Option<&Entry>,
-        result: &Entry,
-    ) -> Result<Option<Entry>> {
-        let Some(was) = was else { return Ok(Some(result.clone())) };
-        let Some(committed) = committed else { return Ok(None) };
-        if let Some(now) = now_committed.filter(|now| *now != committed && was != committed)
-            && self.merge(was, committed, now)?.is_some_and(|without| without != *now)
-        {
-            // A step has committed the user's edit already, so leaving it out would revert it.
-            return Ok(Some(result.clone()));
-        }
-        self.merge(was, committed, result)
-    }
-
-    fn merge(&mut self, base: &Entry, ours: &Entry, theirs: &Entry) -> Result<Option<Entry>> {
-        let mode = if theirs.mode == base.mode { ours.mode } else { theirs.mode };
-        let id = if theirs.id == base.id || theirs.id == ours.id {
-            ours.id.clone()
-        } else if ours.id == base.id {
-            theirs.id.clone()
-        } else if [base, ours, theirs].iter().any(|entry| Kind::of(entry.mode) != Kind::File) {
-            return Ok(None);
-        } else {
-            let ids = [base, ours, theirs].map(|entry| entry.id.as_str());
-            let lacking = self.git.blobs(ids.into_iter().filter(|id| !self.blobs.contains_key(*id)).collect())?;
-            let [base, ours, theirs] =
-                ids.map(|id| self.blobs.get(id).or(lacking.get(id)).map_or(&[][..], Vec::as_slice));
-            let Some(merged) = merge_text(base, ours, theirs) else { return Ok(None) };
-            self.git.write_blob(&merged)?
-        };
-        Ok(Some(Entry { mode, id }))
-    }
 }

@@ -1,0 +1,100 @@
+//! Making an attempt's git commits again when the branch or the index has moved on outside.
+
+use std::path::{Path, PathBuf};
+
+use super::STEP;
+use super::places::{copy_changes_at, is_changed, share_new_dirs};
+use crate::attempt::Attempt;
+use crate::change::{Body, ChangeSet, Known, Node, RelPath};
+use crate::error::{Context, Error, ErrorKind, Result};
+use crate::git::Baseline;
+use crate::git::record::{Recorded, Replay};
+
+impl Attempt {
+    /// Whether `error` is a conflict that involves the files of the tree's own repository.
+    pub(in crate::attempt) fn is_conflict_in_git(&self, error: &Error) -> bool {
+        let dirs = self.tree.layout.checked_out_dirs();
+        error.kind() == ErrorKind::Conflict
+            && error.conflicts().iter().any(|path| dirs.iter().any(|dir| path.starts_with(dir)))
+    }
+
+    /// Puts the attempt's git commits on top of today's `HEAD`, if `--git-commit` made them all and nothing overlaps.
+    /// Says whether it did. The caller holds the commit lock. The attempt stays kept as it was.
+    pub(in crate::attempt) fn record_again(&mut self, allow_git_config: bool) -> Result<bool> {
+        let summary = self.own().summary(&self.work.changes);
+        let tip = self.work.history.recorded.commits.last();
+        if tip.is_none() || summary.head.and_then(|[_, new]| new).as_ref() != tip {
+            return Ok(false);
+        }
+        let baseline = Baseline::take(&self.tree.layout);
+        let (recorded, changes) = match self.replay(&summary.refs, allow_git_config) {
+            Ok(replayed) => replayed,
+            Err(error) if error.signal().is_some() => return Err(error),
+            Err(error) => {
+                self.notes.push(format!("the git commit cannot be made again on the new HEAD: {error}"));
+                return Ok(false);
+            }
+        };
+        let own = crate::git::Own { layout: &self.tree.layout, contents: self.claim.contents() };
+        own.forget_head(&self.work.changes, &mut self.work.git);
+        (self.work.changes, self.work.history.recorded, self.baseline) = (changes, recorded, baseline);
+        Ok(true)
+    }
+
+    /// `refs` are those that the attempt changed.
+    fn replay(&self, refs: &[String], allow_git_config: bool) -> Result<(Recorded, ChangeSet)> {
+        let (changes, recorded) = (&self.work.changes, &self.work.history.recorded);
+        let dirs = self.tree.layout.checked_out_dirs();
+        let [own, common] = dirs[..] else { return Err(Error::failed("the repository is gone")) };
+        let branch = recorded.branch.as_deref();
+        // These files hold many refs, so our change to one cannot be dropped alone.
+        let shares_a_file = is_changed(changes, &common.join("packed-refs"))
+            || (is_changed(changes, &common.join("reftable/tables.list"))
+                && refs.iter().any(|name| Some(name.as_str()) != branch));
+        if shares_a_file {
+            return Err(Error::failed("the attempt changed other refs too"));
+        }
+        let mut stale = Vec::from(["HEAD", "logs/HEAD", "index", "reftable"].map(|name| own.join(name)));
+        stale.push(common.join("reftable"));
+        stale.extend(branch.iter().flat_map(|branch| [common.join(branch), common.join("logs").join(branch)]));
+
+        let copies = ["found", "left"].map(|when| own.join(format!("overlay-run-index-{when}")));
+        let (held_back, mut visible) = (self.held_back(allow_git_config)?, changes.clone());
+        let steps_staged = self.copy_index(&own.join("index"), &copies, &mut visible)?;
+        copy_changes_at(&[&stale[..], &held_back].concat(), &ChangeSet::default(), &mut visible)?;
+        share_new_dirs(&dirs, &mut visible);
+        let replay = Replay { recorded, indexes: copies.each_ref().map(PathBuf::as_path), steps_staged };
+        let (recorded, mut replayed) = self.with_git_in(&visible, |git| replay.run(git))?;
+        copy_changes_at(&[&copies[..], &held_back].concat(), changes, &mut replayed)?;
+        Ok((recorded, replayed))
+    }
+
+    /// Adds files at `copies` that hold `index` as the attempt found it and as it left it. Says whether a step wrote it.
+    fn copy_index(&self, index: &Path, copies: &[PathBuf; 2], changes: &mut ChangeSet) -> Result<bool> {
+        let unknown = || Error::failed("the attempt's changes to the index are not known");
+        let mut roots = changes.roots.iter_mut();
+        let (path, changes) =
+            roots.find_map(|it| Some((RelPath::within(it.root.path(), index)?, it))).ok_or_else(unknown)?;
+        let Some(node) = changes.after.get(&path).cloned() else { return Ok(false) };
+        let base = changes.before.get(&path);
+        let found = match base.map(|base| &base.known) {
+            Some(Known::Bytes(content)) => {
+                let size = content.open(self.claim.contents()).and_then(|opened| opened.size());
+                Some(Body::File { content: content.clone(), size: size.context(|| "cannot read the old index")? })
+            }
+            Some(_) => return Err(unknown()),
+            None => None,
+        };
+        if !matches!(node.body, Body::File { .. }) {
+            return Err(unknown());
+        }
+        let mut authors = base.into_iter().map(|base| &base.by).chain([&node.by]);
+        let steps_staged = authors.any(|by| by.steps.iter().any(|step| &**step != STEP));
+        for (copy, body) in copies.iter().zip([found, Some(node.body.clone())]) {
+            if let Some((copy, body)) = RelPath::within(changes.root.path(), copy).zip(body) {
+                changes.after.insert(copy, Node { body, from: None, link: None, ..node.clone() });
+            }
+        }
+        Ok(steps_staged)
+    }
+}

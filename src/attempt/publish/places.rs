@@ -1,0 +1,73 @@
+//! Editing a change set by absolute path, to choose what our own git sees and what is kept of its writes.
+
+use std::path::{Path, PathBuf};
+
+use crate::change::{Body, ChangeSet, Node, RelPath, beneath};
+use crate::error::{Error, Result};
+use crate::sys::dir::Dir;
+use crate::sys::stat::Kind;
+
+/// Whether `changes` put something at `file`, or take it away.
+pub fn is_changed(changes: &ChangeSet, file: &Path) -> bool {
+    changes.roots.iter().any(|changes| {
+        RelPath::within(changes.root.path(), file)
+            .is_some_and(|path| changes.before.contains_key(&path) || changes.after.contains_key(&path))
+    })
+}
+
+/// Takes out each directory for objects or refs that the attempt made in `git_dirs`, and that was since made outside
+/// too. In a mount the attempt's would hide what the real one holds.
+pub fn share_new_dirs(git_dirs: &[&Path], changes: &mut ChangeSet) {
+    let tops = git_dirs.iter().flat_map(|dir| ["objects", "lfs", "refs", "logs"].map(|name| dir.join(name)));
+    for top in tops {
+        for changes in &mut changes.roots {
+            let Some(top) = RelPath::within(changes.root.path(), &top) else { continue };
+            let Ok(tree) = Dir::open(changes.root.path()) else { continue };
+            let is_shared = |path: &RelPath| {
+                !changes.before.contains_key(path)
+                    && !path
+                        .ancestors()
+                        .any(|dir| changes.before.contains_key(&dir) && !is_in_place(&dir, &changes.after))
+                    && tree.stat(path).is_ok_and(|found| found.is_some_and(|found| found.kind() == Kind::Dir))
+            };
+            let made = changes.after.get_key_value(&top).into_iter().chain(beneath(&changes.after, &top));
+            let made = made.filter(|(path, node)| node.body == Body::Dir && is_shared(path));
+            for path in made.map(|(path, _)| path.clone()).collect::<Vec<_>>() {
+                changes.after.remove(&path);
+            }
+        }
+    }
+}
+
+fn is_in_place(dir: &RelPath, after: &std::collections::BTreeMap<RelPath, Node>) -> bool {
+    after.get(dir).and_then(Node::existing) == Some(dir)
+}
+
+/// Makes the changes of `to` at and beneath `places` those of `from`.
+pub fn copy_changes_at(places: &[PathBuf], from: &ChangeSet, to: &mut ChangeSet) -> Result<()> {
+    for (index, to) in to.roots.iter_mut().enumerate() {
+        let places: Vec<_> = places.iter().filter_map(|place| RelPath::within(to.root.path(), place)).collect();
+        let is_there = |path: &RelPath| places.iter().any(|place| path.is_within(place));
+        let crosses =
+            |(path, node): (&RelPath, &Node)| node.existing().is_some_and(|was| is_there(was) != is_there(path));
+        let has_left =
+            |dir: RelPath| to.before.contains_key(&dir) && to.after.get(&dir).and_then(Node::existing) != Some(&dir);
+        if to.after.iter().any(crosses) || places.iter().flat_map(RelPath::ancestors).any(has_left) {
+            return Err(Error::failed(
+                "the attempt moved or replaced the git directory, or something that is held back",
+            )
+            .with_hint("land the attempt without a git commit, and make that yourself"));
+        }
+        to.before.retain(|path, _| !is_there(path));
+        to.after.retain(|path, _| !is_there(path));
+        if let Some(from) = from.roots.get(index) {
+            to.before.extend(
+                from.before.iter().filter(|(path, _)| is_there(path)).map(|(path, base)| (path.clone(), base.clone())),
+            );
+            // Link numbers mean nothing in another change set.
+            let there = from.after.iter().filter(|(path, _)| is_there(path));
+            to.after.extend(there.map(|(path, node)| (path.clone(), Node { link: None, ..node.clone() })));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! What a patch must look like for one repository: which hash names its blobs, and how its files are converted.
+//!
+//! `git apply` runs a file through the clean filter, `ident`, `working-tree-encoding` and line-ending conversion before
+//! it looks for a hunk. So the patch has to be between the converted forms. Only git itself can produce those.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use git2::{ObjectType, Oid};
+
+use crate::change::RelPath;
+use crate::error::{Context, Result};
+use crate::git::layout::Layout;
+use crate::git::program::{BUDGET, Git, Place, line};
+use crate::process::Control;
+
+const ATTRIBUTES: [&str; 5] = ["filter", "ident", "working-tree-encoding", "text", "eol"];
+
+/// The form of patches for one tree.
+pub struct Format {
+    layout: Layout,
+    control: Control,
+    is_sha256: bool,
+    /// The files that git converts, by path in the tree, each with its values of the [`ATTRIBUTES`].
+    converted: BTreeMap<RelPath, Vec<Vec<u8>>>,
+}
+
+impl Format {
+    /// For the files at `paths`. Without a repository, or without git, they are taken as they are.
+    pub fn of<'p>(layout: &Layout, paths: impl Iterator<Item = &'p RelPath>) -> Self {
+        let (layout, control) = (layout.clone(), Control::default());
+        let mut format = Self { layout, control, is_sha256: false, converted: BTreeMap::new() };
+        match format.ask_git(paths) {
+            Ok(answers) => (format.is_sha256, format.converted) = answers,
+            Err(error) => tracing::debug!("the patch ignores git's settings: {error}"),
+        }
+        format
+    }
+
+    fn git(&self) -> Result<Git<'_>> {
+        let git = Git::new(&self.layout, Place::Outside(&self.control), std::env::vars_os().collect(), false, None)?;
+        Ok(git.with("GIT_OPTIONAL_LOCKS", "0").with("GIT_ALLOW_PROTOCOL", ""))
+    }
+
+    fn in_work_tree(&self, git: &Git<'_>, path: &RelPath) -> Option<RelPath> {
+        RelPath::within(&git.repository.work_tree, &self.layout.tree.join(path.as_path()))
+    }
+
+    fn ask_git<'p>(&self, paths: impl Iterator<Item = &'p RelPath>) -> Result<(bool, BTreeMap<RelPath, Vec<Vec<u8>>>)> {
+        let git = self.git()?;
+        let is_sha256 = git.ask(&["rev-parse", "--show-object-format"])?.is_some_and(|hash| hash == "sha256");
+        let autocrlf = git.ask(&["config", "--type=bool-or-str", "core.autocrlf"])?.unwrap_or_default();
+        let eol_is_crlf = git.ask(&["config", "core.eol"])?.is_some_and(|eol| eol == "crlf") && autocrlf != "input";
+        let paths: Vec<_> = paths.filter_map(|path| Some((path, self.in_work_tree(&git, path)?))).collect();
+        let input: Vec<_> = paths.iter().flat_map(|(_, name)| [&name[..], b"\0"].concat()).collect();
+        let listing = git.feed(&[&["check-attr", "-z", "--stdin"], &ATTRIBUTES[..]].concat(), &input)?;
+        // Each answer is a path, an attribute and a value.
+        let values: Vec<_> = listing.split(|&byte| byte == 0).skip(2).step_by(3).collect();
+        let is_set = |value: &[u8]| !matches!(value, b"unspecified" | b"unset");
+        let is_converted = |values: &[&[u8]]| {
+            let &[filter, ident, encoding, text, eol] = values else { return false };
+            // Where git would not put the CRs back, the bytes as they are make the more exact patch, and it applies.
+            let gets_crlf = eol == b"crlf" || (eol != b"lf" && (autocrlf == "true" || (is_set(text) && eol_is_crlf)));
+            [filter, ident, encoding].into_iter().any(is_set) || (text != b"unset" && gets_crlf)
+        };
+        let answers = paths.iter().zip(values.chunks(ATTRIBUTES.len())).filter(|(_, values)| is_converted(values));
+        let owned = |values: &[&[u8]]| values.iter().map(|value| value.to_vec()).collect();
+        Ok((is_sha256, answers.map(|((path, _), values)| ((*path).clone(), owned(values))).collect()))
+    }
+
+    /// Whether the same bytes are the same to git at both paths.
+    pub fn converts_alike(&self, one: &RelPath, other: &RelPath) -> bool {
+        self.converted.get(one) == self.converted.get(other)
+    }
+
+    /// What git would store for a file at `path` that holds `bytes`. If it cannot convert them, they stay as they are,
+    /// so that the change can still be read.
+    pub fn clean(&self, path: &RelPath, bytes: Vec<u8>) -> Vec<u8> {
+        if !self.converted.contains_key(path) {
+            return bytes;
+        }
+        self.convert(path, &bytes).unwrap_or_else(|error| {
+            tracing::warn!("the patch for {path} may not apply: {error}");
+            bytes
+        })
+    }
+
+    fn convert(&self, path: &RelPath, bytes: &[u8]) -> Result<Vec<u8>> {
+        // Git shows a converted file only by storing it, which must not be in the repository.
+        let objects = tempfile::TempDir::with_prefix("overlay-run-").context(|| "cannot make a temporary directory")?;
+        let git = self.git()?.with("GIT_OBJECT_DIRECTORY", objects.path());
+        let name = self.in_work_tree(&git, path).unwrap_or_else(|| path.clone());
+        let args = ["-c", "core.safecrlf=false", "hash-object", "-w", "--stdin", "--path"];
+        let id = git.call_with(&args, Some(OsStr::from_bytes(&name)), bytes, BUDGET)?.checked(&args)?;
+        git.run(&["cat-file", "blob", &line(&id)])
+    }
+
+    /// The id of a blob with these bytes; for `None`, the id that stands for no file.
+    pub fn id(&self, bytes: Option<&[u8]>) -> Result<String> {
+        match (bytes, self.is_sha256) {
+            (None, is_sha256) => Ok("0".repeat(if is_sha256 { 64 } else { 40 })),
+            (Some(bytes), true) => {
+                self.git()?.feed(&["hash-object", "--no-filters", "--stdin"], bytes).map(|id| line(&id))
+            }
+            (Some(bytes), false) => {
+                Oid::hash_object(ObjectType::Blob, bytes).map(|id| id.to_string()).context(|| "cannot hash a file")
+            }
+        }
+    }
+}
