@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 use serde::{Serialize, Serializer};
 
 use super::Tree;
-use super::landing::{accept_replaced_roots, note_for_undo, unfinished};
+use super::landing::{TRIES, accept_replaced_roots, lost_a_race, note_for_undo, unfinished};
 use super::work::Work;
-use super::{Outcome, Report};
+use super::{GitSummary, Outcome, Report};
 use crate::commit::{self, RecordInfo};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
@@ -99,13 +99,23 @@ impl Tree {
         super::freshness::follow_undos(self, id, &mut work.changes);
         let locked = commit::lock(&self.store, &roots)?;
         super::freshness::before_undo(self, &mut work.changes, &record.contents);
-        if !record.note.is_empty() && !options.force {
-            let notes = serde_json::from_slice::<git::Notes>(&record.note);
-            notes.context(|| format!("the record of commit {id} cannot be read"))?.guard(&mut work.changes);
-        }
-        let note = note_for_undo(git::Own { layout: &self.layout, contents: &record.contents }, &work.changes)?;
-        let how = commit::Options { force: options.force, note, ..Default::default() };
-        let receipt = locked.undo(&record, &work.changes, how)?;
+        let notes: git::Notes = match serde_json::from_slice(&record.note) {
+            Err(_) if record.note.is_empty() || options.force => git::Notes::default(),
+            notes => notes.context(|| format!("the record of commit {id} cannot be read"))?,
+        };
+        let (own, mut tries) = (git::Own { layout: &self.layout, contents: &record.contents }, 1);
+        let receipt = loop {
+            let mut changes = work.changes.clone();
+            own.reconcile_undo(&mut changes, &notes, options.force)?;
+            let summary = own.summary_if_forced(&changes);
+            report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
+            let how =
+                commit::Options { force: options.force, note: note_for_undo(own, &changes)?, ..Default::default() };
+            match locked.undo(&record, &changes, how) {
+                Err(error) if tries < TRIES && lost_a_race(&error, &changes) => tries += 1,
+                result => break result?,
+            }
+        };
         report.warnings.extend(receipt.unfinished.map(unfinished));
         Ok(report)
     }

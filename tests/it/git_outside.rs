@@ -19,8 +19,7 @@ fn outside_work_that_clashes_is_a_conflict_and_is_left_as_it_is() {
             (COMMIT, "git switch -qc other", ".git/HEAD"),
             (COMMIT, "echo u >u; git add u", ".git/index"),
             ("git switch -qc mine", "git commit -q --allow-empty -m outside", ".git/refs/heads/main"),
-            ("git branch mine", "git pack-refs --all", ".git/packed-refs"),
-            ("git pack-refs --all", "git update-ref refs/tags/t HEAD", ".git/refs"),
+            ("git branch mine", "git branch mine/x; git pack-refs --all", ".git/refs/heads/mine/x"),
             ("git remote add o /a", "git remote add o /b", ".git/config"),
         ] {
             fresh(scratch, ":");

@@ -13,6 +13,7 @@ const HEADER_SIZE: u64 = 12;
 const STATUS_SIZE: usize = 40;
 const MODE: Range<usize> = 24..28;
 const EXTENDED_FLAG: u16 = 0x4000;
+const INTENT_TO_ADD: u16 = 0x2000;
 const LENGTH_MASK: u16 = 0x0fff;
 /// How much is read at a time.
 const CHUNK: u64 = 64 * 1024;
@@ -46,6 +47,15 @@ pub struct Entry<'a> {
 impl Entry<'_> {
     pub fn id(&self) -> &[u8] {
         &self.status_and_id[STATUS_SIZE..]
+    }
+
+    pub fn mode(&self) -> u32 {
+        self.status_and_id[MODE].iter().fold(0, |mode, &byte| mode << 8 | u32::from(byte))
+    }
+
+    /// Whether `git add -N` made it, so that its id stands for no contents yet.
+    pub fn is_intent_to_add(&self) -> bool {
+        self.flags[1] & INTENT_TO_ADD != 0
     }
 
     /// A digest of its mode, id and flags.
@@ -205,6 +215,13 @@ fn array<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// The bytes that `digits` spell. `None` if they are anything but pairs of hex digits.
+pub fn unhex(digits: &[u8]) -> Option<Vec<u8>> {
+    let value = |digit: &u8| char::from(*digit).to_digit(16);
+    let byte = |pair: &[u8]| Some((value(pair.first()?)? << 4 | value(pair.get(1)?)?) as u8);
+    digits.chunks(2).map(byte).collect::<Option<_>>().filter(|_| !digits.is_empty())
 }
 
 pub fn damaged() -> io::Error {

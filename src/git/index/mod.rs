@@ -5,6 +5,7 @@
 //! touches a split index's shared file.
 
 mod format;
+mod objects;
 mod outline;
 
 use std::collections::VecDeque;
@@ -17,7 +18,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use self::format::{damaged, is_set, parse, with_either_id_size};
-pub(super) use self::format::{hex, varint};
+pub(super) use self::format::{hex, unhex, varint};
+pub(super) use self::objects::{objects, shared_file};
 use self::outline::Outline;
 use super::layout::{self, Repository};
 use super::program;

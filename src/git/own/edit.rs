@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use super::view::View;
+use super::view::{View, walk};
 use crate::change::{
-    Base, Body, Content, Known, MAX_DEPTH, Meta, Node, Phase, Policy, RelPath, RootChanges, Treatment, Version, beneath,
+    Base, Body, Content, Known, MAX_DEPTH, Meta, Node, Phase, Policy, RelPath, RootChanges, Treatment, Version,
+    beneath, digest,
 };
 use crate::sys::dir::Dir;
-use crate::sys::stat::{Kind, Stat};
+use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr;
 
 pub struct Edit<'a> {
@@ -82,6 +83,69 @@ impl Edit<'_> {
     /// Takes back the removal of the tree's `path` and all beneath it. The caller sees to the directories above.
     pub fn leave_in_tree(&mut self, path: &RelPath) {
         remove_all(&mut self.changes.before, path);
+    }
+
+    /// Makes the commit conflict if the tree's `path` changes from now on.
+    pub fn guard(&mut self, path: &RelPath) {
+        let found = self.tree.stat(path).ok().flatten();
+        self.changes.rules.guards.entry(path.clone()).or_insert(found.as_ref().map(Version::from));
+    }
+
+    /// Whether the tree is still, at `path`, what a change there was made against. No directory above it may move.
+    pub fn is_undisturbed(&self, path: &RelPath) -> bool {
+        let (found, now) = (self.tree.stat(path).ok().flatten(), View::now(self.tree));
+        match (self.changes.before.get(path), found) {
+            (Some(base), Some(found)) if base.version.matches(&found) => true,
+            (Some(base), Some(found)) if base.version.mode == found.mode => match &base.known {
+                Known::Bytes(_) => now.read(path).is_some_and(|bytes| Some(bytes) == self.before().read(path)),
+                Known::Digest(sum) => now.read(path).is_some_and(|bytes| digest(&bytes) == *sum),
+                Known::Nothing | Known::Stamp => false,
+            },
+            (Some(_), _) => false,
+            (None, _) if !self.changes.after.contains_key(path) => true,
+            (None, found) => {
+                let kept = path.ancestors().find(|dir| !self.changes.after.contains_key(dir)).unwrap_or_default();
+                found.is_none() && self.tree.stat(&kept).ok().flatten().is_some_and(|dir| dir.kind() == Kind::Dir)
+            }
+        }
+    }
+
+    /// Removes the file that the tree has at `path` now, if any.
+    pub fn remove_file(&mut self, path: &RelPath) {
+        if let Some(found) = self.tree.stat(path).ok().flatten().filter(|found| found.kind() != Kind::Dir) {
+            rebase(self.changes, path, &found);
+        }
+    }
+
+    /// Puts a file at `path`, in place of the file or the empty directories that the tree has there now. What is new
+    /// gets its owner and permissions from the directory above it, as in a shared repository.
+    pub fn write(&mut self, path: &RelPath, bytes: Vec<u8>) -> Option<()> {
+        let status = |path: &RelPath| self.tree.stat(path).ok().flatten();
+        let is_dir = |dir: &RelPath| status(dir).is_some_and(|found| found.kind() == Kind::Dir);
+        let (above, old) = (path.ancestors().find_map(|dir| status(&dir).filter(|_| is_dir(&dir)))?, status(path));
+        let now = Time::now();
+        let node = |body, like: &Stat, mode| {
+            let is_root = rustix::process::geteuid().is_root();
+            let uid = if is_root { like.uid } else { rustix::process::geteuid().as_raw() };
+            let gid =
+                if is_root || above.mode & libc::S_ISGID != 0 { like.gid } else { rustix::process::getegid().as_raw() };
+            let meta = Meta { mode, uid, gid, atime: now, mtime: now, ..Meta::default() };
+            Node { body, meta, from: None, link: None, by: Default::default() }
+        };
+        for dir in path.ancestors().take_while(|dir| !is_dir(dir)) {
+            self.changes.after.entry(dir).or_insert_with(|| node(Body::Dir, &above, above.mode));
+        }
+        for (within, found) in walk(self.tree, path) {
+            if within == *path || found.kind() == Kind::Dir {
+                rebase(self.changes, &within, &found);
+            }
+        }
+        let new = match old.filter(|old| old.kind() == Kind::File) {
+            Some(old) => node(file(bytes), &old, old.mode),
+            None => node(file(bytes), &above, libc::S_IFREG | above.mode & 0o666),
+        };
+        self.changes.after.insert(path.clone(), new);
+        Some(())
     }
 
     pub fn treat(&mut self, path: &RelPath, phase: Phase, policy: Policy) {

@@ -1,21 +1,26 @@
 //! Git's own files: what lands of them, when, and what an outside change to them means. `docs/git.md` has the table.
 //!
 //! [`Own::observe`] notes what an attempt's changes rest on, and those [`Notes`] are kept with it. Just before a commit,
-//! [`Own::treat`] rewrites a copy of the change set and [`Notes::guard`] turns the notes into rules. Nothing here writes
-//! to a root or runs git.
+//! [`Own::treat`] rewrites a copy of the change set and [`Own::reconcile`] fits it to the repository as it is then.
+//! Only that last step runs git, on a scratch repository, and all that it writes to a root is the mtime of an object.
 
 mod config;
 mod damage;
 mod edit;
 mod named;
+mod objects;
 mod packs;
 mod pointing;
+mod reconcile;
 mod refs;
 mod reftable;
 mod role;
 mod settings;
+mod stack;
 mod survey;
 mod treat;
+mod undo;
+mod updates;
 mod view;
 mod watch;
 
@@ -84,14 +89,6 @@ impl Own<'_> {
         held.sort();
         held.dedup();
         Ok((treated, held))
-    }
-
-    /// Fits `changes`, which have been treated and are about to land, to the repositories as they are now.
-    pub fn reconcile(&self, changes: &mut Cow<ChangeSet>, notes: &Notes, _force: bool) -> Result<()> {
-        if !notes.is_empty() {
-            notes.guard(changes.to_mut());
-        }
-        Ok(())
     }
 
     /// Sums up `changes`, which have been observed and have not landed.

@@ -1,19 +1,17 @@
-//! Whether an object that the attempt relies on has been pruned outside.
-//!
-//! Where git would write an object that exists already, it only renews the file's times, to keep it from being pruned.
-//! Inside an attempt, those times reach no other git. The index format is that of gitformat-pack(5), version 2.
+//! Telling packs by their names, and asking their indexes for an object. The format is that of gitformat-pack(5).
 
 use std::cmp::Ordering;
-use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use crate::change::RelPath;
+use crate::change::{Opened, RelPath};
+use crate::git::index::unhex;
 use crate::sys::dir::Dir;
 
+/// That of version 2. Version 1 has none.
 const HEADER: &[u8; 8] = b"\xfftOc\0\0\0\x02";
-/// After the header come 256 running counts, and then the sorted ids.
-const IDS: u64 = 8 + 256 * 4;
+/// After the header come 256 running counts, one for each first byte, and then the sorted ids.
+const COUNTS: u64 = 256 * 4;
 
 /// Whether the file `name` in `objects/pack` is a pack or describes one. Git goes by the ending alone: `git maintenance`
 /// writes `loose-*.pack`, and `git pack-objects` takes any prefix.
@@ -22,30 +20,39 @@ pub fn is_part_of_a_pack(name: &[u8]) -> bool {
 }
 
 /// Whether `path` names a loose object that is gone, and that no pack beside it holds.
+///
+/// Where git would write an object that exists already, it only renews the file's times, to keep it from being pruned.
+/// Inside an attempt, those times reach no other git.
 pub fn is_lost(tree: &Dir, path: &RelPath) -> bool {
     let Some((objects, id)) = loose_object(path).filter(|_| matches!(tree.stat(path), Ok(None))) else { return false };
     let packs = objects.join(b"pack");
     let names = tree.list(&packs).unwrap_or_default();
     let mut indexes = names.iter().filter(|name| name.ends_with(b".idx"));
-    !indexes.any(|name| tree.file(&packs.join(name)).and_then(|index| holds(&index, &id)).unwrap_or(false))
+    !indexes
+        .any(|name| tree.file(&packs.join(name)).and_then(|index| holds(&Opened::File(index), &id)).unwrap_or(false))
 }
 
 /// The object directory and the id.
 fn loose_object(path: &RelPath) -> Option<(RelPath, Vec<u8>)> {
     let (fan, rest) = path.split()?;
-    let digits = [fan.name(), rest].concat();
-    let id = digits.chunks(2).map(|pair| u8::from_str_radix(str::from_utf8(pair).ok()?, 16).ok());
-    Some((fan.parent()?, id.collect::<Option<_>>()?))
+    Some((fan.parent()?, unhex(&[fan.name(), rest].concat())?))
 }
 
-fn holds(index: &File, id: &[u8]) -> io::Result<bool> {
-    let (mut header, mut count, mut found) = ([0; 8], [0; 4], vec![0; id.len()]);
-    index.read_exact_at(&mut header, 0)?;
-    index.read_exact_at(&mut count, IDS - 4)?;
-    let (mut start, mut end) = (0, if header == *HEADER { u64::from(u32::from_be_bytes(count)) } else { 0 });
+/// Whether the pack that `index` describes has the object `id`.
+pub fn holds(index: &Opened, id: &[u8]) -> io::Result<bool> {
+    let (mut header, mut found, size) = ([0; 8], vec![0; id.len()], id.len() as u64);
+    read_at(index, &mut header, 0)?;
+    // Version 1 has an offset before each id.
+    let (counts, ids, stride) = if header == *HEADER { (8, 8 + COUNTS, size) } else { (0, COUNTS + 4, size + 4) };
+    let count_up_to = |byte: u8| {
+        let mut count = [0; 4];
+        read_at(index, &mut count, counts + 4 * u64::from(byte)).map(|()| u64::from(u32::from_be_bytes(count)))
+    };
+    let Some(&first) = id.first() else { return Ok(false) };
+    let (mut start, mut end) = (first.checked_sub(1).map_or(Ok(0), count_up_to)?, count_up_to(first)?);
     while start < end {
         let middle = u64::midpoint(start, end);
-        index.read_exact_at(&mut found, IDS + middle * id.len() as u64)?;
+        read_at(index, &mut found, ids + middle * stride)?;
         match found[..].cmp(id) {
             Ordering::Less => start = middle + 1,
             Ordering::Equal => return Ok(true),
@@ -53,4 +60,11 @@ fn holds(index: &File, id: &[u8]) -> io::Result<bool> {
         }
     }
     Ok(false)
+}
+
+fn read_at(source: &Opened, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+    match source {
+        Opened::File(file) => file.read_exact_at(buffer, offset),
+        Opened::Bytes(bytes) => io::Read::read_exact(&mut bytes.get(offset as usize..).unwrap_or_default(), buffer),
+    }
 }

@@ -7,14 +7,14 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 
 use super::edit::{changed_beneath, is_changed};
-use super::reftable;
+use super::reftable::{self, RefRecords};
+use super::stack::{self, LIST as TABLES};
 use super::view::View;
 use crate::change::{RelPath, RootChanges};
 use crate::git::layout::Repository;
 
 /// How many symbolic refs git follows.
 const MAX_HOPS: usize = 5;
-const TABLES: &[u8] = b"reftable/tables.list";
 
 /// Each ref's value as a loose file has it: an id in hex, or `ref: ` and a name.
 pub type Table = BTreeMap<Vec<u8>, Vec<u8>>;
@@ -69,6 +69,17 @@ impl Checkout {
             head.branch = RelPath::new(name.trim_ascii());
         }
         head
+    }
+
+    /// The values of `HEAD` and of all that is beneath `refs/`.
+    pub fn values(&self, view: &View) -> Vec<Vec<u8>> {
+        let refs = Refs::new(self, view);
+        let loose = view.paths_beneath(&self.common.join(b"refs")).into_iter().filter(|path| !path.ends_with(b".lock"));
+        let loose: Table = loose
+            .filter_map(|path| Some((path.strip(&self.common)?.to_vec(), view.read(&path)?.trim_ascii().to_vec())))
+            .collect();
+        let listed = refs.listed().iter().filter(|(name, _)| name.starts_with(b"refs/") && !loose.contains_key(*name));
+        listed.chain(&loose).map(|(_, value)| value.clone()).chain(refs.get(b"HEAD")).collect()
     }
 
     /// The file that says which branch is checked out.
@@ -157,16 +168,20 @@ impl<'a> Refs<'a> {
     }
 
     fn stack(&self, dir: &RelPath) -> Table {
-        let mut refs = Table::new();
-        let list = self.view.read(&dir.join(TABLES)).unwrap_or_default();
-        for name in list.split(|&byte| byte == b'\n').filter(|name| !name.is_empty()).filter_map(RelPath::new) {
-            let table = self.view.read(&dir.join(b"reftable").join(&name));
-            if table.and_then(|table| reftable::apply(&table, &mut refs)).is_none() {
-                tracing::debug!("cannot read the reftable {name} in {dir}");
+        let mut records = RefRecords::new();
+        for path in stack::tables(self.view, dir).unwrap_or_default() {
+            if self.view.read(&path).and_then(|table| reftable::read_refs(&table, &mut records)).is_none() {
+                tracing::debug!("cannot read the reftable {path}");
             }
         }
-        refs
+        records.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
+}
+
+/// Whether `path` may hold many refs or a reflog. Their old bytes tell which refs an attempt changed, whatever their size.
+pub fn may_hold_refs(path: &RelPath) -> bool {
+    let is_table = path.ends_with(b".ref") && path.parent().is_some_and(|dir| dir.name() == b"reftable");
+    is_table || path.name() == b"packed-refs" || path.ends_with(b"logs/HEAD")
 }
 
 fn is_per_worktree(name: &[u8]) -> bool {
@@ -174,7 +189,8 @@ fn is_per_worktree(name: &[u8]) -> bool {
     !within("refs/") || ["refs/bisect/", "refs/worktree/", "refs/rewritten/"].into_iter().any(within)
 }
 
-fn packed(text: &[u8]) -> Table {
+/// The refs in the text of a `packed-refs`.
+pub fn packed(text: &[u8]) -> Table {
     let entry = |line: &[u8]| {
         let cut = line.iter().position(|&byte| byte == b' ').filter(|_| !line.starts_with(b"#"))?;
         Some((line[cut + 1..].to_vec(), line[..cut].to_vec()))

@@ -17,6 +17,7 @@ pub struct View<'a> {
 enum When<'a> {
     Now,
     Before(&'a RootChanges, &'a Dir),
+    Base(&'a RootChanges, &'a Dir),
     After(&'a RootChanges, &'a Dir),
 }
 
@@ -30,6 +31,11 @@ impl<'a> View<'a> {
         Self { tree, when: When::Before(changes, contents) }
     }
 
+    /// As [`Self::before`], but the tree's bytes stand in only if the file has not changed since.
+    pub fn base(tree: &'a Dir, changes: &'a RootChanges, contents: &'a Dir) -> Self {
+        Self { tree, when: When::Base(changes, contents) }
+    }
+
     pub fn after(tree: &'a Dir, changes: &'a RootChanges, contents: &'a Dir) -> Self {
         Self { tree, when: When::After(changes, contents) }
     }
@@ -39,7 +45,7 @@ impl<'a> View<'a> {
         self.open(path).filter(|file| file.size().is_ok_and(|size| size <= LARGEST))?.read().ok()
     }
 
-    fn open(&self, path: &RelPath) -> Option<Opened> {
+    pub fn open(&self, path: &RelPath) -> Option<Opened> {
         let in_tree = |path: &RelPath| {
             self.tree.stat(path).ok()?.filter(|found| found.kind() == Kind::File)?;
             self.tree.file(path).ok().map(Opened::File)
@@ -51,6 +57,14 @@ impl<'a> View<'a> {
                 None if changes.after.contains_key(path) => None,
                 _ => in_tree(path),
             },
+            When::Base(changes, contents) => {
+                let is_unknown = changes.before.get(path).is_some_and(|base| {
+                    let is_as_it_was =
+                        || self.tree.stat(path).ok().flatten().is_some_and(|now| base.version.matches(&now));
+                    !matches!(base.known, Known::Bytes(_)) && !is_as_it_was()
+                });
+                Self::before(self.tree, changes, contents).open(path).filter(|_| !is_unknown)
+            }
             When::After(changes, contents) => match changes.after.get(path).map(|node| &node.body) {
                 Some(Body::File { content, .. }) => content.open(contents).ok(),
                 _ => in_tree(&origin(changes, path)?),

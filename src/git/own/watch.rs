@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::edit::{changed_beneath, conflict, is_changed, lock, rebase};
 use super::refs::{Checkout, Head};
 use super::survey::survey;
+use super::updates::{Subject, Updates};
 use super::view::{View, walk};
 use super::{Own, locate};
 use crate::change::{ChangeSet, Known, Opened, RelPath, RootChanges, Version, digest};
@@ -43,6 +44,8 @@ pub struct Notes {
     marks: Vec<Mark>,
     /// The roots that were away when a run ended, each with the start of the first such run.
     missed: BTreeMap<usize, Time>,
+    /// For a git directory that has these, no mark watches `packed-refs` or the loose refs as a whole.
+    updates: Vec<Updates>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -102,7 +105,7 @@ impl Watch {
         (!self.paths(checkout, tree).iter().any(is_newer)).then_some(print)
     }
 
-    /// Those on which `changes` to the refs of `checkout` rest.
+    /// Those on which `changes` to the refs of `checkout` rest, where they cannot be compared by value.
     fn for_refs(changes: &RootChanges, checkout: &Checkout) -> impl Iterator<Item = Self> {
         let is_shared = checkout.own == checkout.common;
         let loose = changed_beneath(changes, &checkout.common.join(b"refs")).any(|path| !path.ends_with(b".lock"));
@@ -126,9 +129,11 @@ impl Own<'_> {
     pub fn observe(&self, changes: &mut ChangeSet, notes: &mut Notes, baseline: &Baseline) {
         let (start, index) = (&baseline.start, baseline.index.as_ref().map(|index| &index.file));
         let (earlier, ours) = (std::mem::take(&mut notes.marks), self.checkout(changes));
+        let earlier_updates = std::mem::take(&mut notes.updates);
         for (root, given) in changes.roots.iter_mut().enumerate() {
             let Ok(tree) = Dir::open(given.root.path()) else {
                 notes.marks.extend(earlier.iter().filter(|mark| mark.root == root).cloned());
+                notes.updates.extend(earlier_updates.iter().filter(|updates| updates.root == root).cloned());
                 notes.missed.entry(root).or_insert(start.time);
                 continue;
             };
@@ -140,6 +145,25 @@ impl Own<'_> {
                     Known::Bytes(content) => Some(content.clone()),
                     _ => None,
                 });
+                let noted = earlier_updates.iter().find(|noted| (noted.root, &noted.git_dir) == (root, &checkout.own));
+                let subject =
+                    Subject { root, git_dir: &checkout.own, changes: given, tree: &tree, contents: self.contents };
+                // An earlier run may have noted only a fingerprint of `packed-refs`. If that has changed, the old values
+                // are no longer there.
+                let is_stale = earlier.iter().any(|mark| {
+                    (mark.root, &mark.checkout, mark.watch) == (root, &checkout, Watch::PackedRefs)
+                        && mark.print != Some(mark.watch.print(&checkout, &now))
+                });
+                let since = if is_stale { Time::default() } else { missed.unwrap_or(start.time) };
+                let updates = Updates::observe(subject, noted, since);
+                let by_value = updates.is_some();
+                notes.updates.extend(updates);
+                let old_commit = || {
+                    let branch = checkout.head(&View::before(&tree, given, self.contents)).branch?;
+                    let updates =
+                        notes.updates.iter().find(|noted| (noted.root, &noted.git_dir) == (root, &checkout.common));
+                    String::from_utf8(updates?.old_value(&branch)?.to_vec()).ok()
+                };
                 let first_seen = |watch: Watch| match (watch, &saved) {
                     (Watch::Index, Some(saved)) => {
                         Some(print_of_index(Some(saved.open(self.contents).ok()?.read().ok()?), &checkout, &now))
@@ -150,6 +174,7 @@ impl Own<'_> {
                         Some(print_of_index(bytes, &checkout, &now))
                     }
                     (Watch::Branch | Watch::Commit, _) if is_ours => Some(watch.print_of_head(start.head.clone())),
+                    (Watch::Commit, _) => watch.print_since(start.time, &checkout, &tree).or_else(old_commit),
                     _ => watch.print_since(start.time, &checkout, &tree),
                 };
                 let mark = |watch: Watch| {
@@ -162,7 +187,7 @@ impl Own<'_> {
                         print: first_seen(watch),
                     })
                 };
-                notes.marks.extend(Watch::for_refs(given, &checkout).map(mark));
+                notes.marks.extend(Watch::for_refs(given, &checkout).filter(|_| !by_value).map(mark));
 
                 let views = [View::before(&tree, given, self.contents), View::after(&tree, given, self.contents)];
                 let (moves_head, path) = (checkout.moves_head(given, &views), checkout.index());
@@ -174,12 +199,12 @@ impl Own<'_> {
                     let print = Watch::Index.print(&checkout, &views[1]);
                     base.print.as_ref() == Some(&print) || (!moves_head && print == Watch::Index.print(&checkout, &now))
                 };
+                if moves_head || !is_refresh {
+                    notes.marks.extend([mark(Watch::Branch), mark(Watch::Commit), base]);
+                }
                 if is_refresh {
                     given.before.remove(&path);
                     given.after.remove(&path);
-                }
-                if moves_head || !is_refresh {
-                    notes.marks.extend([mark(Watch::Branch), mark(Watch::Commit), base]);
                 }
             }
         }
@@ -191,22 +216,39 @@ impl Own<'_> {
         notes
             .marks
             .retain(|mark| (mark.root, &mark.checkout) != (root, &checkout) || !CHECKED_OUT.contains(&mark.watch));
+        let tree = Dir::open(changes.roots[root].root.path()).ok();
+        let branch = tree.and_then(|tree| checkout.head(&View::now(&tree)).branch);
+        for updates in notes.updates.iter_mut().filter(|updates| updates.root == root) {
+            if [&checkout.own, &checkout.common].contains(&&updates.git_dir) {
+                updates.forget(branch.as_deref().unwrap_or(b"HEAD"));
+            }
+        }
     }
 
     /// What must still hold for `changes`, which are about to land, to be undone.
     pub fn notes_for_undo(&self, changes: &ChangeSet) -> Notes {
         let mut checked_out: BTreeSet<_> = self.checkout(changes).into_iter().collect();
         checked_out.extend(nested_repositories(changes).iter().filter_map(|repository| locate(changes, repository)));
-        let mut marks = Vec::new();
+        let (mut marks, mut updates) = (Vec::new(), Vec::new());
         for (root, given) in changes.roots.iter().enumerate() {
             let Ok(tree) = Dir::open(given.root.path()) else { continue };
             let views = [View::before(&tree, given, self.contents), View::after(&tree, given, self.contents)];
             let here =
                 || checked_out.iter().filter(|(number, _)| *number == root).map(|(_, checkout)| checkout.clone());
-            let touched = survey(given, &tree, self.contents).into_iter();
-            let touched = touched.map(|git_dir| git_dir.checkout(given.root.path(), &views[1]));
+            let touched = survey(given, &tree, self.contents);
+            for git_dir in touched.iter().filter(|git_dir| git_dir.stays()).map(|git_dir| &git_dir.at) {
+                updates.extend(Updates::for_undo(Subject {
+                    root,
+                    git_dir,
+                    changes: given,
+                    tree: &tree,
+                    contents: self.contents,
+                }));
+            }
+            let touched = touched.iter().map(|git_dir| git_dir.checkout(given.root.path(), &views[1]));
             for checkout in touched.chain(here()).collect::<BTreeSet<_>>() {
-                let mut watches: Vec<_> = Watch::for_refs(given, &checkout).collect();
+                let by_value = updates.iter().any(|noted| (noted.root, &noted.git_dir) == (root, &checkout.own));
+                let mut watches: Vec<_> = Watch::for_refs(given, &checkout).filter(|_| !by_value).collect();
                 if checkout.moves_head(given, &views) || is_changed(given, &checkout.index()) {
                     watches.extend(CHECKED_OUT);
                 } else if here().any(|other| other == checkout) {
@@ -218,7 +260,7 @@ impl Own<'_> {
                 }
             }
         }
-        Notes { marks, ..Notes::default() }
+        Notes { marks, updates, ..Notes::default() }
     }
 
     /// Those whose git directories are touched and stay where they are. A change to a branch need not touch `ours`.
@@ -260,7 +302,11 @@ fn nested_repositories(changes: &ChangeSet) -> Vec<Repository> {
 
 impl Notes {
     pub fn is_empty(&self) -> bool {
-        self.marks.is_empty()
+        self.marks.is_empty() && self.updates.is_empty()
+    }
+
+    pub(super) fn updates(&self, root: usize) -> impl Iterator<Item = &Updates> {
+        self.updates.iter().filter(move |updates| updates.root == root)
     }
 
     /// Makes `changes` conflict where a note no longer holds, or ceases to before git's locks are taken.
