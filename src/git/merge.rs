@@ -70,7 +70,13 @@ fn merge_node(
         // The attempt only moved it or changed its metadata, so the outside contents and their time stand.
         (Body::Existing { altered }, _) => {
             altered.times = false;
-            Known::Nothing
+            if !(altered.owner || altered.xattrs) {
+                return Ok(Some((
+                    node,
+                    Base { version: Version::from(&found), known: Known::Nothing, ..base.clone() },
+                )));
+            }
+            Known::Stamp
         }
         (Body::File { content, size }, Known::Bytes(old)) if found.size.max(*size) <= LARGEST => {
             let file = tree.file(source)?;
@@ -87,7 +93,9 @@ fn merge_node(
         }
         _ => return Ok(None),
     };
-    Ok(Some((node, Base { version: Version::from(&found), known, ..base.clone() })))
+    // Owners and xattrs are not merged. The old ctime has the commit look for any that were set outside.
+    let version = Version { ctime: base.version.ctime, ..Version::from(&found) };
+    Ok(Some((node, Base { version, known, ..base.clone() })))
 }
 
 /// The text with the changes of both sides; `None` if they overlap, or if any of the three is binary.
