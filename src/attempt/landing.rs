@@ -272,5 +272,5 @@ pub(super) fn accept_replaced_roots(changes: &mut ChangeSet) {
 }
 
 pub(super) fn unfinished(cause: String) -> String {
-    format!("the changes landed, but clearing up failed, and the next command will try again: {cause}")
+    format!("the changes landed, but {cause}")
 }
