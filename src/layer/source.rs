@@ -77,7 +77,7 @@ impl Layer {
         let Some(own) = state.own.as_deref_mut().filter(|own| matches!(own.body, Body::Tree)) else { return };
         let Some(taken) = own.taken.as_deref_mut().filter(|taken| taken.saved.is_none()) else { return };
         let source = taken.source;
-        let is_picked = !deleting && picks(self.options.keeps_base, node);
+        let is_picked = picks(self.options.keeps_base, node);
         let wanted =
             source.kind() == Kind::File && (is_picked || source.size <= SAVED_BASE) && taken.base.matches(&source);
         if !wanted || (deleting && !self.contents.may_save_deletion(source.size)) {
