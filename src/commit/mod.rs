@@ -67,7 +67,7 @@ pub struct Options<'a> {
 /// A commit that landed.
 #[derive(Debug)]
 pub struct Receipt {
-    /// Why clearing up afterwards fell short, if it did. The next recovery completes whatever can be completed.
+    /// What is amiss all the same, worded to follow "but". The next recovery completes whatever can be completed.
     pub unfinished: Option<String>,
 }
 

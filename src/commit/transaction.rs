@@ -102,10 +102,12 @@ impl Transaction<'_> {
                     Pending { landed: true, journal: Some(journal), intent: None }.finish(self.store, self.disk);
                 let unfinished = match finished {
                     Ok(Recovered { rescued: Some(folder), .. }) => {
-                        Some(format!("what another program wrote into a removed directory is in {}", folder.display()))
+                        Some(format!("another program wrote into a removed directory: see {}", folder.display()))
                     }
-                    Ok(Recovered { left, .. }) => left.first().map(|path| format!("cannot remove {}", path.display())),
-                    Err(error) => Some(error.to_string()),
+                    Ok(Recovered { left, .. }) => {
+                        left.first().map(|path| format!("overlay-run cannot remove {}", path.display()))
+                    }
+                    Err(error) => Some(format!("clearing up failed, and the next command will try again: {error}")),
                 };
                 Ok(Receipt { unfinished })
             }
