@@ -24,7 +24,7 @@ pub struct Attributes {
     pub left: BTreeMap<Site, u128>,
     /// The inode flags of the displaced nodes that had any.
     pub flags: BTreeMap<Site, u32>,
-    /// When the commit landed. A node with no later ctime is as the commit left it.
+    /// When the commit ended. A node with no later ctime is as the commit left it.
     #[serde(skip)]
     pub landed_at: Option<Time>,
 }

@@ -127,7 +127,8 @@ pub fn record(store: &Store, id: u64) -> Result<Record> {
     let info = mark_undone(infos).pop().ok_or_else(missing)?;
     let contents: Dir = std::os::fd::OwnedFd::from(folder).into();
     let mut attributes: Attributes = format::read(&path.join(Attributes::FILE), Attributes::MAGIC)?.unwrap_or_default();
-    attributes.landed_at = Stat::at(&contents, LANDED.as_bytes()).ok().map(|stat| stat.ctime);
+    // The folder got its number last, after removing the attempt had moved the ctimes of files that were linked from it.
+    attributes.landed_at = Stat::of(&contents).ok().map(|stat| stat.ctime);
     Ok(Record { info, changes: journal.undo, note: journal.note.into_vec(), contents, attributes })
 }
 

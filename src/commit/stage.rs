@@ -216,7 +216,9 @@ pub fn stripped<'a>(landing: &'a Landing, staged: &'a BTreeMap<RelPath, Staged>)
         landing.after.get(path).is_some_and(|Node { from, meta, .. }| {
             // After `chown -R USER`, a whole tree has a group that the user cannot give, and that grants nothing.
             let group_matters = (meta.mode >> 3 ^ meta.mode) & 0o7 != 0 || meta.mode & libc::S_ISGID != 0;
-            from.is_some() && (meta.uid != uid || (meta.gid != gid && group_matters))
+            // Only git's own files have treatments. In a shared repository, each belongs to whoever made it last.
+            let is_gits = landing.given.rules.treatments.contains_key(path);
+            from.is_some() && !is_gits && (meta.uid != uid || (meta.gid != gid && group_matters))
         })
     };
     staged.iter().filter(move |(path, node)| node.lacks_flags || lacks_owner(*path, node.owner)).map(|(path, _)| path)
