@@ -57,11 +57,9 @@ fn merge_node(
         (old, ours, theirs) if theirs == old || theirs == ours => {}
         _ => return Ok(None),
     }
-    // The owner and the attributes that the file has now are carried over, unless the attempt set others.
-    if !matches!(node.body, Body::Existing { altered } if altered.owner) {
-        (node.meta.uid, node.meta.gid) = (found.uid, found.gid);
-    }
-    for (name, value) in xattr::read_all(tree.node(source)?)? {
+    // Only `user.*` attributes are carried over. The rest grant rights, which the attempt may have taken away.
+    for (name, value) in xattr::read_all(tree.node(source)?)?.into_iter().filter(|(name, _)| name.starts_with(b"user."))
+    {
         if *node.meta.xattrs.entry(name).or_insert_with(|| value.clone()) != value {
             return Ok(None);
         }
@@ -93,7 +91,7 @@ fn merge_node(
         }
         _ => return Ok(None),
     };
-    // Owners and xattrs are not merged. The old ctime has the commit look for any that were set outside.
+    // The old ctime has the commit compare the owner and the attributes, which may have been set outside.
     let version = Version { ctime: base.version.ctime, ..Version::from(&found) };
     Ok(Some((node, Base { version, known, ..base.clone() })))
 }

@@ -59,6 +59,53 @@ fn an_attribute_set_outside_is_a_conflict_whatever_would_drop_it() {
 }
 
 #[test]
+fn a_merge_carries_over_a_user_attribute_that_was_set_outside() {
+    if !needs::tool("setfattr") {
+        return;
+    }
+    each_user(|scratch| {
+        for (script, merged) in [("echo 6 >>f", "x23456mine"), ("setfattr -n user.other -v x f", "x2345mine")] {
+            scratch.sh("rm -f f; seq 5 >f");
+            let outside = "sed -i s/1/x/ f; setfattr -n user.note -v mine f";
+            scratch.attempt_with_outside(&["-k", "--name", "a"], &format!("{script}; pause"), outside).succeeds();
+            scratch.overlay(&["commit", "--merge", "a"]).run().succeeds();
+            assert_eq!(scratch.sh(r"tr -d '\n' <f; getfattr --only-values -n user.note f"), merged);
+        }
+    });
+}
+
+#[test]
+fn a_merge_conflicts_where_the_two_sides_grant_different_rights() {
+    if !(needs::root() && needs::tool("setfattr")) {
+        return;
+    }
+    let grant = "setfattr -n security.capability -v 0x0100000200200000000000000000000000000000 f";
+    for (inside, outside) in [("true", "chown 7 f"), ("chown 7 f", "true"), ("true", grant)] {
+        let scratch = Scratch::new();
+        scratch.sh("seq 5 >f");
+        scratch.attempt(&["-k", "--name", "a"], &format!("echo 6 >>f; {inside}")).succeeds();
+        scratch.sh(&format!("sed -i s/1/x/ f; {outside}"));
+        scratch.overlay(&["commit", "--merge", "a"]).run().says("f also changed");
+        assert_eq!(scratch.sh(r#""$OVERLAY_RUN" commit --merge --force a; tr -d '\n' <f"#), "x23456");
+    }
+}
+
+#[test]
+fn a_git_commit_lands_in_a_repository_whose_logs_another_member_of_the_group_made() {
+    if !(needs::root() && needs::tool("setpriv")) {
+        return;
+    }
+    // Committing needs no mount, so only that part runs as the second member.
+    let seen = Scratch::new().sh(r#"umask 002; chgrp 500 .; chmod 2775 .; git init -q --shared=group
+        echo 1 >f; git add f; git commit -qm base
+        "$OVERLAY_RUN" -k --name a -- sh -ec 'echo 2 >g; git add g; git commit -qm next'
+        cp "$OVERLAY_RUN" "$OUT/run"; chmod a+rx .. "$OUT"; chown -R 502 "$HOME" "$OVERLAY_RUN_STATE_DIR"; chown 502 . .git
+        setpriv --reuid 502 --regid 502 --groups 500 "$OUT/run" commit a
+        wc -l <.git/logs/HEAD; stat -c %u:%g:%a .git/logs/HEAD"#);
+    assert_eq!(seen, "2\n502:500:664\n");
+}
+
+#[test]
 fn undo_tells_the_commits_own_attributes_from_later_ones() {
     if !needs::tool("setfattr") {
         return;
@@ -72,6 +119,18 @@ fn undo_tells_the_commits_own_attributes_from_later_ones() {
         scratch.sh(r#"setfattr -x user.note f; "$OVERLAY_RUN" undo first"#);
         assert_eq!(scratch.sh("cat f; getfattr -d f"), "1\n");
     });
+}
+
+#[test]
+fn a_record_that_says_nothing_of_attributes_is_undone_without_a_false_conflict() {
+    if needs::tool("setfattr") {
+        let scratch = Scratch::new();
+        scratch.sh("echo 1 >f; setfattr -n user.note -v old f");
+        scratch.attempt(&[], "seq 99999 >new; mv new f").succeeds();
+        // Earlier releases wrote no such file.
+        scratch.sh(r#"rm "$OVERLAY_RUN_STATE_DIR"/*/commits/1/attributes; "$OVERLAY_RUN" undo"#);
+        assert_eq!(scratch.sh("cat f; getfattr --only-values -n user.note f"), "1\nold");
+    }
 }
 
 #[test]
