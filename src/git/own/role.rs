@@ -103,7 +103,9 @@ pub fn is_named_after_contents(path: &RelPath) -> bool {
     [Some(path.name()), within].into_iter().flatten().any(|within| Role::of_exact(within) == Role::Object)
 }
 
-/// Whether `path` may be an index, whose old entries are needed to tell a refresh from a change.
+/// Whether `path` may be an index or a list of refs, whose old entries are needed to tell a rewrite from a change.
 pub fn is_index(path: &RelPath) -> bool {
-    matches!(path.name(), b"index" | b"index.lock") || path.name().starts_with(b"next-index-")
+    matches!(path.name(), b"index" | b"index.lock")
+        || path.name().starts_with(b"next-index-")
+        || super::refs::may_hold_refs(path)
 }
