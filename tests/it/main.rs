@@ -21,6 +21,7 @@ mod git_objects;
 mod git_outside;
 mod git_prompts;
 mod git_refs;
+mod guide;
 mod harness;
 mod help;
 mod house;
