@@ -1,6 +1,6 @@
 //! Listing ahead under a real mount, with a clock that does not depend on the machine's load.
 
-use std::process::Command;
+use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -19,8 +19,10 @@ static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 fn listings(clock: fn() -> Instant, script: &str) -> u64 {
     let (tree, held) = (TempDir::new().unwrap(), TempDir::new().unwrap());
     let path = tree.path().canonicalize().unwrap();
-    let populate = "for d in $(seq 20); do mkdir $d; (cd $d; touch $(seq 40)); done";
-    assert!(Command::new("sh").args(["-ec", populate]).current_dir(&path).status().unwrap().success());
+    for dir in (1..=20).map(|number| path.join(number.to_string())) {
+        fs::create_dir(&dir).unwrap();
+        (1..=40).for_each(|number| fs::write(dir.join(number.to_string()), "").unwrap());
+    }
     let (namespace, mut devices) =
         Namespace::create(&MountPlan { points: vec![path.clone()], source: "test".into() }).unwrap();
     let identity = if namespace.is_rootless() { Identity::of_this_process() } else { Identity::All };
