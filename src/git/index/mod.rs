@@ -4,7 +4,7 @@
 //! would hash the file and allocate each entry, and it refuses split, sparse and SHA-256 indexes; `git ls-files`
 //! touches a split index's shared file.
 
-mod format;
+pub(super) mod format;
 mod objects;
 mod outline;
 

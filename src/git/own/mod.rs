@@ -4,7 +4,7 @@
 //! [`Own::treat`] rewrites a copy of the change set and [`Own::reconcile`] fits it to the repository as it is then.
 //! Only that last step runs git, on a scratch repository, and all that it writes to a root is the mtime of an object.
 
-mod config;
+pub(super) mod config;
 mod damage;
 mod edit;
 mod named;
@@ -12,7 +12,7 @@ mod objects;
 mod packs;
 mod pointing;
 mod reconcile;
-mod refs;
+pub(super) mod refs;
 mod reftable;
 mod role;
 mod settings;
@@ -21,7 +21,7 @@ mod survey;
 mod treat;
 mod undo;
 mod updates;
-mod view;
+pub(super) mod view;
 mod watch;
 
 use std::borrow::Cow;
