@@ -1,9 +1,12 @@
 //! An attempt's changes as a patch.
 
+mod cleaner;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
 
+use self::cleaner::Cleaner;
 use super::work::Work;
 use super::{Attempt, KeptView, Tree};
 use crate::change::{FileChange, RelPath, Side};
@@ -68,7 +71,8 @@ fn diff<'a>(
         !is_gits && (wanted.is_empty() || wanted.iter().any(|wanted| path.is_within(wanted)))
     });
     let format = Format::of(&tree.layout, files.keys());
-    let compare = move |(old, new)| compare(&old, &new, &dir, contents, &format).transpose();
+    let mut cleaner = Cleaner::new(tree, work.history.confinement.clone());
+    let compare = move |(old, new)| compare(&old, &new, &dir, contents, &format, &mut cleaner).transpose();
     Ok(paired(files).into_iter().filter_map(compare))
 }
 
@@ -96,6 +100,7 @@ fn compare(
     tree: &Dir,
     contents: &Dir,
     format: &Format,
+    cleaner: &mut Cleaner,
 ) -> Result<Option<FileDiff>> {
     let Some((path, _)) = new.as_ref().or(old.as_ref()) else { return Ok(None) };
     let same_bytes = old
@@ -114,7 +119,7 @@ fn compare(
             return Ok(Some(Vec::new()));
         }
         let bytes = opened.read()?;
-        Ok(Some(if Kind::of(side.mode) == Kind::File { format.clean(path, bytes) } else { bytes }))
+        Ok(Some(if Kind::of(side.mode) == Kind::File { cleaner.clean(format, path, bytes) } else { bytes }))
     };
     let reading = || format!("cannot read {path}");
     let (old_bytes, new_bytes) = (read(old).context(reading)?, read(new).context(reading)?);

@@ -156,3 +156,31 @@ fn a_patch_applies_whatever_git_converts() {
         assert_eq!(applied, scratch.sh(&format!("{edits}; {state}")), "{format}");
     }
 }
+
+/// The filter keeps a store in the git directory, as Git LFS does, and also tries to write outside the tree.
+const STORING_FILTER: &str = r#"git init -q; echo '*.up filter=up' >.gitattributes; echo one >f.up
+    echo "mkdir -p .git/store; tee .git/store/last | tr a-z A-Z; touch $OUT/ran 2>/dev/null || :" >clean.sh
+    git config filter.up.clean 'sh clean.sh'; git add .; git commit -qm base; rm -r .git/store $OUT/ran"#;
+
+#[test]
+fn a_diff_runs_no_filter_of_the_attempt_and_leaves_the_tree_unwritten() {
+    let edits = "echo two >>f.up; echo \"touch $OUT/theirs\" >clean.sh; echo '* filter=new' >>.gitattributes
+        git config filter.new.clean \"touch $OUT/theirs\"; git config filter.up.clean \"touch $OUT/theirs\"";
+    each_user(|scratch| {
+        scratch.sh(STORING_FILTER);
+        scratch.attempt(&["--keep"], edits).succeeds();
+        let before = scratch.exact_snapshot();
+        assert!(scratch.sh("\"$OVERLAY_RUN\" diff; test ! -e $OUT/theirs").contains(" ONE\n+TWO\n"));
+        scratch.exact_snapshot().assert_same(&before);
+        scratch.overlay(&["commit"]).run().succeeds();
+    });
+}
+
+#[test]
+fn a_filter_gets_the_bytes_of_a_sandboxed_attempt_only_in_a_sandbox() {
+    each_user(|scratch| {
+        scratch.sh(STORING_FILTER);
+        scratch.attempt(&["--keep", "--sandbox"], "echo two >>f.up").succeeds();
+        assert!(scratch.sh("\"$OVERLAY_RUN\" diff; test ! -e $OUT/ran").contains(" ONE\n+TWO\n"));
+    });
+}

@@ -24,15 +24,17 @@ pub struct Format {
     is_sha256: bool,
     /// The files that git converts, by path in the tree, each with its values of the [`ATTRIBUTES`].
     converted: BTreeMap<RelPath, Vec<Vec<u8>>>,
+    /// The `filter.*` settings, each as `key=value`. A sandbox has a fresh home, and would miss the user's own.
+    filters: Vec<String>,
 }
 
 impl Format {
     /// For the files at `paths`. Without a repository, or without git, they are taken as they are.
     pub fn of<'p>(layout: &Layout, paths: impl Iterator<Item = &'p RelPath>) -> Self {
         let (layout, control) = (layout.clone(), Control::default());
-        let mut format = Self { layout, control, is_sha256: false, converted: BTreeMap::new() };
-        match format.ask_git(paths) {
-            Ok(answers) => (format.is_sha256, format.converted) = answers,
+        let mut format = Self { layout, control, is_sha256: false, converted: BTreeMap::new(), filters: Vec::new() };
+        match format.ask_git(paths).and_then(|answers| Ok((answers, format.ask_for_filters()?))) {
+            Ok(answers) => ((format.is_sha256, format.converted), format.filters) = answers,
             Err(error) => tracing::debug!("the patch ignores git's settings: {error}"),
         }
         format
@@ -69,29 +71,42 @@ impl Format {
         Ok((is_sha256, answers.map(|((path, _), values)| ((*path).clone(), owned(values))).collect()))
     }
 
+    fn ask_for_filters(&self) -> Result<Vec<String>> {
+        let listing = self.git()?.ask(&["config", "-z", "--get-regexp", r"^filter\."])?.unwrap_or_default();
+        let setting = |entry: &str| {
+            let (key, value) = entry.split_once('\n').unwrap_or((entry, "true"));
+            format!("{key}={value}")
+        };
+        Ok(listing.split_terminator('\0').map(setting).collect())
+    }
+
     /// Whether the same bytes are the same to git at both paths.
     pub fn converts_alike(&self, one: &RelPath, other: &RelPath) -> bool {
         self.converted.get(one) == self.converted.get(other)
     }
 
-    /// What git would store for a file at `path` that holds `bytes`. If it cannot convert them, they stay as they are,
-    /// so that the change can still be read.
-    pub fn clean(&self, path: &RelPath, bytes: Vec<u8>) -> Vec<u8> {
-        if !self.converted.contains_key(path) {
-            return bytes;
-        }
-        self.convert(path, &bytes).unwrap_or_else(|error| {
-            tracing::warn!("the patch for {path} may not apply: {error}");
-            bytes
-        })
+    /// Whether converting the file at `path` runs a program, which may do anything with its bytes and write anywhere.
+    pub fn runs_filter(&self, path: &RelPath) -> bool {
+        let driver = self.converted.get(path).and_then(|values| values.first());
+        let prefix = driver.map(|driver| format!("filter.{}.", String::from_utf8_lossy(driver)));
+        prefix.is_some_and(|prefix| self.filters.iter().any(|setting| setting.starts_with(&prefix)))
     }
 
-    fn convert(&self, path: &RelPath, bytes: &[u8]) -> Result<Vec<u8>> {
-        // Git shows a converted file only by storing it, which must not be in the repository.
+    /// What git would store for a file at `path` that holds `bytes`, where that runs no filter. `None` if it stores
+    /// them as they are.
+    pub fn convert(&self, path: &RelPath, bytes: &[u8]) -> Result<Option<Vec<u8>>> {
+        if !self.converted.contains_key(path) {
+            return Ok(None);
+        }
         let objects = tempfile::TempDir::with_prefix("overlay-run-").context(|| "cannot make a temporary directory")?;
-        let git = self.git()?.with("GIT_OBJECT_DIRECTORY", objects.path());
-        let name = self.in_work_tree(&git, path).unwrap_or_else(|| path.clone());
-        let args = ["-c", "core.safecrlf=false", "hash-object", "-w", "--stdin", "--path"];
+        self.convert_with(&self.git()?.with("GIT_OBJECT_DIRECTORY", objects.path()), path, bytes).map(Some)
+    }
+
+    /// The same for any file. Git shows a converted file only by storing it, so `git` must not reach the real objects.
+    pub fn convert_with(&self, git: &Git<'_>, path: &RelPath, bytes: &[u8]) -> Result<Vec<u8>> {
+        let name = self.in_work_tree(git, path).unwrap_or_else(|| path.clone());
+        let mut args: Vec<_> = self.filters.iter().flat_map(|setting| ["-c", setting]).collect();
+        args.extend(["-c", "core.safecrlf=false", "hash-object", "-w", "--stdin", "--path"]);
         let id = git.call_with(&args, Some(OsStr::from_bytes(&name)), bytes, BUDGET)?.checked(&args)?;
         git.run(&["cat-file", "blob", &line(&id)])
     }

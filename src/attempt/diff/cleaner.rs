@@ -1,0 +1,57 @@
+//! Converting files to the form in which git stores them, without letting a filter write to the real roots.
+//!
+//! A filter runs in a throwaway attempt over the tree as it is. So it has the tree's attributes, settings and scripts,
+//! never the attempt's, and what it stores is rolled back. The bytes of a sandboxed attempt reach it only in a sandbox.
+
+use crate::attempt::boundary::Confinement;
+use crate::attempt::{Attempt, AttemptOptions, Tree};
+use crate::change::RelPath;
+use crate::error::Result;
+use crate::git::patch::Format;
+use crate::git::{Git, Place};
+
+pub struct Cleaner {
+    tree: Tree,
+    confinement: Option<Confinement>,
+    /// Begun for the first file that has a filter.
+    throwaway: Option<Attempt>,
+}
+
+impl Cleaner {
+    pub fn new(tree: &Tree, confinement: Option<Confinement>) -> Self {
+        Self { tree: tree.clone(), confinement, throwaway: None }
+    }
+
+    /// What git would store for a file at `path` that holds `bytes`. If it cannot convert them, they stay as they are,
+    /// so that the change can still be read.
+    pub fn clean(&mut self, format: &Format, path: &RelPath, bytes: Vec<u8>) -> Vec<u8> {
+        let converted = match format.runs_filter(path) {
+            true => self.filter(format, path, &bytes).map(Some),
+            false => format.convert(path, &bytes),
+        };
+        let converted = converted.inspect_err(|error| tracing::warn!("the patch for {path} may not apply: {error}"));
+        converted.ok().flatten().unwrap_or(bytes)
+    }
+
+    fn filter(&mut self, format: &Format, path: &RelPath, bytes: &[u8]) -> Result<Vec<u8>> {
+        let attempt = match self.throwaway.take() {
+            Some(attempt) => attempt,
+            None => self.begin()?,
+        };
+        let attempt = self.throwaway.insert(attempt);
+        let (variables, control) = (attempt.environment(&[], Vec::new()), attempt.options.control.clone());
+        let mounted = &*attempt.mount()?;
+        let run = |launch| mounted.run("filter", launch, &control);
+        let git = Git::new(&self.tree.layout, Place::Inside(&run), variables.into_iter().collect(), false, None)?;
+        format.convert_with(&git, path, bytes)
+    }
+
+    fn begin(&self) -> Result<Attempt> {
+        let mut attempt = Attempt::new(&self.tree, self.tree.store.claim(None)?, &AttemptOptions::default())?;
+        attempt.work.history.confinement.clone_from(&self.confinement);
+        Confinement::carry_over(&mut attempt.work, &mut attempt.options.sandbox, &self.tree)?;
+        // The host may allow no user namespaces.
+        attempt.options.elsewhere = self.confinement.is_none() && attempt.mount().is_err();
+        Ok(attempt)
+    }
+}
