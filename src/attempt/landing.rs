@@ -212,7 +212,10 @@ impl Attempt {
             return Err(Error::usage(format!("{inside} is part of a git directory, whose changes land together"))
                 .with_hint("name the git directory itself"));
         }
-        let (part, rest) = whole.split(|path| wanted.iter().any(|wanted| path.is_within(wanted)));
+        let (mut part, mut rest) = whole.split(|path| wanted.iter().any(|wanted| path.is_within(wanted)));
+        for side in [&mut part, &mut rest] {
+            git::environment::hook_index::carry_marks(whole, side);
+        }
         let others = self.work.changes.roots.iter().skip(1).cloned();
         let rest = ChangeSet { roots: std::iter::once(rest).chain(others).collect() };
         if rest.roots.iter().all(only_retimes) {

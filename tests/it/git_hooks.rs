@@ -100,3 +100,18 @@ fn an_index_that_steps_cannot_see_is_named() {
     scratch.sh(&format!("{REPO}; repo .; cp .git/index $OUT/other"));
     scratch.builder(&[], "true").env("GIT_INDEX_FILE", scratch.out.join("other")).run().succeeds().says("out/other");
 }
+
+#[test]
+fn what_was_staged_under_a_hook_goes_with_the_git_directory_in_a_partial_commit() {
+    let stage = "run -k --name a -- sh -c 'echo >one; git add one; echo >other'";
+    for (hook, after) in [("run commit a -- .git one", ""), ("run commit a -- other; run commit a", ""), ("", "one")] {
+        let scratch = Scratch::new();
+        scratch.sh(&format!("{REPO}; repo ."));
+        set_hook(&scratch, &format!("{stage}; {hook}"));
+        scratch.sh("echo 2 >f; git commit -qam x");
+        if !after.is_empty() {
+            scratch.overlay(&["commit", "a", "--", ".git", after]).run().succeeds();
+        }
+        assert_eq!(scratch.sh(&format!("git ls-files one; {NO_LOCKS}")), "one\n", "{hook}");
+    }
+}

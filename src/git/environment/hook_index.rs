@@ -121,6 +121,12 @@ pub fn is_staged_for_hook(changes: &RootChanges, path: &RelPath) -> bool {
     lock_on(path).is_some_and(|lock| changes.rules.locks.contains(&lock))
 }
 
+/// Marks in `part`, which was split from `whole`, the temporary indexes that went to it.
+pub fn carry_marks(whole: &RootChanges, part: &mut RootChanges) {
+    let staged = part.before.keys().filter(|path| is_staged_for_hook(whole, path));
+    part.rules.locks.extend(staged.filter_map(lock_on));
+}
+
 /// Aims what a kept attempt staged under a hook at the real index, once that `git commit` has ended. It then lands if
 /// the index has the entries that the temporary one had, and is a conflict otherwise.
 pub fn retarget_after_hook(changes: &mut ChangeSet) {

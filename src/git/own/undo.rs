@@ -1,5 +1,7 @@
 //! What an undo may do to objects, and what its record must keep of them.
 
+use std::collections::BTreeSet;
+
 use super::edit::{Edit, is_changed};
 use super::role::Role;
 use super::survey::GitDir;
@@ -13,7 +15,7 @@ pub fn keep_objects(edit: &mut Edit, git_dir: &GitDir) {
     let has_role = |path: &RelPath, dir, role| path.strip(dir).is_some_and(|within| Role::of(within) == role);
     let removed = beneath(&edit.changes.before, &git_dir.was).map(|(path, _)| path);
     let removed = removed.filter(|path| has_role(path, &git_dir.was, Role::Object));
-    let moved: Vec<_> = edit.changes.after.values().filter_map(|node| node.existing()).collect();
+    let moved: BTreeSet<_> = edit.changes.after.values().filter_map(|node| node.existing()).collect();
     for path in removed.filter(|path| !moved.contains(path)).cloned().collect::<Vec<_>>() {
         edit.changes.before.remove(&path);
         for dir in path.ancestors().take_while(|dir| has_role(dir, &git_dir.was, Role::ObjectDir)) {
