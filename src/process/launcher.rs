@@ -21,6 +21,7 @@ use super::failure::{At, Failure, Stage};
 use super::program::Program;
 use super::sandbox::Cell;
 use super::supervisor::supervise;
+use super::title;
 use crate::error::Context;
 use crate::sys::{fork, signal};
 
@@ -60,7 +61,8 @@ pub struct Launcher<'a> {
 impl Launcher<'_> {
     /// The whole life of the process, which starts with every signal blocked.
     pub fn live(&self) {
-        let _ = prctl::set_name(c"overlay-step");
+        // Whoever kills every overlay-run by name must miss this process, or nothing would be left to end the step.
+        title::set(c"overlay-step");
         if let Err(failure) = self.launch() {
             self.channel.send(Report::Failed(failure));
         }

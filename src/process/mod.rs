@@ -37,6 +37,7 @@ mod terminal;
 #[cfg(test)]
 mod tests;
 mod text;
+mod title;
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;

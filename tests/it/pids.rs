@@ -53,6 +53,15 @@ fn the_command_dies_even_if_the_launcher_and_the_supervisor_are_killed_together(
 }
 
 #[test]
+fn killing_overlay_run_by_name_would_miss_the_launcher_and_the_supervisor() {
+    each_user(|scratch| {
+        let names = "for pid in $launcher $supervisor; do cat /proc/$pid/comm; tr -d '\\0' </proc/$pid/cmdline; done";
+        let outcome = scratch.attempt(&[], &format!("{ANCESTORS} {names}")).succeeds();
+        assert_eq!(outcome.stdout, "overlay-step\noverlay-step".repeat(2));
+    });
+}
+
+#[test]
 fn a_stopped_launcher_or_supervisor_does_not_hold_up_the_run() {
     each_user(|scratch| {
         scratch.attempt(&[], &format!("{ANCESTORS} kill -STOP $supervisor; echo 1 >file")).succeeds();
