@@ -161,17 +161,23 @@ fn copy(mut streams: Vec<Stream<'_>>, ended: &impl AsFd, mut flushes: UnixStream
     let (mut all, mut stdout, mut buffer) = (Bounded::default(), Vec::new(), vec![0; 64 << 10]);
     while !streams.is_empty() {
         let sources = streams.iter().map(|stream| stream.from.as_fd());
+        let keyboards = streams.iter().filter_map(|stream| stream.pty.as_ref()?.awaited_keyboard(&stream.to));
         let mut polled: Vec<_> = [ended.as_fd(), flushes.as_fd()]
             .into_iter()
             .chain(sources)
+            .chain(keyboards)
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
             .collect();
         let limit = streams.iter().any(|stream| stream.pty.is_some()).then_some(&COMPARE_EVERY);
         let _ = rustix::event::poll(&mut polled, limit);
         let is_ready = |fd: &PollFd<'_>| !fd.revents().is_empty();
-        let (has_ended, is_flushed) = (is_ready(&polled[0]), is_ready(&polled[1]) && !polled[2..].iter().any(is_ready));
+        let has_output = polled[2..][..streams.len()].iter().any(is_ready);
+        let (has_ended, is_flushed) = (is_ready(&polled[0]), is_ready(&polled[1]) && !has_output);
         for Stream { from, to, pty, .. } in &mut streams {
-            pty.iter_mut().for_each(|pty| pty.reconcile(from, to));
+            if let Some(pty) = pty {
+                pty.reconcile(from, to);
+                pty.pass_keys(from, to);
+            }
         }
         if is_flushed && flushes.read(&mut [0]).is_ok() {
             let _ = flushes.write(b"!");

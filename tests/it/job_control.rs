@@ -130,6 +130,22 @@ fn a_step_whose_output_is_kept_shares_the_size_and_the_modes_of_the_terminal() {
 }
 
 #[test]
+fn a_step_whose_output_is_kept_gets_keys_from_stderr_as_from_stdin() {
+    each_user(|scratch| {
+        let line = "echo >$OUT/.paused; read -r line <&2; echo $line; cat <&2";
+        let key = "stty -icanon -echo <&2; echo >$OUT/.paused; head -c 4 <&2; echo";
+        let stdin = "stty -icanon -echo <&2; echo >$OUT/.paused; head -c 4; echo";
+        for options in ["--retries 1", "--sandbox --write $OUT --env OUT --retries 1"] {
+            for (builder, keys) in [(line, "keys\n\x04"), (key, "keys"), (stdin, "keys")] {
+                let mut session = Session::start(scratch, &format!("{}; echo $?", run(options)), builder);
+                session.press_when_paused(scratch, keys);
+                assert_eq!(session.output(), "keys\n0\n", "{options} {builder}");
+            }
+        }
+    });
+}
+
+#[test]
 fn sigstop_stops_overlay_run_at_any_moment() {
     each_user(|scratch| {
         scratch.sh("for d in $(seq 30); do mkdir $d; (cd $d; seq 200 | xargs touch); done; find . -type f >$OUT/files");

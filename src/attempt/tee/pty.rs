@@ -1,13 +1,16 @@
 //! The pseudo-terminal that a step writes to in place of our terminal, and that is kept like it.
 //!
 //! The step still reads its keys from our terminal. So our size is copied to the pseudo-terminal, and the modes that the
-//! step sets on the pseudo-terminal, as curses does, are copied to ours.
+//! step sets on the pseudo-terminal, as curses does, are copied to ours. A pager reads its keys from stderr instead, so
+//! keys are passed on while a process waits for them there.
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use nix::sys::termios::{OutputFlags, SetArg, Termios, tcgetattr, tcsetattr};
+use nix::sys::termios::{LocalFlags, OutputFlags, SetArg, SpecialCharacterIndices, Termios, tcgetattr, tcsetattr};
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, ioctl_fionbio, read, write};
 use rustix::process::{Signal, getpgrp, kill_process_group};
 use rustix::pty::OpenptFlags;
 use rustix::termios::{Winsize, tcgetpgrp, tcgetwinsize, tcsetwinsize};
@@ -20,6 +23,9 @@ pub struct Pty {
     processes_output: bool,
     /// The modes of our terminal before any were copied to it.
     saved: Option<Termios>,
+    /// The slave and our controlling terminal, each opened anew so that reading does not wait.
+    slave: OwnedFd,
+    keyboard: Option<OwnedFd>,
 }
 
 impl Pty {
@@ -36,7 +42,11 @@ impl Pty {
         tcsetattr(&slave, SetArg::TCSANOW, &modes)?;
         let size = tcgetwinsize(ours)?;
         tcsetwinsize(&slave, size)?;
-        Ok((Self { size, modes: tcgetattr(&master)?, processes_output, saved: None }, master, slave))
+        let own_slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
+        ioctl_fionbio(&own_slave, true)?;
+        let keyboard = rustix::fs::open("/dev/tty", OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
+        let (modes, keyboard) = (tcgetattr(&master)?, keyboard.ok());
+        Ok((Self { size, modes, processes_output, saved: None, slave: own_slave, keyboard }, master, slave))
     }
 
     /// Copies what has changed on either terminal to the other.
@@ -51,8 +61,31 @@ impl Pty {
             self.modes = modes.clone();
             self.saved = self.saved.take().or_else(|| tcgetattr(ours).ok());
             modes.output_flags.set(OutputFlags::OPOST, self.processes_output);
+            modes.local_flags.remove(LocalFlags::EXTPROC);
             let _ = tcsetattr(ours, SetArg::TCSANOW, &modes);
         }
+    }
+
+    /// Where keys come from, if a process waits for some on the pseudo-terminal.
+    pub fn awaited_keyboard(&self, ours: &File) -> Option<BorrowedFd<'_>> {
+        // A terminal admits one reader at a time, so a read of no bytes fails only while another is under way.
+        let is_awaited = read(&self.slave, &mut [0u8; 0]) == Err(Errno::AGAIN) && is_in_foreground(ours);
+        self.keyboard.as_ref().filter(|_| is_awaited).map(AsFd::as_fd)
+    }
+
+    /// Gives what has been typed to a process that waits on the pseudo-terminal.
+    pub fn pass_keys(&self, master: &File, ours: &File) {
+        let mut keys = [0; 4096];
+        let Some(Ok(length)) = self.awaited_keyboard(ours).map(|keyboard| read(keyboard, &mut keys)) else { return };
+        let Ok(mut modes) = tcgetattr(master) else { return };
+        let reads_lines = modes.local_flags.contains(LocalFlags::ICANON);
+        if reads_lines || modes.local_flags.contains(LocalFlags::ECHO) {
+            // Our terminal has echoed and edited them already.
+            modes.local_flags.insert(LocalFlags::EXTPROC);
+            let _ = tcsetattr(master, SetArg::TCSANOW, &modes);
+        }
+        let end_of_file = [modes.control_chars[SpecialCharacterIndices::VEOF as usize]];
+        let _ = write(master, if length == 0 && reads_lines { &end_of_file } else { &keys[..length] });
     }
 
     /// Takes back the modes that were copied to our terminal.
