@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -83,7 +84,9 @@ impl Pins {
     /// Opens the file that is pinned for the node `id`, whatever has its path now.
     pub fn open(&self, id: Id) -> Option<io::Result<File>> {
         let queues = &*self.0.lock();
-        position(queues, id).map(|(queue, at)| File::open(path_of(&queues[queue][at].handle)))
+        let (queue, at) = position(queues, id)?;
+        // A named pipe may have taken the file's place just before it was pinned.
+        Some(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path_of(&queues[queue][at].handle)))
     }
 
     pub fn release(&self, id: Id) {
