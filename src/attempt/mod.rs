@@ -248,8 +248,11 @@ impl Attempt {
 
     fn catch_up(&mut self) -> Result<()> {
         if let Some(mounted) = self.mounted.as_ref().filter(|_| self.work_is_behind) {
-            self.work.history.periods.read_outside.extend(mounted.of_tree().iter().flat_map(|of| of.0.read_outside()));
+            let take_read = || mounted.of_tree().map(|(layer, _)| layer.take_read_outside()).unwrap_or_default();
+            self.work.history.periods.read_outside.extend(take_read());
             self.work.changes = mounted.changes()?;
+            // Finding the changes opens the old files, and nothing is built from that.
+            take_read();
         }
         self.work_is_behind = false;
         Ok(())

@@ -149,9 +149,9 @@ impl Layer {
         Ok(self.table.get(id)?.attr())
     }
 
-    /// The tree's files that were opened outside after the attempt had replaced or removed them.
-    pub fn read_outside(&self) -> Vec<RelPath> {
-        self.readers.opened()
+    /// The tree's files that were opened outside after the attempt had replaced or removed them, since the last call.
+    pub fn take_read_outside(&self) -> Vec<RelPath> {
+        self.readers.take_opened(&self.tree)
     }
 
     /// Begins the slow part of dropping the layer, so that it overlaps with the end of the mount.

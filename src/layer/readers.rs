@@ -29,8 +29,6 @@ pub struct Readers {
 struct State {
     inotify: Option<OwnedFd>,
     replaced: Vec<Replaced>,
-    /// The watches that have fired.
-    opened: HashSet<i32>,
     is_closed: bool,
 }
 
@@ -93,16 +91,23 @@ impl Readers {
         }
     }
 
-    /// The watched files that have been opened.
-    pub fn opened(&self) -> Vec<RelPath> {
-        let State { inotify: Some(inotify), replaced, opened, .. } = &mut *self.state.lock() else { return Vec::new() };
-        let mut buffer = [MaybeUninit::uninit(); 4096];
+    /// The watched files that have been opened since the last call. They are watched anew.
+    pub fn take_opened(&self, tree: &Dir) -> Vec<RelPath> {
+        let mut state = self.state.lock();
+        let State { inotify: Some(inotify), replaced, .. } = &mut *state else { return Vec::new() };
+        let (mut buffer, mut opened) = ([MaybeUninit::uninit(); 4096], HashSet::default());
         let mut reader = inotify::Reader::new(&*inotify, &mut buffer);
         while let Ok(event) = reader.next() {
             opened.extend(event.events().contains(ReadFlags::OPEN).then(|| event.wd()));
         }
-        let fired = replaced.iter().filter(|replaced| replaced.watch.is_some_and(|watch| opened.contains(&watch)));
-        fired.map(|replaced| replaced.path.clone()).collect()
+        let mut paths = Vec::new();
+        for replaced in replaced {
+            if replaced.watch.take_if(|watch| opened.contains(watch)).is_some() {
+                paths.push(replaced.path.clone());
+            }
+        }
+        state.add_watches(tree, 0);
+        paths
     }
 }
 

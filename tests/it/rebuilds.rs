@@ -118,6 +118,16 @@ fn a_run_keeps_its_times_unless_the_old_bytes_were_read_outside_meanwhile() {
 }
 
 #[test]
+fn looking_at_the_changes_between_steps_does_not_count_as_a_read_outside() {
+    each_user(|scratch| {
+        set_up(scratch, "echo 1 >f");
+        let options = ["--protect", "other", "--verify", "build f $OUT/inside"];
+        scratch.attempt(&options, "sleep 0.05; echo 2 >f").succeeds();
+        assert_eq!(scratch.sh("build f $OUT/inside"), "");
+    });
+}
+
+#[test]
 fn every_later_try_notices_what_a_discarded_one_built() {
     each_user(|scratch| {
         set_up(scratch, "mkdir d; echo old >d/f");
