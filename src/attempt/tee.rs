@@ -4,6 +4,7 @@
 //! pseudo-terminal where ours is a terminal, so that it still prints as it would for a person.
 
 mod pty;
+mod shell;
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -91,18 +92,9 @@ impl Relay {
     }
 }
 
-/// Whether the step is a shell that prompts on our terminal. It has job control only if its stderr is that terminal.
+/// Whether the step runs a shell that prompts on our terminal. It has job control only if its stderr is that terminal.
 fn is_interactive_shell(step: &Step) -> bool {
-    const SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "fish", "ksh", "mksh", "tcsh", "zsh"];
-    let Some((program, args)) = step.argv.split_first() else { return false };
-    let is_option = |arg: &str| match arg.strip_prefix("--") {
-        Some(long) => !long.starts_with("command"),
-        None => arg.starts_with('-') && !arg.contains('c'),
-    };
-    SHELLS.iter().any(|shell| std::path::Path::new(program).ends_with(shell))
-        && args.iter().all(|arg| arg.to_str().is_some_and(is_option))
-        && step.stdio[0].is_none()
-        && io::stdin().is_terminal()
+    step.stdio[0].is_none() && io::stdin().is_terminal() && shell::is_started_by(&step.argv)
 }
 
 /// Waits until [`copy`] has passed on all that the step has printed so far.

@@ -117,6 +117,27 @@ fn an_interactive_shell_has_job_control_and_can_suspend_itself() {
 }
 
 #[test]
+fn a_shell_that_the_builder_starts_has_job_control_with_retries() {
+    each_user(|scratch| {
+        let builders = ["env A=1 bash --norc", "nice bash --norc -i", "sh -c 'cd . && bash --norc; true'"];
+        for builder in builders.into_iter().filter(|_| needs::tool("bash")) {
+            let mut session = Session::start(scratch, &format!(r#""$OVERLAY_RUN" --retries 1 -- {builder}"#), "");
+            session.press("case $- in *m*) echo monitors;; esac; exit\n");
+            assert_eq!(session.output(), "monitors\n", "{builder}");
+        }
+    });
+}
+
+#[test]
+fn a_builder_that_only_mentions_a_shell_has_its_output_kept() {
+    each_user(|scratch| {
+        let builder = "test $OVERLAY_RUN_TRY = 2 && exec cat $OVERLAY_RUN_FAILURE_LOG; echo sh; echo false | sh";
+        let output = Session::start(scratch, &run("--retries 1"), builder).output();
+        assert_eq!(output.lines().filter(|line| *line == "sh").count(), 2, "{output}");
+    });
+}
+
+#[test]
 fn a_step_whose_output_is_kept_shares_the_size_and_the_modes_of_the_terminal() {
     each_user(|scratch| {
         let builder = r#"stty -echo <&2; until stty </dev/tty | grep -q -- -echo; do sleep 0.05; done
