@@ -169,7 +169,7 @@ impl Input<'_> {
         self.next();
         let mut name = self.word(b"-.").into_bytes();
         if self.peek() != b']' {
-            self.skip_blanks();
+            (self.peek() != b'"').then(|| self.skip_blanks())?;
             (self.next() == b'"').then(|| name.push(b'.'))?;
             loop {
                 match self.next() {
@@ -182,7 +182,7 @@ impl Input<'_> {
         }
         let mut parts = name.splitn(2, |&byte| byte == b'.');
         let section = String::from_utf8(parts.next()?.to_vec()).ok()?;
-        (self.next() == b']').then(|| Key {
+        (self.next() == b']' && !name.is_empty()).then(|| Key {
             section,
             subsection: parts.next().map(<[u8]>::to_vec),
             name: String::new(),
@@ -191,7 +191,10 @@ impl Input<'_> {
 
     /// What follows a key's name, to the end of its line.
     fn assignment(&mut self) -> Option<Option<Vec<u8>>> {
-        self.skip_blanks();
+        // Git takes a lone carriage return for a blank everywhere but here.
+        while matches!(self.peek(), b' ' | b'\t') {
+            self.next();
+        }
         match self.next() {
             b'\n' => return Some(None),
             b'=' => {}

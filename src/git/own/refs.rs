@@ -13,8 +13,8 @@ use super::view::View;
 use crate::change::{RelPath, RootChanges};
 use crate::git::layout::Repository;
 
-/// How many symbolic refs git follows.
-const MAX_HOPS: usize = 5;
+/// How many symbolic refs git follows, counting `HEAD`.
+const MAX_HOPS: usize = 4;
 
 /// Each ref's value as a loose file has it: an id in hex, or `ref: ` and a name.
 pub type Table = BTreeMap<Vec<u8>, Vec<u8>>;
