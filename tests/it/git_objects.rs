@@ -95,7 +95,9 @@ fn undo_keeps_an_alternate_that_a_later_ref_needs() {
     scratch.attempt(&["--allow-git-config"], borrow).succeeds();
     scratch.sh("git branch later $(cat $OUT/id)");
     assert_refused(&scratch, "undo", "refs/heads/later would name");
-    scratch.sh("git branch -qD later");
+    scratch.sh("git worktree add -q --detach $OUT/w later; git branch -qD later");
+    assert_refused(&scratch, "undo", "worktrees/w/");
+    scratch.sh("git worktree remove $OUT/w");
     scratch.overlay(&["undo"]).run().succeeds();
 }
 
@@ -171,4 +173,19 @@ fn objects_that_land_or_are_reused_count_as_recent() {
         scratch.sh("find .git/objects/$(cut -c-2 $OUT/id) -type f -newermt 2001-01-01 | grep -q $(cut -c3- $OUT/id)");
         assert_sound(scratch);
     });
+}
+
+#[test]
+fn a_list_of_reftables_that_names_a_merged_table_does_not_land() {
+    if !needs::newer_git(git::is_at_least(2, 45), "git 2.45, for reftable") {
+        return;
+    }
+    let scratch = Scratch::new();
+    let tags = "for n in $(seq 200); do echo create refs/tags/$n HEAD; done | git update-ref --stdin; git pack-refs";
+    fresh(&scratch, "--ref-format=reftable", tags);
+    // With a change beneath `refs/` too, the files are all that the record has.
+    scratch.attempt(&[], "git branch b; echo >.git/refs/stray").succeeds();
+    scratch.sh("git tag later; git pack-refs");
+    scratch.overlay(&["undo", "--force"]).run().exits(122).says("merged into another table");
+    assert_eq!(scratch.sh("git tag | wc -l"), "201\n");
 }

@@ -20,8 +20,9 @@ use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 use self::database::Database;
 use self::named::{Id, Name, Named, Need};
 use self::walk::{Reach, Walker};
-use super::edit::Edit;
+use super::edit::{Edit, is_changed};
 use super::role::Role;
+use super::stack;
 use super::survey::GitDir;
 use super::view::View;
 use crate::change::{Body, ChangeSet, Phase, Policy, RelPath, RootChanges, Treatment};
@@ -47,6 +48,13 @@ pub fn check(changes: &mut ChangeSet, root: usize, tree: &Dir, contents: &Dir, g
     if let Some(shared) = named.shared_index.as_ref().filter(|shared| after.open(shared).is_none()) {
         let cause = format!("the index needs {shared}, which git has deleted since");
         return Err(refusal(&cause, given.root.join(shared)));
+    }
+    // Where refs could not be compared by value, as in a record of version 0.1, the list lands as a plain file.
+    let tables = stack::tables(&after, &git_dir.at).filter(|_| is_changed(given, &git_dir.at.join(stack::LIST)));
+    if let Some(table) = tables.iter().flatten().find(|table| after.open(table).is_none()) {
+        let cause = format!("the refs would need {table}, which git has merged into another table since");
+        return Err(Error::conflict(format!("{cause}. The tree is untouched"), vec![given.root.join(table)])
+            .with_hint("`--force` cannot bring that back; move the refs with git, as `git reflog` shows them"));
     }
     let history = ["shallow", "info/grafts"].map(|name| (name, after.read(&common.join(name.as_bytes()))));
     let mut walker = Walker::new(history, named.is_everything);

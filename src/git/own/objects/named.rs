@@ -79,15 +79,20 @@ impl Named {
         let mut paths: BTreeSet<_> = beneath(&changes.after, at).map(|(path, _)| path.clone()).collect();
         paths.retain(|path| is_changed(changes, path));
         if is_everything {
-            paths.extend(after.paths_beneath(&at.join(b"refs")));
-            paths.extend(
-                [&b"HEAD"[..], b"index", b"packed-refs", b"logs/refs/stash", stack::LIST].map(|name| at.join(name)),
-            );
+            paths.extend(all_that_names(&after, at));
         }
         let now = Some(View::now(tree)).filter(|_| *lasts && !is_everything);
         let mut reader =
             Reader { git_dir, now, after, named: Self { is_everything, ..Self::default() }, ids: BTreeMap::new() };
         paths.iter().for_each(|path| _ = reader.file(path));
+        // Linked worktrees have a `HEAD`, an index and refs of their own, and the same objects.
+        let worktrees = at.join(b"worktrees");
+        for name in if is_everything { tree.list(&worktrees).unwrap_or_default() } else { Vec::new() } {
+            let git_dir = &GitDir { at: worktrees.join(&name), was: worktrees.join(&name), lasts: true };
+            let mut linked = Reader { git_dir, now, after, named: Self::default(), ids: reader.ids };
+            all_that_names(&after, &git_dir.at).iter().for_each(|path| _ = linked.file(path));
+            reader.ids = linked.ids;
+        }
         let names = reader.ids.into_iter().map(|(id, (need, by))| Name { id, need, by }).collect();
         Self { names, ..reader.named }
     }
@@ -224,6 +229,12 @@ impl Reader<'_> {
             self.ids.insert(id, (need, by.clone()));
         }
     }
+}
+
+/// The files in the git directory `at` that may name an object which git needs.
+fn all_that_names(view: &View, at: &RelPath) -> Vec<RelPath> {
+    let names = ["HEAD", "index", "packed-refs", "logs/refs/stash"].into_iter().chain(IN_PROGRESS).map(str::as_bytes);
+    names.chain([stack::LIST]).map(|name| at.join(name)).chain(view.paths_beneath(&at.join(b"refs"))).collect()
 }
 
 /// Whether git needs what the ref or the file `name` names.
