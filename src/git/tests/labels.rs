@@ -1,12 +1,8 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::{Folder, hermetic, rel};
+use super::{Folder, hermetic, needs, rel};
 use crate::git::{Baseline, Disposition, Layout, find_layout, label};
-
-#[expect(dead_code, reason = "shared with the integration tests, which use the rest")]
-#[path = "../../../tests/it/support/needs.rs"]
-mod needs;
 
 fn begin(folder: &Folder, tree: &str) -> (Layout, Baseline) {
     let layout = find_layout(&folder.path, Some(Path::new(tree))).unwrap();
