@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use overlay_run::AttemptOptions;
 
-use super::run::RunArgs;
-use super::{
-    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, rollback, shell, status, undo, values,
+use super::values;
+use super::verbs::run::RunArgs;
+use super::verbs::{
+    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, rollback, shell, status, undo,
 };
 
 const EXAMPLES: &str = "\

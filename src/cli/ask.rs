@@ -5,9 +5,9 @@ use std::io::{self, IsTerminal};
 use overlay_run::{Attempt, CommitOptions, Control, Ending};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::diff;
 use super::output::{BOLD, Failure, count, headline, say};
 use super::summary::{self, Detail};
+use super::verbs::diff;
 
 pub fn choose(attempt: &mut Attempt, control: &Control, commit: CommitOptions) -> Ending {
     if !io::stdin().is_terminal() || !io::stderr().is_terminal() {

@@ -2,32 +2,17 @@
 
 mod args;
 mod ask;
-mod commit;
-mod completions;
 mod config;
 mod context;
-mod diff;
-mod doctor;
-mod export;
-mod gc;
-mod list;
-mod log;
-mod man;
 mod output;
 mod progress;
-mod race;
-mod recover;
-mod remedy;
 mod report_file;
-mod rollback;
-mod run;
 mod run_options;
 mod sandbox_options;
-mod shell;
-mod status;
 mod summary;
-mod undo;
+mod usage_hint;
 mod values;
+mod verbs;
 
 use std::process::ExitCode;
 
@@ -39,6 +24,9 @@ use tracing_subscriber::prelude::*;
 
 use self::args::{Args, Verb};
 use self::output::Failure;
+use self::verbs::{
+    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, rollback, run, shell, status, undo,
+};
 
 pub fn main() -> ExitCode {
     let status = start_tracing().and_then(|()| dispatch(parse()?)).unwrap_or_else(Failure::announce);
@@ -55,7 +43,7 @@ fn parse() -> Result<Args, Failure> {
         Err(error) if error.kind() == ErrorKind::MissingRequiredArgument => {
             Args::command().ignore_errors(true).get_matches_from(&words)
         }
-        Err(error) => return Err(remedy::for_stray_word(&words, &error).unwrap_or_else(|| error.exit())),
+        Err(error) => return Err(usage_hint::for_stray_word(&words, &error).unwrap_or_else(|| error.exit())),
     };
     refuse_options_before_verb(&command, &flags)?;
     // A mistake in the config must not break the start of every shell.

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anstyle::Style;
 use overlay_run::FileDiff;
 
-use super::args::{Global, Which};
-use super::output::{self, BOLD, CYAN, Failure, GREEN, RED, count, escape, table};
+use crate::cli::args::{Global, Which};
+use crate::cli::output::{self, BOLD, CYAN, Failure, GREEN, RED, count, escape, table};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -2,9 +2,9 @@
 
 use std::ffi::OsString;
 
-use super::args::Global;
-use super::output::Failure;
-use super::run_options::RunOptions;
+use crate::cli::args::Global;
+use crate::cli::output::Failure;
+use crate::cli::run_options::RunOptions;
 
 #[derive(Debug, clap::Args)]
 pub struct RunArgs {

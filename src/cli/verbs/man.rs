@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::CommandFactory;
 
-use super::args::Global;
-use super::output::{self, Failure};
+use crate::cli::args::Global;
+use crate::cli::output::{self, Failure};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -14,7 +14,8 @@ pub struct Args {
 }
 
 pub fn run(global: &Global, Args { dir }: &Args) -> Result<i32, Failure> {
-    let written = std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(super::Args::command(), dir));
+    let written =
+        std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(crate::cli::Args::command(), dir));
     written.map_err(|cause| {
         let message = format!("cannot write the man pages to {}: {cause}", dir.display());
         Failure::new(message, "name a directory that you may write to")

@@ -1,8 +1,8 @@
 //! `export`: write a kept attempt as a git commit on a new branch.
 
-use super::args::{GitCalls, Global, Which};
-use super::output::{self, Failure};
-use super::values;
+use crate::cli::args::{GitCalls, Global, Which};
+use crate::cli::output::{self, Failure};
+use crate::cli::values;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -1,8 +1,8 @@
 //! `status`: the changes of a kept attempt.
 
-use super::args::{Global, Which};
-use super::output::{self, BOLD, Failure, count, escape};
-use super::summary::{self, Detail};
+use crate::cli::args::{Global, Which};
+use crate::cli::output::{self, BOLD, Failure, count, escape};
+use crate::cli::summary::{self, Detail};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -1,7 +1,7 @@
 //! `rollback`: discard a kept attempt, or its later runs.
 
-use super::args::{Global, Which};
-use super::output::Failure;
+use crate::cli::args::{Global, Which};
+use crate::cli::output::Failure;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -2,9 +2,9 @@
 
 use overlay_run::{PastCommit, UndoOptions};
 
-use super::args::Global;
-use super::output::{self, Failure, headline, hint_line};
-use super::summary::{self, Detail};
+use crate::cli::args::Global;
+use crate::cli::output::{self, Failure, headline, hint_line};
+use crate::cli::summary::{self, Detail};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -5,10 +5,10 @@ use std::num::NonZeroUsize;
 use anstyle::Style;
 use overlay_run::{Candidate, Race};
 
-use super::args::Global;
-use super::output::{self, BOLD, DIM, Failure, GREEN, RED, escape, table};
-use super::run_options::RunOptions;
-use super::values;
+use crate::cli::args::Global;
+use crate::cli::output::{self, BOLD, DIM, Failure, GREEN, RED, escape, table};
+use crate::cli::run_options::RunOptions;
+use crate::cli::values;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

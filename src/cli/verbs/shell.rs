@@ -2,10 +2,10 @@
 
 use overlay_run::{Ending, Step};
 
-use super::args::{Global, Which};
-use super::output::Failure;
-use super::run_options::StepOptions;
-use super::summary;
+use crate::cli::args::{Global, Which};
+use crate::cli::output::Failure;
+use crate::cli::run_options::StepOptions;
+use crate::cli::summary;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use overlay_run::{CommitOptions, Ending};
 
-use super::args::{GitCalls, Global, Which};
-use super::output::Failure;
-use super::report_file::ReportFile;
-use super::{progress, values};
+use crate::cli::args::{GitCalls, Global, Which};
+use crate::cli::output::Failure;
+use crate::cli::report_file::ReportFile;
+use crate::cli::{progress, values};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -1,7 +1,7 @@
 //! `recover`: finish an interrupted commit.
 
-use super::args::Global;
-use super::output::{self, Failure};
+use crate::cli::args::Global;
+use crate::cli::output::{self, Failure};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use overlay_run::Retention;
 
-use super::args::Global;
-use super::output::{self, Failure, count};
-use super::values;
+use crate::cli::args::Global;
+use crate::cli::output::{self, Failure, count};
+use crate::cli::values;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

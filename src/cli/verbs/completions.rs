@@ -5,7 +5,7 @@ use std::io::Write;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use super::output::{self, Failure};
+use crate::cli::output::{self, Failure};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -16,7 +16,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<i32, Failure> {
     // The generator panics if a write fails, so it gets memory.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut super::Args::command(), env!("CARGO_BIN_NAME"), &mut script);
+    clap_complete::generate(args.shell, &mut crate::cli::Args::command(), env!("CARGO_BIN_NAME"), &mut script);
     // For bash it spells the hyphen in our name in two ways, so that no verb's options would be found.
     let script = String::from_utf8_lossy(&script).replace("overlay__subcmd__run", "overlay__run");
     output::printed(std::io::stdout().write_all(script.as_bytes()))

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use overlay_run::{Diagnosis, DoctorOptions, Health};
 
-use super::args::Global;
-use super::output::{self, Failure, GREEN, RED, YELLOW, escape};
+use crate::cli::args::Global;
+use crate::cli::output::{self, Failure, GREEN, RED, YELLOW, escape};
 
 const PROFILE: &str = include_str!("overlay-run.apparmor");
 const PROFILED_PATH: &str = "/usr/local/bin/overlay-run";

@@ -2,9 +2,9 @@
 
 use anstyle::Style;
 
-use super::args::Global;
-use super::output::{self, BOLD, DIM, Failure, YELLOW, count, table};
-use super::values;
+use crate::cli::args::Global;
+use crate::cli::output::{self, BOLD, DIM, Failure, YELLOW, count, table};
+use crate::cli::values;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
