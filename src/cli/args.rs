@@ -1,11 +1,6 @@
 //! The top of the command line.
 
-use std::path::PathBuf;
-use std::time::Duration;
-
-use overlay_run::AttemptOptions;
-
-use super::values;
+use super::context::Global;
 use super::verbs::run::RunArgs;
 use super::verbs::{
     commit, completions, diff, doctor, export, gc, list, log, man, race, recover, rollback, shell, status, undo,
@@ -92,52 +87,4 @@ pub enum Verb {
     Completions(completions::Args),
     /// Write the man pages to a directory
     Man(man::Args),
-}
-
-/// Options that every verb takes.
-#[derive(Debug, clap::Args)]
-pub struct Global {
-    /// The tree [default: the git work tree around the current directory, else that directory]
-    #[arg(long, value_name = "DIR", global = true)]
-    pub tree: Option<PathBuf>,
-    /// Take options from `[profile.NAME]` in your config file or the tree's .overlay-run.toml; flags win
-    #[arg(short, long, value_name = "NAME", global = true)]
-    pub profile: Option<String>,
-    /// Say nothing unless something goes wrong
-    #[arg(short, long, global = true, overrides_with = "verbose")]
-    pub quiet: bool,
-    /// List every change, the steps and the mount's request counts
-    #[arg(short, long, global = true)]
-    pub verbose: bool,
-}
-
-/// Names a kept attempt.
-#[derive(Debug, clap::Args)]
-pub struct Which {
-    /// The kept attempt [default: the only one]
-    pub name: Option<String>,
-}
-
-/// How a verb's own calls of git behave.
-#[derive(Debug, clap::Args)]
-pub struct GitCalls {
-    /// A shorter limit for each call of git than its usual 30s, or 5m for a push
-    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
-    timeout: Option<Duration>,
-    /// Let git ask for credentials on the terminal
-    #[arg(long)]
-    allow_prompts: bool,
-    /// For hosts without user namespaces: run git in a mount at a private path
-    #[arg(long)]
-    elsewhere: bool,
-}
-
-impl GitCalls {
-    /// For opening the kept attempt `name`.
-    pub fn options(&self, name: String) -> AttemptOptions {
-        let mut options = AttemptOptions::default();
-        (options.name, options.git_timeout, options.allow_prompts) = (Some(name), self.timeout, self.allow_prompts);
-        options.elsewhere = self.elsewhere;
-        options
-    }
 }

@@ -6,8 +6,8 @@ use overlay_run::{Attempt, CommitOptions, Control, Ending};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::output::{BOLD, Failure, count, headline, say};
+use super::patch;
 use super::summary::{self, Detail};
-use super::verbs::diff;
 
 pub fn choose(attempt: &mut Attempt, control: &Control, commit: CommitOptions) -> Ending {
     if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
@@ -23,7 +23,7 @@ pub fn choose(attempt: &mut Attempt, control: &Control, commit: CommitOptions) -
         match answer(control).as_deref().map(str::trim) {
             Some("c" | "commit") => return Ending::Commit(commit),
             Some("d" | "diff") => {
-                _ = attempt.diff(&[]).map_err(Failure::from).and_then(diff::show).map_err(Failure::announce)
+                _ = attempt.diff(&[]).map_err(Failure::from).and_then(patch::show).map_err(Failure::announce)
             }
             Some("k" | "keep") => return Ending::Keep,
             Some("r" | "roll back" | "rollback") => return Ending::RollBack,

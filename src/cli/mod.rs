@@ -5,6 +5,7 @@ mod ask;
 mod config;
 mod context;
 mod output;
+mod patch;
 mod progress;
 mod report_file;
 mod run_options;
@@ -70,8 +71,8 @@ fn refuse_options_before_verb(command: &Command, matches: &ArgMatches) -> Result
 fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {
     match verb {
         None => run::run(&global, run),
-        Some(Verb::Completions(args)) => completions::run(&args),
-        Some(Verb::Man(args)) => man::run(&global, &args),
+        Some(Verb::Completions(args)) => completions::run(Args::command(), &args),
+        Some(Verb::Man(args)) => man::run(Args::command(), &global, &args),
         Some(Verb::List(args)) => list::run(&global, &args),
         Some(Verb::Status(args)) => status::run(&global, &args),
         Some(Verb::Diff(args)) => diff::run(&global, &args),

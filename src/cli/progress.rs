@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::args::Global;
+use super::context::Global;
 
 /// A commit that is done sooner shows nothing.
 const DELAY: Duration = Duration::from_millis(300);

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use overlay_run::Report;
 
-use super::args::Global;
+use super::context::Global;
 use super::output::{Failure, write_json};
 use super::summary;
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use overlay_run::{Attempt, AttemptOptions, CommitOptions, Ending, Job, Reason, Report, Verdict};
 
-use super::args::Global;
+use super::context::Global;
 use super::report_file::ReportFile;
 use super::sandbox_options::SandboxOptions;
 use super::{ask, progress, values};

@@ -6,7 +6,7 @@ use std::path::Path;
 use anstyle::Style;
 use overlay_run::{Action, Change, Disposition, FileType, GitSummary, Outcome, Reason, Report};
 
-use super::args::Global;
+use super::context::Global;
 use super::output::{self, CYAN, DIM, GREEN, RED, YELLOW, count, escape, headline, hint_line, table};
 
 /// How many changes that git could bring back, or that are new, are listed.

@@ -21,7 +21,7 @@ use overlay_run::{Tree, TreeOptions};
 use self::arguments::CommandLine;
 use self::document::Document;
 use self::setting::{Options, Owner, Value};
-use super::args::Global;
+use super::context::Global;
 use super::output::Failure;
 
 const TREE_FILE: &str = ".overlay-run.toml";

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use overlay_run::{CommitOptions, Ending};
 
-use crate::cli::args::{GitCalls, Global, Which};
+use crate::cli::context::{GitCalls, Global, Which};
 use crate::cli::output::Failure;
 use crate::cli::report_file::ReportFile;
 use crate::cli::{progress, values};

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use clap::CommandFactory;
+use clap::Command;
 use clap_complete::Shell;
 
 use crate::cli::output::{self, Failure};
@@ -13,10 +13,10 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(args: &Args) -> Result<i32, Failure> {
+pub fn run(mut command: Command, args: &Args) -> Result<i32, Failure> {
     // The generator panics if a write fails, so it gets memory.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut crate::cli::Args::command(), env!("CARGO_BIN_NAME"), &mut script);
+    clap_complete::generate(args.shell, &mut command, env!("CARGO_BIN_NAME"), &mut script);
     // For bash it spells the hyphen in our name in two ways, so that no verb's options would be found.
     let script = String::from_utf8_lossy(&script).replace("overlay__subcmd__run", "overlay__run");
     output::printed(std::io::stdout().write_all(script.as_bytes()))

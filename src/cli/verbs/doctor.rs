@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use overlay_run::{Diagnosis, DoctorOptions, Health};
 
-use crate::cli::args::Global;
+use crate::cli::context::Global;
 use crate::cli::output::{self, Failure, GREEN, RED, YELLOW, escape};
 
 const PROFILE: &str = include_str!("overlay-run.apparmor");

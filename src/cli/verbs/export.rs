@@ -1,6 +1,6 @@
 //! `export`: write a kept attempt as a git commit on a new branch.
 
-use crate::cli::args::{GitCalls, Global, Which};
+use crate::cli::context::{GitCalls, Global, Which};
 use crate::cli::output::{self, Failure};
 use crate::cli::values;
 

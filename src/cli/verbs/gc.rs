@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use overlay_run::Retention;
 
-use crate::cli::args::Global;
+use crate::cli::context::Global;
 use crate::cli::output::{self, Failure, count};
 use crate::cli::values;
 

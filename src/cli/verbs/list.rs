@@ -2,7 +2,7 @@
 
 use anstyle::Style;
 
-use crate::cli::args::Global;
+use crate::cli::context::Global;
 use crate::cli::output::{self, BOLD, DIM, Failure, YELLOW, count, table};
 use crate::cli::values;
 

@@ -2,9 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::CommandFactory;
+use clap::Command;
 
-use crate::cli::args::Global;
+use crate::cli::context::Global;
 use crate::cli::output::{self, Failure};
 
 #[derive(Debug, clap::Args)]
@@ -13,9 +13,8 @@ pub struct Args {
     dir: PathBuf,
 }
 
-pub fn run(global: &Global, Args { dir }: &Args) -> Result<i32, Failure> {
-    let written =
-        std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(crate::cli::Args::command(), dir));
+pub fn run(command: Command, global: &Global, Args { dir }: &Args) -> Result<i32, Failure> {
+    let written = std::fs::create_dir_all(dir).and_then(|()| clap_mangen::generate_to(command, dir));
     written.map_err(|cause| {
         let message = format!("cannot write the man pages to {}: {cause}", dir.display());
         Failure::new(message, "name a directory that you may write to")

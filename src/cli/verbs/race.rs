@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use anstyle::Style;
 use overlay_run::{Candidate, Race};
 
-use crate::cli::args::Global;
+use crate::cli::context::Global;
 use crate::cli::output::{self, BOLD, DIM, Failure, GREEN, RED, escape, table};
 use crate::cli::run_options::RunOptions;
 use crate::cli::values;

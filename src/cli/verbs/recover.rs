@@ -1,6 +1,6 @@
 //! `recover`: finish an interrupted commit.
 
-use crate::cli::args::Global;
+use crate::cli::context::Global;
 use crate::cli::output::{self, Failure};
 
 #[derive(Debug, clap::Args)]

@@ -1,6 +1,6 @@
 //! `rollback`: discard a kept attempt, or its later runs.
 
-use crate::cli::args::{Global, Which};
+use crate::cli::context::{Global, Which};
 use crate::cli::output::Failure;
 
 #[derive(Debug, clap::Args)]

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use crate::cli::args::Global;
+use crate::cli::context::Global;
 use crate::cli::output::Failure;
 use crate::cli::run_options::RunOptions;
 

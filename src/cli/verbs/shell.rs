@@ -2,7 +2,7 @@
 
 use overlay_run::{Ending, Step};
 
-use crate::cli::args::{Global, Which};
+use crate::cli::context::{Global, Which};
 use crate::cli::output::Failure;
 use crate::cli::run_options::StepOptions;
 use crate::cli::summary;

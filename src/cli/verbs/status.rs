@@ -1,6 +1,6 @@
 //! `status`: the changes of a kept attempt.
 
-use crate::cli::args::{Global, Which};
+use crate::cli::context::{Global, Which};
 use crate::cli::output::{self, BOLD, Failure, count, escape};
 use crate::cli::summary::{self, Detail};
 

@@ -2,7 +2,7 @@
 
 use overlay_run::{PastCommit, UndoOptions};
 
-use crate::cli::args::Global;
+use crate::cli::context::Global;
 use crate::cli::output::{self, Failure, headline, hint_line};
 use crate::cli::summary::{self, Detail};
 
