@@ -3,7 +3,7 @@
 //! Each tree has a folder, and each attempt a folder within that. An attempt is kept exactly when its folder holds a
 //! manifest, and in use exactly when someone holds the `flock` on it, so a run that dies needs nothing put right.
 
-mod claim;
+mod attempt_lock;
 pub mod format;
 mod manifest;
 mod moves;
@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, StatxFlags};
 
-pub use self::claim::{Claim, DISCARDED};
+pub use self::attempt_lock::{Claim, DISCARDED};
 pub use self::manifest::{CONTENTS, Manifest, run_file, runs, stored_contents};
 pub use self::moves::relocate;
 pub use self::name::Name;
