@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::format::{self, Magic};
-use super::{relocate, validate};
-use crate::change::{Body, ChangeSet, Known, RelPath};
+use super::validate::validate;
+use crate::change::{Body, ChangeSet, Known, RelPath, Root};
 use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
 
@@ -66,4 +66,13 @@ pub(super) fn read(attempt: &Path, run: u64, tree: &Path) -> Result<Option<Manif
     relocate(manifest.changes.roots.first_mut().map(|changes| &mut changes.root), tree);
     validate(&manifest.changes, tree).map_err(|why| format::damaged(&path, why))?;
     Ok(Some(manifest))
+}
+
+/// Gives a stored root its present path, if it is the very directory that is at `tree` now.
+pub fn relocate(stored: Option<&mut Root>, tree: &Path) {
+    if let Some(stored) = stored.filter(|stored| stored.path() != tree && stored.born.is_some())
+        && Root::at(tree).is_ok_and(|now| (now.ino, now.born) == (stored.ino, stored.born))
+    {
+        stored.path = tree.into();
+    }
 }

@@ -22,8 +22,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, AtFlags, StatxFlags};
 
 pub use self::attempt_lock::{Claim, DISCARDED};
-pub use self::manifest::{CONTENTS, Manifest, run_file, runs, stored_contents};
-pub use self::moves::relocate;
+pub use self::manifest::{CONTENTS, Manifest, relocate, run_file, runs, stored_contents};
 pub use self::name::Name;
 pub use self::validate::validate;
 use crate::error::{Context, Error, Result};

@@ -4,7 +4,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::{Store, key_of, make_private};
 use crate::change::Root;
@@ -45,14 +45,5 @@ impl Store {
         let is_plain = self.folder.ends_with(key_of(self.tree.as_os_str().as_encoded_bytes()));
         born.filter(|_| is_plain)
             .map(|born| self.state_dir.join(format!("trees/{ino}-{}.{}", born.seconds, born.nanos)))
-    }
-}
-
-/// Gives a stored root its present path, if it is the very directory that is at `tree` now.
-pub fn relocate(stored: Option<&mut Root>, tree: &Path) {
-    if let Some(stored) = stored.filter(|stored| stored.path() != tree && stored.born.is_some())
-        && Root::at(tree).is_ok_and(|now| (now.ino, now.born) == (stored.ino, stored.born))
-    {
-        stored.path = tree.into();
     }
 }
