@@ -1,6 +1,7 @@
 //! The one error type: what happened, and what to do next.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
+use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 
 /// The result of anything in this crate that can fail.
@@ -28,20 +29,37 @@ pub enum ErrorKind {
     Failed,
 }
 
-/// A failure, with its cause in the message and its remedy in the hint.
-#[derive(Debug, thiserror::Error)]
-#[error("{message}")]
+/// A failure. Its message includes the cause, and its hint gives the remedy.
+///
+/// Where a lower-level error caused it, such as an [`std::io::Error`], that is its [`source`](std::error::Error::source).
+#[derive(Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: String,
     hint: Option<String>,
     conflicts: Vec<PathBuf>,
     signal: Option<i32>,
+    /// It is only ever read, so a panic cannot leave it half changed.
+    source: Option<AssertUnwindSafe<Source>>,
+}
+
+type Source = Box<dyn std::error::Error + Send + Sync>;
+
+impl Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(self.source.as_ref()?.0.as_ref())
+    }
 }
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), hint: None, conflicts: Vec::new(), signal: None }
+        Self { kind, message: message.into(), hint: None, conflicts: Vec::new(), signal: None, source: None }
     }
 
     pub(crate) fn failed(message: impl Into<String>) -> Self {
@@ -64,6 +82,11 @@ impl Error {
 
     pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
         Self { hint: Some(hint.into()), ..self }
+    }
+
+    /// Keeps the error that caused this one, for a message that already describes it.
+    pub(crate) fn with_source(self, source: impl Into<Source>) -> Self {
+        Self { source: Some(AssertUnwindSafe(source.into())), ..self }
     }
 
     /// Puts the `effect` of this error before its cause.
@@ -101,8 +124,8 @@ pub(crate) trait Context<T> {
     fn context<S: Display>(self, doing: impl FnOnce() -> S) -> Result<T>;
 }
 
-impl<T, E: Display> Context<T> for std::result::Result<T, E> {
+impl<T, E: Display + Into<Source>> Context<T> for std::result::Result<T, E> {
     fn context<S: Display>(self, doing: impl FnOnce() -> S) -> Result<T> {
-        self.map_err(|cause| Error::failed(format!("{}: {cause}", doing())))
+        self.map_err(|cause| Error::failed(format!("{}: {cause}", doing())).with_source(cause))
     }
 }

@@ -52,7 +52,7 @@ impl Work {
     }
 
     pub fn from_manifest(manifest: Manifest) -> Result<Self> {
-        fn note<T: DeserializeOwned + Default, E: std::fmt::Display>(
+        fn note<T: DeserializeOwned + Default, E: std::error::Error + Send + Sync + 'static>(
             manifest: &Manifest,
             key: &str,
             parse: impl FnOnce(&[u8]) -> Result<T, E>,
