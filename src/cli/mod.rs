@@ -44,7 +44,7 @@ fn parse() -> Result<Args, Failure> {
         Err(error) if error.kind() == ErrorKind::MissingRequiredArgument => {
             Args::command().ignore_errors(true).get_matches_from(&words)
         }
-        Err(error) => return Err(usage_hint::for_stray_word(&words, &error).unwrap_or_else(|| error.exit())),
+        Err(error) => return Err(usage_hint::for_stray_word(&words, error).unwrap_or_else(|| error.exit())),
     };
     refuse_options_before_verb(&command, &flags)?;
     // A mistake in the config must not break the start of every shell.
