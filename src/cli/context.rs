@@ -72,12 +72,12 @@ impl Global {
         Tree::find(".", &options)
     }
 
-    /// The best name for the tree where it could not be found.
+    /// The path to report for the tree when finding it failed.
     pub fn intended_tree(&self) -> PathBuf {
         std::path::absolute(self.tree.clone().unwrap_or_else(|| ".".into())).unwrap_or_default()
     }
 
-    /// Says that all went well, unless asked to be quiet.
+    /// Prints a message of success, unless `--quiet` was given.
     pub fn tell(&self, message: &str) {
         if !self.quiet {
             say(&headline(message));

@@ -1,4 +1,5 @@
-//! How the command speaks: its own words go to stderr, and nothing that a builder chose can drive the terminal.
+//! Prints messages and results. Messages go to stderr, and text that a builder chose is escaped so that it cannot
+//! control the terminal.
 
 use std::fmt::Write as _;
 use std::io::Write;
@@ -46,7 +47,7 @@ impl Failure {
         Self { conflicts, ..self }
     }
 
-    /// Says what happened, and returns the exit status.
+    /// Prints the error, and returns the exit status.
     pub fn announce(self) -> i32 {
         say(&format!(
             "{}{}{}",
@@ -65,7 +66,7 @@ impl From<overlay_run::Error> for Failure {
     }
 }
 
-/// Writes to stderr, in colour where that is wanted. If stderr is gone there is nobody to tell.
+/// Writes to stderr, in colour where that is wanted. A failed write is ignored.
 pub fn say(text: &str) {
     let _ = anstream::stderr().write_all(text.as_bytes());
 }
@@ -86,7 +87,7 @@ pub fn write_json(out: impl Write, value: &impl serde::Serialize) -> std::io::Re
     out.flush()
 }
 
-/// The exit status after writing to stdout. A reader that has had enough is no failure.
+/// The exit status after writing to stdout. A closed pipe, as from `head`, is not an error.
 pub fn printed(written: std::io::Result<()>) -> Result<i32, Failure> {
     match written {
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {

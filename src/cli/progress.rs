@@ -11,7 +11,7 @@ use super::context::Global;
 /// A commit that is done sooner shows nothing.
 const DELAY: Duration = Duration::from_millis(300);
 
-/// What to tell of a commit's progress, if anyone is watching. The bar is cleared when this is dropped.
+/// The callback that draws a commit's progress, if a terminal shows it. The bar is cleared when it is dropped.
 pub fn bar(global: &Global) -> Option<Arc<dyn Fn(u64, u64) + Send + Sync>> {
     if global.quiet || !std::io::stderr().is_terminal() {
         return None;

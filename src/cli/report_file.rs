@@ -1,4 +1,4 @@
-//! Ending a verb that has a report: the summary, `--report` and the exit status.
+//! Finishes a verb that has a report: prints the summary, writes `--report` and gives the exit status.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -29,7 +29,7 @@ impl ReportFile {
     }
 }
 
-/// Finds out before the run, without creating a file that the run would see.
+/// Checks before the run that the report can be written. It creates no file, since the run would see that.
 fn check_writable(path: &Path) -> Result<(), Failure> {
     let folder = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     if path.is_dir() {

@@ -1,4 +1,4 @@
-//! The options that the main job shares with `race` and `shell`, and what they come to.
+//! The options that a run shares with `race` and `shell`, and their translation into the library's options.
 
 use std::time::Duration;
 
@@ -64,7 +64,7 @@ pub struct RunOptions {
     steps: StepOptions,
 }
 
-/// What surrounds every step.
+/// Options for the environment of every step.
 #[derive(Debug, clap::Args)]
 pub struct StepOptions {
     /// Leave GIT_DIR and its kin in the steps' environment
@@ -111,7 +111,7 @@ impl RunOptions {
         options
     }
 
-    /// The job, but for its builder.
+    /// The job that these options describe, without its builder.
     pub fn job(&self) -> Job {
         let mut job = Job::default();
         (job.verify, job.fix, job.score) = (self.verify.clone(), self.fix.clone(), self.score.clone());
@@ -134,7 +134,7 @@ impl RunOptions {
             (true, Some(OnSuccess::Rollback), _) | (false, _, None | Some(OnFailure::Rollback)) => Ending::RollBack,
         };
         let is_push_put_off = self.push && verdict.passed() && matches!(ending, Ending::Keep);
-        // A kept attempt needs the flag again when it is committed, so there the list stays.
+        // A kept attempt needs the flag again at its commit, so its report still lists what is held back.
         let holds_nothing_back = self.allow_git_config && matches!(ending, Ending::RollBack);
         let mut report = attempt.end(ending);
         if holds_nothing_back {

@@ -1,4 +1,4 @@
-//! A report in words. It is short, but every file that git cannot bring back is named or counted.
+//! Prints a report for people. It is short, but every file that git cannot bring back is named or counted.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -30,7 +30,7 @@ type Row = Vec<(Style, String)>;
 /// Tells how a run ended, as fully as `global` asks.
 pub fn tell(report: &Report, global: &Global) {
     let verdict = &report.verdict;
-    // A builder that fails speaks for itself.
+    // A builder that fails prints its own error.
     let is_news = verdict.exit_code != 0 && (verdict.reason != Reason::BuilderFailed || verdict.hint.is_some());
     if global.quiet && !is_news && report.changed_outside.is_empty() {
         return;
@@ -121,7 +121,7 @@ fn outcome_within_roots(report: &Report) -> String {
     let name = &report.attempt;
     let cause = report.verdict.message.as_deref().map(|cause| cause.trim_end_matches('.'));
     match (report.outcome, cause) {
-        // A commit that stopped says itself what became of the tree.
+        // The error of a failed commit already says what became of the tree.
         (_, Some(cause)) if cause.starts_with("not committed: ") => format!("{cause}."),
         (Outcome::Committed, None) if report.changes.is_empty() => "committed, with no change to the work tree.".into(),
         (Outcome::Committed, None) => format!("committed {}.", count(report.changes.len(), "change")),

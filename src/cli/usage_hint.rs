@@ -10,7 +10,7 @@ use clap::error::ErrorKind;
 use super::args::Args;
 use super::output::{Failure, escape};
 
-/// How like a verb a word must be, from 0 to 1, to count as a slip for it.
+/// How similar to a verb a word must be, from 0 to 1, to count as a typo of it.
 const LIKE_A_VERB: f64 = 0.6;
 
 /// Explains a word that is neither an option nor a verb. `None` if clap's `error` is about something else.

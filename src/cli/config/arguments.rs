@@ -1,4 +1,4 @@
-//! Fitting settings into the command line, less those that the flags override or that the verb has no use for.
+//! Turns settings into command-line arguments. It leaves out those that a flag overrides or that the verb lacks.
 //!
 //! clap does not tell which options exclude or need which, so that is found by trial parses.
 
@@ -43,7 +43,7 @@ impl<'a> CommandLine<'a> {
             let displaced = self.settle_conflicts(&mut settings)?;
             self.settle_needs(&mut settings, displaced)?;
         }
-        // The library checks this need, so clap does not know of it.
+        // The library checks this requirement, so clap does not know of it.
         let is_given = |key| self.is_typed(key) || settings.iter().any(|setting| setting.key == key);
         if !is_given("verify") && !is_given("score") {
             settings.retain(|setting| setting.key != "fix" || setting.source != Source::Defaults);
@@ -79,7 +79,8 @@ impl<'a> CommandLine<'a> {
                 Some(stronger) if (stronger.source, setting.source) == (Source::UserProfile, Source::Defaults) => {
                     displaced.push(setting);
                 }
-                // A table contradicts itself, or the tree and the user disagree, and either may be the protection.
+                // A table contradicts itself, or the tree's file and the user's disagree. Either setting may be a safeguard, so
+                // neither is dropped.
                 Some(other) => {
                     let (file, line) = (setting.place.file.display(), setting.place.line);
                     let what = format!("`{}` cannot be used with `{}` ({file}, line {line})", other.key, setting.key);
@@ -90,8 +91,8 @@ impl<'a> CommandLine<'a> {
         Ok(displaced)
     }
 
-    /// Removes the settings that need an option which is not there. A profile was asked for, so there this is an error,
-    /// unless that option was displaced.
+    /// Removes the settings that require an option which is absent. In a profile, which the user asked for, this is an
+    /// error, unless the required option was overridden.
     fn settle_needs(&self, settings: &mut Vec<Setting>, mut displaced: Vec<Setting>) -> Result<(), Failure> {
         let always = self.missing([], &[]);
         loop {

@@ -26,7 +26,7 @@ pub struct Document {
 
 impl Document {
     pub fn parse(text: &str, file: &Path, owner: Owner, options: &Options) -> Result<Self, Failure> {
-        // Also within a command of several lines, where the shell would take the CR for part of a word.
+        // CRLF is replaced inside multi-line commands too, where the shell would take the CR for part of a word.
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let line_ends = text.match_indices('\n').map(|(offset, _)| offset).collect();
         let reader = Reader { file: file.into(), line_ends, options };
@@ -152,13 +152,13 @@ fn expected(option: &Arg) -> &'static str {
     }
 }
 
-/// As the shell does for a flag.
+/// Expands a leading `~`, as the shell would on the command line.
 fn expand_home(path: &str) -> PathBuf {
     let within = Path::new(path).strip_prefix("~").ok();
     within.and_then(|within| Some(setting::home()?.join(within))).unwrap_or_else(|| path.into())
 }
 
-/// Fails with what to give instead.
+/// The error says what kind of value is expected.
 fn check(key: &str, option: &Arg, value: &OsString) -> Result<(), String> {
     let alone = Arg::new("value").long(key.to_owned()).value_parser(option.get_value_parser().clone());
     let command = Command::new("").no_binary_name(true).arg(alone.ignore_case(option.is_ignore_case_set()));

@@ -28,7 +28,8 @@ pub fn read(path: &Path, owner: Owner, options: &Options) -> Result<Document, Fa
     Document::parse(text, path, owner, options)
 }
 
-/// A home that cannot even be searched is another user's, inherited through `su` or a container's environment.
+/// A home directory that cannot be searched counts as having no config. It is another user's, inherited through `su`
+/// or a container's environment.
 fn is_absent(path: &Path, cause: &io::Error) -> bool {
     match cause.kind() {
         ErrorKind::NotFound | ErrorKind::NotADirectory | ErrorKind::PermissionDenied => {

@@ -3,16 +3,16 @@
 use super::setting::{Setting, Value};
 use crate::cli::output::Failure;
 
-/// How a tree's setting meets the user's setting of the same key.
+/// How a setting from the tree's file combines with the user's setting of the same key.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Rule {
     /// It wins over a default, and loses to the user's profile.
     Ordinary,
-    /// Both hold.
+    /// Both apply.
     Adds,
-    /// It can only be `true`, and then holds.
+    /// The tree may only turn it on.
     SwitchesOn,
-    /// The lower holds. It cannot be above this, the sandbox's own limit, which it would replace.
+    /// The lower value applies. The tree's may not exceed this number, the sandbox's default limit, which it replaces.
     Lowers(u64),
 }
 

@@ -14,7 +14,7 @@ pub struct Args {
 }
 
 pub fn run(mut command: Command, args: &Args) -> Result<i32, Failure> {
-    // The generator panics if a write fails, so it gets memory.
+    // The generator panics if a write fails, so it writes to a buffer.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, env!("CARGO_BIN_NAME"), &mut script);
     // For bash it spells the hyphen in our name in two ways, so that no verb's options would be found.

@@ -28,7 +28,7 @@ pub struct Args {
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let mut retention = Retention::default();
     (retention.count, retention.age, retention.size) = (args.count, args.age, args.size);
-    // Before recovering, which may need the space.
+    // Garbage goes first, because recovery may need the space.
     let collected = global.find_tree()?.collect_garbage(&retention)?;
     global.open_tree()?;
     if args.json {
