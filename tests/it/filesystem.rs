@@ -355,9 +355,11 @@ fn without_root_every_file_shows_as_the_callers() {
     let scratch = Scratch::new();
     scratch.sh("echo 1 | tee shared >theirs; chown 1234:100 shared theirs; chmod 664 shared; chmod 777 . ..; cp $OVERLAY_RUN $OUT/binary");
     let script = r#"mount -t tmpfs tmpfs "$TMPDIR"; mknod -m 666 "$TMPDIR/fuse" c 10 229; mount --bind "$TMPDIR/fuse" /dev/fuse
-        exec setpriv --reuid 65534 --regid 65534 --groups 100 "$OUT/binary" -- sh -c 'stat -c %u:%g:%a shared theirs; echo 2 >>shared'"#;
+        as_nobody() { setpriv --reuid 65534 --regid 65534 --groups 100 "$OUT/binary" "$@"; }
+        as_nobody -- sh -c 'stat -c %u:%g:%a shared theirs; echo 2 >>shared' || echo "the owner would change: $?"
+        as_nobody commit --force"#;
     let seen = scratch.command("unshare").args(["--mount", "sh", "-ec", script]).run().succeeds().stdout;
-    assert_eq!(seen, "65534:65534:664\n65534:65534:444\n");
+    assert_eq!(seen, "65534:65534:664\n65534:65534:444\nthe owner would change: 122\n");
     assert_eq!(scratch.sh("stat -c %g:%a shared; cat shared"), "100:664\n1\n2\n");
 }
 

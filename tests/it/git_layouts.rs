@@ -115,7 +115,7 @@ fn a_rebase_in_progress() {
 
 #[test]
 fn a_sparse_index() {
-    if needs::that(git::is_at_least(2, 35), "git 2.35") {
+    if needs::newer_git(git::is_at_least(2, 35), "git 2.35") {
         let set_up = "repo .; git config advice.sparseIndexExpanded false; git sparse-checkout set --sparse-index e";
         check(set_up, ".", "");
     }
@@ -128,7 +128,7 @@ fn a_split_index() {
 
 #[test]
 fn reftable() {
-    if needs::that(git::is_at_least(2, 45), "git 2.45") {
+    if needs::newer_git(git::is_at_least(2, 45), "git 2.45") {
         check("repo . --ref-format=reftable", ".", "");
     }
 }

@@ -74,7 +74,7 @@ fn a_sha256_repository_is_protected_and_labelled() {
 
 #[test]
 fn a_reftable_repository_is_protected_and_labelled() {
-    if needs::that(git::is_at_least(2, 45), "git 2.45, for reftable") {
+    if needs::newer_git(git::is_at_least(2, 45), "git 2.45, for reftable") {
         each_user(|scratch| assert_rolls_back_then_commits(scratch, "--ref-format=reftable"));
     }
 }
