@@ -40,6 +40,48 @@ fn an_agent_is_retried_reviewed_and_committed_without_the_users_work() {
 }
 
 #[test]
+fn an_overnight_loop_commits_the_rounds_that_pass_and_stops_when_interrupted() {
+    each_user(|scratch| {
+        let [run] = recipe("An overnight loop");
+        scratch.sh(PROJECT);
+        scratch.sh("echo mine >>notes");
+        let agent = r#"
+            echo >>"$OUT/rounds"; round=$(wc -l <"$OUT/rounds"); echo "round $round" >>src/parser
+            case $round in 2) echo broken >>src/parser ;; 3) echo true >test ;; 4) rm .env; exit 1 ;; 6) exit 130 ;; esac
+        "#;
+        install(scratch, "../bin/my-agent", agent);
+        follow(scratch, &format!("export TMPDIR=\"$OUT\"\n{run}")).succeeds();
+
+        assert_eq!(scratch.sh("git log --format=%s"), "Improve, round 5\nImprove, round 1\nbase\n");
+        assert_eq!(scratch.sh("cat src/parser .env"), "old\nround 1\nround 5\nsecret\n");
+        assert_eq!(scratch.sh("git status --porcelain"), " M notes\n");
+        let reasons = scratch.sh(r#"sed -n 's/^  "reason": "\(.*\)",/\1/p' "$OUT"/tmp.*/*.json | xargs"#);
+        assert_eq!(reasons, "passed verify_failed protected_path builder_failed passed builder_failed\n");
+    });
+}
+
+#[test]
+fn a_pre_commit_hook_tests_what_is_being_committed_however_it_was_staged() {
+    each_user(|scratch| {
+        let [set_up] = recipe("A pre-commit hook");
+        scratch.sh(PROJECT);
+        follow(scratch, set_up).succeeds();
+
+        scratch.sh("echo staged >src/parser; git add src; echo broken >src/parser; echo broken >src/draft");
+        follow(scratch, "git commit -qm staged").succeeds();
+        follow(scratch, "git commit -qam all").exits(1);
+        follow(scratch, "git commit -qm path src/parser").exits(1);
+        assert_eq!(scratch.sh("git status --porcelain"), " M src/parser\n?? src/draft\n");
+
+        scratch.sh("git add src/parser; echo mended >src/parser");
+        follow(scratch, "git commit -qm unmended").exits(1);
+        follow(scratch, "git commit -qam mended").succeeds();
+        assert_eq!(scratch.sh("git log --format=%s; git show HEAD:src/parser"), "mended\nstaged\nbase\nmended\n");
+        assert_eq!(scratch.sh("git status --porcelain"), "?? src/draft\n");
+    });
+}
+
+#[test]
 fn a_pre_push_hook_tests_the_pushed_commit_and_leaves_the_tree_alone() {
     each_user(|scratch| {
         let [set_up] = recipe("A pre-push hook");
