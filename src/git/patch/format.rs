@@ -17,13 +17,15 @@ use crate::process::Control;
 
 const ATTRIBUTES: [&str; 5] = ["filter", "ident", "working-tree-encoding", "text", "eol"];
 
+type Converted = BTreeMap<RelPath, Vec<Vec<u8>>>;
+
 /// The form of patches for one tree.
 pub struct Format {
     layout: Layout,
     control: Control,
     is_sha256: bool,
     /// The files that git converts, by path in the tree, each with its values of the [`ATTRIBUTES`].
-    converted: BTreeMap<RelPath, Vec<Vec<u8>>>,
+    converted: Converted,
     /// The `filter.*` settings, each as `key=value`. A sandbox has a fresh home, and would miss the user's own.
     filters: Vec<String>,
 }
@@ -49,7 +51,7 @@ impl Format {
         RelPath::within(&git.repository.work_tree, &self.layout.tree.join(path.as_path()))
     }
 
-    fn ask_git<'p>(&self, paths: impl Iterator<Item = &'p RelPath>) -> Result<(bool, BTreeMap<RelPath, Vec<Vec<u8>>>)> {
+    fn ask_git<'p>(&self, paths: impl Iterator<Item = &'p RelPath>) -> Result<(bool, Converted)> {
         let git = self.git()?;
         let is_sha256 = git.ask(&["rev-parse", "--show-object-format"])?.is_some_and(|hash| hash == "sha256");
         let autocrlf = git.ask(&["config", "--type=bool-or-str", "core.autocrlf"])?.unwrap_or_default();
