@@ -12,11 +12,11 @@ use fuser::{
     Errno, FileAttr, FileType, Generation, INodeNo, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyXattr, Request,
 };
 
-use super::ahead::Ahead;
+use super::busy_poll::Pace;
 use super::callers::{Identity, process_name};
 use super::counts::{Counts, Op};
-use super::pace::Pace;
-use super::upkeep::Upkeep;
+use super::invalidate::Upkeep;
+use super::prefetch::Ahead;
 use crate::layer::{Attr, Layer, NewNode};
 use crate::sys::stat::{Kind, Stat};
 

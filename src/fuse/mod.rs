@@ -4,16 +4,15 @@
 //! a savepoint makes that wrong.
 
 mod adapter;
-mod ahead;
+mod busy_poll;
 mod callers;
 mod counts;
-mod density;
+mod invalidate;
 mod notify;
-mod pace;
+mod prefetch;
 mod requests;
 #[cfg(test)]
 mod tests;
-mod upkeep;
 mod watch;
 
 use std::os::fd::OwnedFd;
@@ -26,13 +25,13 @@ use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::adapter::Adapter;
-use self::ahead::Ahead;
-pub use self::ahead::Listing;
+use self::busy_poll::Pace;
 pub use self::callers::Identity;
 pub use self::counts::Counts;
+use self::invalidate::Upkeep;
 use self::notify::Notifier;
-use self::pace::Pace;
-use self::upkeep::Upkeep;
+use self::prefetch::Ahead;
+pub use self::prefetch::Listing;
 use crate::error::{Context, Error, Result};
 use crate::layer::{Layer, Stale};
 use crate::sys::{heap, threads};

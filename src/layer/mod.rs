@@ -8,28 +8,16 @@
 //! lock. The caller checks permissions, and does not overlap a change to a directory with a lookup in it.
 
 mod acl;
-mod bases;
-mod behind;
-mod contents;
-mod data;
-mod ledger;
-mod listing;
-mod lookup;
-mod metadata;
-mod names;
+mod change_set;
+mod change_tracker;
 mod node;
-mod outside;
-mod pins;
-mod quota;
-mod readers;
-mod resume;
-mod reverted;
-mod secrets;
-mod snapshot;
-mod source;
-mod table;
+mod node_table;
+mod ops;
+mod savepoint;
+mod storage;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 use std::io;
 use std::sync::Arc;
@@ -38,19 +26,19 @@ use std::sync::atomic::AtomicU32;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
-use self::behind::Behind;
-pub use self::contents::Contents;
-use self::ledger::{Clock, Ledger};
-pub use self::ledger::{Mark, Stale};
-pub use self::metadata::{NewMeta, XattrMode};
-pub use self::names::{NewNode, RenameMode};
+use self::change_tracker::{Clock, Ledger};
+pub use self::change_tracker::{Mark, Stale};
 pub use self::node::{Attr, Id, ROOT};
 use self::node::{FirstRead, Node, Origin};
-use self::pins::Pins;
-pub use self::quota::Limits;
-use self::readers::Readers;
-use self::secrets::Secrets;
-use self::table::Table;
+use self::node_table::Table;
+pub use self::ops::metadata::{NewMeta, XattrMode};
+pub use self::ops::names::{NewNode, RenameMode};
+pub use self::storage::contents::Contents;
+pub use self::storage::quota::Limits;
+use self::storage::write_behind::Behind;
+use self::tree::external_readers::Readers;
+use self::tree::hidden_inodes::Secrets;
+use self::tree::pins::Pins;
 use crate::change::{RelPath, Root};
 use crate::error::{Context, Result};
 use crate::sys::dir::Dir;

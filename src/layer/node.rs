@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use rustix::io::Errno;
 
 use super::Process;
-use super::contents::Held;
+use super::storage::contents::Held;
 use crate::change::{Authors, Content, RelPath, Version};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::data::CAPABILITY;
-use super::node::{Attr, Id, Node, Own};
-use super::{Layer, Process, acl};
+use crate::layer::node::{Attr, Id, Node, Own};
+use crate::layer::{Layer, Process, acl};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 

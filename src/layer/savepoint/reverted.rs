@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 
-use super::Layer;
-use super::ledger::Stale;
-use super::node::{Body, By, Id, Name, Node, ROOT, State};
 use crate::change::{Authors, RelPath};
+use crate::layer::Layer;
+use crate::layer::change_tracker::Stale;
+use crate::layer::node::{Body, By, Id, Name, Node, ROOT, State};
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat, Time};
 
@@ -46,7 +46,7 @@ pub struct Reverted {
 
 impl Layer {
     /// Forgets what was first read after `epoch`. The cache must drop those bytes, or it would hide a later read.
-    pub(super) fn forget_reads_after(&self, epoch: u32, stale: &mut Vec<Stale>) {
+    pub(in crate::layer) fn forget_reads_after(&self, epoch: u32, stale: &mut Vec<Stale>) {
         self.served.retain(|_, read| read.epoch <= epoch);
         for node in self.table.all() {
             let mut state = node.state.write();
@@ -67,7 +67,7 @@ impl Layer {
     }
 
     /// Must come before the cache is told of the return, since it then lets go of the directories.
-    pub(super) fn find_reverted(&self, discarded: Discarded) -> io::Result<Vec<Reverted>> {
+    pub(in crate::layer) fn find_reverted(&self, discarded: Discarded) -> io::Result<Vec<Reverted>> {
         let mut waiting = Vec::from_iter(discarded);
         let mut reverted = HashMap::default();
         while let Some(((dir, name), left)) = waiting.pop() {

@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
-use super::Layer;
-use super::node::{Attr, Body, Entries, FirstRead, Id, Name, Node, Origin, ROOT, State};
-use super::pins::Reason;
 use crate::change::{RelPath, Version};
+use crate::layer::Layer;
+use crate::layer::node::{Attr, Body, Entries, FirstRead, Id, Name, Node, Origin, ROOT, State};
+use crate::layer::tree::pins::Reason;
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::stat::{Kind, Stat};
 
@@ -65,13 +65,13 @@ impl Layer {
         self.table.get(id).is_ok()
     }
 
-    pub(super) fn child(&self, dir: &Node, name: &[u8]) -> io::Result<Option<Arc<Node>>> {
+    pub(in crate::layer) fn child(&self, dir: &Node, name: &[u8]) -> io::Result<Option<Arc<Node>>> {
         self.find(dir, name, None, Arc::clone)
     }
 
     /// Applies `then` to the node that has `name`, while it cannot be dropped. `source` is the directory's source, if
     /// the caller has it open.
-    pub(super) fn find<T>(
+    pub(in crate::layer) fn find<T>(
         &self,
         dir: &Node,
         name: &[u8],
@@ -94,7 +94,12 @@ impl Layer {
         Ok(Some(then(&node)))
     }
 
-    pub(super) fn stat_entry(&self, dir: &RelPath, opened: Option<&Dir>, name: &[u8]) -> io::Result<Option<Stat>> {
+    pub(in crate::layer) fn stat_entry(
+        &self,
+        dir: &RelPath,
+        opened: Option<&Dir>,
+        name: &[u8],
+    ) -> io::Result<Option<Stat>> {
         let stat = match opened {
             _ if self.is_hidden(dir, name) => None,
             Some(opened) => opened.stat(name)?,
@@ -104,14 +109,21 @@ impl Layer {
     }
 
     /// Opens a directory's source, unless that is gone.
-    pub(super) fn open_source(&self, path: &RelPath) -> io::Result<Option<Dir>> {
+    pub(in crate::layer) fn open_source(&self, path: &RelPath) -> io::Result<Option<Dir>> {
         match self.tree.dir(path) {
             Err(error) if is_absent(&error) => Ok(None),
             opened => opened.map(Some),
         }
     }
 
-    pub(super) fn see(&self, dir: Id, entries: &mut Entries, path: Arc<RelPath>, name: &[u8], stat: Stat) -> Arc<Node> {
+    pub(in crate::layer) fn see(
+        &self,
+        dir: Id,
+        entries: &mut Entries,
+        path: Arc<RelPath>,
+        name: &[u8],
+        stat: Stat,
+    ) -> Arc<Node> {
         self.observer.iter().for_each(|observer| observer(&path, name, &stat));
         let name = Name::from(name);
         let node = self.table.add_seen(Origin { parent: dir, dir: path, name: name.clone() }, stat);
@@ -124,7 +136,12 @@ impl Layer {
 
     /// The seen node for `name`, if it still shows what the tree has. Otherwise it loses the name: a cache that holds
     /// its size or its pages must never get another version's under the same id.
-    pub(super) fn keep_if_current(&self, entries: &mut Entries, name: &[u8], now: Option<&Stat>) -> Option<Arc<Node>> {
+    pub(in crate::layer) fn keep_if_current(
+        &self,
+        entries: &mut Entries,
+        name: &[u8],
+        now: Option<&Stat>,
+    ) -> Option<Arc<Node>> {
         let id = *entries.seen.get(name)?;
         if let (Ok(node), Some(now)) = (self.table.get(id), now) {
             let mut state = node.state.write();
@@ -141,7 +158,7 @@ impl Layer {
     }
 
     /// Disposes of a seen node that has lost its name. It lives on while it is in use.
-    pub(super) fn retire(&self, id: Id) {
+    pub(in crate::layer) fn retire(&self, id: Id) {
         let Ok(node) = self.table.get(id) else { return };
         let state = node.state.read();
         self.remember_if_served(&node, &state);
@@ -160,7 +177,7 @@ impl Layer {
         }
     }
 
-    pub(super) fn remember_if_served(&self, node: &Node, state: &State) {
+    pub(in crate::layer) fn remember_if_served(&self, node: &Node, state: &State) {
         // A cache answers the reads of an empty file by itself, so any that it holds may have been read.
         let maybe_read = state.lookups > 0 && state.stat.kind() == Kind::File && state.source().size == 0;
         if let (Some(origin), Some(epoch)) = (&node.origin, state.served.or(maybe_read.then_some(state.seen))) {

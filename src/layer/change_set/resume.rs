@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::Layer;
-use super::data::blocks_for;
-use super::ledger::Ledger;
-use super::names::sized;
-use super::node::{Body, By, Node, ROOT};
 use crate::change::{self, Altered, Base, Known, RelPath, RootChanges, Version};
 use crate::error::{Context, Result};
+use crate::layer::Layer;
+use crate::layer::change_tracker::Ledger;
+use crate::layer::node::{Body, By, Node, ROOT};
+use crate::layer::ops::data::blocks_for;
+use crate::layer::ops::names::sized;
 use crate::sys::stat::{Kind, Stat};
 
 impl Layer {

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 
-use super::node::Id;
+use crate::layer::node::Id;
 use crate::sys::dir::path_of;
 
 /// The most files that are pinned merely for having been looked up.

@@ -8,6 +8,7 @@
 //! A lookup that waits holds its directory's lock and its own name, and a listing can need either. So none waits once
 //! the listing has begun, nor for longer than [`PATIENCE`].
 
+mod lookup_rate;
 #[cfg(test)]
 mod tests;
 
@@ -24,7 +25,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::fs::{Mode, OFlags, RawDir, ResolveFlags};
 use rustix::io::Errno;
 
-use super::density::Density;
+use self::lookup_rate::Density;
 use crate::layer::{Id, Layer};
 use crate::process::{self, Proxy};
 

@@ -45,10 +45,10 @@ pub struct Contents {
     dir: Dir,
     next_number: AtomicU64,
     in_memory: AtomicU64,
-    pub(super) bases: Bases,
+    pub(in crate::layer) bases: Bases,
     descriptors: [Slot; DESCRIPTORS],
     fault: OnceLock<(String, &'static str)>,
-    pub(super) quota: Quota,
+    pub(in crate::layer) quota: Quota,
 }
 
 impl Contents {
@@ -85,7 +85,7 @@ impl Contents {
         self.record_fault_with(what, hint);
     }
 
-    pub(super) fn record_fault_with(&self, what: String, hint: &'static str) {
+    pub(in crate::layer) fn record_fault_with(&self, what: String, hint: &'static str) {
         tracing::debug!("{what}");
         let _ = self.fault.set((what, hint));
     }
@@ -110,13 +110,13 @@ impl Contents {
     }
 
     /// A new content file that is no [`Held`], with its name.
-    pub(super) fn new_pack(&self) -> io::Result<(RelPath, File)> {
+    pub(in crate::layer) fn new_pack(&self) -> io::Result<(RelPath, File)> {
         let number = self.next_number.fetch_add(1, Relaxed);
         Ok((name_of(number), self.create(number)?))
     }
 
     /// A file with these bytes. If they are `urgent`, the disk starts on them at once.
-    pub(super) fn file_of(self: &Arc<Self>, bytes: &[u8], urgent: bool) -> io::Result<Held> {
+    pub(in crate::layer) fn file_of(self: &Arc<Self>, bytes: &[u8], urgent: bool) -> io::Result<Held> {
         let number = self.next_number.fetch_add(1, Relaxed);
         let (file, held) = (self.create(number)?, self.hold(Place::File(number)));
         file.write_all_at(bytes, 0)?;

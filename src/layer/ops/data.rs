@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
-use super::contents::Held;
-use super::node::{Body, Id, Node, State};
-use super::pins::Reason;
-use super::{Layer, Process};
+use crate::layer::node::{Body, Id, Node, State};
+use crate::layer::storage::contents::Held;
+use crate::layer::tree::pins::Reason;
+use crate::layer::{Layer, Process};
 use crate::sys::copy::read_range;
 use crate::sys::stat::{Kind, Stat};
 
@@ -105,7 +105,7 @@ impl Layer {
         }
     }
 
-    pub(super) fn resize(&self, node: &Arc<Node>, size: u64, process: &Process) -> io::Result<()> {
+    pub(in crate::layer) fn resize(&self, node: &Arc<Node>, size: u64, process: &Process) -> io::Result<()> {
         self.edit(
             node,
             |_| size,
@@ -120,7 +120,7 @@ impl Layer {
     }
 
     /// Makes a node that is no directory independent of the tree's.
-    pub(super) fn detach_from_tree(&self, node: &Arc<Node>, process: &Process) -> io::Result<()> {
+    pub(in crate::layer) fn detach_from_tree(&self, node: &Arc<Node>, process: &Process) -> io::Result<()> {
         self.prepare_edit(node, process)?;
         self.copy_up(node, &mut node.state.write(), u64::MAX).inspect_err(|error| self.note_disk_fault(error))
     }
@@ -219,9 +219,9 @@ impl Layer {
 }
 
 /// The attribute that holds a file's capabilities, which any write or change of owner takes away.
-pub(super) const CAPABILITY: &[u8] = b"security.capability";
+pub(in crate::layer) const CAPABILITY: &[u8] = b"security.capability";
 
 /// The 512-byte blocks that `size` bytes take in whole pages.
-pub(super) fn blocks_for(size: u64) -> u64 {
+pub(in crate::layer) fn blocks_for(size: u64) -> u64 {
     size.div_ceil(4096) * 8
 }

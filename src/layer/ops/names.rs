@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use super::ledger::Ledger;
-use super::node::{Attr, Body, By, Entry, Id, Name, Node, ROOT};
-use super::{Layer, Process};
 use crate::change::MAX_DEPTH;
+use crate::layer::change_tracker::Ledger;
+use crate::layer::node::{Attr, Body, By, Entry, Id, Name, Node, ROOT};
+use crate::layer::{Layer, Process};
 use crate::sys::stat::{Kind, Stat, Time};
 
 /// A node to create.
@@ -149,7 +149,7 @@ impl Layer {
     }
 
     /// `dir` and every directory above it, up to the root.
-    pub(super) fn lineage(&self, dir: &Arc<Node>) -> impl Iterator<Item = Arc<Node>> {
+    pub(in crate::layer) fn lineage(&self, dir: &Arc<Node>) -> impl Iterator<Item = Arc<Node>> {
         std::iter::successors(Some(dir.clone()), |dir| {
             Some(self.parent(dir)).filter(|parent| dir.id != ROOT && parent.id != dir.id)
         })
@@ -189,7 +189,7 @@ impl Layer {
     }
 
     /// Gives `node` the free `name` in `dir`. Both are prepared.
-    pub(super) fn attach(
+    pub(in crate::layer) fn attach(
         &self,
         ledger: &mut Ledger,
         dir: &Arc<Node>,
@@ -207,7 +207,7 @@ impl Layer {
     }
 
     /// Takes `name` in `dir` from `node`. Both are prepared.
-    pub(super) fn detach(
+    pub(in crate::layer) fn detach(
         &self,
         ledger: &mut Ledger,
         dir: &Arc<Node>,
@@ -230,7 +230,13 @@ impl Layer {
     }
 
     /// Applies `change` to the names of `node`, and brings link counts and times into line.
-    fn relink(&self, dir: &Node, node: &Node, step: i32, change: impl FnOnce(&mut super::node::Own)) -> io::Result<()> {
+    fn relink(
+        &self,
+        dir: &Node,
+        node: &Node,
+        step: i32,
+        change: impl FnOnce(&mut crate::layer::node::Own),
+    ) -> io::Result<()> {
         let now = self.clock.now();
         let mut dir = dir.state.write();
         let mut state = node.state.write();
@@ -255,7 +261,7 @@ impl Layer {
 }
 
 /// `stat`, with the size and link count that a new node with `body` has.
-pub(super) fn sized(stat: Stat, body: &Body) -> Stat {
+pub(in crate::layer) fn sized(stat: Stat, body: &Body) -> Stat {
     match body {
         Body::Dir => Stat { size: 4096, blocks: 8, nlink: 2, ..stat },
         Body::Symlink(target) => Stat { size: target.len() as u64, ..stat },

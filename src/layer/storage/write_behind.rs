@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::Layer;
-use super::node::{Body, Id};
+use crate::layer::Layer;
+use crate::layer::node::{Body, Id};
 
 /// Fewer files than this are quick enough to write at commit.
 const MANY: usize = 64;
@@ -45,7 +45,7 @@ impl Layer {
     }
 
     /// Notes that a step has begun to write the file `id`.
-    pub(super) fn queue_behind(&self, id: Id) {
+    pub(in crate::layer) fn queue_behind(&self, id: Id) {
         let mut state = self.behind.state.lock();
         let Some(layer) = state.layer.clone() else { return };
         state.queue.push_back((id, Instant::now() + AGE));

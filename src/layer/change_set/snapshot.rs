@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
-use super::contents::Held;
-use super::node::{Body, Node, Own, ROOT, Taken};
-use super::{Layer, acl};
 use crate::change::{self, Altered, Base, Known, MAX_DEPTH, Meta, Opened, RelPath, RootChanges};
 use crate::error::{Context, Error, ErrorKind, Result};
+use crate::layer::node::{Body, Node, Own, ROOT, Taken};
+use crate::layer::storage::contents::Held;
+use crate::layer::{Layer, acl};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 

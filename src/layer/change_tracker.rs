@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::node::{Body, By, Entry, Id, Name, Node, Own, ROOT, State, Taken};
-use super::reverted::{Discarded, Left, Reverted};
+use super::savepoint::reverted::{Discarded, Left, Reverted};
 use super::{Layer, Process};
 use crate::change::Version;
 use crate::sys::stat::{Kind, Stat, Time};

@@ -3,9 +3,9 @@
 use std::io;
 use std::sync::Arc;
 
-use super::Layer;
-use super::ledger::Stale;
-use super::node::{Body, Id, Name, Node};
+use crate::layer::Layer;
+use crate::layer::change_tracker::Stale;
+use crate::layer::node::{Body, Id, Name, Node};
 use crate::sys::stat::{Kind, Stat};
 
 impl Layer {

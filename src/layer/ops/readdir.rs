@@ -6,9 +6,9 @@
 use std::io;
 use std::sync::Arc;
 
-use super::Layer;
-use super::node::{Attr, Id, Name, Node};
 use crate::change::RelPath;
+use crate::layer::Layer;
+use crate::layer::node::{Attr, Id, Name, Node};
 use crate::sys::dir::is_absent;
 
 /// Positions 1 and 2 follow `.` and `..`.
@@ -52,7 +52,7 @@ impl Layer {
     }
 
     /// Every name in `dir`, hidden ones included.
-    pub(super) fn names(&self, dir: &Node) -> io::Result<Vec<Name>> {
+    pub(in crate::layer) fn names(&self, dir: &Node) -> io::Result<Vec<Name>> {
         let path = dir.state.read().entries()?.source.clone();
         let in_tree = match path.map(|path| self.tree.list(&path)).transpose() {
             Err(error) if is_absent(&error) => None,
@@ -88,7 +88,7 @@ impl Layer {
     }
 
     /// The directory that holds `dir`; the root and a removed directory are their own.
-    pub(super) fn parent(&self, dir: &Arc<Node>) -> Arc<Node> {
+    pub(in crate::layer) fn parent(&self, dir: &Arc<Node>) -> Arc<Node> {
         let id = match &dir.state.read().own {
             Some(own) => own.places.first().map(|(parent, _)| *parent),
             None => dir.origin.as_ref().map(|origin| origin.parent),

@@ -7,8 +7,8 @@ use std::os::unix::fs::FileExt;
 
 use parking_lot::Mutex;
 
-use super::Contents;
 use crate::change::{Content, RelPath};
+use crate::layer::Contents;
 use crate::sys::copy::start_writeback;
 
 /// How much is kept in memory, so that a small attempt needs no such file.
@@ -31,13 +31,13 @@ struct State {
 
 impl Contents {
     /// Counts `size` more bytes saved of deleted files, and says whether there is still room for them.
-    pub(super) fn may_save_deletion(&self, size: u64) -> bool {
+    pub(in crate::layer) fn may_save_deletion(&self, size: u64) -> bool {
         let mut state = self.bases.0.lock();
         state.of_deletions = state.of_deletions.saturating_add(size);
         state.of_deletions <= OF_DELETIONS
     }
 
-    pub(super) fn save_base(&self, bytes: Vec<u8>) -> io::Result<Content> {
+    pub(in crate::layer) fn save_base(&self, bytes: Vec<u8>) -> io::Result<Content> {
         let (state, length) = (&mut *self.bases.0.lock(), bytes.len() as u64);
         if state.inline + length <= INLINE {
             state.inline += length;

@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
-use super::contents::FileKey;
-use super::node::{Body, Node};
 use super::pins::Reason;
-use super::{Layer, acl};
 use crate::change::RelPath;
+use crate::layer::node::{Body, Node};
+use crate::layer::storage::contents::FileKey;
+use crate::layer::{Layer, acl};
 use crate::sys::copy::read_range;
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat};
@@ -22,7 +22,7 @@ const SAVED_BASE: u64 = 1024 * 1024;
 
 impl Layer {
     /// Applies `read` to the tree's file behind `node`, and fails unless that was still `source` afterwards.
-    pub(super) fn with_source<T>(
+    pub(in crate::layer) fn with_source<T>(
         &self,
         node: &Node,
         source: &Stat,
@@ -41,27 +41,27 @@ impl Layer {
     }
 
     /// Keeps the tree's file behind `node` within reach, of which `read` more bytes have just been read.
-    pub(super) fn pin(&self, node: &Node, source: &Stat, reason: Reason, read: u64) {
+    pub(in crate::layer) fn pin(&self, node: &Node, source: &Stat, reason: Reason, read: u64) {
         let is_immutable = reason == Reason::PartlyRead && read < source.size && picks(self.options.is_immutable, node);
         let open = || self.tree.node(&node.tree_path().ok()?).ok();
         self.pins.note(node.id, if is_immutable { Reason::Immutable } else { reason }, (read, source.size), open);
     }
 
     /// Notes that the attempt has replaced or removed the tree's file behind `node`.
-    pub(super) fn watch_readers(&self, node: &Node) {
+    pub(in crate::layer) fn watch_readers(&self, node: &Node) {
         if let Ok(path) = node.tree_path() {
             self.readers.watch(&self.tree, path, self.epoch.load(Relaxed));
         }
     }
 
-    pub(super) fn source_link(&self, node: &Node, source: &Stat) -> io::Result<Vec<u8>> {
+    pub(in crate::layer) fn source_link(&self, node: &Node, source: &Stat) -> io::Result<Vec<u8>> {
         let link = self.tree.node(&node.tree_path()?).map_err(stale_if_absent)?;
         self.check_intact(node, source, &link)?;
         Ok(rustix::fs::readlinkat(link, "", Vec::new())?.into_bytes())
     }
 
     /// The attributes that the tree's node would have with this `mode`.
-    pub(super) fn source_xattrs(&self, node: &Node, mode: u32) -> io::Result<Xattrs> {
+    pub(in crate::layer) fn source_xattrs(&self, node: &Node, mode: u32) -> io::Result<Xattrs> {
         let mut xattrs = match self.tree.node(&node.tree_path()?) {
             Err(error) if is_absent(&error) => Xattrs::new(),
             opened => xattr::read_all(opened?)?,
@@ -72,7 +72,7 @@ impl Layer {
 
     /// Keeps the bytes of a small text file that is about to be replaced, so that it can still be compared and merged
     /// after an outside edit. Without them such an edit is simply a conflict, so a failure here is no fault.
-    pub(super) fn save_base(&self, node: &Node, deleting: bool) {
+    pub(in crate::layer) fn save_base(&self, node: &Node, deleting: bool) {
         let mut state = node.state.write();
         let Some(own) = state.own.as_deref_mut().filter(|own| matches!(own.body, Body::Tree)) else { return };
         let Some(taken) = own.taken.as_deref_mut().filter(|taken| taken.saved.is_none()) else { return };

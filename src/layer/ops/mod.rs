@@ -1,0 +1,7 @@
+//! The filesystem operations on a layer: lookup, readdir, read and write, metadata, and changes to names.
+
+pub(super) mod data;
+pub(super) mod lookup;
+pub(super) mod metadata;
+pub(super) mod names;
+pub(super) mod readdir;

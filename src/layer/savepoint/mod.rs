@@ -1,0 +1,3 @@
+//! Savepoints: records how to undo each change, and returns the layer to an earlier state.
+
+pub(super) mod reverted;
