@@ -2,13 +2,14 @@
 
 use std::io::Read;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tempfile::TempDir;
 
 use super::*;
 use crate::change::Root;
-use crate::layer::{Contents, Options};
+use crate::layer::{Contents, Layer, Options};
 use crate::process::{Control, Exit, Launch, MountPlan, Namespace};
 use crate::sys::dir::Dir;
 

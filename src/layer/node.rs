@@ -7,9 +7,9 @@ use foldhash::HashMap;
 use parking_lot::RwLock;
 use rustix::io::Errno;
 
-use super::Process;
+use super::attribution::By;
 use super::storage::contents::Held;
-use crate::change::{Authors, Content, RelPath, Version};
+use crate::change::{Content, RelPath, Version};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 
@@ -138,33 +138,6 @@ pub enum Body {
     Special,
 }
 
-/// Who changed a node. Shared, since thousands of nodes have the same answer.
-#[derive(Clone, Default)]
-pub struct By(pub Option<Arc<Authors>>);
-
-impl By {
-    pub fn one(step: Arc<str>, process: Process) -> Self {
-        Self(Some(Arc::new(Authors { steps: vec![step], process })))
-    }
-
-    /// These authors, followed by `later`.
-    pub fn then(&self, later: &Self) -> Self {
-        let (Some(first), Some(second)) = (&self.0, &later.0) else {
-            return Self(self.0.clone().or_else(|| later.0.clone()));
-        };
-        if first.steps == second.steps {
-            return if second.process.is_some() { later.clone() } else { self.clone() };
-        }
-        let mut steps = first.steps.clone();
-        steps.extend(second.steps.iter().filter(|step| !first.steps.contains(step)).cloned());
-        Self(Some(Arc::new(Authors { steps, process: second.process.clone() })))
-    }
-
-    pub fn authors(&self) -> Authors {
-        self.0.as_deref().cloned().unwrap_or_default()
-    }
-}
-
 impl Node {
     /// A view of the tree's entry at `origin`.
     pub fn seen(id: Id, origin: Origin, stat: Stat) -> Self {
@@ -219,6 +192,15 @@ impl State {
 
     pub fn entries_mut(&mut self) -> io::Result<&mut Entries> {
         Ok(self.dir.as_deref_mut().ok_or(Errno::NOTDIR)?)
+    }
+
+    /// Sets or clears the layer's own entry for `name` in this directory, and returns the previous one.
+    pub fn replace_entry(&mut self, name: &Name, entry: Option<Entry>) -> io::Result<Option<Entry>> {
+        let own = &mut self.entries_mut()?.own;
+        Ok(match entry {
+            Some(entry) => own.insert(name.clone(), entry),
+            None => own.remove(name),
+        })
     }
 
     pub fn own_mut(&mut self) -> io::Result<&mut Own> {

@@ -165,14 +165,14 @@ impl Layer {
         if !ready {
             let mut ledger = self.ledger.lock();
             self.prepare(&mut ledger, node)?;
-            let by = ledger.writer(process);
+            let by = ledger.attribution.writer(process);
             drop(ledger);
             self.save_base(node, false);
             let mut state = node.state.write();
             let own = state.own_mut()?;
             (own.by, own.edited) = (own.by.then(&by), epoch);
             drop(state);
-            self.queue_behind(node.id);
+            self.write_behind.enqueue(node.id);
         }
         Ok(())
     }

@@ -138,7 +138,7 @@ impl Layer {
         let state = &mut *node.state.write();
         let own = state.own.as_deref_mut().ok_or(Errno::STALE)?;
         if let Some(process) = author {
-            own.by = own.by.then(&ledger.writer(process));
+            own.by = own.by.then(&ledger.attribution.writer(process));
         }
         change(&mut state.stat, own);
         Ok(())

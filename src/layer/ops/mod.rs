@@ -5,3 +5,4 @@ pub(super) mod lookup;
 pub(super) mod metadata;
 pub(super) mod names;
 pub(super) mod readdir;
+pub(super) mod take_over;

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use crate::change::MAX_DEPTH;
+use crate::layer::attribution::By;
 use crate::layer::change_tracker::Ledger;
-use crate::layer::node::{Attr, Body, By, Entry, Id, Name, Node, ROOT};
+use crate::layer::node::{Attr, Body, Entry, Id, Name, Node, ROOT};
 use crate::layer::{Layer, Process};
 use crate::sys::stat::{Kind, Stat, Time};
 
@@ -60,7 +61,7 @@ impl Layer {
         };
         let node = self.make(&mut ledger, sized(stat, &body), body);
         if let Some(name) = name {
-            let by = ledger.writer(process);
+            let by = ledger.attribution.writer(process);
             self.attach(&mut ledger, &dir, name, &node, &by)?;
         }
         Ok(node.hand_out())
@@ -82,7 +83,7 @@ impl Layer {
         let mut ledger = self.ledger.lock();
         self.prepare(&mut ledger, &dir)?;
         self.prepare(&mut ledger, &node)?;
-        let by = ledger.writer(process);
+        let by = ledger.attribution.writer(process);
         self.attach(&mut ledger, &dir, name, &node, &by)?;
         Ok(node.hand_out())
     }
@@ -96,7 +97,7 @@ impl Layer {
         self.prepare(&mut ledger, &dir)?;
         self.prepare(&mut ledger, &node)?;
         self.displace(&node, true);
-        let by = ledger.writer(process);
+        let by = ledger.attribution.writer(process);
         self.detach(&mut ledger, &dir, name, &node, &by)
     }
 
@@ -128,7 +129,7 @@ impl Layer {
         for node in [&from_dir, &to_dir, &node].into_iter().chain(&other) {
             self.prepare(&mut ledger, node)?;
         }
-        let by = ledger.writer(process);
+        let by = ledger.attribution.writer(process);
         self.detach(&mut ledger, &from_dir, from.1, &node, &by)?;
         if let Some(other) = &other {
             self.detach(&mut ledger, &to_dir, to.1, other, &by)?;
@@ -225,7 +226,7 @@ impl Layer {
             }
         })?;
         left.covers = dir.state.read().entries()?.own.get(name).is_some_and(|entry| entry.covers);
-        let worth_keeping = left.covers || ledger.credits_another(&left.by);
+        let worth_keeping = left.covers || ledger.attribution.credits_another(&left.by);
         ledger.set_entry(dir, &name.into(), worth_keeping.then_some(left))
     }
 

@@ -7,10 +7,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 
-use crate::change::{Authors, RelPath};
+use super::reverted_file::Reverted;
+use crate::change::RelPath;
 use crate::layer::Layer;
-use crate::layer::change_tracker::Stale;
-use crate::layer::node::{Body, By, Id, Name, Node, ROOT, State};
+use crate::layer::attribution::By;
+use crate::layer::node::{Body, Id, Name, Node, ROOT, State};
+use crate::layer::stale::Stale;
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat, Time};
 
@@ -31,17 +33,6 @@ impl Left {
         let by = state.own.as_ref().map(|own| own.by.clone()).unwrap_or_default();
         Self { node: Some((id, state.stat)), by, is_edited: false }
     }
-}
-
-/// A file whose bytes a return to a savepoint changed, or brought back.
-pub struct Reverted {
-    pub path: RelPath,
-    pub stat: Stat,
-    /// Its mtime is the attempt's, and not the tree's.
-    pub is_retimed: bool,
-    /// What the discarded steps left at the path, and who they were.
-    pub replaced: Option<Stat>,
-    pub by: Authors,
 }
 
 impl Layer {

@@ -8,7 +8,6 @@ use std::os::unix::fs::FileExt;
 use parking_lot::Mutex;
 
 use crate::change::{Content, RelPath};
-use crate::layer::Contents;
 use crate::sys::copy::start_writeback;
 
 /// How much is kept in memory, so that a small attempt needs no such file.
@@ -29,23 +28,24 @@ struct State {
     end: u64,
 }
 
-impl Contents {
+impl Bases {
     /// Counts `size` more bytes saved of deleted files, and says whether there is still room for them.
-    pub(in crate::layer) fn may_save_deletion(&self, size: u64) -> bool {
-        let mut state = self.bases.0.lock();
+    pub fn may_save_deletion(&self, size: u64) -> bool {
+        let mut state = self.0.lock();
         state.of_deletions = state.of_deletions.saturating_add(size);
         state.of_deletions <= OF_DELETIONS
     }
 
-    pub(in crate::layer) fn save_base(&self, bytes: Vec<u8>) -> io::Result<Content> {
-        let (state, length) = (&mut *self.bases.0.lock(), bytes.len() as u64);
+    /// Saves the bytes of one base. `new_pack` creates the pack file, the first time that it is needed.
+    pub fn save(&self, bytes: Vec<u8>, new_pack: impl FnOnce() -> io::Result<(RelPath, File)>) -> io::Result<Content> {
+        let (state, length) = (&mut *self.0.lock(), bytes.len() as u64);
         if state.inline + length <= INLINE {
             state.inline += length;
             return Ok(Content::inline(bytes));
         }
         let (name, file) = match state.pack.take() {
             Some(pack) => state.pack.insert(pack),
-            None => state.pack.insert(self.new_pack()?),
+            None => state.pack.insert(new_pack()?),
         };
         let offset = state.end;
         file.write_all_at(&bytes, offset)?;

@@ -109,8 +109,13 @@ impl Contents {
         &self.descriptors[foldhash::fast::FixedState::default().hash_one(key) as usize % DESCRIPTORS]
     }
 
-    /// A new content file that is no [`Held`], with its name.
-    pub(in crate::layer) fn new_pack(&self) -> io::Result<(RelPath, File)> {
+    /// Saves the bytes of a base, for a later diff or merge.
+    pub(in crate::layer) fn save_base(&self, bytes: Vec<u8>) -> io::Result<Content> {
+        self.bases.save(bytes, || self.new_pack())
+    }
+
+    /// Creates a content file that no [`Held`] owns, and returns it with its name.
+    fn new_pack(&self) -> io::Result<(RelPath, File)> {
         let number = self.next_number.fetch_add(1, Relaxed);
         Ok((name_of(number), self.create(number)?))
     }

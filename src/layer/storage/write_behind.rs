@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::layer::Layer;
+use super::contents::Contents;
 use crate::layer::node::{Body, Id};
+use crate::layer::node_table::Table;
 
 /// Fewer files than this are quick enough to write at commit.
 const MANY: usize = 64;
@@ -20,8 +21,10 @@ const AGE: Duration = Duration::from_millis(20);
 /// Added to the niceness. Not the most, since a step may have to wait for a lock that the thread holds.
 const NICE: i32 = 10;
 
-#[derive(Default)]
-pub struct Behind {
+/// The queue of files to write out, and the thread that writes them.
+pub struct WriteBehind {
+    table: Arc<Table>,
+    contents: Arc<Contents>,
     state: Mutex<State>,
     changed: Condvar,
 }
@@ -29,42 +32,49 @@ pub struct Behind {
 #[derive(Default)]
 struct State {
     /// Set while a step runs.
-    layer: Option<Arc<Layer>>,
+    is_running: bool,
     queue: VecDeque<(Id, Instant)>,
     thread: Option<JoinHandle<()>>,
 }
 
 /// Writes files out until this is dropped.
 #[must_use]
-pub struct WritingBehind(Arc<Layer>);
+pub struct WritingBehind(Arc<WriteBehind>);
 
-impl Layer {
-    pub fn write_behind(self: &Arc<Self>) -> WritingBehind {
-        self.behind.state.lock().layer = Some(self.clone());
+impl WriteBehind {
+    pub fn new(table: Arc<Table>, contents: Arc<Contents>) -> Self {
+        Self { table, contents, state: Mutex::default(), changed: Condvar::new() }
+    }
+
+    pub fn start(self: &Arc<Self>) -> WritingBehind {
+        self.state.lock().is_running = true;
         WritingBehind(self.clone())
     }
 
     /// Notes that a step has begun to write the file `id`.
-    pub(in crate::layer) fn queue_behind(&self, id: Id) {
-        let mut state = self.behind.state.lock();
-        let Some(layer) = state.layer.clone() else { return };
+    pub fn enqueue(self: &Arc<Self>, id: Id) {
+        let mut state = self.state.lock();
+        if !state.is_running {
+            return;
+        }
         state.queue.push_back((id, Instant::now() + AGE));
         if state.queue.len() == MANY && state.thread.is_none() {
-            state.thread = std::thread::Builder::new().name("behind".into()).spawn(move || layer.work_behind()).ok();
+            let writer = self.clone();
+            state.thread = std::thread::Builder::new().name("behind".into()).spawn(move || writer.run()).ok();
         } else if state.queue.len() == 1 {
-            self.behind.changed.notify_one();
+            self.changed.notify_one();
         }
     }
 
-    fn work_behind(&self) {
+    fn run(&self) {
         // On Linux this concerns the calling thread alone.
         let _ = rustix::process::nice(NICE);
-        let mut state = self.behind.state.lock();
-        while state.layer.is_some() {
+        let mut state = self.state.lock();
+        while state.is_running {
             match state.queue.front().copied() {
-                None => self.behind.changed.wait(&mut state),
+                None => self.changed.wait(&mut state),
                 // Waking for a batch costs less than waking for each.
-                Some((_, due)) if Instant::now() < due => _ = self.behind.changed.wait_until(&mut state, due + AGE / 4),
+                Some((_, due)) if Instant::now() < due => _ = self.changed.wait_until(&mut state, due + AGE / 4),
                 Some((id, _)) => {
                     state.queue.pop_front();
                     MutexGuard::unlocked(&mut state, || self.write_out(id));
@@ -93,8 +103,8 @@ impl Layer {
 
 impl Drop for WritingBehind {
     fn drop(&mut self) {
-        let State { thread, .. } = std::mem::take(&mut *self.0.behind.state.lock());
-        self.0.behind.changed.notify_all();
+        let State { thread, .. } = std::mem::take(&mut *self.0.state.lock());
+        self.0.changed.notify_all();
         thread.into_iter().for_each(|thread| _ = thread.join());
     }
 }

@@ -2,12 +2,14 @@
 
 mod random;
 
-use std::fs;
+use std::sync::Arc;
+use std::{fs, io};
 
 use tempfile::TempDir;
 
 use super::*;
-use crate::change::{Body, RootChanges};
+use crate::change::{Body, RelPath, Root, RootChanges};
+use crate::sys::dir::Dir;
 
 struct Fixture {
     tree: TempDir,

@@ -4,8 +4,8 @@ use std::io;
 use std::sync::Arc;
 
 use crate::layer::Layer;
-use crate::layer::change_tracker::Stale;
 use crate::layer::node::{Body, Id, Name, Node};
+use crate::layer::stale::Stale;
 use crate::sys::stat::{Kind, Stat};
 
 impl Layer {

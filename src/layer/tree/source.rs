@@ -80,7 +80,7 @@ impl Layer {
         let is_picked = picks(self.options.keeps_base, node);
         let wanted =
             source.kind() == Kind::File && (is_picked || source.size <= SAVED_BASE) && taken.base.matches(&source);
-        if !wanted || (deleting && !self.contents.may_save_deletion(source.size)) {
+        if !wanted || (deleting && !self.contents.bases.may_save_deletion(source.size)) {
             return;
         }
         let read = |file: &File| -> io::Result<Option<Vec<u8>>> {

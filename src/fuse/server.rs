@@ -1,0 +1,122 @@
+//! Starts, checks and stops the threads that serve one mount.
+
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Once};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use fuser::{Config, MountOption, Session, SessionACL};
+use nix::sys::signal::{SigSet, Signal};
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::adapter::Adapter;
+use super::busy_poll::Pace;
+use super::callers::Identity;
+use super::counts::Counts;
+use super::invalidate::Upkeep;
+use super::notify::Notifier;
+use super::prefetch::Ahead;
+use super::prefetch::Listing;
+use crate::error::{Context, Error, Result};
+use crate::layer::{Layer, Stale};
+use crate::sys::{heap, threads};
+
+/// Enough that one slow copy-up does not hold up every other request.
+const MIN_THREADS: usize = 2;
+const MAX_THREADS: usize = 8;
+/// fuser gives the handshake and each thread a zeroed buffer just over this size, whatever `max_write` is. Little of it
+/// is ever used, and clearing all of it would be most of the cost of each mount after a process's first.
+const FUSER_BUFFER: i32 = 16 << 20;
+
+/// The threads that serve one mount. They end when the mount does.
+pub struct Server {
+    session: JoinHandle<std::io::Result<()>>,
+    /// For asking whether the kernel is still connected.
+    device: OwnedFd,
+    upkeep: Arc<Upkeep>,
+    ahead: Arc<Ahead>,
+    layer: Arc<Layer>,
+}
+
+impl Server {
+    /// Serves `layer` on `device`, which is mounted already.
+    pub fn start(layer: Arc<Layer>, device: OwnedFd, identity: Identity, counts: Arc<Counts>) -> Result<Self> {
+        Self::start_with_clock(layer, device, identity, counts, Instant::now)
+    }
+
+    /// `clock` gives the times by which lookups are judged to be dense.
+    pub(super) fn start_with_clock(
+        layer: Arc<Layer>,
+        device: OwnedFd,
+        identity: Identity,
+        counts: Arc<Counts>,
+        clock: fn() -> Instant,
+    ) -> Result<Self> {
+        static MAP_BUFFERS: Once = Once::new();
+        MAP_BUFFERS.call_once(|| heap::always_map(FUSER_BUFFER));
+        let starting = || format!("cannot start the FUSE server for {}", layer.root().path().display());
+        let upkeep = Arc::new(Upkeep::new(layer.clone()));
+        let mut config = Config::default();
+        config.mount_options = vec![MountOption::DefaultPermissions];
+        let cores = threads::cores();
+        config.n_threads = Some(cores.clamp(MIN_THREADS, MAX_THREADS));
+        let ahead = Arc::new(Ahead::new(layer.clone(), cores.clamp(MIN_THREADS, MAX_THREADS), clock));
+        let pace = Pace::new(device.try_clone().ok().filter(|_| cores > 1));
+        let adapter = Adapter {
+            layer: layer.clone(),
+            upkeep: upkeep.clone(),
+            identity,
+            counts,
+            ahead: ahead.clone(),
+            pace,
+            full: Default::default(),
+        };
+        // The kernel decides who may use the mount, from its options and the modes that we show.
+        let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
+            .context(starting)?;
+        upkeep.connect(Notifier::new(&device).context(starting)?);
+        let serve = || {
+            // Passing `ulimit -f` must fail the one write, not end the process.
+            SigSet::from(Signal::SIGXFSZ).thread_block()?;
+            session.run()
+        };
+        let session = std::thread::Builder::new().name("fuse".into()).spawn(serve).context(starting)?;
+        Ok(Self { session, device, upkeep, ahead, layer })
+    }
+
+    /// Fails if the server has stopped, since the layer may then lack what was written.
+    pub fn check(&self) -> Result<()> {
+        // The threads take a while to end after an abort, which has by then lost the kernel's dirty pages.
+        let mut device = [PollFd::new(&self.device, PollFlags::empty())];
+        let aborted = rustix::event::poll(&mut device, Some(&Timespec::default())) == Ok(1);
+        if aborted || self.session.is_finished() {
+            let root = self.layer.root().path().display();
+            return Err(Error::failed(format!("the FUSE server for {root} stopped while the attempt was running"))
+                .with_hint("run the command again; OVERLAY_RUN_LOG=debug shows more"));
+        }
+        Ok(())
+    }
+
+    /// Lists directories ahead of dense lookups, through the mount's `root`, until the result is dropped.
+    pub fn list_ahead(&self, root: OwnedFd) -> Listing {
+        self.ahead.begin(root)
+    }
+
+    /// Makes the kernel drop what a return to a savepoint made wrong.
+    pub fn invalidate(&self, stale: &[Stale]) {
+        self.upkeep.invalidate(stale);
+    }
+
+    /// Makes every outside edit made so far show.
+    pub fn catch_up(&self) {
+        self.upkeep.catch_up();
+    }
+
+    /// Waits for the threads, once the mount is gone.
+    pub fn join(self) {
+        self.upkeep.stop();
+        if !matches!(self.session.join(), Ok(Ok(()))) {
+            tracing::debug!("the FUSE session ended with an error");
+        }
+    }
+}

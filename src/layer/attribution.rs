@@ -1,0 +1,63 @@
+//! Records which step and which process made each change.
+
+use std::sync::Arc;
+
+use crate::change::Authors;
+
+/// The name of the process behind a change, where it is known.
+pub type Process = Option<Arc<str>>;
+
+/// Who changed a node. Shared, since thousands of nodes have the same answer.
+#[derive(Clone, Default)]
+pub struct By(pub Option<Arc<Authors>>);
+
+impl By {
+    pub fn one(step: Arc<str>, process: Process) -> Self {
+        Self(Some(Arc::new(Authors { steps: vec![step], process })))
+    }
+
+    /// These authors, followed by `later`.
+    pub fn then(&self, later: &Self) -> Self {
+        let (Some(first), Some(second)) = (&self.0, &later.0) else {
+            return Self(self.0.clone().or_else(|| later.0.clone()));
+        };
+        if first.steps == second.steps {
+            return if second.process.is_some() { later.clone() } else { self.clone() };
+        }
+        let mut steps = first.steps.clone();
+        steps.extend(second.steps.iter().filter(|step| !first.steps.contains(step)).cloned());
+        Self(Some(Arc::new(Authors { steps, process: second.process.clone() })))
+    }
+
+    pub fn authors(&self) -> Authors {
+        self.0.as_deref().cloned().unwrap_or_default()
+    }
+}
+
+/// Tracks the running step, to which new changes are credited.
+#[derive(Default)]
+pub struct Attribution {
+    step: Option<Arc<str>>,
+    /// The latest result of [`Self::writer`], which is reused while the process stays the same.
+    writer: By,
+}
+
+impl Attribution {
+    pub fn begin_step(&mut self, step: &str) {
+        (self.step, self.writer) = (Some(step.into()), By::default());
+    }
+
+    /// The running step and `process`, as an author.
+    pub fn writer(&mut self, process: &Process) -> By {
+        let Some(step) = &self.step else { return By::default() };
+        if self.writer.0.as_ref().is_none_or(|writer| writer.process != *process) {
+            self.writer = By::one(step.clone(), process.clone());
+        }
+        self.writer.clone()
+    }
+
+    /// Whether `by` credits a step other than the running one.
+    pub fn credits_another(&self, by: &By) -> bool {
+        by.0.as_ref().is_some_and(|by| by.steps.iter().any(|step| Some(step) != self.step.as_ref()))
+    }
+}

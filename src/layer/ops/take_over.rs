@@ -1,0 +1,80 @@
+//! Makes a node the layer's own before its first change, and records how to undo the change.
+//!
+//! Taking a node over fixes its *base*: the version in the tree that the commit later checks for conflicts.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustix::io::Errno;
+
+use crate::change::Version;
+use crate::layer::Layer;
+use crate::layer::attribution::By;
+use crate::layer::change_tracker::Ledger;
+use crate::layer::node::{Body, Entry, Node, Own, ROOT, Taken};
+use crate::layer::savepoint::undo_log::Undo;
+use crate::sys::stat::Stat;
+
+impl Layer {
+    /// Adds a node that the attempt made, as yet without a name.
+    pub(in crate::layer) fn make(&self, ledger: &mut Ledger, stat: Stat, body: Body) -> Arc<Node> {
+        let node = self.table.add_made(stat, Own::new(self.epoch.load(Relaxed), body));
+        ledger.undo_log.record(|| Undo::Made(node.id));
+        node
+    }
+
+    /// Must come before any change to `node`. Fails with `ESTALE` if the tree has moved on from it.
+    pub(in crate::layer) fn prepare(&self, ledger: &mut Ledger, node: &Arc<Node>) -> io::Result<()> {
+        self.take_over(ledger, node, false)?;
+        let mut state = node.state.write();
+        let stat = state.stat;
+        let own = state.own_mut()?;
+        let epoch = self.epoch.load(Relaxed);
+        if own.epoch != epoch {
+            ledger.undo_log.record(|| Undo::Changed { node: node.clone(), stat, own: Box::new(own.clone()) });
+            own.epoch = epoch;
+        }
+        Ok(())
+    }
+
+    /// Makes `node` and the directories above it owned. With `revive`, one that an outside edit has retired gets its
+    /// name back, unless another node has that now.
+    pub(in crate::layer) fn take_over(&self, ledger: &mut Ledger, node: &Arc<Node>, revive: bool) -> io::Result<()> {
+        let (mut chain, revived) = (Vec::new(), revive.then_some(node.id));
+        let mut next = Some(node.clone());
+        while let Some(node) = next.take().filter(|node| node.state.read().own.is_none()) {
+            if let Some(origin) = node.origin.as_ref().filter(|_| node.id != ROOT) {
+                next = Some(self.table.get(origin.parent)?);
+            }
+            chain.push((node, next.clone()));
+        }
+        for (node, parent) in chain.into_iter().rev() {
+            let origin = node.origin.as_ref().ok_or(Errno::STALE)?;
+            let mut parent = parent.as_ref().map(|parent| parent.state.write());
+            if let Some(parent) = &mut parent {
+                let entries = parent.entries_mut()?;
+                let is_free = !entries.own.get(&origin.name).is_some_and(Entry::decides);
+                if entries.seen.get(&origin.name).copied().or(revived.filter(|_| is_free)) != Some(node.id) {
+                    return Err(Errno::STALE.into());
+                }
+                entries.seen.remove(&origin.name);
+                entries.own.insert(origin.name.clone(), Entry { node: Some(node.id), covers: true, by: By::default() });
+            }
+            let mut state = node.state.write();
+            let first_read = (state.dir.is_none()).then(|| self.served.get(&origin.path()).map(|read| read.version));
+            // An empty version may only have been listed, so it counts while the bytes that followed it are unread.
+            let counts = |read: &Version| read.size > 0 || (state.stat.size > 0 && state.served.is_none());
+            let base = first_read.flatten().filter(|read| read.kind() == state.stat.kind() && counts(read));
+            let base = base.unwrap_or_else(|| Version::from(&state.stat));
+            state.own = Some(Box::new(Own {
+                places: vec![(origin.parent, origin.name.clone())],
+                taken: Some(Box::new(Taken { source: state.stat, base, saved: None, moved: None })),
+                ..Own::new(0, Body::Tree)
+            }));
+            ledger.taken.push(node.clone());
+            ledger.undo_log.record(|| Undo::TookOver(node.clone()));
+        }
+        Ok(())
+    }
+}

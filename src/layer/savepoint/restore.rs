@@ -1,0 +1,112 @@
+//! Takes a savepoint, and returns to one by applying the undo log in reverse.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::reverted::{Discarded, Left};
+use super::undo_log::Undo;
+use crate::layer::Layer;
+use crate::layer::node::{Body, Id, Node, ROOT};
+use crate::layer::stale::Stale;
+use crate::sys::stat::Kind;
+
+/// A layer's part of a savepoint. Returning to it voids every later one.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    log: usize,
+    /// The last epoch before it.
+    epoch: u32,
+    /// Counted over all the layers that share the contents, which return to their marks together.
+    files: u64,
+}
+
+impl Layer {
+    /// Nothing may be changing the layer.
+    pub fn mark(&self) -> Mark {
+        let mut ledger = self.ledger.lock();
+        Mark {
+            files: self.contents.quota.files.used(),
+            epoch: self.epoch.fetch_add(1, Relaxed),
+            log: ledger.undo_log.mark(),
+        }
+    }
+
+    /// Takes back every change since `mark`. Nothing may be using the layer.
+    pub fn return_to(&self, mark: Mark) -> io::Result<Vec<Stale>> {
+        let mut ledger = self.ledger.lock();
+        let generation = self.epoch.fetch_add(1, Relaxed);
+        let (mut stale, mut discarded) = (Vec::new(), Discarded::default());
+        while let Some(undo) = ledger.undo_log.pop_after(mark.log) {
+            match undo {
+                Undo::Made(id) => self.unmake(id),
+                Undo::TookOver(node) => {
+                    ledger.taken.pop();
+                    self.give_back(&node, &mut stale)?;
+                }
+                Undo::Changed { node, stat, own } => {
+                    let mut state = node.state.write();
+                    if stat.kind() == Kind::Dir {
+                        stale.push(Stale::Dir(node.id));
+                    } else {
+                        let now = state.own.as_ref().map(|now| (now.edited, now.refreshed));
+                        for place in own.places.iter().filter(|_| now != Some((own.edited, own.refreshed))) {
+                            discarded.entry(place.clone()).or_insert_with(|| Left::of(node.id, &state)).is_edited =
+                                true;
+                        }
+                        state.generation = generation;
+                        stale.extend(own.places.iter().map(|(dir, name)| Stale::Entry(*dir, name.clone())));
+                    }
+                    (state.stat, state.own) = (stat, Some(own));
+                    self.table.put_back(&node);
+                }
+                Undo::Entry { dir, name, was } => {
+                    let left = dir.state.write().replace_entry(&name, was)?.unwrap_or_default();
+                    discarded.entry((dir.id, name.clone())).or_insert_with(|| {
+                        match left.node.and_then(|id| self.table.get(id).ok()) {
+                            Some(node) => Left::of(node.id, &node.state.read()),
+                            None => Left { by: left.by, ..Left::default() },
+                        }
+                    });
+                    stale.push(Stale::Entry(dir.id, name));
+                }
+            }
+        }
+        self.contents.quota.files.replace(self.contents.quota.files.used(), mark.files);
+        ledger.reverted = Some(self.find_reverted(discarded));
+        self.forget_reads_after(mark.epoch, &mut stale);
+        self.readers.forget_after(mark.epoch);
+        let mut unique = foldhash::HashSet::default();
+        stale.retain(|stale| unique.insert(stale.clone()));
+        Ok(stale)
+    }
+
+    fn unmake(&self, id: Id) {
+        let Ok(node) = self.table.get(id) else { return };
+        let mut state = node.state.write();
+        if let Some(own) = &mut state.own {
+            (own.places, own.body) = (Vec::new(), Body::Special);
+        }
+        if state.lookups == 0 {
+            self.table.remove(&node);
+        }
+    }
+
+    /// Makes a node that is as it was when it was taken over a seen one again.
+    fn give_back(&self, node: &Arc<Node>, stale: &mut Vec<Stale>) -> io::Result<()> {
+        node.state.write().own = None;
+        let Some(origin) = node.origin.as_ref().filter(|_| node.id != ROOT) else { return Ok(()) };
+        let parent = self.table.get(origin.parent)?;
+        let mut parent = parent.state.write();
+        let entries = parent.entries_mut()?;
+        entries.own.remove(&origin.name);
+        if let Some(newer) = entries.seen.insert(origin.name.clone(), node.id) {
+            self.retire(newer);
+        }
+        // Outside edits went unheeded while the layer owned it.
+        if node.kind() != Kind::Dir {
+            stale.push(Stale::Entry(origin.parent, origin.name.clone()));
+        }
+        Ok(())
+    }
+}
