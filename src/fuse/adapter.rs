@@ -12,23 +12,23 @@ use fuser::{
     Errno, FileAttr, FileType, Generation, INodeNo, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyXattr, Request,
 };
 
-use super::busy_poll::Pace;
+use super::busy_poll::BusyPoller;
 use super::callers::{Identity, process_name};
 use super::counts::{Counts, Op};
-use super::invalidate::Upkeep;
-use super::prefetch::Ahead;
+use super::invalidate::Invalidator;
+use super::prefetch::Prefetcher;
 use crate::layer::{Attr, Layer, NewNode};
 use crate::sys::stat::{Kind, Stat};
 
 pub struct Adapter {
     pub layer: Arc<Layer>,
-    pub upkeep: Arc<Upkeep>,
+    pub invalidator: Arc<Invalidator>,
     pub identity: Identity,
     pub counts: Arc<Counts>,
-    pub ahead: Arc<Ahead>,
-    pub pace: Pace,
+    pub prefetcher: Arc<Prefetcher>,
+    pub poller: BusyPoller,
     /// The files to which a write has failed for lack of space.
-    pub full: DashSet<u64>,
+    pub out_of_space: DashSet<u64>,
 }
 
 impl Adapter {
@@ -43,7 +43,7 @@ impl Adapter {
         tracing::trace!(?op, node = id.0, error = ?result.as_ref().err());
         result.map_err(|error| {
             if error.raw_os_error() == Some(libc::ESTALE) {
-                self.upkeep.found_stale(id.0);
+                self.invalidator.found_stale(id.0);
             }
             errno(&error)
         })
@@ -79,33 +79,33 @@ impl Adapter {
         }
     }
 
-    pub fn attr_lifetime(&self, attr: &Attr) -> Duration {
-        self.upkeep.lifetime_found(attr.stat.kind() == Kind::Dir, attr.id)
+    pub fn attr_ttl(&self, attr: &Attr) -> Duration {
+        self.invalidator.found_attr_ttl(attr.stat.kind() == Kind::Dir, attr.id)
     }
 
     /// Answers with the node that `find` gives in `dir`, or that there is none.
     pub fn entry(&self, op: Op, dir: INodeNo, reply: ReplyEntry, find: impl FnOnce() -> io::Result<Option<Attr>>) {
-        let lifetime = self.upkeep.lifetime_in(dir.0);
-        self.answer(self.serve(op, dir, find), lifetime, reply);
+        let ttl = self.invalidator.watch_dir_for_ttl(dir.0);
+        self.answer(self.serve(op, dir, find), ttl, reply);
     }
 
     /// While lookups are dense a directory is watched as soon as it is found, which saves asking again for its status.
-    pub fn settled(&self, attr: &Attr) -> Attr {
-        if attr.stat.kind() != Kind::Dir || !self.ahead.is_dense() {
+    pub fn watch_if_dense(&self, attr: &Attr) -> Attr {
+        if attr.stat.kind() != Kind::Dir || !self.prefetcher.is_dense() {
             return *attr;
         }
-        self.upkeep.lifetime_in(attr.id);
+        self.invalidator.watch_dir_for_ttl(attr.id);
         self.layer.attr(attr.id).unwrap_or(*attr)
     }
 
-    pub fn answer(&self, found: Result<Option<Attr>, Errno>, lifetime: Duration, reply: ReplyEntry) {
+    pub fn answer(&self, found: Result<Option<Attr>, Errno>, ttl: Duration, reply: ReplyEntry) {
         match found {
             Ok(Some(attr)) => {
-                let attr = self.settled(&attr);
-                reply.entry_with_ttls(&self.attr_lifetime(&attr), &lifetime, &self.show(&attr.stat), generation(&attr));
+                let attr = self.watch_if_dense(&attr);
+                reply.entry_with_ttls(&self.attr_ttl(&attr), &ttl, &self.show(&attr.stat), generation(&attr));
             }
             // Node 0 lets the kernel cache the absence.
-            Ok(None) => reply.entry(&lifetime, &self.show(&Stat::default()), Generation(0)),
+            Ok(None) => reply.entry(&ttl, &self.show(&Stat::default()), Generation(0)),
             Err(errno) => reply.error(errno),
         }
     }
@@ -148,12 +148,12 @@ impl Adapter {
     pub fn attr(&self, op: Op, id: INodeNo, reply: ReplyAttr, work: impl FnOnce(&Attr) -> io::Result<()>) {
         let answer = self.serve(op, id, || {
             let before = self.layer.attr(id.0)?;
-            let lifetime = self.upkeep.lifetime_of(id.0, before.stat.kind() == Kind::Dir);
+            let ttl = self.invalidator.refresh_attr_for_ttl(id.0, before.stat.kind() == Kind::Dir);
             work(&before)?;
-            Ok((lifetime, self.layer.attr(id.0)?))
+            Ok((ttl, self.layer.attr(id.0)?))
         });
         match answer {
-            Ok((lifetime, attr)) => reply.attr(&lifetime, &self.show(&attr.stat)),
+            Ok((ttl, attr)) => reply.attr(&ttl, &self.show(&attr.stat)),
             Err(errno) => reply.error(errno),
         }
     }

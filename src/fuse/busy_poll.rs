@@ -15,80 +15,80 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 /// How many requests in a row must come from one thread.
 const STREAK: u32 = 32;
 /// How long to watch for the next.
-const WATCH: Duration = Duration::from_micros(150);
-/// A watch that pays earns one credit, up to this many. One that does not costs [`MISS`].
-const MOST_CREDIT: u32 = 64;
-const MISS: u32 = 4;
+const POLL_FOR: Duration = Duration::from_micros(150);
+/// A watch that pays earns one credit, up to this many. One that does not costs [`MISS_COST`].
+const MAX_CREDIT: u32 = 64;
+const MISS_COST: u32 = 4;
 /// With no credit left, this many requests pass before the next try.
-const REST: u32 = 512;
+const BACKOFF: u32 = 512;
 /// The longest that a second client can go unserved behind a slow request.
-const ASIDE: Duration = Duration::from_millis(4);
+const MAX_PARK: Duration = Duration::from_millis(4);
 
-pub struct Pace {
+pub struct BusyPoller {
     /// `None` with a single core, on which watching would only hold the client up.
     device: Option<OwnedFd>,
     client: AtomicU32,
     /// How many more requests must come from `client` before a watch.
     wait_for: AtomicU32,
     credit: AtomicU32,
-    is_watching: AtomicBool,
-    aside: Mutex<()>,
-    called_back: Condvar,
+    is_polling: AtomicBool,
+    parked: Mutex<()>,
+    unpark: Condvar,
 }
 
 /// One request. Dropped after its reply, it waits for the next if that is worth while.
-pub struct Turn<'a>(&'a Pace);
+pub struct PollOnDrop<'a>(&'a BusyPoller);
 
-impl Pace {
+impl BusyPoller {
     pub fn new(device: Option<OwnedFd>) -> Self {
-        let (client, is_watching, aside, called_back) = Default::default();
-        Self { device, client, wait_for: STREAK.into(), credit: (2 * MISS).into(), is_watching, aside, called_back }
+        let (client, is_polling, parked, unpark) = Default::default();
+        Self { device, client, wait_for: STREAK.into(), credit: (2 * MISS_COST).into(), is_polling, parked, unpark }
     }
 
     /// `pid` is 0 where the kernel writes on a client's behalf.
-    pub fn turn(&self, pid: u32) -> Turn<'_> {
+    pub fn begin_request(&self, pid: u32) -> PollOnDrop<'_> {
         if pid != 0 && self.client.swap(pid, Relaxed) != pid {
-            self.stand_down(STREAK);
+            self.back_off(STREAK);
         }
-        Turn(self)
+        PollOnDrop(self)
     }
 
-    fn stand_down(&self, requests: u32) {
+    fn back_off(&self, requests: u32) {
         self.wait_for.fetch_max(requests, Relaxed);
-        self.called_back.notify_all();
+        self.unpark.notify_all();
     }
 
-    fn watch(&self, device: &OwnedFd) {
+    fn poll_device(&self, device: &OwnedFd) {
         let started = Instant::now();
-        let has_paid = loop {
+        let is_hit = loop {
             if rustix::event::poll(&mut [PollFd::new(device, PollFlags::IN)], Some(&Timespec::default())) != Ok(0) {
                 break true;
             }
-            if started.elapsed() > WATCH {
+            if started.elapsed() > POLL_FOR {
                 break false;
             }
         };
         let credit = self.credit.load(Relaxed);
-        match if has_paid { Some(MOST_CREDIT.min(credit + 1)) } else { credit.checked_sub(MISS) } {
+        match if is_hit { Some(MAX_CREDIT.min(credit + 1)) } else { credit.checked_sub(MISS_COST) } {
             Some(credit) => self.credit.store(credit, Relaxed),
             None => {
-                self.credit.store(MISS, Relaxed);
-                self.stand_down(REST);
+                self.credit.store(MISS_COST, Relaxed);
+                self.back_off(BACKOFF);
             }
         }
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for PollOnDrop<'_> {
     fn drop(&mut self) {
-        let pace = self.0;
-        let is_due = pace.wait_for.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err();
-        let Some(device) = pace.device.as_ref().filter(|_| is_due) else { return };
-        if pace.is_watching.swap(true, Relaxed) {
-            pace.called_back.wait_for(&mut pace.aside.lock(), ASIDE);
+        let poller = self.0;
+        let is_due = poller.wait_for.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err();
+        let Some(device) = poller.device.as_ref().filter(|_| is_due) else { return };
+        if poller.is_polling.swap(true, Relaxed) {
+            poller.unpark.wait_for(&mut poller.parked.lock(), MAX_PARK);
         } else {
-            pace.watch(device);
-            pace.is_watching.store(false, Relaxed);
+            poller.poll_device(device);
+            poller.is_polling.store(false, Relaxed);
         }
     }
 }

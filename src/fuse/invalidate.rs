@@ -2,7 +2,7 @@
 //!
 //! What comes from a watched directory is cached for good, and dropped when the watch reports a change; anything else
 //! is cached briefly. Notifications wait for locks that a request may hold, so no request handler sends one,
-//! except by [`Upkeep::expire_attr`].
+//! except by [`Invalidator::expire_attr`].
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -17,12 +17,12 @@ use super::notify::Notifier;
 use super::watch::{Event, Watches};
 use crate::layer::{Id, Layer, Stale};
 
-const FOR_GOOD: Duration = Duration::from_secs(365 * 24 * 3600);
-const BRIEFLY: Duration = Duration::from_millis(100);
+const LONG_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
+const SHORT_TTL: Duration = Duration::from_millis(100);
 /// Closing an inotify instance takes longer than the whole of a short run, so watching starts only after this.
 const WATCH_AFTER: Duration = Duration::from_millis(15);
 
-pub struct Upkeep {
+pub struct Invalidator {
     layer: Arc<Layer>,
     started: Instant,
     notifier: OnceLock<Notifier>,
@@ -42,7 +42,7 @@ struct Watching {
     wake: OwnedFd,
 }
 
-impl Upkeep {
+impl Invalidator {
     pub fn new(layer: Arc<Layer>) -> Self {
         let (notifier, watching, thread, found, handling, stopping, has_answered) = Default::default();
         Self { layer, started: Instant::now(), notifier, watching, thread, found, handling, stopping, has_answered }
@@ -53,8 +53,8 @@ impl Upkeep {
     }
 
     /// How long what is about to be read from `dir` may be cached. Starts watching it, so call this before reading.
-    pub fn lifetime_in(self: &Arc<Self>, dir: Id) -> Duration {
-        let watched = self.watching().and_then(|watching| watching.watches.covers(dir)).unwrap_or_else(|| {
+    pub fn watch_dir_for_ttl(self: &Arc<Self>, dir: Id) -> Duration {
+        let watched = self.watching().and_then(|watching| watching.watches.is_watched(dir)).unwrap_or_else(|| {
             let Some(path) = self.layer.source_of(dir) else { return true };
             // The kernel drops a reply that a notification overtakes, and until its first the root has no permissions.
             if !self.has_answered.swap(true, Relaxed) || self.started.elapsed() < WATCH_AFTER {
@@ -66,24 +66,24 @@ impl Upkeep {
             let _ = self.layer.recheck_dir(dir);
             watched
         });
-        if watched { FOR_GOOD } else { BRIEFLY }
+        if watched { LONG_TTL } else { SHORT_TTL }
     }
 
     /// How long a node's attributes may be cached, once brought up to date.
-    pub fn lifetime_of(self: &Arc<Self>, id: Id, is_dir: bool) -> Duration {
+    pub fn refresh_attr_for_ttl(self: &Arc<Self>, id: Id, is_dir: bool) -> Duration {
         // A file's attributes never change behind the kernel, since its next version gets a new node.
-        let lifetime = if is_dir { self.lifetime_in(id) } else { FOR_GOOD };
-        if lifetime == BRIEFLY {
+        let ttl = if is_dir { self.watch_dir_for_ttl(id) } else { LONG_TTL };
+        if ttl == SHORT_TTL {
             let _ = self.layer.recheck_dir(id);
         }
-        lifetime
+        ttl
     }
 
     /// How long the attributes of a node found in a directory may be cached. Does not start watching it.
-    pub fn lifetime_found(&self, is_dir: bool, id: Id) -> Duration {
-        let watched = || self.watching().and_then(|watching| watching.watches.covers(id)) == Some(true);
+    pub fn found_attr_ttl(&self, is_dir: bool, id: Id) -> Duration {
+        let watched = || self.watching().and_then(|watching| watching.watches.is_watched(id)) == Some(true);
         // Only a directory's own watch tells of new entries, which a cached listing is checked against by its mtime.
-        if !is_dir || watched() || self.layer.source_of(id).is_none() { FOR_GOOD } else { BRIEFLY }
+        if !is_dir || watched() || self.layer.source_of(id).is_none() { LONG_TTL } else { SHORT_TTL }
     }
 
     /// The kernel has let go of a node.
@@ -125,7 +125,7 @@ impl Upkeep {
     /// Watches and checks afresh every directory at or beneath `top`, or all of them.
     fn rewatch(&self, watches: &Watches, top: Option<Id>, stale: &mut Vec<Stale>) {
         let top = match top {
-            Some(top) if watches.covers(top).is_none() => return,
+            Some(top) if watches.is_watched(top).is_none() => return,
             // Its id may go to another directory, which must not pass for watched.
             Some(top) if self.layer.source_of(top).is_none() => return watches.remove(top),
             Some(top) => self.layer.source_of(top),
@@ -184,8 +184,8 @@ impl Upkeep {
     fn start(self: &Arc<Self>) -> std::io::Result<Watching> {
         let wake = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let watching = Watching { watches: Watches::new()?, wake };
-        let upkeep = self.clone();
-        *self.thread.lock() = Some(std::thread::Builder::new().name("watch".into()).spawn(move || upkeep.run())?);
+        let invalidator = self.clone();
+        *self.thread.lock() = Some(std::thread::Builder::new().name("watch".into()).spawn(move || invalidator.run())?);
         Ok(watching)
     }
 

@@ -51,30 +51,30 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _turn = self.pace.turn(request.pid());
-        let lifetime = self.upkeep.lifetime_in(dir.0);
+        let _poll = self.poller.begin_request(request.pid());
+        let ttl = self.invalidator.watch_dir_for_ttl(dir.0);
         match self.serve(Op::Lookup, dir, || self.layer.lookup(dir.0, name.as_bytes())) {
             Ok(Some(attr)) if attr.stat.kind() != Kind::Dir => {
-                let (kept, shown) = (self.attr_lifetime(&attr), self.show(&attr.stat));
-                self.ahead
-                    .found_file(dir.0, move || reply.entry_with_ttls(&kept, &lifetime, &shown, generation(&attr)));
+                let (kept, shown) = (self.attr_ttl(&attr), self.show(&attr.stat));
+                self.prefetcher
+                    .found_file(dir.0, move || reply.entry_with_ttls(&kept, &ttl, &shown, generation(&attr)));
             }
-            found => self.answer(found, lifetime, reply),
+            found => self.answer(found, ttl, reply),
         }
     }
 
     fn forget(&self, _: &Request, id: INodeNo, count: u64) {
         let _ = self.serve(Op::Forget, id, || {
             self.layer.forget(id.0, count);
-            self.upkeep.forgotten(id.0);
+            self.invalidator.forgotten(id.0);
             Ok(())
         });
     }
 
     fn getattr(&self, request: &Request, id: INodeNo, file: Option<FileHandle>, reply: ReplyAttr) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         // A write goes to the kernel's cache, and hears of no failure but that of the attributes it asks for first.
-        if file.is_some() && self.full.contains(&id.0) {
+        if file.is_some() && self.out_of_space.contains(&id.0) {
             return reply.error(Errno::ENOSPC);
         }
         self.attr(Op::Getattr, id, reply, |_| Ok(()));
@@ -99,7 +99,7 @@ impl Filesystem for Adapter {
         drop_privileges: bool,
         reply: ReplyAttr,
     ) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         let [atime, mtime] = [atime, mtime].map(|time| match time? {
             TimeOrNow::SpecificTime(time) => Some(time.into()),
             TimeOrNow::Now => Some(self.layer.now()),
@@ -112,7 +112,7 @@ impl Filesystem for Adapter {
     }
 
     fn readlink(&self, request: &Request, id: INodeNo, reply: ReplyData) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         self.data(Op::Readlink, id, reply, || self.layer.read_link(id.0));
     }
 
@@ -127,17 +127,17 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         self.make(Op::Create, request, dir, name, NewNode { rdev: rdev.into(), ..new_node(mode, owner) }, reply);
     }
 
     fn mkdir(&self, request: &Request, dir: INodeNo, name: &OsStr, mode: u32, _: u32, owner: Owner, reply: ReplyEntry) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         self.make(Op::Mkdir, request, dir, name, new_node(libc::S_IFDIR | mode & 0o7777, owner), reply);
     }
 
     fn symlink(&self, request: &Request, dir: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         let new = NewNode { target: target.as_os_str().as_bytes(), ..new_node(libc::S_IFLNK | 0o777, owner) };
         self.make(Op::Symlink, request, dir, name, new, reply);
     }
@@ -155,20 +155,20 @@ impl Filesystem for Adapter {
     }
 
     fn link(&self, request: &Request, id: INodeNo, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         let process = process_name(request.pid());
         self.entry(Op::Link, dir, reply, || self.layer.link(id.0, dir.0, name.as_bytes(), &process).map(Some));
     }
 
     fn unlink(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         self.done(Op::Unlink, dir, reply, || {
             self.layer.remove(dir.0, name.as_bytes(), false, &process_name(request.pid()))
         });
     }
 
     fn rmdir(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         self.done(Op::Rmdir, dir, reply, || {
             self.layer.remove(dir.0, name.as_bytes(), true, &process_name(request.pid()))
         });
@@ -185,7 +185,7 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         let mode = match flags.bits() {
             0 => RenameMode::Replace,
             libc::RENAME_NOREPLACE => RenameMode::NoReplace,
@@ -207,7 +207,7 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         self.data(Op::Read, id, reply, || self.layer.read(id.0, offset, size as usize));
     }
 
@@ -223,7 +223,7 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         let written = self.serve(Op::Write, id, || {
             let process = process_name(request.pid());
             self.layer.write(id.0, offset, data, &process)?;
@@ -237,8 +237,8 @@ impl Filesystem for Adapter {
             Ok(()) => reply.written(data.len() as u32),
             Err(errno) => {
                 if [Errno::ENOSPC, Errno::EDQUOT].contains(&errno) {
-                    self.full.insert(id.0);
-                    self.upkeep.expire_attr(id.0);
+                    self.out_of_space.insert(id.0);
+                    self.invalidator.expire_attr(id.0);
                 }
                 reply.error(errno);
             }
@@ -261,11 +261,11 @@ impl Filesystem for Adapter {
 
     fn lseek(&self, _: &Request, id: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
         self.counts.add(Op::Lseek);
-        let (layer, upkeep) = (self.layer.clone(), self.upkeep.clone());
+        let (layer, invalidator) = (self.layer.clone(), self.invalidator.clone());
         // The kernel asks without first sending its dirty pages, which would look like holes. Fetching them takes
         // further requests, so this one must not hold a server thread. If no thread can start, the reply is `EIO`.
         crate::sys::threads::detach("lseek", move || {
-            upkeep.flush(id.0);
+            invalidator.flush(id.0);
             match layer.seek(id.0, offset as u64, whence == libc::SEEK_HOLE) {
                 Ok(found) => reply.offset(found as i64),
                 Err(error) => reply.error(errno(&error)),
@@ -274,28 +274,20 @@ impl Filesystem for Adapter {
     }
 
     fn readdirplus(&self, request: &Request, dir: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
-        let _turn = self.pace.turn(request.pid());
-        let lifetime = self.upkeep.lifetime_in(dir.0);
+        let _poll = self.poller.begin_request(request.pid());
+        let ttl = self.invalidator.watch_dir_for_ttl(dir.0);
         let listed = self.serve(Op::Readdir, dir, || {
             self.layer.list(dir.0, offset, |cookie, name, attr| {
-                let attr = &self.settled(attr);
+                let attr = &self.watch_if_dense(attr);
                 let (shown, name) = (self.show(&attr.stat), OsStr::from_bytes(name));
-                !reply.add_with_ttls(
-                    shown.ino,
-                    cookie,
-                    name,
-                    &self.attr_lifetime(attr),
-                    &lifetime,
-                    &shown,
-                    generation(attr),
-                )
+                !reply.add_with_ttls(shown.ino, cookie, name, &self.attr_ttl(attr), &ttl, &shown, generation(attr))
             })
         });
         match listed {
             Ok(()) => reply.ok(),
             Err(errno) => reply.error(errno),
         }
-        self.ahead.release(dir.0);
+        self.prefetcher.release(dir.0);
     }
 
     fn statfs(&self, _: &Request, id: INodeNo, reply: ReplyStatfs) {
@@ -319,14 +311,14 @@ impl Filesystem for Adapter {
     }
 
     fn getxattr(&self, request: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         self.xattr_data(id, room, reply, || {
             Ok(self.layer.xattrs(id.0)?.get(name.as_bytes()).ok_or(rustix::io::Errno::NODATA)?.clone())
         });
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
-        let _turn = self.pace.turn(request.pid());
+        let _poll = self.poller.begin_request(request.pid());
         self.xattr_data(id, room, reply, || {
             Ok(self.layer.xattrs(id.0)?.keys().flat_map(|name| name.iter().copied().chain([0])).collect())
         });
@@ -351,7 +343,7 @@ impl Filesystem for Adapter {
             let before = self.layer.attr(id.0)?.stat.mode;
             self.layer.set_xattr(id.0, name.as_bytes(), Some(value), mode, &process_name(request.pid()))?;
             if self.layer.attr(id.0)?.stat.mode != before {
-                self.upkeep.expire_attr(id.0);
+                self.invalidator.expire_attr(id.0);
             }
             Ok(())
         });

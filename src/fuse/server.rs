@@ -10,13 +10,13 @@ use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::adapter::Adapter;
-use super::busy_poll::Pace;
+use super::busy_poll::BusyPoller;
 use super::callers::Identity;
 use super::counts::Counts;
-use super::invalidate::Upkeep;
+use super::invalidate::Invalidator;
 use super::notify::Notifier;
-use super::prefetch::Ahead;
-use super::prefetch::Listing;
+use super::prefetch::PrefetchGuard;
+use super::prefetch::Prefetcher;
 use crate::error::{Context, Error, Result};
 use crate::layer::{Layer, Stale};
 use crate::sys::{heap, threads};
@@ -33,8 +33,8 @@ pub struct Server {
     session: JoinHandle<std::io::Result<()>>,
     /// For asking whether the kernel is still connected.
     device: OwnedFd,
-    upkeep: Arc<Upkeep>,
-    ahead: Arc<Ahead>,
+    invalidator: Arc<Invalidator>,
+    prefetcher: Arc<Prefetcher>,
     layer: Arc<Layer>,
 }
 
@@ -55,33 +55,33 @@ impl Server {
         static MAP_BUFFERS: Once = Once::new();
         MAP_BUFFERS.call_once(|| heap::always_map(FUSER_BUFFER));
         let starting = || format!("cannot start the FUSE server for {}", layer.root().path().display());
-        let upkeep = Arc::new(Upkeep::new(layer.clone()));
+        let invalidator = Arc::new(Invalidator::new(layer.clone()));
         let mut config = Config::default();
         config.mount_options = vec![MountOption::DefaultPermissions];
         let cores = threads::cores();
         config.n_threads = Some(cores.clamp(MIN_THREADS, MAX_THREADS));
-        let ahead = Arc::new(Ahead::new(layer.clone(), cores.clamp(MIN_THREADS, MAX_THREADS), clock));
-        let pace = Pace::new(device.try_clone().ok().filter(|_| cores > 1));
+        let prefetcher = Arc::new(Prefetcher::new(layer.clone(), cores.clamp(MIN_THREADS, MAX_THREADS), clock));
+        let poller = BusyPoller::new(device.try_clone().ok().filter(|_| cores > 1));
         let adapter = Adapter {
             layer: layer.clone(),
-            upkeep: upkeep.clone(),
+            invalidator: invalidator.clone(),
             identity,
             counts,
-            ahead: ahead.clone(),
-            pace,
-            full: Default::default(),
+            prefetcher: prefetcher.clone(),
+            poller,
+            out_of_space: Default::default(),
         };
         // The kernel decides who may use the mount, from its options and the modes that we show.
         let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
             .context(starting)?;
-        upkeep.connect(Notifier::new(&device).context(starting)?);
+        invalidator.connect(Notifier::new(&device).context(starting)?);
         let serve = || {
             // Passing `ulimit -f` must fail the one write, not end the process.
             SigSet::from(Signal::SIGXFSZ).thread_block()?;
             session.run()
         };
         let session = std::thread::Builder::new().name("fuse".into()).spawn(serve).context(starting)?;
-        Ok(Self { session, device, upkeep, ahead, layer })
+        Ok(Self { session, device, invalidator, prefetcher, layer })
     }
 
     /// Fails if the server has stopped, since the layer may then lack what was written.
@@ -98,23 +98,23 @@ impl Server {
     }
 
     /// Lists directories ahead of dense lookups, through the mount's `root`, until the result is dropped.
-    pub fn list_ahead(&self, root: OwnedFd) -> Listing {
-        self.ahead.begin(root)
+    pub fn list_ahead(&self, root: OwnedFd) -> PrefetchGuard {
+        self.prefetcher.begin(root)
     }
 
     /// Makes the kernel drop what a return to a savepoint made wrong.
     pub fn invalidate(&self, stale: &[Stale]) {
-        self.upkeep.invalidate(stale);
+        self.invalidator.invalidate(stale);
     }
 
     /// Makes every outside edit made so far show.
     pub fn catch_up(&self) {
-        self.upkeep.catch_up();
+        self.invalidator.catch_up();
     }
 
     /// Waits for the threads, once the mount is gone.
     pub fn join(self) {
-        self.upkeep.stop();
+        self.invalidator.stop();
         if !matches!(self.session.join(), Ok(Ok(()))) {
             tracing::debug!("the FUSE session ended with an error");
         }

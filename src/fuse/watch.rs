@@ -42,7 +42,7 @@ impl Watches {
     }
 
     /// Whether `dir` is watched; `None` if that was never tried.
-    pub fn covers(&self, dir: Id) -> Option<bool> {
+    pub fn is_watched(&self, dir: Id) -> Option<bool> {
         self.by_dir.get(&dir).map(|watch| watch.is_some())
     }
 

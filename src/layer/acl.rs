@@ -29,7 +29,7 @@ pub fn mode_under(list: &[u8], mode: u32) -> u32 {
 }
 
 /// Whether `list` says no more than a mode can.
-pub fn is_plain(list: &[u8]) -> bool {
+pub fn is_minimal(list: &[u8]) -> bool {
     find(list, MASK).is_none()
 }
 

@@ -9,9 +9,9 @@ pub type Process = Option<Arc<str>>;
 
 /// Who changed a node. Shared, since thousands of nodes have the same answer.
 #[derive(Clone, Default)]
-pub struct By(pub Option<Arc<Authors>>);
+pub struct SharedAuthors(pub Option<Arc<Authors>>);
 
-impl By {
+impl SharedAuthors {
     pub fn one(step: Arc<str>, process: Process) -> Self {
         Self(Some(Arc::new(Authors { steps: vec![step], process })))
     }
@@ -39,25 +39,25 @@ impl By {
 pub struct Attribution {
     step: Option<Arc<str>>,
     /// The latest result of [`Self::writer`], which is reused while the process stays the same.
-    writer: By,
+    writer: SharedAuthors,
 }
 
 impl Attribution {
     pub fn begin_step(&mut self, step: &str) {
-        (self.step, self.writer) = (Some(step.into()), By::default());
+        (self.step, self.writer) = (Some(step.into()), SharedAuthors::default());
     }
 
     /// The running step and `process`, as an author.
-    pub fn writer(&mut self, process: &Process) -> By {
-        let Some(step) = &self.step else { return By::default() };
+    pub fn writer(&mut self, process: &Process) -> SharedAuthors {
+        let Some(step) = &self.step else { return SharedAuthors::default() };
         if self.writer.0.as_ref().is_none_or(|writer| writer.process != *process) {
-            self.writer = By::one(step.clone(), process.clone());
+            self.writer = SharedAuthors::one(step.clone(), process.clone());
         }
         self.writer.clone()
     }
 
     /// Whether `by` credits a step other than the running one.
-    pub fn credits_another(&self, by: &By) -> bool {
+    pub fn credits_another(&self, by: &SharedAuthors) -> bool {
         by.0.as_ref().is_some_and(|by| by.steps.iter().any(|step| Some(step) != self.step.as_ref()))
     }
 }

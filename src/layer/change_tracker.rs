@@ -9,7 +9,7 @@ use super::savepoint::reverted_file::Reverted;
 use super::savepoint::undo_log::{Undo, UndoLog};
 
 #[derive(Default)]
-pub struct Ledger {
+pub struct ChangeTracker {
     /// Every node taken over from the tree.
     pub taken: Vec<Arc<Node>>,
     pub undo_log: UndoLog,
@@ -18,7 +18,7 @@ pub struct Ledger {
     pub reverted: Option<io::Result<Vec<Reverted>>>,
 }
 
-impl Ledger {
+impl ChangeTracker {
     /// Sets or clears the layer's own entry for `name` in the owned directory `dir`, and records how to undo that.
     pub fn set_entry(&mut self, dir: &Arc<Node>, name: &Name, entry: Option<Entry>) -> io::Result<()> {
         let was = dir.state.write().replace_entry(name, entry)?;

@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use parking_lot::RwLock;
 use rustix::io::Errno;
 
-use super::attribution::By;
-use super::storage::contents::Held;
+use super::attribution::SharedAuthors;
+use super::storage::contents::Blob;
 use crate::change::{Content, RelPath, Version};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
@@ -57,9 +57,9 @@ pub struct State {
     /// The epoch in which it was found in the tree.
     pub seen: u32,
     /// The epoch in which the tree's bytes were first read through this node.
-    pub served: Option<u32>,
+    pub first_read_epoch: Option<u32>,
     pub dir: Option<Box<Entries>>,
-    pub own: Option<Box<Own>>,
+    pub own: Option<Box<OwnedState>>,
 }
 
 /// The version of a file that was read first, and the epoch in which that was.
@@ -85,34 +85,34 @@ pub struct Entries {
 pub struct Entry {
     pub node: Option<Id>,
     /// The tree's entry of this name was taken over, and no longer shows through.
-    pub covers: bool,
+    pub hides_tree_entry: bool,
     /// Who wrote what last had this name, to be credited with whatever has it next.
-    pub by: By,
+    pub by: SharedAuthors,
 }
 
 impl Entry {
     /// Whether this settles what the name means, with no need to ask the tree.
-    pub fn decides(&self) -> bool {
-        self.covers || self.node.is_some()
+    pub fn overrides_tree(&self) -> bool {
+        self.hides_tree_entry || self.node.is_some()
     }
 }
 
 /// What an owned node has beyond its status. A savepoint keeps a clone.
 #[derive(Clone)]
-pub struct Own {
+pub struct OwnedState {
     /// The last epoch in which it was prepared for a change, and for one to its bytes.
     pub epoch: u32,
     pub edited: u32,
     /// The last epoch in which a return to a savepoint gave it a new mtime.
     pub refreshed: u32,
     /// Its names: one at most for a directory, and none once it is unlinked.
-    pub places: Vec<(Id, Name)>,
+    pub links: Vec<(Id, Name)>,
     pub body: Body,
     /// `None` while they are the tree's.
     pub xattrs: Option<Arc<Xattrs>>,
     /// Its times were set outright.
     pub retimed: bool,
-    pub by: By,
+    pub by: SharedAuthors,
     pub taken: Option<Box<Taken>>,
 }
 
@@ -132,7 +132,7 @@ pub struct Taken {
 pub enum Body {
     /// Still the tree's.
     Tree,
-    File(Arc<Held>),
+    File(Arc<Blob>),
     Dir,
     Symlink(Arc<[u8]>),
     Special,
@@ -146,16 +146,22 @@ impl Node {
     }
 
     /// A node that the attempt made.
-    pub fn made(id: Id, stat: Stat, own: Own) -> Self {
+    pub fn made(id: Id, stat: Stat, own: OwnedState) -> Self {
         Self::new(id, None, stat, None, Some(Box::new(own)))
     }
 
-    fn new(id: Id, origin: Option<Origin>, stat: Stat, source: Option<Arc<RelPath>>, own: Option<Box<Own>>) -> Self {
+    fn new(
+        id: Id,
+        origin: Option<Origin>,
+        stat: Stat,
+        source: Option<Arc<RelPath>>,
+        own: Option<Box<OwnedState>>,
+    ) -> Self {
         let dir = (stat.kind() == Kind::Dir).then(|| Box::new(Entries { source, ..Entries::default() }));
         Self {
             id,
             origin,
-            state: RwLock::new(State { stat, lookups: 0, generation: 0, seen: 0, served: None, dir, own }),
+            state: RwLock::new(State { stat, lookups: 0, generation: 0, seen: 0, first_read_epoch: None, dir, own }),
         }
     }
 
@@ -168,7 +174,7 @@ impl Node {
     }
 
     /// Counts one more use, which [`super::Layer::forget`] takes back.
-    pub fn hand_out(&self) -> Attr {
+    pub fn add_lookup(&self) -> Attr {
         let mut state = self.state.write();
         state.lookups += 1;
         state.attr(self.id)
@@ -203,7 +209,7 @@ impl State {
         })
     }
 
-    pub fn own_mut(&mut self) -> io::Result<&mut Own> {
+    pub fn own_mut(&mut self) -> io::Result<&mut OwnedState> {
         Ok(self.own.as_deref_mut().ok_or(Errno::STALE)?)
     }
 
@@ -217,22 +223,22 @@ impl State {
     }
 
     pub fn is_unlinked(&self) -> bool {
-        self.own.as_ref().is_some_and(|own| own.places.is_empty())
+        self.own.as_ref().is_some_and(|own| own.links.is_empty())
     }
 }
 
-impl Own {
+impl OwnedState {
     pub fn new(epoch: u32, body: Body) -> Self {
         let xattrs = (!matches!(body, Body::Tree)).then(Arc::default);
         Self {
             epoch,
             edited: 0,
             refreshed: 0,
-            places: Vec::new(),
+            links: Vec::new(),
             body,
             xattrs,
             retimed: false,
-            by: By::default(),
+            by: SharedAuthors::default(),
             taken: None,
         }
     }

@@ -11,19 +11,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use dashmap::{DashMap, Entry};
 use rustix::io::Errno;
 
-use super::node::{Id, Node, Origin, Own, ROOT};
+use super::node::{Id, Node, Origin, OwnedState, ROOT};
 use crate::sys::stat::Stat;
 
 /// The ids of nodes that the attempt made. None is used twice.
 const MADE: std::ops::Range<Id> = 1 << 48..1 << 49;
 
-pub struct Table {
+pub struct NodeTable {
     nodes: DashMap<Id, Arc<Node>, foldhash::fast::RandomState>,
     next_made: AtomicU64,
     next_high: AtomicU64,
 }
 
-impl Table {
+impl NodeTable {
     pub fn new(root: Node) -> Self {
         let nodes = DashMap::from_iter([(ROOT, Arc::new(root))]);
         Self { nodes, next_made: AtomicU64::new(MADE.start + 2), next_high: AtomicU64::new(MADE.end >> 32) }
@@ -46,7 +46,7 @@ impl Table {
         }
     }
 
-    pub fn add_made(&self, stat: Stat, own: Own) -> Arc<Node> {
+    pub fn add_made(&self, stat: Stat, own: OwnedState) -> Arc<Node> {
         let node = Arc::new(Node::made(self.next_made.fetch_add(1, Relaxed), stat, own));
         self.put_back(&node);
         node

@@ -7,14 +7,14 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use dashmap::DashMap;
 use parking_lot::Mutex;
 
-use super::change_tracker::Ledger;
+use super::change_tracker::ChangeTracker;
 use super::clock::Clock;
 use super::node::{Attr, FirstRead, Id, Node, Origin, ROOT};
-use super::node_table::Table;
+use super::node_table::NodeTable;
 use super::storage::contents::Contents;
-use super::storage::write_behind::{WriteBehind, WritingBehind};
-use super::tree::external_readers::Readers;
-use super::tree::hidden_inodes::Secrets;
+use super::storage::write_behind::{WriteBehind, WriteBehindGuard};
+use super::tree::external_readers::ExternalReaders;
+use super::tree::hidden_inodes::HiddenInodes;
 use super::tree::pins::Pins;
 use crate::change::{RelPath, Root};
 use crate::error::{Context, Result};
@@ -47,18 +47,18 @@ pub struct Layer {
     pub(super) tree: Dir,
     pub(super) options: Options,
     pub(super) observer: Option<Observer>,
-    pub(super) secrets: Secrets,
+    pub(super) hidden_inodes: HiddenInodes,
     pub(super) contents: Arc<Contents>,
-    pub(super) table: Arc<Table>,
-    pub(super) ledger: Mutex<Ledger>,
+    pub(super) table: Arc<NodeTable>,
+    pub(super) tracker: Mutex<ChangeTracker>,
     /// Moves on at every step and savepoint. A node already changed in this epoch needs no bookkeeping.
     pub(super) epoch: AtomicU32,
     pub(super) clock: Clock,
     pub(super) write_behind: Arc<WriteBehind>,
     /// The version first read of each file whose node has since been dropped.
-    pub(super) served: DashMap<RelPath, FirstRead>,
+    pub(super) first_reads: DashMap<RelPath, FirstRead>,
     pub(super) pins: Pins,
-    pub(super) readers: Readers,
+    pub(super) readers: ExternalReaders,
 }
 
 impl Layer {
@@ -67,24 +67,25 @@ impl Layer {
         let tree = Dir::open(root.path()).context(opening)?;
         let stat = Stat::of(&tree).context(opening)?;
         let origin = Origin { parent: ROOT, dir: Arc::default(), name: Arc::default() };
-        let table = Arc::new(Table::new(Node::seen(ROOT, origin, stat)));
+        let table = Arc::new(NodeTable::new(Node::seen(ROOT, origin, stat)));
         let write_behind = Arc::new(WriteBehind::new(table.clone(), contents.clone()));
-        let secrets = Secrets::find(&tree, &options.secret).context(|| "cannot read what is to be hidden")?;
+        let hidden_inodes =
+            HiddenInodes::find(&tree, &options.secret).context(|| "cannot read what is to be hidden")?;
         options.hidden.append(&mut options.secret);
-        let (ledger, clock, served, pins, readers) = Default::default();
+        let (tracker, clock, first_reads, pins, readers) = Default::default();
         Ok(Self {
             root,
             tree,
             options,
             observer: None,
-            secrets,
+            hidden_inodes,
             contents,
             table,
-            ledger,
+            tracker,
             epoch: AtomicU32::new(1),
             clock,
             write_behind,
-            served,
+            first_reads,
             pins,
             readers,
         })
@@ -110,8 +111,8 @@ impl Layer {
 
     /// Credits what follows to `step`.
     pub fn begin_step(&self, step: &str) {
-        let mut ledger = self.ledger.lock();
-        ledger.attribution.begin_step(step);
+        let mut tracker = self.tracker.lock();
+        tracker.attribution.begin_step(step);
         self.epoch.fetch_add(1, Relaxed);
     }
 
@@ -130,7 +131,7 @@ impl Layer {
     }
 
     /// Writes small files to disk in the background, until the result is dropped.
-    pub fn write_behind(self: &Arc<Self>) -> WritingBehind {
+    pub fn write_behind(self: &Arc<Self>) -> WriteBehindGuard {
         self.write_behind.start()
     }
 

@@ -7,14 +7,14 @@ const DENSE: u32 = 100;
 const WINDOW: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-pub struct Density {
+pub struct LookupRate {
     window_start: Option<Instant>,
     in_window: u32,
     latest: Option<Instant>,
     is_dense: bool,
 }
 
-impl Density {
+impl LookupRate {
     /// Counts a lookup, and says whether they are dense.
     pub fn count(&mut self, now: Instant) -> bool {
         if self.has_paused(now) {
@@ -43,26 +43,26 @@ mod tests {
     use super::*;
 
     /// Counts `lookups` that are `gap` apart, and returns how many were found dense.
-    fn count(density: &mut Density, clock: &mut Instant, lookups: u32, gap: Duration) -> u32 {
+    fn count(rate: &mut LookupRate, clock: &mut Instant, lookups: u32, gap: Duration) -> u32 {
         let mut one = || {
             *clock += gap;
-            u32::from(density.count(*clock))
+            u32::from(rate.count(*clock))
         };
         (0..lookups).map(|_| one()).sum()
     }
 
     #[test]
     fn lookups_are_dense_from_a_burst_until_a_pause() {
-        let (mut density, mut clock) = (Density::default(), Instant::now());
-        assert_eq!(count(&mut density, &mut clock, DENSE, WINDOW / 1000), 1);
-        assert_eq!(count(&mut density, &mut clock, 20, WINDOW / 2), 20);
-        assert!(density.is_dense(clock + WINDOW / 2) && !density.is_dense(clock + WINDOW));
+        let (mut rate, mut clock) = (LookupRate::default(), Instant::now());
+        assert_eq!(count(&mut rate, &mut clock, DENSE, WINDOW / 1000), 1);
+        assert_eq!(count(&mut rate, &mut clock, 20, WINDOW / 2), 20);
+        assert!(rate.is_dense(clock + WINDOW / 2) && !rate.is_dense(clock + WINDOW));
         clock += WINDOW;
-        assert_eq!(count(&mut density, &mut clock, DENSE - 1, WINDOW / 1000), 0);
+        assert_eq!(count(&mut rate, &mut clock, DENSE - 1, WINDOW / 1000), 0);
     }
 
     #[test]
     fn any_number_of_slow_lookups_is_sparse() {
-        assert_eq!(count(&mut Density::default(), &mut Instant::now(), 100 * DENSE, WINDOW / DENSE * 2), 0);
+        assert_eq!(count(&mut LookupRate::default(), &mut Instant::now(), 100 * DENSE, WINDOW / DENSE * 2), 0);
     }
 }

@@ -6,7 +6,7 @@
 //! looks up little never gets here, and only for one that walks the tree is a directory listed before it is entered.
 //!
 //! A lookup that waits holds its directory's lock and its own name, and a listing can need either. So none waits once
-//! the listing has begun, nor for longer than [`PATIENCE`].
+//! the listing has begun, nor for longer than [`MAX_WAIT`].
 
 mod lookup_rate;
 #[cfg(test)]
@@ -25,11 +25,11 @@ use parking_lot::{Condvar, Mutex};
 use rustix::fs::{Mode, OFlags, RawDir, ResolveFlags};
 use rustix::io::Errno;
 
-use self::lookup_rate::Density;
+use self::lookup_rate::LookupRate;
 use crate::layer::{Id, Layer};
 use crate::process::{self, Proxy};
 
-const PATIENCE: Duration = Duration::from_millis(100);
+const MAX_WAIT: Duration = Duration::from_millis(100);
 /// A program that enters this many directories while lookups are dense is taken to be walking the tree.
 const WALK: u32 = 48;
 /// For each directory that a walk enters, up to this many of those that follow are listed too.
@@ -37,9 +37,9 @@ const BATCH: usize = 32;
 /// A directory is listed after one lookup for each so many bytes of its size, so that a few in a huge one cost little.
 const BYTES_PER_LOOKUP: u64 = 16 * 1024;
 
-type Answer = Box<dyn FnOnce() + Send>;
+type DeferredReply = Box<dyn FnOnce() + Send>;
 
-pub struct Ahead {
+pub struct Prefetcher {
     layer: Arc<Layer>,
     listers: usize,
     /// Gives the time of a lookup.
@@ -54,37 +54,37 @@ struct State {
     /// Lists paths beneath the mount's root, while a step runs.
     root: Option<Arc<Proxy>>,
     threads: Vec<JoinHandle<()>>,
-    density: Density,
+    rate: LookupRate,
     /// How many directories were listed for a lookup since lookups became dense.
     entered: u32,
     /// For large directories that have not earned their listing yet.
     lookups: HashMap<Id, u64>,
     listed: HashSet<Id>,
     queue: VecDeque<Id>,
-    waiting: HashMap<Id, (Instant, Vec<Answer>)>,
+    waiting: HashMap<Id, (Instant, Vec<DeferredReply>)>,
     is_timing: bool,
 }
 
 /// Lists ahead until this is dropped.
 #[must_use]
-pub struct Listing {
-    ahead: Arc<Ahead>,
+pub struct PrefetchGuard {
+    prefetcher: Arc<Prefetcher>,
 }
 
-impl Ahead {
+impl Prefetcher {
     pub fn new(layer: Arc<Layer>, listers: usize, clock: fn() -> Instant) -> Self {
         Self { layer, listers, clock, state: Mutex::default(), queued: Condvar::new(), stopped: Condvar::new() }
     }
 
     /// `root` is that of the mount.
-    pub fn begin(self: &Arc<Self>, root: OwnedFd) -> Listing {
+    pub fn begin(self: &Arc<Self>, root: OwnedFd) -> PrefetchGuard {
         *self.state.lock() = State { root: Some(Arc::new(Proxy::new(root, read_directory))), ..State::default() };
-        Listing { ahead: self.clone() }
+        PrefetchGuard { prefetcher: self.clone() }
     }
 
     /// Whether lookups are dense, so that a directory which is listed now will probably be entered.
     pub fn is_dense(&self) -> bool {
-        self.state.lock().density.is_dense((self.clock)())
+        self.state.lock().rate.is_dense((self.clock)())
     }
 
     /// Gives `answer` to a lookup that found a file in `dir`: now, or once the directory is being listed.
@@ -103,7 +103,7 @@ impl Ahead {
         }
         state.listed.insert(dir);
         state.entered += 1;
-        state.waiting.insert(dir, (Instant::now() + PATIENCE, vec![Box::new(answer)]));
+        state.waiting.insert(dir, (Instant::now() + MAX_WAIT, vec![Box::new(answer)]));
         state.queue.push_back(dir);
         if !std::mem::replace(&mut state.is_timing, true) {
             self.stopped.notify_one();
@@ -133,8 +133,9 @@ impl Ahead {
     /// Starts the threads if need be. The one that ends long waits comes first, so there is no lister without it.
     fn has_threads(self: &Arc<Self>, state: &mut State) -> bool {
         while state.threads.len() <= self.listers {
-            let (ahead, job) = (self.clone(), if state.threads.is_empty() { Self::end_long_waits } else { Self::list });
-            match std::thread::Builder::new().name("ahead".into()).spawn(move || job(&ahead)) {
+            let (prefetcher, job) =
+                (self.clone(), if state.threads.is_empty() { Self::end_long_waits } else { Self::list });
+            match std::thread::Builder::new().name("ahead".into()).spawn(move || job(&prefetcher)) {
                 Ok(thread) => state.threads.push(thread),
                 Err(_) => break,
             }
@@ -209,18 +210,18 @@ fn read_directory(root: BorrowedFd<'_>, path: &[u8]) -> process::Answer {
 impl State {
     /// Counts a lookup, and says whether they are dense.
     fn count(&mut self, now: Instant) -> bool {
-        let is_dense = self.density.count(now);
+        let is_dense = self.rate.count(now);
         self.entered = if is_dense { self.entered } else { 0 };
         is_dense
     }
 }
 
-impl Drop for Listing {
+impl Drop for PrefetchGuard {
     fn drop(&mut self) {
-        let State { threads, waiting, .. } = std::mem::take(&mut *self.ahead.state.lock());
+        let State { threads, waiting, .. } = std::mem::take(&mut *self.prefetcher.state.lock());
         waiting.into_values().flat_map(|(_, answers)| answers).for_each(|answer| answer());
-        self.ahead.queued.notify_all();
-        self.ahead.stopped.notify_all();
+        self.prefetcher.queued.notify_all();
+        self.prefetcher.stopped.notify_all();
         threads.into_iter().for_each(|thread| _ = thread.join());
     }
 }

@@ -12,8 +12,8 @@ use rustix::io::Errno;
 use crate::change::{self, Altered, Base, Known, RelPath, RootChanges, Version};
 use crate::error::{Context, Result};
 use crate::layer::Layer;
-use crate::layer::attribution::By;
-use crate::layer::change_tracker::Ledger;
+use crate::layer::attribution::SharedAuthors;
+use crate::layer::change_tracker::ChangeTracker;
 use crate::layer::node::{Body, Node, ROOT};
 use crate::layer::ops::data::blocks_for;
 use crate::layer::ops::names::sized;
@@ -26,18 +26,18 @@ impl Layer {
     }
 
     fn replay(&self, changes: &RootChanges) -> io::Result<()> {
-        let overtaken = self.overtaken(changes)?;
-        let before = changes.before.iter().filter(|(path, _)| !overtaken.contains(path));
+        let superseded = self.superseded(changes)?;
+        let before = changes.before.iter().filter(|(path, _)| !superseded.contains(path));
         let after =
-            changes.after.iter().filter(|(_, kept)| kept.existing().is_none_or(|from| !overtaken.contains(from)));
-        let ledger = &mut *self.ledger.lock();
+            changes.after.iter().filter(|(_, kept)| kept.existing().is_none_or(|from| !superseded.contains(from)));
+        let tracker = &mut *self.tracker.lock();
         let mut taken = BTreeMap::new();
         for (path, base) in before {
-            taken.insert(path, self.take_at(ledger, path, base)?);
+            taken.insert(path, self.take_at(tracker, path, base)?);
         }
         for (node, origin) in taken.values().filter_map(|node| Some((node, node.origin.as_ref()?))) {
             if node.id != ROOT {
-                self.detach(ledger, &self.table.get(origin.parent)?, &origin.name, node, &By::default())?;
+                self.detach(tracker, &self.table.get(origin.parent)?, &origin.name, node, &SharedAuthors::default())?;
             }
         }
         let mut links: BTreeMap<u64, Arc<Node>> = BTreeMap::new();
@@ -50,13 +50,13 @@ impl Layer {
                 Some(linked) => linked.clone(),
                 None => match kept.existing() {
                     Some(from) => moved.get(from).ok_or(Errno::INVAL)?.clone(),
-                    None => self.remake(ledger, kept, kept.from.as_ref().and_then(|from| taken.remove(from)))?,
+                    None => self.recreate(tracker, kept, kept.from.as_ref().and_then(|from| taken.remove(from)))?,
                 },
             };
             links.extend(kept.link.map(|link| (link, node.clone())));
             if let Some((parent, name)) = path.split() {
-                let dir = self.dir_at(ledger, &parent)?;
-                self.attach(ledger, &dir, name, &node, &By::default())?;
+                let dir = self.dir_at(tracker, &parent)?;
+                self.attach(tracker, &dir, name, &node, &SharedAuthors::default())?;
                 if node.origin.is_none() {
                     let mount = dir.attr().stat.mount;
                     node.state.write().stat.mount = mount;
@@ -72,54 +72,60 @@ impl Layer {
     }
 
     /// The nodes that only got new times and have since been edited or removed outside, which stands.
-    fn overtaken<'a>(&self, changes: &'a RootChanges) -> io::Result<BTreeSet<&'a RelPath>> {
-        let mut overtaken = BTreeSet::new();
+    fn superseded<'a>(&self, changes: &'a RootChanges) -> io::Result<BTreeSet<&'a RelPath>> {
+        let mut superseded = BTreeSet::new();
         for (path, kept) in &changes.after {
             if matches!(kept.body, change::Body::Existing { altered } if !altered.beyond_times())
                 && is_in_place(changes, path, kept)
                 && let Some((from, base)) = kept.existing().and_then(|from| changes.before.get_key_value(from))
                 && !self.tree.stat(from)?.is_some_and(|now| base.version.matches(&now))
             {
-                overtaken.insert(from);
+                superseded.insert(from);
             }
         }
-        Ok(overtaken)
+        Ok(superseded)
     }
 
     /// Takes over the node at `path`, while every name is still as in the tree.
-    fn take_at(&self, ledger: &mut Ledger, path: &RelPath, base: &Base) -> io::Result<Arc<Node>> {
+    fn take_at(&self, tracker: &mut ChangeTracker, path: &RelPath, base: &Base) -> io::Result<Arc<Node>> {
         let node = match path.split() {
             Some((parent, name)) => {
-                let dir = self.dir_at(ledger, &parent)?;
-                self.child_or_stand_in(ledger, &dir, name, &base.version)?
+                let dir = self.dir_at(tracker, &parent)?;
+                self.child_or_placeholder(tracker, &dir, name, &base.version)?
             }
             None => self.table.get(ROOT)?,
         };
-        self.prepare(ledger, &node)?;
+        self.prepare_change(tracker, &node)?;
         let saved = match &base.known {
             Known::Bytes(content) => Some(content.clone()),
             _ => None,
         };
         let mut state = node.state.write();
         let own = state.own_mut()?;
-        own.by = By(Some(Arc::new(base.by.clone())));
+        own.by = SharedAuthors(Some(Arc::new(base.by.clone())));
         let taken = own.taken.as_mut().ok_or(Errno::INVAL)?;
         (taken.base, taken.saved, taken.moved) = (base.version, saved, Some(base.since));
         drop(state);
         Ok(node)
     }
 
-    fn dir_at(&self, ledger: &mut Ledger, path: &RelPath) -> io::Result<Arc<Node>> {
+    fn dir_at(&self, tracker: &mut ChangeTracker, path: &RelPath) -> io::Result<Arc<Node>> {
         let any_dir = Version { mode: libc::S_IFDIR | 0o755, ..Version::default() };
         let mut dir = self.table.get(ROOT)?;
         for name in path.names() {
-            dir = self.child_or_stand_in(ledger, &dir, name, &any_dir)?;
+            dir = self.child_or_placeholder(tracker, &dir, name, &any_dir)?;
         }
-        self.prepare(ledger, &dir)?;
+        self.prepare_change(tracker, &dir)?;
         Ok(dir)
     }
 
-    fn child_or_stand_in(&self, ledger: &mut Ledger, dir: &Node, name: &[u8], like: &Version) -> io::Result<Arc<Node>> {
+    fn child_or_placeholder(
+        &self,
+        tracker: &mut ChangeTracker,
+        dir: &Node,
+        name: &[u8],
+        like: &Version,
+    ) -> io::Result<Arc<Node>> {
         if let Some(node) = self.child(dir, name)?.filter(|node| node.kind() == like.kind()) {
             return Ok(node);
         }
@@ -128,23 +134,28 @@ impl Layer {
         let stat = Stat { ino, size, mode, mtime, ctime, nlink: 1, ..state.stat };
         let entries = state.entries_mut()?;
         let source = entries.source.clone().ok_or(Errno::INVAL)?;
-        let node = self.see(dir.id, entries, source, name, stat);
+        let node = self.add_seen_node(dir.id, entries, source, name, stat);
         drop(state);
         // At once, or the next lookup would find that the tree has no such thing.
-        self.prepare(ledger, &node)?;
+        self.prepare_change(tracker, &node)?;
         Ok(node)
     }
 
     /// A node with contents of its own. It keeps the inode number of the one that it `began_as`.
-    fn remake(&self, ledger: &mut Ledger, kept: &change::Node, began_as: Option<Arc<Node>>) -> io::Result<Arc<Node>> {
+    fn recreate(
+        &self,
+        tracker: &mut ChangeTracker,
+        kept: &change::Node,
+        began_as: Option<Arc<Node>>,
+    ) -> io::Result<Arc<Node>> {
         let mut stat = Stat { mode: kept.meta.mode, ..Stat::default() };
         let body = match &kept.body {
             change::Body::File { content, size } => {
-                let mut held = self.contents.adopt(content)?;
-                held.charge(*size);
-                let on_disk = held.on_disk()?.map(Stat::of).transpose()?;
+                let mut blob = self.contents.adopt(content)?;
+                blob.charge(*size);
+                let on_disk = blob.on_disk()?.map(Stat::of).transpose()?;
                 (stat.size, stat.blocks) = (*size, on_disk.map_or(blocks_for(*size), |found| found.blocks));
-                Body::File(Arc::new(held))
+                Body::File(Arc::new(blob))
             }
             change::Body::Symlink { target } => Body::Symlink(target[..].into()),
             change::Body::Special { rdev } => {
@@ -155,7 +166,7 @@ impl Layer {
         };
         let stat = sized(stat, &body);
         let Some(node) = began_as.filter(|node| node.kind() == stat.kind() && stat.kind() != Kind::Dir) else {
-            return Ok(self.make(ledger, stat, body));
+            return Ok(self.create_node(tracker, stat, body));
         };
         let mut state = node.state.write();
         state.stat = Stat { ino: state.stat.ino, mount: state.stat.mount, ..stat };
@@ -177,7 +188,7 @@ fn restore_meta(node: &Node, kept: &change::Node, in_place: bool) -> io::Result<
     let state = &mut *node.state.write();
     let (stat, meta) = (&mut state.stat, &kept.meta);
     let own = state.own.as_deref_mut().ok_or(Errno::INVAL)?;
-    own.by = By(Some(Arc::new(kept.by.clone())));
+    own.by = SharedAuthors(Some(Arc::new(kept.by.clone())));
     if let Some(taken) = own.taken.as_mut().filter(|_| in_place) {
         taken.moved = None;
     }

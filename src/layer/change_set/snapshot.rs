@@ -6,23 +6,23 @@ use std::sync::Arc;
 
 use crate::change::{self, Altered, Base, Known, MAX_DEPTH, Meta, Opened, RelPath, RootChanges};
 use crate::error::{Context, Error, ErrorKind, Result};
-use crate::layer::node::{Body, Node, Own, ROOT, Taken};
-use crate::layer::storage::contents::Held;
+use crate::layer::node::{Body, Node, OwnedState, ROOT, Taken};
+use crate::layer::storage::contents::Blob;
 use crate::layer::{Layer, acl};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 
 /// An owned node's state, out from under its lock.
-struct Frozen {
+struct NodeSnapshot {
     node: Arc<Node>,
     stat: Stat,
-    own: Own,
+    own: OwnedState,
 }
 
-impl Frozen {
+impl NodeSnapshot {
     fn of(node: &Arc<Node>) -> Option<Self> {
         let state = node.state.read();
-        Some(Self { node: node.clone(), stat: state.stat, own: Own::clone(state.own.as_ref()?) })
+        Some(Self { node: node.clone(), stat: state.stat, own: OwnedState::clone(state.own.as_ref()?) })
     }
 }
 
@@ -32,21 +32,21 @@ type TakenNodes = BTreeMap<RelPath, Arc<Node>>;
 impl Layer {
     /// What the attempt has changed so far. Nothing may be changing the layer.
     pub fn changes(&self) -> Result<RootChanges> {
-        let ledger = self.ledger.lock();
-        let owned = ledger.taken.iter().filter(|node| node.state.read().own.is_some());
+        let tracker = self.tracker.lock();
+        let owned = tracker.taken.iter().filter(|node| node.state.read().own.is_some());
         let mut taken: TakenNodes = owned.filter_map(|node| Some((node.tree_path().ok()?, node.clone()))).collect();
         let mut changes = RootChanges { root: self.root.clone(), ..RootChanges::default() };
         let mut pending = vec![(ROOT, RelPath::root(), Some(RelPath::root()))];
         while let Some((id, path, place)) = pending.pop() {
             let describing = || format!("cannot read the changes to {path}");
-            let Some(frozen) = Frozen::of(&self.table.get(id).context(describing)?) else { continue };
+            let Some(snapshot) = NodeSnapshot::of(&self.table.get(id).context(describing)?) else { continue };
             check_depth(&path)?;
-            if let Some(entries) = &frozen.node.state.read().dir {
+            if let Some(entries) = &snapshot.node.state.read().dir {
                 pending.extend(entries.own.iter().filter_map(|(name, entry)| {
                     Some((entry.node?, path.join(name), entries.source.as_ref().map(|source| source.join(name))))
                 }));
             }
-            let node = self.describe(&frozen, place.as_ref(), &taken).context(describing)?;
+            let node = self.describe(&snapshot, place.as_ref(), &taken).context(describing)?;
             match (&node.body, place) {
                 (change::Body::Existing { altered }, Some(place))
                     if *altered == Altered::default() && node.from.as_ref() == Some(&place) =>
@@ -56,7 +56,8 @@ impl Layer {
                 }
                 // What a step read has since been deleted outside, and this may well be its rewrite.
                 (_, Some(place)) if !taken.contains_key(&place) && node.kind() != Kind::Dir => {
-                    if let Some(version) = self.served.get(&place).map(|read| read.version).filter(|read| read.size > 0)
+                    if let Some(version) =
+                        self.first_reads.get(&place).map(|read| read.version).filter(|read| read.size > 0)
                     {
                         let base = Base { version, known: Known::Nothing, since: Time::now(), by: node.by.clone() };
                         changes.before.insert(place, base);
@@ -68,7 +69,10 @@ impl Layer {
         }
         for (path, node) in taken {
             check_depth(&path)?;
-            let Some(Frozen { own: Own { taken: Some(taken), by, .. }, .. }) = Frozen::of(&node) else { continue };
+            let Some(NodeSnapshot { own: OwnedState { taken: Some(taken), by, .. }, .. }) = NodeSnapshot::of(&node)
+            else {
+                continue;
+            };
             let known = taken.saved.map_or(Known::Nothing, Known::Bytes);
             let since = taken.moved.unwrap_or_else(Time::now);
             changes.before.insert(path, Base { version: taken.base, known, since, by: by.authors() });
@@ -76,17 +80,22 @@ impl Layer {
         Ok(changes)
     }
 
-    /// `place` is where the tree has, or would have, the name that `frozen` has now.
-    fn describe(&self, frozen: &Frozen, place: Option<&RelPath>, taken: &TakenNodes) -> io::Result<change::Node> {
-        let Frozen { node, stat, own } = frozen;
+    /// `place` is where the tree has, or would have, the name that `snapshot` has now.
+    fn describe(
+        &self,
+        snapshot: &NodeSnapshot,
+        place: Option<&RelPath>,
+        taken: &TakenNodes,
+    ) -> io::Result<change::Node> {
+        let NodeSnapshot { node, stat, own } = snapshot;
         let mut described = change::Node {
             body: change::Body::Dir,
             meta: Meta::new(stat, own.xattrs.as_deref().cloned().unwrap_or_default()),
             from: node.tree_path().ok(),
-            link: (own.places.len() > 1).then_some(node.id),
+            link: (own.links.len() > 1).then_some(node.id),
             by: own.by.authors(),
         };
-        let replaced = place.and_then(|place| Frozen::of(taken.get(place)?));
+        let replaced = place.and_then(|place| NodeSnapshot::of(taken.get(place)?));
         if let Some(old) = replaced.filter(|_| !matches!(own.body, Body::Tree | Body::Dir))
             && let Some(was) = &old.own.taken
         {
@@ -99,8 +108,8 @@ impl Layer {
                     described.meta.xattrs.entry(name).or_insert(list);
                 }
             }
-            let moved_away = matches!(old.own.body, Body::Tree) && !old.own.places.is_empty();
-            if described.link.is_none() && !moved_away && self.is_same(frozen, &described.meta, &old.node, was) {
+            let moved_away = matches!(old.own.body, Body::Tree) && !old.own.links.is_empty();
+            if described.link.is_none() && !moved_away && self.is_same(snapshot, &described.meta, &old.node, was) {
                 let altered = Altered { times: stat.mtime != was.source.mtime, ..Altered::default() };
                 return Ok(change::Node {
                     body: change::Body::Existing { altered },
@@ -120,7 +129,7 @@ impl Layer {
                 };
                 change::Body::Existing { altered }
             }
-            Body::File(held) => change::Body::File { content: held.content(), size: stat.size },
+            Body::File(blob) => change::Body::File { content: blob.content(), size: stat.size },
             Body::Dir => change::Body::Dir,
             Body::Symlink(target) => change::Body::Symlink { target: target.to_vec() },
             Body::Special => change::Body::Special { rdev: stat.rdev },
@@ -129,18 +138,18 @@ impl Layer {
     }
 
     /// Whether `new` is, but for its times, what the tree's node `old` was at its base. What cannot be read differs.
-    fn is_same(&self, new: &Frozen, meta: &Meta, old: &Node, was: &Taken) -> bool {
+    fn is_same(&self, new: &NodeSnapshot, meta: &Meta, old: &Node, was: &Taken) -> bool {
         let (base, source) = (&was.base, &was.source);
         if (new.stat.size, meta.mode, meta.uid, meta.gid) != (base.size, base.mode, source.uid, source.gid) {
             return false;
         }
-        let same_file = |held: &Held| match &was.saved {
-            Some(saved) => held.open()?.same_as(&saved.open(self.contents.dir())?),
+        let same_file = |blob: &Blob| match &was.saved {
+            Some(saved) => blob.open()?.same_as(&saved.open(self.contents.dir())?),
             None if !base.matches(source) => Ok(false),
-            None => self.with_source(old, source, |file| held.open()?.same_as(&Opened::File(file.try_clone()?))),
+            None => self.with_source(old, source, |file| blob.open()?.same_as(&Opened::File(file.try_clone()?))),
         };
         let same_bytes = match &new.own.body {
-            Body::File(held) => same_file(held).unwrap_or(false),
+            Body::File(blob) => same_file(blob).unwrap_or(false),
             Body::Symlink(target) => {
                 base.matches(source) && self.source_link(old, source).is_ok_and(|old| old == **target)
             }

@@ -8,7 +8,7 @@ use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
 use crate::layer::node::{Body, Id, Node, State};
-use crate::layer::storage::contents::Held;
+use crate::layer::storage::contents::Blob;
 use crate::layer::tree::pins::Reason;
 use crate::layer::{Layer, Process};
 use crate::sys::copy::read_range;
@@ -20,14 +20,14 @@ impl Layer {
         let source = {
             let state = node.state.read();
             match state.body() {
-                Body::File(held) => return held.read(offset, length),
+                Body::File(blob) => return blob.read(offset, length),
                 Body::Tree if state.stat.kind() == Kind::File => *state.source(),
                 _ => return Err(Errno::INVAL.into()),
             }
         };
         let length = source.size.saturating_sub(offset).min(length as u64) as usize;
         let bytes = self.with_source(&node, &source, |file| read_range(file, offset, length))?;
-        node.state.write().served.get_or_insert(self.epoch.load(Relaxed));
+        node.state.write().first_read_epoch.get_or_insert(self.epoch.load(Relaxed));
         self.pin(&node, &source, Reason::PartlyRead, bytes.len() as u64);
         Ok(bytes)
     }
@@ -47,15 +47,15 @@ impl Layer {
     pub fn write(&self, id: Id, offset: u64, data: &[u8], process: &Process) -> io::Result<()> {
         let node = self.table.get(id)?;
         let end = offset.saturating_add(data.len() as u64);
-        let hides_the_trees =
+        let overwrites_tree_file =
             |state: &State| matches!(state.body(), Body::Tree) && offset == 0 && end >= state.stat.size;
-        let keep = |state: &State| if hides_the_trees(state) { 0 } else { u64::MAX };
-        if hides_the_trees(&node.state.read()) {
+        let keep = |state: &State| if overwrites_tree_file(state) { 0 } else { u64::MAX };
+        if overwrites_tree_file(&node.state.read()) {
             // After an outside edit this makes a conflict of the write. If it cannot, the write fails below.
-            let _ = self.take_over(&mut self.ledger.lock(), &node, true);
+            let _ = self.take_over(&mut self.tracker.lock(), &node, true);
         }
-        let written = self.edit(&node, keep, end, process, |held, stat| {
-            held.write(offset, data)?;
+        let written = self.edit(&node, keep, end, process, |blob, stat| {
+            blob.write(offset, data)?;
             stat.size = stat.size.max(end);
             stat.blocks = (stat.blocks + blocks_for(data.len() as u64)).min(blocks_for(stat.size).max(stat.blocks));
             Ok(())
@@ -79,8 +79,8 @@ impl Layer {
             |_| u64::MAX,
             end,
             process,
-            |held, stat| {
-                let file = held.spill()?;
+            |blob, stat| {
+                let file = blob.spill()?;
                 let allocated = rustix::fs::fallocate(&file, FallocateFlags::from_bits_retain(mode), offset, length);
                 let now = Stat::of(&file)?;
                 (stat.size, stat.blocks) = (now.size, now.blocks);
@@ -97,7 +97,7 @@ impl Layer {
         match state.body() {
             _ if offset >= state.stat.size => Err(Errno::NXIO.into()),
             Body::Tree => self.with_source(&node, state.source(), |file| Ok(rustix::fs::seek(file, to)?)),
-            Body::File(held) => match held.on_disk()? {
+            Body::File(blob) => match blob.on_disk()? {
                 Some(file) => Ok(rustix::fs::seek(file, to)?),
                 None => Ok(if hole { state.stat.size } else { offset }),
             },
@@ -111,8 +111,8 @@ impl Layer {
             |_| size,
             size,
             process,
-            |held, stat| {
-                held.resize(size)?;
+            |blob, stat| {
+                blob.resize(size)?;
                 (stat.size, stat.blocks) = (size, stat.blocks.min(blocks_for(size)));
                 Ok(())
             },
@@ -132,7 +132,7 @@ impl Layer {
         keep: impl FnOnce(&State) -> u64,
         end: u64,
         process: &Process,
-        change: impl FnOnce(&mut Held, &mut Stat) -> io::Result<()>,
+        change: impl FnOnce(&mut Blob, &mut Stat) -> io::Result<()>,
     ) -> io::Result<()> {
         match node.kind() {
             Kind::File => self.prepare_edit(node, process)?,
@@ -148,13 +148,13 @@ impl Layer {
             if let Some(xattrs) = own.xattrs.as_mut().filter(|xattrs| xattrs.contains_key(CAPABILITY)) {
                 Arc::make_mut(xattrs).remove(CAPABILITY);
             }
-            let Body::File(held) = &mut own.body else { return Err(Errno::STALE.into()) };
-            let reusable = Held::reusable(held);
+            let Body::File(blob) = &mut own.body else { return Err(Errno::STALE.into()) };
+            let reusable = Blob::reusable(blob);
             // Space that was allocated past the end stays taken until the file is truncated.
             let size = keep.min(stat.size.max(reusable)).max(end);
             self.contents.quota.size.admit(size.saturating_sub(reusable))?;
-            let held = Held::thaw(held, keep.min(stat.size))?;
-            change(held, stat).map(|()| held.charge(size))
+            let blob = Blob::make_writable(blob, keep.min(stat.size))?;
+            change(blob, stat).map(|()| blob.charge(size))
         };
         edit().inspect_err(|error| self.note_disk_fault(error))
     }
@@ -163,10 +163,10 @@ impl Layer {
         let epoch = self.epoch.load(Relaxed);
         let ready = node.state.read().own.as_ref().is_some_and(|own| own.edited == epoch);
         if !ready {
-            let mut ledger = self.ledger.lock();
-            self.prepare(&mut ledger, node)?;
-            let by = ledger.attribution.writer(process);
-            drop(ledger);
+            let mut tracker = self.tracker.lock();
+            self.prepare_change(&mut tracker, node)?;
+            let by = tracker.attribution.writer(process);
+            drop(tracker);
             self.save_base(node, false);
             let mut state = node.state.write();
             let own = state.own_mut()?;
@@ -183,14 +183,14 @@ impl Layer {
         }
         let source = *state.source();
         let length = keep.min(source.size);
-        let (quota, names) = (&self.contents.quota, state.own_mut()?.places.len() as u64);
+        let (quota, names) = (&self.contents.quota, state.own_mut()?.links.len() as u64);
         quota.size.admit(length).and(quota.files.admit(names))?;
         let body = match source.kind() {
             Kind::File if length == 0 => Body::File(Arc::new(self.contents.empty())),
             Kind::File => {
-                let mut held = self.with_source(node, &source, |file| self.contents.copy_of(file, length))?;
-                held.charge(length);
-                Body::File(Arc::new(held))
+                let mut blob = self.with_source(node, &source, |file| self.contents.copy_of(file, length))?;
+                blob.charge(length);
+                Body::File(Arc::new(blob))
             }
             Kind::Symlink => Body::Symlink(self.source_link(node, &source)?.into()),
             Kind::Special => Body::Special,
@@ -203,7 +203,7 @@ impl Layer {
         }
         own.body = body;
         quota.files.replace(0, names);
-        state.stat.nlink = own.places.len() as u32;
+        state.stat.nlink = own.links.len() as u32;
         if source.kind() == Kind::File {
             state.stat.size = length;
             self.watch_readers(node);

@@ -23,7 +23,7 @@ impl Layer {
         if self.has_refreshed(&dir, name) {
             self.recheck(dir.id, name, &mut Vec::new())?;
         }
-        let found = self.find(&dir, name, None, |node| (node.clone(), node.hand_out()))?;
+        let found = self.find(&dir, name, None, |node| (node.clone(), node.add_lookup()))?;
         Ok(found.map(|(node, attr)| {
             let source =
                 Some(node.state.read()).filter(|state| matches!(state.body(), Body::Tree)).map(|state| *state.source());
@@ -81,14 +81,14 @@ impl Layer {
         check_name(name)?;
         let mut state = dir.state.write();
         let entries = state.entries_mut()?;
-        if let Some(entry) = entries.own.get(name).filter(|entry| entry.decides()) {
+        if let Some(entry) = entries.own.get(name).filter(|entry| entry.overrides_tree()) {
             return Ok(entry.node.map(|id| self.table.get(id)).transpose()?.as_ref().map(then));
         }
         let Some(path) = entries.source.clone() else { return Ok(None) };
         let stat = self.stat_entry(&path, source, name)?;
         let node = match (self.keep_if_current(entries, name, stat.as_ref()), stat) {
             (Some(node), _) => node,
-            (None, Some(stat)) => self.see(dir.id, entries, path, name, stat),
+            (None, Some(stat)) => self.add_seen_node(dir.id, entries, path, name, stat),
             (None, None) => return Ok(None),
         };
         Ok(Some(then(&node)))
@@ -105,7 +105,7 @@ impl Layer {
             Some(opened) => opened.stat(name)?,
             None => self.tree.stat(&dir.join(name))?,
         };
-        Ok(stat.filter(|stat| !self.secrets.contain(stat)))
+        Ok(stat.filter(|stat| !self.hidden_inodes.contains(stat)))
     }
 
     /// Opens a directory's source, unless that is gone.
@@ -116,7 +116,7 @@ impl Layer {
         }
     }
 
-    pub(in crate::layer) fn see(
+    pub(in crate::layer) fn add_seen_node(
         &self,
         dir: Id,
         entries: &mut Entries,
@@ -161,7 +161,7 @@ impl Layer {
     pub(in crate::layer) fn retire(&self, id: Id) {
         let Ok(node) = self.table.get(id) else { return };
         let state = node.state.read();
-        self.remember_if_served(&node, &state);
+        self.remember_first_read(&node, &state);
         let mut beneath = seen_in(&state);
         if is_unused(&state) {
             self.pins.release(node.id);
@@ -172,17 +172,18 @@ impl Layer {
         while let Some(id) = beneath.pop() {
             let Ok(node) = self.table.get(id) else { continue };
             let state = node.state.read();
-            self.remember_if_served(&node, &state);
+            self.remember_first_read(&node, &state);
             beneath.extend(seen_in(&state));
         }
     }
 
-    pub(in crate::layer) fn remember_if_served(&self, node: &Node, state: &State) {
+    pub(in crate::layer) fn remember_first_read(&self, node: &Node, state: &State) {
         // A cache answers the reads of an empty file by itself, so any that it holds may have been read.
         let maybe_read = state.lookups > 0 && state.stat.kind() == Kind::File && state.source().size == 0;
-        if let (Some(origin), Some(epoch)) = (&node.origin, state.served.or(maybe_read.then_some(state.seen))) {
+        if let (Some(origin), Some(epoch)) = (&node.origin, state.first_read_epoch.or(maybe_read.then_some(state.seen)))
+        {
             let version = Version::from(state.source());
-            let mut first = self.served.entry(origin.path()).or_insert(FirstRead { version, epoch });
+            let mut first = self.first_reads.entry(origin.path()).or_insert(FirstRead { version, epoch });
             if first.version.size == 0 {
                 first.version = version;
             }
@@ -209,7 +210,7 @@ impl Layer {
             if entries.seen.is_empty() {
                 entries.seen.shrink_to_fit();
             }
-            self.remember_if_served(node, &state);
+            self.remember_first_read(node, &state);
         }
         self.pins.release(node.id);
         self.table.remove(node);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::data::CAPABILITY;
-use crate::layer::node::{Attr, Id, Node, Own};
+use crate::layer::node::{Attr, Id, Node, OwnedState};
 use crate::layer::{Layer, Process, acl};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
@@ -105,7 +105,7 @@ impl Layer {
         }
         let access = value.filter(|_| name == acl::ACCESS);
         let mut xattrs = Arc::unwrap_or_clone(self.xattrs(id)?);
-        let was = match value.filter(|_| !access.is_some_and(acl::is_plain)) {
+        let was = match value.filter(|_| !access.is_some_and(acl::is_minimal)) {
             Some(value) => xattrs.insert(name.into(), value.into()),
             None => xattrs.remove(name),
         };
@@ -131,14 +131,14 @@ impl Layer {
         &self,
         node: &Arc<Node>,
         author: Option<&Process>,
-        change: impl FnOnce(&mut Stat, &mut Own),
+        change: impl FnOnce(&mut Stat, &mut OwnedState),
     ) -> io::Result<()> {
-        let mut ledger = self.ledger.lock();
-        self.prepare(&mut ledger, node)?;
+        let mut tracker = self.tracker.lock();
+        self.prepare_change(&mut tracker, node)?;
         let state = &mut *node.state.write();
         let own = state.own.as_deref_mut().ok_or(Errno::STALE)?;
         if let Some(process) = author {
-            own.by = own.by.then(&ledger.attribution.writer(process));
+            own.by = own.by.then(&tracker.attribution.writer(process));
         }
         change(&mut state.stat, own);
         Ok(())

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use crate::change::MAX_DEPTH;
-use crate::layer::attribution::By;
-use crate::layer::change_tracker::Ledger;
+use crate::layer::attribution::SharedAuthors;
+use crate::layer::change_tracker::ChangeTracker;
 use crate::layer::node::{Attr, Body, Entry, Id, Name, Node, ROOT};
 use crate::layer::{Layer, Process};
 use crate::sys::stat::{Kind, Stat, Time};
@@ -36,15 +36,15 @@ impl Layer {
     /// Creates a node in `dir`, which counts as a lookup. With no name, it lasts until it is linked or forgotten.
     pub fn create(&self, dir: Id, name: Option<&[u8]>, new: NewNode<'_>, process: &Process) -> io::Result<Attr> {
         let dir = self.table.get(dir)?;
-        let mut ledger = self.ledger.lock();
+        let mut tracker = self.tracker.lock();
         if let Some(name) = name {
             self.check_free(&dir, name)?;
-            if Kind::of(new.mode) == Kind::Dir && self.lineage(&dir).count() >= MAX_DEPTH {
+            if Kind::of(new.mode) == Kind::Dir && self.ancestors(&dir).count() >= MAX_DEPTH {
                 return Err(Errno::NAMETOOLONG.into());
             }
             self.contents.quota.files.admit(1)?;
             self.contents.quota.size.spend(new.target.len() as u64)?;
-            self.prepare(&mut ledger, &dir)?;
+            self.prepare_change(&mut tracker, &dir)?;
         }
         let (parent, now) = (dir.state.read().stat, self.clock.now());
         let mut stat = Stat { mode: new.mode, uid: new.uid, gid: new.gid, mount: parent.mount, ..Stat::default() };
@@ -59,12 +59,12 @@ impl Layer {
             Kind::Symlink => Body::Symlink(new.target.into()),
             Kind::Special => Body::Special,
         };
-        let node = self.make(&mut ledger, sized(stat, &body), body);
+        let node = self.create_node(&mut tracker, sized(stat, &body), body);
         if let Some(name) = name {
-            let by = ledger.attribution.writer(process);
-            self.attach(&mut ledger, &dir, name, &node, &by)?;
+            let by = tracker.attribution.writer(process);
+            self.attach(&mut tracker, &dir, name, &node, &by)?;
         }
-        Ok(node.hand_out())
+        Ok(node.add_lookup())
     }
 
     /// Gives a node one more name, which counts as a lookup.
@@ -80,32 +80,32 @@ impl Layer {
         // The names will land as links to each other, and to nothing that the tree's node is linked to.
         self.detach_from_tree(&node, process)?;
         self.contents.quota.files.admit(1)?;
-        let mut ledger = self.ledger.lock();
-        self.prepare(&mut ledger, &dir)?;
-        self.prepare(&mut ledger, &node)?;
-        let by = ledger.attribution.writer(process);
-        self.attach(&mut ledger, &dir, name, &node, &by)?;
-        Ok(node.hand_out())
+        let mut tracker = self.tracker.lock();
+        self.prepare_change(&mut tracker, &dir)?;
+        self.prepare_change(&mut tracker, &node)?;
+        let by = tracker.attribution.writer(process);
+        self.attach(&mut tracker, &dir, name, &node, &by)?;
+        Ok(node.add_lookup())
     }
 
     /// Removes `name`, which must be an empty directory or, as `is_dir` says, no directory.
     pub fn remove(&self, dir: Id, name: &[u8], is_dir: bool, process: &Process) -> io::Result<()> {
         let dir = self.table.get(dir)?;
-        let mut ledger = self.ledger.lock();
+        let mut tracker = self.tracker.lock();
         let node = self.child(&dir, name)?.ok_or(Errno::NOENT)?;
         self.check_removable(&dir, &node, is_dir)?;
-        self.prepare(&mut ledger, &dir)?;
-        self.prepare(&mut ledger, &node)?;
-        self.displace(&node, true);
-        let by = ledger.attribution.writer(process);
-        self.detach(&mut ledger, &dir, name, &node, &by)
+        self.prepare_change(&mut tracker, &dir)?;
+        self.prepare_change(&mut tracker, &node)?;
+        self.before_last_unlink(&node, true);
+        let by = tracker.attribution.writer(process);
+        self.detach(&mut tracker, &dir, name, &node, &by)
     }
 
     /// Fails with `ESTALE` if what would move has not been looked up: the caller knows an older version by that name,
     /// and would go on to know it by the new one.
     pub fn rename(&self, from: (Id, &[u8]), to: (Id, &[u8]), mode: RenameMode, process: &Process) -> io::Result<()> {
         let (from_dir, to_dir) = (self.table.get(from.0)?, self.table.get(to.0)?);
-        let mut ledger = self.ledger.lock();
+        let mut tracker = self.tracker.lock();
         let node = self.child(&from_dir, from.1)?.ok_or(Errno::NOENT)?;
         let other = self.child(&to_dir, to.1)?;
         let mut moving = std::iter::once(&node).chain(other.as_ref().filter(|_| mode == RenameMode::Exchange));
@@ -127,22 +127,22 @@ impl Layer {
             None => self.check_free(&to_dir, to.1)?,
         }
         for node in [&from_dir, &to_dir, &node].into_iter().chain(&other) {
-            self.prepare(&mut ledger, node)?;
+            self.prepare_change(&mut tracker, node)?;
         }
-        let by = ledger.attribution.writer(process);
-        self.detach(&mut ledger, &from_dir, from.1, &node, &by)?;
+        let by = tracker.attribution.writer(process);
+        self.detach(&mut tracker, &from_dir, from.1, &node, &by)?;
         if let Some(other) = &other {
-            self.detach(&mut ledger, &to_dir, to.1, other, &by)?;
+            self.detach(&mut tracker, &to_dir, to.1, other, &by)?;
             match mode {
-                RenameMode::Exchange => self.attach(&mut ledger, &from_dir, from.1, other, &by)?,
-                _ => self.displace(other, false),
+                RenameMode::Exchange => self.attach(&mut tracker, &from_dir, from.1, other, &by)?,
+                _ => self.before_last_unlink(other, false),
             }
         }
-        self.attach(&mut ledger, &to_dir, to.1, &node, &by)
+        self.attach(&mut tracker, &to_dir, to.1, &node, &by)
     }
 
     /// Must come when `node` loses its last name.
-    fn displace(&self, node: &Node, deleting: bool) {
+    fn before_last_unlink(&self, node: &Node, deleting: bool) {
         self.save_base(node, deleting);
         if node.kind() == Kind::File && matches!(node.state.read().body(), Body::Tree) {
             self.watch_readers(node);
@@ -150,7 +150,7 @@ impl Layer {
     }
 
     /// `dir` and every directory above it, up to the root.
-    pub(in crate::layer) fn lineage(&self, dir: &Arc<Node>) -> impl Iterator<Item = Arc<Node>> {
+    pub(in crate::layer) fn ancestors(&self, dir: &Arc<Node>) -> impl Iterator<Item = Arc<Node>> {
         std::iter::successors(Some(dir.clone()), |dir| {
             Some(self.parent(dir)).filter(|parent| dir.id != ROOT && parent.id != dir.id)
         })
@@ -181,7 +181,7 @@ impl Layer {
     }
 
     fn check_movable(&self, dir: &Node, node: &Node, to_dir: &Arc<Node>) -> io::Result<()> {
-        if node.kind() == Kind::Dir && self.lineage(to_dir).any(|above| above.id == node.id) {
+        if node.kind() == Kind::Dir && self.ancestors(to_dir).any(|above| above.id == node.id) {
             return Err(Errno::INVAL.into());
         }
         let source = self.source_of(node.id);
@@ -192,17 +192,21 @@ impl Layer {
     /// Gives `node` the free `name` in `dir`. Both are prepared.
     pub(in crate::layer) fn attach(
         &self,
-        ledger: &mut Ledger,
+        tracker: &mut ChangeTracker,
         dir: &Arc<Node>,
         name: &[u8],
         node: &Node,
-        by: &By,
+        by: &SharedAuthors,
     ) -> io::Result<()> {
         let name = Name::from(name);
         let was = dir.state.read().entries()?.own.get(&name).cloned().unwrap_or_default();
-        ledger.set_entry(dir, &name, Some(Entry { node: Some(node.id), covers: was.covers, by: By::default() }))?;
+        tracker.set_entry(
+            dir,
+            &name,
+            Some(Entry { node: Some(node.id), hides_tree_entry: was.hides_tree_entry, by: SharedAuthors::default() }),
+        )?;
         self.relink(dir, node, 1, |own| {
-            own.places.push((dir.id, name));
+            own.links.push((dir.id, name));
             own.by = was.by.then(&own.by).then(by);
         })
     }
@@ -210,24 +214,24 @@ impl Layer {
     /// Takes `name` in `dir` from `node`. Both are prepared.
     pub(in crate::layer) fn detach(
         &self,
-        ledger: &mut Ledger,
+        tracker: &mut ChangeTracker,
         dir: &Arc<Node>,
         name: &[u8],
         node: &Node,
-        by: &By,
+        by: &SharedAuthors,
     ) -> io::Result<()> {
         let mut left = Entry::default();
         self.relink(dir, node, -1, |own| {
-            own.places.retain(|place| (place.0, &place.1[..]) != (dir.id, name));
+            own.links.retain(|place| (place.0, &place.1[..]) != (dir.id, name));
             own.by = own.by.then(by);
             left.by = own.by.clone();
             if let Some(taken) = &mut own.taken {
                 taken.moved.get_or_insert_with(Time::now);
             }
         })?;
-        left.covers = dir.state.read().entries()?.own.get(name).is_some_and(|entry| entry.covers);
-        let worth_keeping = left.covers || ledger.attribution.credits_another(&left.by);
-        ledger.set_entry(dir, &name.into(), worth_keeping.then_some(left))
+        left.hides_tree_entry = dir.state.read().entries()?.own.get(name).is_some_and(|entry| entry.hides_tree_entry);
+        let worth_keeping = left.hides_tree_entry || tracker.attribution.credits_another(&left.by);
+        tracker.set_entry(dir, &name.into(), worth_keeping.then_some(left))
     }
 
     /// Applies `change` to the names of `node`, and brings link counts and times into line.
@@ -236,15 +240,15 @@ impl Layer {
         dir: &Node,
         node: &Node,
         step: i32,
-        change: impl FnOnce(&mut crate::layer::node::Own),
+        change: impl FnOnce(&mut crate::layer::node::OwnedState),
     ) -> io::Result<()> {
         let now = self.clock.now();
         let mut dir = dir.state.write();
         let mut state = node.state.write();
         let own = state.own_mut()?;
-        let had = own.places.len() as u64;
+        let had = own.links.len() as u64;
         change(own);
-        let names = own.places.len() as u32;
+        let names = own.links.len() as u32;
         if !matches!(own.body, Body::Tree) {
             self.contents.quota.files.replace(had, names.into());
         }

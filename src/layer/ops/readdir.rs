@@ -38,7 +38,7 @@ impl Layer {
         let source = path.filter(|_| !rest.is_empty()).map(|path| self.open_source(&path)).transpose()?.flatten();
         let mut at_end = after >= 2;
         for (cookie, name) in rest {
-            let Some(attr) = self.find(&dir, name, source.as_ref(), |node| node.hand_out())? else { continue };
+            let Some(attr) = self.find(&dir, name, source.as_ref(), |node| node.add_lookup())? else { continue };
             at_end = false;
             if !accept(*cookie, name, &attr) {
                 self.forget(attr.id, 1);
@@ -60,7 +60,8 @@ impl Layer {
         };
         let state = dir.state.read();
         let own = &state.entries()?.own;
-        let showing = in_tree.into_iter().flatten().filter(|name| own.get(&name[..]).is_none_or(|own| !own.decides()));
+        let showing =
+            in_tree.into_iter().flatten().filter(|name| own.get(&name[..]).is_none_or(|own| !own.overrides_tree()));
         let owned = own.iter().filter(|(_, entry)| entry.node.is_some()).map(|(name, _)| name.clone());
         Ok(showing.map(Name::from).chain(owned).collect())
     }
@@ -80,17 +81,17 @@ impl Layer {
     /// The path that the directory `id` has now.
     pub fn path_of(&self, id: Id) -> io::Result<RelPath> {
         let name_of = |dir: Arc<Node>| match &dir.state.read().own {
-            Some(own) => own.places.first().map(|(_, name)| name.clone()),
+            Some(own) => own.links.first().map(|(_, name)| name.clone()),
             None => dir.origin.as_ref().map(|origin| origin.name.clone()),
         };
-        let names: Vec<_> = self.lineage(&self.table.get(id)?).filter_map(name_of).collect();
+        let names: Vec<_> = self.ancestors(&self.table.get(id)?).filter_map(name_of).collect();
         Ok(names.iter().rev().fold(RelPath::root(), |path, name| path.join(name)))
     }
 
     /// The directory that holds `dir`; the root and a removed directory are their own.
     pub(in crate::layer) fn parent(&self, dir: &Arc<Node>) -> Arc<Node> {
         let id = match &dir.state.read().own {
-            Some(own) => own.places.first().map(|(parent, _)| *parent),
+            Some(own) => own.links.first().map(|(parent, _)| *parent),
             None => dir.origin.as_ref().map(|origin| origin.parent),
         };
         id.and_then(|id| self.table.get(id).ok()).unwrap_or_else(|| dir.clone())

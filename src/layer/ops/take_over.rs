@@ -10,29 +10,29 @@ use rustix::io::Errno;
 
 use crate::change::Version;
 use crate::layer::Layer;
-use crate::layer::attribution::By;
-use crate::layer::change_tracker::Ledger;
-use crate::layer::node::{Body, Entry, Node, Own, ROOT, Taken};
+use crate::layer::attribution::SharedAuthors;
+use crate::layer::change_tracker::ChangeTracker;
+use crate::layer::node::{Body, Entry, Node, OwnedState, ROOT, Taken};
 use crate::layer::savepoint::undo_log::Undo;
 use crate::sys::stat::Stat;
 
 impl Layer {
     /// Adds a node that the attempt made, as yet without a name.
-    pub(in crate::layer) fn make(&self, ledger: &mut Ledger, stat: Stat, body: Body) -> Arc<Node> {
-        let node = self.table.add_made(stat, Own::new(self.epoch.load(Relaxed), body));
-        ledger.undo_log.record(|| Undo::Made(node.id));
+    pub(in crate::layer) fn create_node(&self, tracker: &mut ChangeTracker, stat: Stat, body: Body) -> Arc<Node> {
+        let node = self.table.add_made(stat, OwnedState::new(self.epoch.load(Relaxed), body));
+        tracker.undo_log.record(|| Undo::Made(node.id));
         node
     }
 
     /// Must come before any change to `node`. Fails with `ESTALE` if the tree has moved on from it.
-    pub(in crate::layer) fn prepare(&self, ledger: &mut Ledger, node: &Arc<Node>) -> io::Result<()> {
-        self.take_over(ledger, node, false)?;
+    pub(in crate::layer) fn prepare_change(&self, tracker: &mut ChangeTracker, node: &Arc<Node>) -> io::Result<()> {
+        self.take_over(tracker, node, false)?;
         let mut state = node.state.write();
         let stat = state.stat;
         let own = state.own_mut()?;
         let epoch = self.epoch.load(Relaxed);
         if own.epoch != epoch {
-            ledger.undo_log.record(|| Undo::Changed { node: node.clone(), stat, own: Box::new(own.clone()) });
+            tracker.undo_log.record(|| Undo::Changed { node: node.clone(), stat, own: Box::new(own.clone()) });
             own.epoch = epoch;
         }
         Ok(())
@@ -40,7 +40,12 @@ impl Layer {
 
     /// Makes `node` and the directories above it owned. With `revive`, one that an outside edit has retired gets its
     /// name back, unless another node has that now.
-    pub(in crate::layer) fn take_over(&self, ledger: &mut Ledger, node: &Arc<Node>, revive: bool) -> io::Result<()> {
+    pub(in crate::layer) fn take_over(
+        &self,
+        tracker: &mut ChangeTracker,
+        node: &Arc<Node>,
+        revive: bool,
+    ) -> io::Result<()> {
         let (mut chain, revived) = (Vec::new(), revive.then_some(node.id));
         let mut next = Some(node.clone());
         while let Some(node) = next.take().filter(|node| node.state.read().own.is_none()) {
@@ -54,26 +59,30 @@ impl Layer {
             let mut parent = parent.as_ref().map(|parent| parent.state.write());
             if let Some(parent) = &mut parent {
                 let entries = parent.entries_mut()?;
-                let is_free = !entries.own.get(&origin.name).is_some_and(Entry::decides);
+                let is_free = !entries.own.get(&origin.name).is_some_and(Entry::overrides_tree);
                 if entries.seen.get(&origin.name).copied().or(revived.filter(|_| is_free)) != Some(node.id) {
                     return Err(Errno::STALE.into());
                 }
                 entries.seen.remove(&origin.name);
-                entries.own.insert(origin.name.clone(), Entry { node: Some(node.id), covers: true, by: By::default() });
+                entries.own.insert(
+                    origin.name.clone(),
+                    Entry { node: Some(node.id), hides_tree_entry: true, by: SharedAuthors::default() },
+                );
             }
             let mut state = node.state.write();
-            let first_read = (state.dir.is_none()).then(|| self.served.get(&origin.path()).map(|read| read.version));
+            let first_read =
+                (state.dir.is_none()).then(|| self.first_reads.get(&origin.path()).map(|read| read.version));
             // An empty version may only have been listed, so it counts while the bytes that followed it are unread.
-            let counts = |read: &Version| read.size > 0 || (state.stat.size > 0 && state.served.is_none());
+            let counts = |read: &Version| read.size > 0 || (state.stat.size > 0 && state.first_read_epoch.is_none());
             let base = first_read.flatten().filter(|read| read.kind() == state.stat.kind() && counts(read));
             let base = base.unwrap_or_else(|| Version::from(&state.stat));
-            state.own = Some(Box::new(Own {
-                places: vec![(origin.parent, origin.name.clone())],
+            state.own = Some(Box::new(OwnedState {
+                links: vec![(origin.parent, origin.name.clone())],
                 taken: Some(Box::new(Taken { source: state.stat, base, saved: None, moved: None })),
-                ..Own::new(0, Body::Tree)
+                ..OwnedState::new(0, Body::Tree)
             }));
-            ledger.taken.push(node.clone());
-            ledger.undo_log.record(|| Undo::TookOver(node.clone()));
+            tracker.taken.push(node.clone());
+            tracker.undo_log.record(|| Undo::TookOver(node.clone()));
         }
         Ok(())
     }

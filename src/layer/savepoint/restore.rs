@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::reverted::{Discarded, Left};
+use super::reverted::{Discarded, DiscardedEntry};
 use super::undo_log::Undo;
 use crate::layer::Layer;
 use crate::layer::node::{Body, Id, Node, ROOT};
@@ -24,25 +24,25 @@ pub struct Mark {
 impl Layer {
     /// Nothing may be changing the layer.
     pub fn mark(&self) -> Mark {
-        let mut ledger = self.ledger.lock();
+        let mut tracker = self.tracker.lock();
         Mark {
             files: self.contents.quota.files.used(),
             epoch: self.epoch.fetch_add(1, Relaxed),
-            log: ledger.undo_log.mark(),
+            log: tracker.undo_log.mark(),
         }
     }
 
     /// Takes back every change since `mark`. Nothing may be using the layer.
     pub fn return_to(&self, mark: Mark) -> io::Result<Vec<Stale>> {
-        let mut ledger = self.ledger.lock();
+        let mut tracker = self.tracker.lock();
         let generation = self.epoch.fetch_add(1, Relaxed);
         let (mut stale, mut discarded) = (Vec::new(), Discarded::default());
-        while let Some(undo) = ledger.undo_log.pop_after(mark.log) {
+        while let Some(undo) = tracker.undo_log.pop_after(mark.log) {
             match undo {
-                Undo::Made(id) => self.unmake(id),
+                Undo::Made(id) => self.undo_create(id),
                 Undo::TookOver(node) => {
-                    ledger.taken.pop();
-                    self.give_back(&node, &mut stale)?;
+                    tracker.taken.pop();
+                    self.undo_take_over(&node, &mut stale)?;
                 }
                 Undo::Changed { node, stat, own } => {
                     let mut state = node.state.write();
@@ -50,12 +50,14 @@ impl Layer {
                         stale.push(Stale::Dir(node.id));
                     } else {
                         let now = state.own.as_ref().map(|now| (now.edited, now.refreshed));
-                        for place in own.places.iter().filter(|_| now != Some((own.edited, own.refreshed))) {
-                            discarded.entry(place.clone()).or_insert_with(|| Left::of(node.id, &state)).is_edited =
-                                true;
+                        for place in own.links.iter().filter(|_| now != Some((own.edited, own.refreshed))) {
+                            discarded
+                                .entry(place.clone())
+                                .or_insert_with(|| DiscardedEntry::of(node.id, &state))
+                                .is_edited = true;
                         }
                         state.generation = generation;
-                        stale.extend(own.places.iter().map(|(dir, name)| Stale::Entry(*dir, name.clone())));
+                        stale.extend(own.links.iter().map(|(dir, name)| Stale::Entry(*dir, name.clone())));
                     }
                     (state.stat, state.own) = (stat, Some(own));
                     self.table.put_back(&node);
@@ -64,8 +66,8 @@ impl Layer {
                     let left = dir.state.write().replace_entry(&name, was)?.unwrap_or_default();
                     discarded.entry((dir.id, name.clone())).or_insert_with(|| {
                         match left.node.and_then(|id| self.table.get(id).ok()) {
-                            Some(node) => Left::of(node.id, &node.state.read()),
-                            None => Left { by: left.by, ..Left::default() },
+                            Some(node) => DiscardedEntry::of(node.id, &node.state.read()),
+                            None => DiscardedEntry { by: left.by, ..DiscardedEntry::default() },
                         }
                     });
                     stale.push(Stale::Entry(dir.id, name));
@@ -73,7 +75,7 @@ impl Layer {
             }
         }
         self.contents.quota.files.replace(self.contents.quota.files.used(), mark.files);
-        ledger.reverted = Some(self.find_reverted(discarded));
+        tracker.reverted = Some(self.find_reverted(discarded));
         self.forget_reads_after(mark.epoch, &mut stale);
         self.readers.forget_after(mark.epoch);
         let mut unique = foldhash::HashSet::default();
@@ -81,11 +83,11 @@ impl Layer {
         Ok(stale)
     }
 
-    fn unmake(&self, id: Id) {
+    fn undo_create(&self, id: Id) {
         let Ok(node) = self.table.get(id) else { return };
         let mut state = node.state.write();
         if let Some(own) = &mut state.own {
-            (own.places, own.body) = (Vec::new(), Body::Special);
+            (own.links, own.body) = (Vec::new(), Body::Special);
         }
         if state.lookups == 0 {
             self.table.remove(&node);
@@ -93,7 +95,7 @@ impl Layer {
     }
 
     /// Makes a node that is as it was when it was taken over a seen one again.
-    fn give_back(&self, node: &Arc<Node>, stale: &mut Vec<Stale>) -> io::Result<()> {
+    fn undo_take_over(&self, node: &Arc<Node>, stale: &mut Vec<Stale>) -> io::Result<()> {
         node.state.write().own = None;
         let Some(origin) = node.origin.as_ref().filter(|_| node.id != ROOT) else { return Ok(()) };
         let parent = self.table.get(origin.parent)?;

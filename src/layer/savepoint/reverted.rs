@@ -10,25 +10,25 @@ use foldhash::HashMap;
 use super::reverted_file::Reverted;
 use crate::change::RelPath;
 use crate::layer::Layer;
-use crate::layer::attribution::By;
+use crate::layer::attribution::SharedAuthors;
 use crate::layer::node::{Body, Id, Name, Node, ROOT, State};
 use crate::layer::stale::Stale;
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat, Time};
 
 /// What the discarded steps left under each name that they changed.
-pub type Discarded = HashMap<(Id, Name), Left>;
+pub type Discarded = HashMap<(Id, Name), DiscardedEntry>;
 
 #[derive(Clone, Default)]
-pub struct Left {
+pub struct DiscardedEntry {
     /// The node, unless they removed the name.
     pub node: Option<(Id, Stat)>,
-    pub by: By,
+    pub by: SharedAuthors,
     /// They changed the node that had the name before them.
     pub is_edited: bool,
 }
 
-impl Left {
+impl DiscardedEntry {
     pub fn of(id: Id, state: &State) -> Self {
         let by = state.own.as_ref().map(|own| own.by.clone()).unwrap_or_default();
         Self { node: Some((id, state.stat)), by, is_edited: false }
@@ -38,10 +38,10 @@ impl Left {
 impl Layer {
     /// Forgets what was first read after `epoch`. The cache must drop those bytes, or it would hide a later read.
     pub(in crate::layer) fn forget_reads_after(&self, epoch: u32, stale: &mut Vec<Stale>) {
-        self.served.retain(|_, read| read.epoch <= epoch);
+        self.first_reads.retain(|_, read| read.epoch <= epoch);
         for node in self.table.all() {
             let mut state = node.state.write();
-            if state.served.take_if(|first| *first > epoch).is_some() {
+            if state.first_read_epoch.take_if(|first| *first > epoch).is_some() {
                 stale.push(Stale::Bytes(node.id));
             }
             // An empty file counts as read for as long as the cache holds it.
@@ -54,7 +54,7 @@ impl Layer {
 
     /// The files that the latest return to a savepoint changed. A second call gives none.
     pub fn take_reverted(&self) -> io::Result<Vec<Reverted>> {
-        self.ledger.lock().reverted.take().unwrap_or_else(|| Ok(Vec::new()))
+        self.tracker.lock().reverted.take().unwrap_or_else(|| Ok(Vec::new()))
     }
 
     /// Must come before the cache is told of the return, since it then lets go of the directories.
@@ -82,17 +82,17 @@ impl Layer {
         dir: &Node,
         name: &[u8],
         node: &Arc<Node>,
-        left: &Left,
+        left: &DiscardedEntry,
     ) -> io::Result<Option<Reverted>> {
         let path = self.path_of(dir.id)?.join(name);
         let state = node.state.read();
-        let is_the_trees = matches!(state.body(), Body::Tree);
+        let is_tree_backed = matches!(state.body(), Body::Tree);
         // A new time would land as a copy, and part the file from its other names.
-        let is_shared = is_the_trees && state.source().nlink > 1;
+        let is_shared = is_tree_backed && state.source().nlink > 1;
         Ok((!is_shared).then(|| Reverted {
             path,
             stat: state.stat,
-            is_retimed: state.own.as_ref().is_some_and(|own| own.retimed) || !is_the_trees,
+            is_retimed: state.own.as_ref().is_some_and(|own| own.retimed) || !is_tree_backed,
             replaced: left.node.map(|(_, stat)| stat),
             by: left.by.authors(),
         }))
@@ -114,13 +114,13 @@ impl Layer {
 
     fn refresh_node(&self, id: Id, mtime: Time, stale: &mut Vec<Stale>) -> io::Result<()> {
         let node = self.table.get(id)?;
-        self.prepare(&mut self.ledger.lock(), &node)?;
+        self.prepare_change(&mut self.tracker.lock(), &node)?;
         let (mut state, epoch) = (node.state.write(), self.epoch.load(Relaxed));
         // The cache trusts its own mtime for as long as it takes this for the same file.
         (state.stat.mtime, state.stat.ctime, state.generation) = (mtime, mtime, epoch);
         let own = state.own_mut()?;
         (own.retimed, own.refreshed) = (true, epoch);
-        stale.extend(own.places.iter().map(|(dir, name)| Stale::Entry(*dir, name.clone())));
+        stale.extend(own.links.iter().map(|(dir, name)| Stale::Entry(*dir, name.clone())));
         Ok(())
     }
 }

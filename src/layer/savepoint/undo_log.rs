@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use crate::layer::node::{Entry, Id, Name, Node, Own};
+use crate::layer::node::{Entry, Id, Name, Node, OwnedState};
 use crate::sys::stat::Stat;
 
 /// How to take back one change.
 pub enum Undo {
     Made(Id),
     TookOver(Arc<Node>),
-    Changed { node: Arc<Node>, stat: Stat, own: Box<Own> },
+    Changed { node: Arc<Node>, stat: Stat, own: Box<OwnedState> },
     Entry { dir: Arc<Node>, name: Name, was: Option<Entry> },
 }
 

@@ -11,11 +11,11 @@ use crate::change::{Content, RelPath};
 use crate::sys::copy::start_writeback;
 
 /// How much is kept in memory, so that a small attempt needs no such file.
-const INLINE: u64 = 1 << 20;
+const INLINE_BUDGET: u64 = 1 << 20;
 /// How much is saved of files that are merely deleted, so that removing a huge directory stays quick.
-const OF_DELETIONS: u64 = 32 << 20;
+const DELETED_FILES_BUDGET: u64 = 32 << 20;
 /// The disk is set to work each time that the file has grown by this much.
-const STRIDE: u64 = 4 << 20;
+const WRITEBACK_EVERY: u64 = 4 << 20;
 
 #[derive(Default)]
 pub struct Bases(Mutex<State>);
@@ -33,13 +33,13 @@ impl Bases {
     pub fn may_save_deletion(&self, size: u64) -> bool {
         let mut state = self.0.lock();
         state.of_deletions = state.of_deletions.saturating_add(size);
-        state.of_deletions <= OF_DELETIONS
+        state.of_deletions <= DELETED_FILES_BUDGET
     }
 
     /// Saves the bytes of one base. `new_pack` creates the pack file, the first time that it is needed.
     pub fn save(&self, bytes: Vec<u8>, new_pack: impl FnOnce() -> io::Result<(RelPath, File)>) -> io::Result<Content> {
         let (state, length) = (&mut *self.0.lock(), bytes.len() as u64);
-        if state.inline + length <= INLINE {
+        if state.inline + length <= INLINE_BUDGET {
             state.inline += length;
             return Ok(Content::inline(bytes));
         }
@@ -50,7 +50,7 @@ impl Bases {
         let offset = state.end;
         file.write_all_at(&bytes, offset)?;
         state.end += length;
-        if offset / STRIDE < state.end / STRIDE {
+        if offset / WRITEBACK_EVERY < state.end / WRITEBACK_EVERY {
             start_writeback(file);
         }
         Ok(Content::Packed { file: name.clone(), offset, length })

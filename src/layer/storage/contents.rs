@@ -1,7 +1,7 @@
 //! Where an attempt's bytes are held: small files in memory, the rest in numbered files, behind a bounded cache of
 //! descriptors. All of an attempt's layers share one.
 //!
-//! A [`Held`] is written to only while it has one owner and no change set names it. That is all that freezes contents
+//! A [`Blob`] is written to only while it has one owner and no change set names it. That is all that freezes contents
 //! for a savepoint or a manifest.
 
 use std::fs::File;
@@ -23,18 +23,18 @@ use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
 /// The largest file that is held in memory.
-const SMALL: u64 = 256 * 1024;
+const MAX_IN_MEMORY_FILE: u64 = 256 * 1024;
 /// The most memory that small files take together.
-const MEMORY: u64 = 64 * 1024 * 1024;
+const MEMORY_BUDGET: u64 = 64 * 1024 * 1024;
 /// After so many urgent files the disk empties its own cache too, or the commit would wait for all of them.
 const FLUSH_EVERY: u64 = 128;
 /// How many descriptors stay open.
-const DESCRIPTORS: usize = 24;
+const CACHED_DESCRIPTORS: usize = 24;
 
 /// What a cached descriptor refers to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum FileKey {
-    Held(u64),
+    Blob(u64),
     Tree { mount: u64, ino: u64, ctime: Time },
 }
 
@@ -46,7 +46,7 @@ pub struct Contents {
     next_number: AtomicU64,
     in_memory: AtomicU64,
     pub(in crate::layer) bases: Bases,
-    descriptors: [Slot; DESCRIPTORS],
+    descriptors: [Slot; CACHED_DESCRIPTORS],
     fault: OnceLock<(String, &'static str)>,
     pub(in crate::layer) quota: Quota,
 }
@@ -106,7 +106,7 @@ impl Contents {
     }
 
     fn slot(&self, key: FileKey) -> &Slot {
-        &self.descriptors[foldhash::fast::FixedState::default().hash_one(key) as usize % DESCRIPTORS]
+        &self.descriptors[foldhash::fast::FixedState::default().hash_one(key) as usize % CACHED_DESCRIPTORS]
     }
 
     /// Saves the bytes of a base, for a later diff or merge.
@@ -114,66 +114,66 @@ impl Contents {
         self.bases.save(bytes, || self.new_pack())
     }
 
-    /// Creates a content file that no [`Held`] owns, and returns it with its name.
+    /// Creates a content file that no [`Blob`] owns, and returns it with its name.
     fn new_pack(&self) -> io::Result<(RelPath, File)> {
         let number = self.next_number.fetch_add(1, Relaxed);
         Ok((name_of(number), self.create(number)?))
     }
 
     /// A file with these bytes. If they are `urgent`, the disk starts on them at once.
-    pub(in crate::layer) fn file_of(self: &Arc<Self>, bytes: &[u8], urgent: bool) -> io::Result<Held> {
+    pub(in crate::layer) fn file_of(self: &Arc<Self>, bytes: &[u8], urgent: bool) -> io::Result<Blob> {
         let number = self.next_number.fetch_add(1, Relaxed);
-        let (file, held) = (self.create(number)?, self.hold(Place::File(number)));
+        let (file, blob) = (self.create(number)?, self.new_blob(Location::File(number)));
         file.write_all_at(bytes, 0)?;
         if urgent && number.is_multiple_of(FLUSH_EVERY) {
             file.sync_data()?;
         } else if urgent {
             start_writeback(&file);
         }
-        Ok(held)
+        Ok(blob)
     }
 
-    pub fn empty(self: &Arc<Self>) -> Held {
-        self.hold(Place::Memory(Bytes::default()))
+    pub fn empty(self: &Arc<Self>) -> Blob {
+        self.new_blob(Location::Memory(Bytes::default()))
     }
 
     /// A copy of the first `length` bytes of `file`.
-    pub fn copy_of(self: &Arc<Self>, file: &File, length: u64) -> io::Result<Held> {
+    pub fn copy_of(self: &Arc<Self>, file: &File, length: u64) -> io::Result<Blob> {
         // A file with holes goes to a file, which keeps them.
         if self.has_room(length, length) && (length <= 4096 || !has_holes(file, length)) {
-            return Ok(self.hold(Place::Memory(Bytes(Arc::new(read_range(file, 0, length as usize)?.into())))));
+            return Ok(self.new_blob(Location::Memory(Bytes(Arc::new(read_range(file, 0, length as usize)?.into())))));
         }
-        let (held, copy) = self.new_file()?;
+        let (blob, copy) = self.new_file()?;
         copy_contents(file, &copy, length)?;
-        Ok(held)
+        Ok(blob)
     }
 
     /// Takes up what a kept change set names.
-    pub fn adopt(self: &Arc<Self>, content: &Content) -> io::Result<Held> {
-        let held = self.hold(match content {
-            Content::Inline(bytes) => Place::Memory(bytes.clone()),
-            Content::Stored(path) => Place::File(path.to_string().parse().map_err(io::Error::other)?),
-            Content::Packed { .. } => Place::Memory(Bytes(Arc::new(content.open(&self.dir)?.read()?.into()))),
+    pub fn adopt(self: &Arc<Self>, content: &Content) -> io::Result<Blob> {
+        let blob = self.new_blob(match content {
+            Content::Inline(bytes) => Location::Memory(bytes.clone()),
+            Content::Stored(path) => Location::File(path.to_string().parse().map_err(io::Error::other)?),
+            Content::Packed { .. } => Location::Memory(Bytes(Arc::new(content.open(&self.dir)?.read()?.into()))),
         });
-        held.named.store(true, Relaxed);
-        Ok(held)
+        blob.is_frozen.store(true, Relaxed);
+        Ok(blob)
     }
 
     fn has_room(&self, size: u64, growth: u64) -> bool {
-        size <= SMALL && (growth == 0 || self.in_memory.load(Relaxed) + growth <= MEMORY)
+        size <= MAX_IN_MEMORY_FILE && (growth == 0 || self.in_memory.load(Relaxed) + growth <= MEMORY_BUDGET)
     }
 
-    fn hold(self: &Arc<Self>, place: Place) -> Held {
-        if let Place::Memory(bytes) = &place {
+    fn new_blob(self: &Arc<Self>, location: Location) -> Blob {
+        if let Location::Memory(bytes) = &location {
             self.in_memory.fetch_add(bytes.len() as u64, Relaxed);
         }
-        Held { contents: self.clone(), place, named: AtomicBool::new(false), charged: 0 }
+        Blob { contents: self.clone(), location, is_frozen: AtomicBool::new(false), charged: 0 }
     }
 
-    fn new_file(self: &Arc<Self>) -> io::Result<(Held, Arc<File>)> {
+    fn new_file(self: &Arc<Self>) -> io::Result<(Blob, Arc<File>)> {
         let number = self.next_number.fetch_add(1, Relaxed);
-        let file = self.descriptor(FileKey::Held(number), || self.create(number))?;
-        Ok((self.hold(Place::File(number)), file))
+        let file = self.descriptor(FileKey::Blob(number), || self.create(number))?;
+        Ok((self.new_blob(Location::File(number)), file))
     }
 
     fn create(&self, number: u64) -> io::Result<File> {
@@ -193,36 +193,36 @@ fn has_holes(file: &File, length: u64) -> bool {
     rustix::fs::seek(file, rustix::fs::SeekFrom::Hole(0)).is_ok_and(|hole| hole < length)
 }
 
-enum Place {
+enum Location {
     Memory(Bytes),
     File(u64),
 }
 
 /// One file's bytes.
-pub struct Held {
+pub struct Blob {
     contents: Arc<Contents>,
-    place: Place,
+    location: Location,
     /// A change set names it, so it must neither change nor be deleted here.
-    named: AtomicBool,
+    is_frozen: AtomicBool,
     /// How much of the quota it takes. A saved base takes none.
     charged: u64,
 }
 
-impl Held {
-    /// Makes `held` safe to write to, copying its first `keep` bytes if something else depends on it.
-    pub fn thaw(held: &mut Arc<Self>, keep: u64) -> io::Result<&mut Self> {
-        if Arc::strong_count(held) > 1 || held.named.load(Relaxed) {
-            *held = Arc::new(match &held.place {
-                Place::Memory(bytes) => held.contents.hold(Place::Memory(bytes.clone())),
-                Place::File(number) => held.contents.copy_of(&*held.file(*number)?, keep)?,
+impl Blob {
+    /// Makes `blob` safe to write to, copying its first `keep` bytes if something else depends on it.
+    pub fn make_writable(blob: &mut Arc<Self>, keep: u64) -> io::Result<&mut Self> {
+        if Arc::strong_count(blob) > 1 || blob.is_frozen.load(Relaxed) {
+            *blob = Arc::new(match &blob.location {
+                Location::Memory(bytes) => blob.contents.new_blob(Location::Memory(bytes.clone())),
+                Location::File(number) => blob.contents.copy_of(&*blob.file(*number)?, keep)?,
             });
         }
-        Arc::get_mut(held).ok_or_else(|| io::Error::other("contents are shared"))
+        Arc::get_mut(blob).ok_or_else(|| io::Error::other("contents are shared"))
     }
 
-    /// How much of the quota a change to `held` can reuse.
-    pub fn reusable(held: &Arc<Self>) -> u64 {
-        if Arc::strong_count(held) > 1 { 0 } else { held.charged }
+    /// How much of the quota a change to `blob` can reuse.
+    pub fn reusable(blob: &Arc<Self>) -> u64 {
+        if Arc::strong_count(blob) > 1 { 0 } else { blob.charged }
     }
 
     pub fn charge(&mut self, size: u64) {
@@ -231,51 +231,51 @@ impl Held {
 
     /// Names these bytes for a change set, and freezes them for good.
     pub fn content(&self) -> Content {
-        self.named.store(true, Relaxed);
-        match &self.place {
-            Place::Memory(bytes) => Content::Inline(bytes.clone()),
-            Place::File(number) => {
+        self.is_frozen.store(true, Relaxed);
+        match &self.location {
+            Location::Memory(bytes) => Content::Inline(bytes.clone()),
+            Location::File(number) => {
                 // The file may land, where a descriptor of ours would pass for another program's writing.
-                self.contents.close(FileKey::Held(*number));
+                self.contents.close(FileKey::Blob(*number));
                 Content::Stored(name_of(*number))
             }
         }
     }
 
     pub fn open(&self) -> io::Result<Opened> {
-        match &self.place {
-            Place::Memory(bytes) => Ok(Opened::Bytes(bytes.clone())),
-            Place::File(number) => self.contents.open(*number, OFlags::RDONLY).map(Opened::File),
+        match &self.location {
+            Location::Memory(bytes) => Ok(Opened::Bytes(bytes.clone())),
+            Location::File(number) => self.contents.open(*number, OFlags::RDONLY).map(Opened::File),
         }
     }
 
     /// The bytes, if they are in memory. While this is held, a write goes to a copy of them.
     pub fn in_memory_now(&self) -> Option<Bytes> {
-        if let Place::Memory(bytes) = &self.place { Some(bytes.clone()) } else { None }
+        if let Location::Memory(bytes) = &self.location { Some(bytes.clone()) } else { None }
     }
 
     /// Takes the place of `file`, which was made of `bytes`, unless there has been a write since.
-    pub fn give_way(&mut self, bytes: &Bytes, mut file: Self) {
+    pub fn switch_to_file(&mut self, bytes: &Bytes, mut file: Self) {
         if self.in_memory_now().is_some_and(|now| Arc::ptr_eq(&now.0, &bytes.0)) {
-            std::mem::swap(&mut self.place, &mut file.place);
+            std::mem::swap(&mut self.location, &mut file.location);
         }
     }
 
     /// The file that holds these bytes, unless they are in memory.
     pub fn on_disk(&self) -> io::Result<Option<Arc<File>>> {
-        match self.place {
-            Place::Memory(_) => Ok(None),
-            Place::File(number) => self.file(number).map(Some),
+        match self.location {
+            Location::Memory(_) => Ok(None),
+            Location::File(number) => self.file(number).map(Some),
         }
     }
 
     pub fn read(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
-        match &self.place {
-            Place::Memory(bytes) => {
+        match &self.location {
+            Location::Memory(bytes) => {
                 let rest = bytes.get(offset as usize..).unwrap_or_default();
                 Ok(rest[..rest.len().min(length)].to_vec())
             }
-            Place::File(number) => read_range(&*self.file(*number)?, offset, length),
+            Location::File(number) => read_range(&*self.file(*number)?, offset, length),
         }
     }
 
@@ -294,12 +294,12 @@ impl Held {
 
     /// Moves the bytes to a file, if they are not in one.
     pub fn spill(&mut self) -> io::Result<Arc<File>> {
-        match &self.place {
-            Place::File(number) => self.file(*number),
-            Place::Memory(bytes) => {
-                let (mut held, file) = self.contents.new_file()?;
+        match &self.location {
+            Location::File(number) => self.file(*number),
+            Location::Memory(bytes) => {
+                let (mut blob, file) = self.contents.new_file()?;
                 file.write_all_at(bytes, 0)?;
-                std::mem::swap(&mut self.place, &mut held.place);
+                std::mem::swap(&mut self.location, &mut blob.location);
                 Ok(file)
             }
         }
@@ -307,7 +307,7 @@ impl Held {
 
     /// The bytes at their new size, unless they belong in a file: too many, or with a hole before `filled_from`.
     fn in_memory(&mut self, filled_from: u64, new_size: impl FnOnce(u64) -> u64) -> Option<&mut Vec<u8>> {
-        let Place::Memory(bytes) = &mut self.place else { return None };
+        let Location::Memory(bytes) = &mut self.location else { return None };
         let old = bytes.len() as u64;
         let new = new_size(old);
         if filled_from >= old + 4096 || !self.contents.has_room(new, new.saturating_sub(old)) {
@@ -324,19 +324,19 @@ impl Held {
     }
 
     fn file(&self, number: u64) -> io::Result<Arc<File>> {
-        let access = if self.named.load(Relaxed) { OFlags::RDONLY } else { OFlags::RDWR };
-        self.contents.descriptor(FileKey::Held(number), || self.contents.open(number, access))
+        let access = if self.is_frozen.load(Relaxed) { OFlags::RDONLY } else { OFlags::RDWR };
+        self.contents.descriptor(FileKey::Blob(number), || self.contents.open(number, access))
     }
 }
 
-impl Drop for Held {
+impl Drop for Blob {
     fn drop(&mut self) {
         self.charge(0);
-        match &self.place {
-            Place::Memory(bytes) => drop(self.contents.in_memory.fetch_sub(bytes.len() as u64, Relaxed)),
-            Place::File(number) => {
-                self.contents.close(FileKey::Held(*number));
-                if !self.named.load(Relaxed) {
+        match &self.location {
+            Location::Memory(bytes) => drop(self.contents.in_memory.fetch_sub(bytes.len() as u64, Relaxed)),
+            Location::File(number) => {
+                self.contents.close(FileKey::Blob(*number));
+                if !self.is_frozen.load(Relaxed) {
                     // Whatever stays behind goes with the attempt's folder.
                     let _ = rustix::fs::unlinkat(&self.contents.dir, number.to_string(), AtFlags::empty());
                 }

@@ -12,18 +12,18 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::contents::Contents;
 use crate::layer::node::{Body, Id};
-use crate::layer::node_table::Table;
+use crate::layer::node_table::NodeTable;
 
 /// Fewer files than this are quick enough to write at commit.
-const MANY: usize = 64;
+const MIN_FILES: usize = 64;
 /// A file waits this long, since it may be unfinished or short-lived.
-const AGE: Duration = Duration::from_millis(20);
+const DELAY: Duration = Duration::from_millis(20);
 /// Added to the niceness. Not the most, since a step may have to wait for a lock that the thread holds.
 const NICE: i32 = 10;
 
 /// The queue of files to write out, and the thread that writes them.
 pub struct WriteBehind {
-    table: Arc<Table>,
+    table: Arc<NodeTable>,
     contents: Arc<Contents>,
     state: Mutex<State>,
     changed: Condvar,
@@ -39,16 +39,16 @@ struct State {
 
 /// Writes files out until this is dropped.
 #[must_use]
-pub struct WritingBehind(Arc<WriteBehind>);
+pub struct WriteBehindGuard(Arc<WriteBehind>);
 
 impl WriteBehind {
-    pub fn new(table: Arc<Table>, contents: Arc<Contents>) -> Self {
+    pub fn new(table: Arc<NodeTable>, contents: Arc<Contents>) -> Self {
         Self { table, contents, state: Mutex::default(), changed: Condvar::new() }
     }
 
-    pub fn start(self: &Arc<Self>) -> WritingBehind {
+    pub fn start(self: &Arc<Self>) -> WriteBehindGuard {
         self.state.lock().is_running = true;
-        WritingBehind(self.clone())
+        WriteBehindGuard(self.clone())
     }
 
     /// Notes that a step has begun to write the file `id`.
@@ -57,8 +57,8 @@ impl WriteBehind {
         if !state.is_running {
             return;
         }
-        state.queue.push_back((id, Instant::now() + AGE));
-        if state.queue.len() == MANY && state.thread.is_none() {
+        state.queue.push_back((id, Instant::now() + DELAY));
+        if state.queue.len() == MIN_FILES && state.thread.is_none() {
             let writer = self.clone();
             state.thread = std::thread::Builder::new().name("behind".into()).spawn(move || writer.run()).ok();
         } else if state.queue.len() == 1 {
@@ -74,7 +74,7 @@ impl WriteBehind {
             match state.queue.front().copied() {
                 None => self.changed.wait(&mut state),
                 // Waking for a batch costs less than waking for each.
-                Some((_, due)) if Instant::now() < due => _ = self.changed.wait_until(&mut state, due + AGE / 4),
+                Some((_, due)) if Instant::now() < due => _ = self.changed.wait_until(&mut state, due + DELAY / 4),
                 Some((id, _)) => {
                     state.queue.pop_front();
                     MutexGuard::unlocked(&mut state, || self.write_out(id));
@@ -88,20 +88,20 @@ impl WriteBehind {
         let node = self.table.get(id).ok()?;
         let (bytes, (dir, name)) = {
             let state = node.state.read();
-            let Body::File(held) = state.body() else { return None };
-            (held.in_memory_now()?, state.own.as_ref()?.places.first()?.clone())
+            let Body::File(blob) = state.body() else { return None };
+            (blob.in_memory_now()?, state.own.as_ref()?.links.first()?.clone())
         };
         // A file that has reached the disk is slow to remove, and new ones are mostly the passing output of a build.
-        let is_edit = self.table.get(dir).ok()?.state.read().entries().ok()?.own.get(&name)?.covers;
+        let is_edit = self.table.get(dir).ok()?.state.read().entries().ok()?.own.get(&name)?.hides_tree_entry;
         let written = self.contents.file_of(&bytes, is_edit).ok()?;
         let mut state = node.state.write();
-        let Body::File(held) = &mut state.own.as_mut()?.body else { return None };
-        Arc::get_mut(held)?.give_way(&bytes, written);
+        let Body::File(blob) = &mut state.own.as_mut()?.body else { return None };
+        Arc::get_mut(blob)?.switch_to_file(&bytes, written);
         Some(())
     }
 }
 
-impl Drop for WritingBehind {
+impl Drop for WriteBehindGuard {
     fn drop(&mut self) {
         let State { thread, .. } = std::mem::take(&mut *self.0.state.lock());
         self.0.changed.notify_all();

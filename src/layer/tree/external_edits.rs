@@ -18,7 +18,7 @@ impl Layer {
         let (owned, seen) = {
             let mut state = dir.state.write();
             let entries = state.entries_mut()?;
-            let owned = entries.own.get(name).filter(|entry| entry.decides()).map(|entry| entry.node);
+            let owned = entries.own.get(name).filter(|entry| entry.overrides_tree()).map(|entry| entry.node);
             let was = entries.seen.get(name).and_then(|id| self.attr_in_tree(*id));
             (owned, was.zip(self.keep_if_current(entries, name, now.as_ref())))
         };
@@ -43,7 +43,7 @@ impl Layer {
             if now.is_none_or(|now| (now.ino, now.mount) != (was.ino, was.mount)) {
                 stale.push(entry);
             }
-        } else if owned.is_some() && self.give_up_if_only_retimed(&dir, name, &node, now.as_ref())? {
+        } else if owned.is_some() && self.release_if_only_retimed(&dir, name, &node, now.as_ref())? {
             stale.push(entry);
         } else if was.kind() == Kind::File && matches!(node.state.read().body(), Body::Tree) {
             // Writes through a mapping, or within one tick of the clock, need not move the version.
@@ -96,32 +96,32 @@ impl Layer {
     }
 
     /// New times alone are no change, so they do not stand in the way of an outside edit.
-    fn give_up_if_only_retimed(
+    fn release_if_only_retimed(
         &self,
         dir: &Arc<Node>,
         name: &[u8],
         node: &Arc<Node>,
         now: Option<&Stat>,
     ) -> io::Result<bool> {
-        let mut ledger = self.ledger.lock();
-        self.prepare(&mut ledger, node)?;
+        let mut tracker = self.tracker.lock();
+        self.prepare_change(&mut tracker, node)?;
         let mut state = node.state.write();
         let (shown, was) = (state.stat, *state.source());
         let own = state.own_mut()?;
         let untouched = matches!(own.body, Body::Tree)
             && own.xattrs.is_none()
-            && own.places == [(dir.id, name.into())]
+            && own.links == [(dir.id, name.into())]
             && own.edited == 0
             && (shown.mode, shown.uid, shown.gid) == (was.mode, was.uid, was.gid);
         if !untouched || now.is_some_and(|now| crate::change::Version::from(&was).matches(now)) {
             return Ok(false);
         }
-        self.remember_if_served(node, &state);
+        self.remember_first_read(node, &state);
         // It is now a retired node, but keeps its id for good, since a return to a savepoint may bring it back.
         (state.own, state.stat) = (None, was);
         state.lookups += 1;
         drop(state);
-        ledger.set_entry(dir, &name.into(), None)?;
+        tracker.set_entry(dir, &name.into(), None)?;
         Ok(true)
     }
 }

@@ -17,9 +17,9 @@ use crate::sys::dir::{Dir, path_of};
 /// Closing an inotify instance takes longer than the whole of a short run, so watching starts only after this.
 const WATCH_AFTER: Duration = Duration::from_millis(15);
 /// The most files that are watched. A build reads many, and one is enough to tell.
-const MOST: usize = 1024;
+const MAX_WATCHED: usize = 1024;
 
-pub struct Readers {
+pub struct ExternalReaders {
     started: Instant,
     state: Arc<Mutex<State>>,
     threads: Mutex<Vec<JoinHandle<()>>>,
@@ -38,18 +38,18 @@ struct Replaced {
     watch: Option<i32>,
 }
 
-impl Default for Readers {
+impl Default for ExternalReaders {
     fn default() -> Self {
         Self { started: Instant::now(), state: Arc::default(), threads: Mutex::default() }
     }
 }
 
-impl Readers {
+impl ExternalReaders {
     /// Watches the tree's file at `path`, which the layer itself no longer needs to open.
     pub fn watch(&self, tree: &Dir, path: RelPath, epoch: u32) {
         let mut state = self.state.lock();
         let count = state.replaced.len();
-        if count == MOST {
+        if count == MAX_WATCHED {
             return;
         }
         state.replaced.push(Replaced { path, epoch, watch: None });
@@ -124,7 +124,7 @@ impl State {
     }
 }
 
-impl Drop for Readers {
+impl Drop for ExternalReaders {
     fn drop(&mut self) {
         self.close();
         for thread in self.threads.get_mut().drain(..) {

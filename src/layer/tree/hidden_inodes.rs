@@ -7,9 +7,9 @@ use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 
 /// By inode number alone, since a bind mount shows the same file under another mount id.
-pub struct Secrets(foldhash::HashMap<u64, Stat>);
+pub struct HiddenInodes(foldhash::HashMap<u64, Stat>);
 
-impl Secrets {
+impl HiddenInodes {
     /// The nodes at `paths`, and those beneath them that have other names.
     pub fn find(tree: &Dir, paths: &[RelPath]) -> io::Result<Self> {
         let mut found = foldhash::HashMap::default();
@@ -30,7 +30,7 @@ impl Secrets {
         Ok(Self(found))
     }
 
-    pub fn contain(&self, stat: &Stat) -> bool {
+    pub fn contains(&self, stat: &Stat) -> bool {
         // On another mount the number may be a stranger's, which would hardly have the same ctime as well.
         self.0.get(&stat.ino).is_some_and(|secret| secret.mount == stat.mount || secret.ctime == stat.ctime)
     }

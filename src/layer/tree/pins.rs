@@ -19,7 +19,7 @@ use crate::layer::node::Id;
 use crate::sys::dir::path_of;
 
 /// The most files that are pinned merely for having been looked up.
-const LOOKED_UP: usize = 32;
+const MAX_LOOKED_UP: usize = 32;
 /// The descriptors that are left alone, however low the limit is.
 const RESERVED: u64 = 128;
 
@@ -76,7 +76,7 @@ impl Pins {
         pin.unread = pin.unread.saturating_sub(read);
         let reason = if pin.unread == 0 && reason == Reason::PartlyRead { Reason::LookedUp } else { reason };
         queues[reason as usize].push_back(pin);
-        if queues[Reason::LookedUp as usize].len() > LOOKED_UP {
+        if queues[Reason::LookedUp as usize].len() > MAX_LOOKED_UP {
             queues[Reason::LookedUp as usize].pop_front();
         }
     }

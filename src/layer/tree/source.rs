@@ -18,7 +18,7 @@ use crate::sys::stat::{Kind, Stat};
 use crate::sys::xattr::{self, Xattrs};
 
 /// The largest file whose base is saved.
-const SAVED_BASE: u64 = 1024 * 1024;
+const MAX_SAVED_BASE: u64 = 1024 * 1024;
 
 impl Layer {
     /// Applies `read` to the tree's file behind `node`, and fails unless that was still `source` afterwards.
@@ -29,7 +29,7 @@ impl Layer {
         read: impl FnOnce(&File) -> io::Result<T>,
     ) -> io::Result<T> {
         let checked =
-            |file: io::Result<File>| file.and_then(|file| self.check_intact(node, source, &file).map(|()| file));
+            |file: io::Result<File>| file.and_then(|file| self.check_unchanged(node, source, &file).map(|()| file));
         let open = || {
             checked(self.tree.file(&node.tree_path()?).map_err(stale_if_absent))
                 .or_else(|error| self.pins.open(node.id).and_then(|file| checked(file).ok()).ok_or(error))
@@ -37,12 +37,13 @@ impl Layer {
         let key = FileKey::Tree { mount: source.mount, ino: source.ino, ctime: source.ctime };
         let file = self.contents.descriptor(key, open)?;
         let result = read(&file);
-        self.check_intact(node, source, &file).and(result)
+        self.check_unchanged(node, source, &file).and(result)
     }
 
     /// Keeps the tree's file behind `node` within reach, of which `read` more bytes have just been read.
     pub(in crate::layer) fn pin(&self, node: &Node, source: &Stat, reason: Reason, read: u64) {
-        let is_immutable = reason == Reason::PartlyRead && read < source.size && picks(self.options.is_immutable, node);
+        let is_immutable =
+            reason == Reason::PartlyRead && read < source.size && matches_filter(self.options.is_immutable, node);
         let open = || self.tree.node(&node.tree_path().ok()?).ok();
         self.pins.note(node.id, if is_immutable { Reason::Immutable } else { reason }, (read, source.size), open);
     }
@@ -56,7 +57,7 @@ impl Layer {
 
     pub(in crate::layer) fn source_link(&self, node: &Node, source: &Stat) -> io::Result<Vec<u8>> {
         let link = self.tree.node(&node.tree_path()?).map_err(stale_if_absent)?;
-        self.check_intact(node, source, &link)?;
+        self.check_unchanged(node, source, &link)?;
         Ok(rustix::fs::readlinkat(link, "", Vec::new())?.into_bytes())
     }
 
@@ -77,15 +78,16 @@ impl Layer {
         let Some(own) = state.own.as_deref_mut().filter(|own| matches!(own.body, Body::Tree)) else { return };
         let Some(taken) = own.taken.as_deref_mut().filter(|taken| taken.saved.is_none()) else { return };
         let source = taken.source;
-        let is_picked = picks(self.options.keeps_base, node);
-        let wanted =
-            source.kind() == Kind::File && (is_picked || source.size <= SAVED_BASE) && taken.base.matches(&source);
+        let is_always_saved = matches_filter(self.options.keeps_base, node);
+        let wanted = source.kind() == Kind::File
+            && (is_always_saved || source.size <= MAX_SAVED_BASE)
+            && taken.base.matches(&source);
         if !wanted || (deleting && !self.contents.bases.may_save_deletion(source.size)) {
             return;
         }
         let read = |file: &File| -> io::Result<Option<Vec<u8>>> {
             let start = read_range(file, 0, source.size.min(4096) as usize)?;
-            if !is_picked && start.contains(&0) {
+            if !is_always_saved && start.contains(&0) {
                 return Ok(None);
             }
             Ok(Some(if start.len() as u64 == source.size { start } else { read_range(file, 0, source.size as usize)? }))
@@ -95,7 +97,7 @@ impl Layer {
     }
 
     /// Fails unless `file` still has the bytes that `node` had as `source`.
-    fn check_intact(&self, node: &Node, source: &Stat, file: impl std::os::fd::AsFd) -> io::Result<()> {
+    fn check_unchanged(&self, node: &Node, source: &Stat, file: impl std::os::fd::AsFd) -> io::Result<()> {
         let now = Stat::of(file)?;
         let same = (now.ino, now.kind(), now.size) == (source.ino, source.kind(), source.size);
         // A ctime that nothing else explains means a write whose mtime was put back.
@@ -105,13 +107,13 @@ impl Layer {
                 .and_then(|path| self.tree.stat(&path))
                 .is_ok_and(|at| at.is_none_or(|at| at.ino != now.ino))
         };
-        let unwritten =
-            (now.mtime == source.mtime && (explained || was_moved())) || picks(self.options.is_immutable, node);
+        let unwritten = (now.mtime == source.mtime && (explained || was_moved()))
+            || matches_filter(self.options.is_immutable, node);
         if same && unwritten { Ok(()) } else { Err(Errno::STALE.into()) }
     }
 }
 
-fn picks(choice: Option<fn(&RelPath) -> bool>, node: &Node) -> bool {
+fn matches_filter(choice: Option<fn(&RelPath) -> bool>, node: &Node) -> bool {
     choice.is_some_and(|choice| node.tree_path().is_ok_and(|path| choice(&path)))
 }
 
