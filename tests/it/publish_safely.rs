@@ -70,11 +70,12 @@ fn a_renamed_directory_is_recorded_whole_whoever_touched_what_it_holds() {
 fn forcing_names_the_outside_refs_that_it_displaces() {
     let scratch = Scratch::new();
     scratch.sh(BASE);
-    scratch.attempt(&["--keep"], "git pack-refs --all").succeeds();
-    scratch.sh("git branch fresh; git pack-refs --all");
-    scratch.overlay(&["commit", "--force"]).run().succeeds().says("refs/heads/fresh");
+    scratch.attempt(&["--keep"], "git branch contested; git pack-refs --all").succeeds();
+    scratch.sh("git branch fresh; git branch contested $(git commit-tree -m outside HEAD^{tree}); git pack-refs --all");
+    scratch.overlay(&["commit", "--force"]).run().succeeds().says("refs/heads/contested");
+    assert_eq!(scratch.sh("git branch --points-at main"), "  contested\n  fresh\n* main\n");
     scratch.overlay(&["undo"]).run().succeeds();
-    assert_eq!(scratch.sh("git branch"), "  fresh\n* main\n");
+    assert_eq!(scratch.sh("git log --format=%s contested; git branch --points-at main"), "outside\n  fresh\n* main\n");
 }
 
 #[test]
