@@ -64,8 +64,9 @@ impl Layer {
             (Err(error), Ok(path)) if error.raw_os_error() == Some(libc::ESTALE) => self.contents.record_fault_with(
                 format!("{path} changed outside while a step was writing to it"),
                 "run the command again, and leave that file alone meanwhile",
+                Some(error),
             ),
-            (Err(error), _) => self.contents.record_fault(format!("a write to the layer failed: {error}")),
+            (Err(error), _) => self.contents.record_io_fault(format!("a write to the layer failed: {error}"), error),
             _ => {}
         }
         written
@@ -213,7 +214,7 @@ impl Layer {
 
     fn note_disk_fault(&self, error: &io::Error) {
         if matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EIO | libc::EROFS)) {
-            self.contents.record_fault(format!("a write to the layer failed: {error}"));
+            self.contents.record_io_fault(format!("a write to the layer failed: {error}"), error);
         }
     }
 }

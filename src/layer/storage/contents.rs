@@ -31,6 +31,17 @@ const FLUSH_EVERY: u64 = 128;
 /// How many descriptors stay open.
 const CACHED_DESCRIPTORS: usize = 24;
 
+const DISK_HINT: &str =
+    "if the disk is full, free some space or move OVERLAY_RUN_STATE_DIR; then run the command again";
+
+/// A failure that stops the attempt from committing.
+struct Fault {
+    message: String,
+    hint: &'static str,
+    /// The cause. It is kept as a number because every check returns it, and an [`io::Error`] cannot be cloned.
+    errno: Option<i32>,
+}
+
 /// What a cached descriptor refers to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum FileKey {
@@ -47,7 +58,7 @@ pub struct Contents {
     in_memory: AtomicU64,
     pub(in crate::layer) bases: Bases,
     descriptors: [Slot; CACHED_DESCRIPTORS],
-    fault: OnceLock<(String, &'static str)>,
+    fault: OnceLock<Fault>,
     pub(in crate::layer) quota: Quota,
 }
 
@@ -77,17 +88,27 @@ impl Contents {
     /// Fails once a write has been lost or a limit passed, since the layer then no longer holds what the steps wrote.
     pub fn check(&self) -> Result<()> {
         self.quota.check()?;
-        self.fault.get().map_or(Ok(()), |(what, hint)| Err(Error::failed(what.clone()).with_hint(*hint)))
+        let Some(fault) = self.fault.get() else { return Ok(()) };
+        let error = Error::failed(fault.message.clone()).with_hint(fault.hint);
+        Err(match fault.errno {
+            Some(errno) => error.with_source(io::Error::from_raw_os_error(errno)),
+            None => error,
+        })
     }
 
-    pub fn record_fault(&self, what: String) {
-        let hint = "if the disk is full, free some space or move OVERLAY_RUN_STATE_DIR; then run the command again";
-        self.record_fault_with(what, hint);
+    /// Makes every later [`Self::check`] fail with `message`. Only the first fault is kept.
+    pub fn record_fault(&self, message: String) {
+        self.record_fault_with(message, DISK_HINT, None);
     }
 
-    pub(in crate::layer) fn record_fault_with(&self, what: String, hint: &'static str) {
-        tracing::debug!("{what}");
-        let _ = self.fault.set((what, hint));
+    /// Like [`Self::record_fault`], for a `message` that describes `cause`.
+    pub fn record_io_fault(&self, message: String, cause: &io::Error) {
+        self.record_fault_with(message, DISK_HINT, Some(cause));
+    }
+
+    pub(in crate::layer) fn record_fault_with(&self, message: String, hint: &'static str, cause: Option<&io::Error>) {
+        tracing::debug!("{message}");
+        let _ = self.fault.set(Fault { message, hint, errno: cause.and_then(io::Error::raw_os_error) });
     }
 
     /// The cached descriptor for `key`, else the one that `open` gives, which displaces another.
