@@ -1,4 +1,5 @@
-//! Turns what the layer gives into replies: a node into attributes with their lifetimes, and an error into an errno.
+//! Builds FUSE replies from the layer's results. A node becomes attributes with a cache timeout (TTL), and an error
+//! becomes an errno.
 
 use std::ffi::OsStr;
 use std::io;
@@ -32,10 +33,10 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// Does the work of one request on the node `id`.
+    /// Runs `work` for one request on the node `id`. Counts the request, and turns an error or a panic into an errno.
     pub fn serve<T>(&self, op: Op, id: INodeNo, work: impl FnOnce() -> io::Result<T>) -> Result<T, Errno> {
         self.counts.add(op);
-        // A thread that died here would leave its caller waiting for ever.
+        // A panic would kill this thread, and the calling process would wait for its reply forever.
         let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
             self.layer.contents().record_fault(format!("the FUSE server failed on a request ({op:?})"));
             Err(io::Error::other("panicked"))
@@ -83,13 +84,14 @@ impl Adapter {
         self.invalidator.found_attr_ttl(attr.stat.kind() == Kind::Dir, attr.id)
     }
 
-    /// Answers with the node that `find` gives in `dir`, or that there is none.
+    /// Replies with the node that `find` returns in `dir`, or with a negative entry.
     pub fn entry(&self, op: Op, dir: INodeNo, reply: ReplyEntry, find: impl FnOnce() -> io::Result<Option<Attr>>) {
         let ttl = self.invalidator.watch_dir_for_ttl(dir.0);
         self.answer(self.serve(op, dir, find), ttl, reply);
     }
 
-    /// While lookups are dense a directory is watched as soon as it is found, which saves asking again for its status.
+    /// During a burst of lookups, watches a directory as soon as it is found and returns its fresh attributes. That
+    /// saves a later `getattr` request.
     pub fn watch_if_dense(&self, attr: &Attr) -> Attr {
         if attr.stat.kind() != Kind::Dir || !self.prefetcher.is_dense() {
             return *attr;
@@ -104,7 +106,7 @@ impl Adapter {
                 let attr = self.watch_if_dense(&attr);
                 reply.entry_with_ttls(&self.attr_ttl(&attr), &ttl, &self.show(&attr.stat), generation(&attr));
             }
-            // Node 0 lets the kernel cache the absence.
+            // Node id 0 is a negative entry: the kernel caches that the name does not exist.
             Ok(None) => reply.entry(&ttl, &self.show(&Stat::default()), Generation(0)),
             Err(errno) => reply.error(errno),
         }
@@ -113,8 +115,8 @@ impl Adapter {
     pub fn make(&self, op: Op, request: &Request, dir: INodeNo, name: &OsStr, new: NewNode<'_>, reply: ReplyEntry) {
         let process = process_name(request.pid());
         self.entry(op, dir, reply, || match self.layer.create(dir.0, Some(name.as_bytes()), new, &process) {
-            // The kernel asks only when it takes the name to be free. Told that it is out of date, it looks again, and
-            // an `open` with `O_CREAT` gets the file that was made outside.
+            // The kernel sends this request only if it believes that the name is free. `ESTALE` makes it look the name
+            // up again, so an `open` with `O_CREAT` gets the file that was created externally.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Err(rustix::io::Errno::STALE.into()),
             made => made.map(Some),
         });
@@ -134,7 +136,7 @@ impl Adapter {
         }
     }
 
-    /// Answers with bytes about attributes, or with their size where there is no `room`.
+    /// Replies with extended attribute data. If `room` is 0, the caller wants only its size.
     pub fn xattr_data(&self, id: INodeNo, room: u32, reply: ReplyXattr, work: impl FnOnce() -> io::Result<Vec<u8>>) {
         match self.serve(Op::Getxattr, id, work) {
             Ok(bytes) if room == 0 => reply.size(bytes.len() as u32),
@@ -161,7 +163,7 @@ impl Adapter {
 
 pub fn errno(error: &io::Error) -> Errno {
     match error.raw_os_error() {
-        // The kernel would take this to mean that it need never ask again.
+        // The kernel would take `ENOSYS` to mean that the operation is not implemented, and never send it again.
         Some(libc::ENOSYS) => Errno::from_i32(libc::EOPNOTSUPP),
         code => Errno::from_i32(code.unwrap_or(libc::EIO)),
     }

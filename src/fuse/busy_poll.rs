@@ -1,9 +1,11 @@
-//! Staying awake for a program that sends one request right after another.
+//! Busy-polls `/dev/fuse` during a burst of requests, to save a wake-up on each.
 //!
-//! Most of a round trip is the waking of a sleeping core. So while one thread keeps the mount busy, the server thread
-//! that answered it watches the device for a moment instead of sleeping, and the others stay out of the kernel's queue
-//! of readers, where each request would wake them. With several busy clients no core is idle, and with none there is
-//! nothing to watch for, so in both cases every thread sleeps as usual.
+//! Most of a round trip is spent waking a sleeping core. So while a single client thread keeps the mount busy, the
+//! server thread that answered it polls the device briefly instead of sleeping. The other server threads park, because
+//! each request would wake them if they were reading the device.
+//!
+//! With several busy clients no core is idle, and with none there is nothing to poll for. In both cases every thread
+//! sleeps as usual.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -12,23 +14,23 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-/// How many requests in a row must come from one thread.
+/// Polling starts after this many consecutive requests from one thread.
 const STREAK: u32 = 32;
-/// How long to watch for the next.
+/// How long to poll for the next request.
 const POLL_FOR: Duration = Duration::from_micros(150);
-/// A watch that pays earns one credit, up to this many. One that does not costs [`MISS_COST`].
+/// A poll that finds a request earns one credit, up to this many. A poll that times out costs [`MISS_COST`].
 const MAX_CREDIT: u32 = 64;
 const MISS_COST: u32 = 4;
-/// With no credit left, this many requests pass before the next try.
+/// When the credit runs out, polling stops for this many requests.
 const BACKOFF: u32 = 512;
-/// The longest that a second client can go unserved behind a slow request.
+/// How long a thread stays parked. This bounds how long a second client waits behind a slow request.
 const MAX_PARK: Duration = Duration::from_millis(4);
 
 pub struct BusyPoller {
-    /// `None` with a single core, on which watching would only hold the client up.
+    /// `None` on a single core, where polling would only delay the client.
     device: Option<OwnedFd>,
     client: AtomicU32,
-    /// How many more requests must come from `client` before a watch.
+    /// How many more requests must come from `client` before polling starts.
     wait_for: AtomicU32,
     credit: AtomicU32,
     is_polling: AtomicBool,
@@ -36,7 +38,7 @@ pub struct BusyPoller {
     unpark: Condvar,
 }
 
-/// One request. Dropped after its reply, it waits for the next if that is worth while.
+/// A guard for one request. It is dropped after the reply, and then polls for the next request if that is worthwhile.
 pub struct PollOnDrop<'a>(&'a BusyPoller);
 
 impl BusyPoller {
@@ -45,7 +47,7 @@ impl BusyPoller {
         Self { device, client, wait_for: STREAK.into(), credit: (2 * MISS_COST).into(), is_polling, parked, unpark }
     }
 
-    /// `pid` is 0 where the kernel writes on a client's behalf.
+    /// Records a request from `pid`, which is 0 when the kernel writes on a client's behalf.
     pub fn begin_request(&self, pid: u32) -> PollOnDrop<'_> {
         if pid != 0 && self.client.swap(pid, Relaxed) != pid {
             self.back_off(STREAK);

@@ -1,4 +1,4 @@
-//! Who is on the other side of the mount: which owners they can be shown, and what their processes are called.
+//! Describes the processes that use the mount: which file owners their namespace can map, and what they are called.
 
 use std::cell::RefCell;
 use std::io;
@@ -11,20 +11,20 @@ use rustix::io::Errno;
 use crate::layer::{NewMeta, Process};
 use crate::sys::stat::Stat;
 
-/// How long a process's name is trusted; it changes at `exec`.
+/// How long a process's name is cached. The name changes at `exec`.
 const NAME_LIFETIME: Duration = Duration::from_millis(2);
 
-/// Which owners and groups the mount's namespace can name.
+/// Which user and group ids the mount's namespace maps.
 #[derive(Clone, Debug)]
 pub enum Identity {
     All,
-    /// Only the caller's. The kernel refuses to write to a file with any other, so every file shows as the caller's,
-    /// with the access that the caller really has. The layer keeps the real ones.
+    /// Only the caller's ids are mapped. The kernel refuses to write to a file with an unmapped id. So every file is
+    /// reported as the caller's, with the permissions that the caller really has. The layer keeps the real ids.
     Only {
         uid: u32,
         gid: u32,
         groups: Vec<u32>,
-        /// The exceptions, by mount and inode, each with the owner to show. They cannot be written to.
+        /// The files that are reported with another owner, by mount and inode. They cannot be written to.
         foreign: Arc<DashMap<(u64, u64), u32>>,
     },
 }
@@ -39,14 +39,14 @@ impl Identity {
         Self::Only { uid, gid, groups, foreign: Arc::default() }
     }
 
-    /// Shows the node `real` as that of `owner`, for programs that trust only the caller's files.
+    /// Reports the node `real` as belonging to `owner`. This is for programs that trust only the caller's own files.
     pub fn show_as_foreign(&self, real: &Stat, owner: u32) {
         if let Self::Only { foreign, .. } = self {
             foreign.insert((real.mount, real.ino), owner);
         }
     }
 
-    /// The one group that can be named, if there is only one.
+    /// The mapped group, if only one is mapped.
     pub fn only_group(&self) -> Option<u32> {
         if let Self::Only { gid, .. } = self { Some(*gid) } else { None }
     }
@@ -66,7 +66,8 @@ impl Identity {
         }
     }
 
-    /// What `asked` means for a node that is really `real`.
+    /// Translates a `setattr` request from the reported ids and mode to the real ones. `real` is the node's real
+    /// status.
     pub(super) fn translate(&self, asked: NewMeta, real: &Stat) -> io::Result<NewMeta> {
         let Self::Only { uid, .. } = self else { return Ok(asked) };
         if real.uid != *uid && asked.mode.is_some_and(|mode| mode & 0o7777 != self.show(real).mode & 0o7777) {

@@ -1,4 +1,5 @@
-//! How many requests of each kind were served. Each is a round trip, so this is where a slow run's time went.
+//! Counts the requests served, by kind. Each request is a round trip, so the counts show where a slow run spent its
+//! time.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 

@@ -1,8 +1,11 @@
-//! Keeps the kernel's caches true to the tree.
+//! Chooses how long the kernel may cache each reply (its TTL), and invalidates the kernel's caches when the tree
+//! changes.
 //!
-//! What comes from a watched directory is cached for good, and dropped when the watch reports a change; anything else
-//! is cached briefly. Notifications wait for locks that a request may hold, so no request handler sends one,
-//! except by [`Invalidator::expire_attr`].
+//! Entries of a watched directory are cached indefinitely, and invalidated when inotify reports a change. Everything
+//! else is cached briefly.
+//!
+//! An invalidation waits for kernel locks that a request may hold. So a request handler must not send one, except
+//! through [`Invalidator::expire_attr`].
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -19,17 +22,17 @@ use crate::layer::{Id, Layer, Stale};
 
 const LONG_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 const SHORT_TTL: Duration = Duration::from_millis(100);
-/// Closing an inotify instance takes longer than the whole of a short run, so watching starts only after this.
+/// Watching starts only after this delay, because closing an inotify instance takes longer than a whole short run.
 const WATCH_AFTER: Duration = Duration::from_millis(15);
 
 pub struct Invalidator {
     layer: Arc<Layer>,
     started: Instant,
     notifier: OnceLock<Notifier>,
-    /// `None` within where the system has no inotify instance left.
+    /// Set on first use. It holds `None` if the system has no inotify instance left.
     watching: OnceLock<Option<Watching>>,
     thread: Mutex<Option<JoinHandle<()>>>,
-    /// Changes that a read found before any watch told of them.
+    /// Changes that a request discovered before any watch reported them.
     found: Mutex<Vec<Event>>,
     /// Held while events are handled, so that [`Self::catch_up`] cannot overtake the thread.
     handling: Mutex<()>,
@@ -52,11 +55,13 @@ impl Invalidator {
         let _ = self.notifier.set(notifier);
     }
 
-    /// How long what is about to be read from `dir` may be cached. Starts watching it, so call this before reading.
+    /// Starts watching `dir`, and returns the TTL for its entries. Call this before reading them, so that no change is
+    /// missed.
     pub fn watch_dir_for_ttl(self: &Arc<Self>, dir: Id) -> Duration {
         let watched = self.watching().and_then(|watching| watching.watches.is_watched(dir)).unwrap_or_else(|| {
             let Some(path) = self.layer.source_of(dir) else { return true };
-            // The kernel drops a reply that a notification overtakes, and until its first the root has no permissions.
+            // Never watch during the first request. The kernel discards a reply that a notification overtakes, and the
+            // root has no permissions until its first reply arrives.
             if !self.has_answered.swap(true, Relaxed) || self.started.elapsed() < WATCH_AFTER {
                 return false;
             }
@@ -69,9 +74,9 @@ impl Invalidator {
         if watched { LONG_TTL } else { SHORT_TTL }
     }
 
-    /// How long a node's attributes may be cached, once brought up to date.
+    /// Brings a node's attributes up to date, and returns their TTL.
     pub fn refresh_attr_for_ttl(self: &Arc<Self>, id: Id, is_dir: bool) -> Duration {
-        // A file's attributes never change behind the kernel, since its next version gets a new node.
+        // A file's cached attributes never go stale, because its next version gets a new node.
         let ttl = if is_dir { self.watch_dir_for_ttl(id) } else { LONG_TTL };
         if ttl == SHORT_TTL {
             let _ = self.layer.recheck_dir(id);
@@ -79,21 +84,22 @@ impl Invalidator {
         ttl
     }
 
-    /// How long the attributes of a node found in a directory may be cached. Does not start watching it.
+    /// The TTL for the attributes of a node that a lookup or a listing found. Does not start watching it.
     pub fn found_attr_ttl(&self, is_dir: bool, id: Id) -> Duration {
         let watched = || self.watching().and_then(|watching| watching.watches.is_watched(id)) == Some(true);
-        // Only a directory's own watch tells of new entries, which a cached listing is checked against by its mtime.
+        // The kernel validates a cached listing by the directory's mtime. Only a watch on that directory reports when
+        // its entries change.
         if !is_dir || watched() || self.layer.source_of(id).is_none() { LONG_TTL } else { SHORT_TTL }
     }
 
-    /// The kernel has let go of a node.
+    /// Removes the watch on a node that the kernel has forgotten, if the layer has dropped it too.
     pub fn forgotten(&self, id: Id) {
         if let Some(watching) = self.watching().filter(|_| !self.layer.knows(id)) {
             watching.watches.remove(id);
         }
     }
 
-    /// A node turned out not to be what the tree has.
+    /// Queues a recheck of a node that a request found to differ from the tree.
     pub fn found_stale(&self, id: Id) {
         if let (Some(watching), Some((dir, name))) = (self.watching(), self.layer.origin_of(id)) {
             self.found.lock().push(Event::Entry(dir, name.to_vec()));
@@ -107,7 +113,7 @@ impl Invalidator {
         let mut events = watches.drain();
         events.append(&mut self.found.lock());
         let mut stale = Vec::new();
-        // A node that is gone or unreadable has nothing cached that could be put right.
+        // Errors are ignored: a node that is gone or unreadable has nothing cached that could be corrected.
         for event in events {
             match event {
                 Event::Entry(dir, name) => drop(self.layer.recheck(dir, &name, &mut stale)),
@@ -122,11 +128,11 @@ impl Invalidator {
         self.invalidate(&stale);
     }
 
-    /// Watches and checks afresh every directory at or beneath `top`, or all of them.
+    /// Renews the watch on every directory at or beneath `top`, and rechecks its entries. `None` means all directories.
     fn rewatch(&self, watches: &Watches, top: Option<Id>, stale: &mut Vec<Stale>) {
         let top = match top {
             Some(top) if watches.is_watched(top).is_none() => return,
-            // Its id may go to another directory, which must not pass for watched.
+            // Its id may be reused by another directory, which must not appear to be watched.
             Some(top) if self.layer.source_of(top).is_none() => return watches.remove(top),
             Some(top) => self.layer.source_of(top),
             None => Some(Arc::default()),
@@ -154,12 +160,12 @@ impl Invalidator {
         }
     }
 
-    /// Has the kernel send a file's dirty pages, and drop the rest.
+    /// Makes the kernel write back a file's dirty pages, and drop its clean ones.
     pub fn flush(&self, id: Id) {
         self.invalidate(&[Stale::Bytes(id)]);
     }
 
-    /// Has the kernel ask for a node's attributes again. This touches no page, and so waits for nothing.
+    /// Makes the kernel request a node's attributes again. This touches no page, so it never blocks.
     pub fn expire_attr(&self, id: Id) {
         if let Some(notifier) = self.notifier.get() {
             notifier.expire_attr(id);
@@ -168,7 +174,7 @@ impl Invalidator {
 
     pub fn stop(&self) {
         self.stopping.store(true, Relaxed);
-        // Settles a start that is under way, and bars a later one.
+        // Waits for a start that is in progress, and prevents a later one.
         if let Some(watching) = self.watching.get_or_init(|| None) {
             watching.wake();
         }

@@ -1,7 +1,7 @@
-//! Shows a layer as a mount: a thin adapter from fuser's calls to the layer's, and the upkeep of the kernel's caches.
+//! Serves a layer as a FUSE mount. It translates fuser's calls into the layer's, and keeps the kernel's caches valid.
 //!
-//! Speed is the number of round trips, so the kernel is told to cache all that it can and is corrected when the tree or
-//! a savepoint makes that wrong.
+//! The cost of a run is mostly the number of round trips to the kernel. So the kernel is told to cache as much as it
+//! can. Its caches are invalidated when the tree changes, or when the layer returns to a savepoint.
 
 mod adapter;
 mod busy_poll;

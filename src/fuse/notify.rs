@@ -40,7 +40,7 @@ impl Notifier {
         self.send(&batch);
     }
 
-    /// Has the kernel ask for a node's attributes again. This touches no page, and so waits for nothing.
+    /// Makes the kernel request a node's attributes again. This touches no page, so it never blocks.
     pub fn expire_attr(&self, id: Id) {
         let _ = rustix::io::write(&self.device, &inval_inode(id, -1));
     }

@@ -1,7 +1,8 @@
 //! Translates each of the kernel's requests into a call on the layer.
 //!
-//! Whatever is not implemented here is answered `ENOSYS`, after which the kernel does it alone: open, flush, release,
-//! fsync, locks, and `copy_file_range` through its page cache. Creating a file arrives as `mknod`.
+//! A request that is not implemented here gets `ENOSYS`, and the kernel then handles it by itself. That covers open,
+//! flush, release, fsync, locks, and `copy_file_range`, which goes through the page cache. Creating a file arrives as
+//! `mknod`.
 
 use std::ffi::OsStr;
 use std::io;
@@ -27,7 +28,8 @@ fn new_node(mode: u32, owner: Owner) -> NewNode<'static> {
 
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
-        // `ATOMIC_O_TRUNC` must stay off: it travels with `open`, which we never get, so `>` would keep the old tail.
+        // `ATOMIC_O_TRUNC` must stay off. It sends the truncation with `open`, which we never receive, so `>` would
+        // keep the end of the old contents.
         let needed = InitFlags::FUSE_WRITEBACK_CACHE
             | InitFlags::FUSE_DO_READDIRPLUS
             | InitFlags::FUSE_AUTO_INVAL_DATA
@@ -73,7 +75,8 @@ impl Filesystem for Adapter {
 
     fn getattr(&self, request: &Request, id: INodeNo, file: Option<FileHandle>, reply: ReplyAttr) {
         let _poll = self.poller.begin_request(request.pid());
-        // A write goes to the kernel's cache, and hears of no failure but that of the attributes it asks for first.
+        // A `write` call only fills the page cache, so it cannot see that the disk is full. It does ask for the
+        // attributes first, so report the error here.
         if file.is_some() && self.out_of_space.contains(&id.0) {
             return reply.error(Errno::ENOSPC);
         }
@@ -146,7 +149,7 @@ impl Filesystem for Adapter {
         let new = new_node(libc::S_IFREG | mode & 0o7777, owner);
         match self.serve(Op::Create, dir, || self.layer.create(dir.0, None, new, &None)) {
             Ok(attr) => {
-                // The kernel takes one link off as it marks the file unnamed.
+                // The kernel decrements the link count when it marks the file as unnamed.
                 let shown = FileAttr { nlink: 1, ..self.show(&attr.stat) };
                 reply.created(&Duration::ZERO, &shown, generation(&attr), FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE);
             }
@@ -262,8 +265,9 @@ impl Filesystem for Adapter {
     fn lseek(&self, _: &Request, id: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
         self.counts.add(Op::Lseek);
         let (layer, invalidator) = (self.layer.clone(), self.invalidator.clone());
-        // The kernel asks without first sending its dirty pages, which would look like holes. Fetching them takes
-        // further requests, so this one must not hold a server thread. If no thread can start, the reply is `EIO`.
+        // The kernel does not flush its dirty pages before this request, so they would look like holes. Flushing them
+        // takes further requests, so this one must not occupy a server thread. If no thread can start, the reply is
+        // `EIO`.
         crate::sys::threads::detach("lseek", move || {
             invalidator.flush(id.0);
             match layer.seek(id.0, offset as u64, whence == libc::SEEK_HOLE) {
@@ -291,7 +295,7 @@ impl Filesystem for Adapter {
     }
 
     fn statfs(&self, _: &Request, id: INodeNo, reply: ReplyStatfs) {
-        // What can be written is what the layer's disk has room for.
+        // Report the disk that stores the layer's contents, because writes go there.
         match self.serve(Op::Statfs, id, || Ok(rustix::fs::fstatvfs(self.layer.contents().dir())?)) {
             Ok(disk) => {
                 let (block, fragment) = (disk.f_bsize as u32, disk.f_frsize as u32);

@@ -21,17 +21,18 @@ use crate::error::{Context, Error, Result};
 use crate::layer::{Layer, Stale};
 use crate::sys::{heap, threads};
 
-/// Enough that one slow copy-up does not hold up every other request.
+/// At least two, so that one slow copy-up does not block every other request.
 const MIN_THREADS: usize = 2;
 const MAX_THREADS: usize = 8;
-/// fuser gives the handshake and each thread a zeroed buffer just over this size, whatever `max_write` is. Little of it
-/// is ever used, and clearing all of it would be most of the cost of each mount after a process's first.
+/// fuser allocates a zeroed buffer just over this size for the handshake and for each thread, whatever `max_write` is.
+/// Little of it is used. Unless it comes from `mmap`, zeroing it is most of the cost of every mount after the first in
+/// a process.
 const FUSER_BUFFER: i32 = 16 << 20;
 
 /// The threads that serve one mount. They end when the mount does.
 pub struct Server {
     session: JoinHandle<std::io::Result<()>>,
-    /// For asking whether the kernel is still connected.
+    /// Polled to find out whether the kernel is still connected.
     device: OwnedFd,
     invalidator: Arc<Invalidator>,
     prefetcher: Arc<Prefetcher>,
@@ -44,7 +45,7 @@ impl Server {
         Self::start_with_clock(layer, device, identity, counts, Instant::now)
     }
 
-    /// `clock` gives the times by which lookups are judged to be dense.
+    /// Like [`Self::start`], with the clock that measures the lookup rate. Tests pass their own.
     pub(super) fn start_with_clock(
         layer: Arc<Layer>,
         device: OwnedFd,
@@ -71,12 +72,12 @@ impl Server {
             poller,
             out_of_space: Default::default(),
         };
-        // The kernel decides who may use the mount, from its options and the modes that we show.
+        // The kernel decides who may use the mount, from the mount options and the modes that we report.
         let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
             .context(starting)?;
         invalidator.connect(Notifier::new(&device).context(starting)?);
         let serve = || {
-            // Passing `ulimit -f` must fail the one write, not end the process.
+            // Exceeding `ulimit -f` must fail that one write, not kill the process.
             SigSet::from(Signal::SIGXFSZ).thread_block()?;
             session.run()
         };
@@ -86,7 +87,8 @@ impl Server {
 
     /// Fails if the server has stopped, since the layer may then lack what was written.
     pub fn check(&self) -> Result<()> {
-        // The threads take a while to end after an abort, which has by then lost the kernel's dirty pages.
+        // An abort loses the kernel's dirty pages at once, but the threads take a while to exit. So check the device
+        // too.
         let mut device = [PollFd::new(&self.device, PollFlags::empty())];
         let aborted = rustix::event::poll(&mut device, Some(&Timespec::default())) == Ok(1);
         if aborted || self.session.is_finished() {
@@ -97,17 +99,17 @@ impl Server {
         Ok(())
     }
 
-    /// Lists directories ahead of dense lookups, through the mount's `root`, until the result is dropped.
+    /// Prefetches directories during bursts of lookups, until the result is dropped. `root` is the root of the mount.
     pub fn list_ahead(&self, root: OwnedFd) -> PrefetchGuard {
         self.prefetcher.begin(root)
     }
 
-    /// Makes the kernel drop what a return to a savepoint made wrong.
+    /// Makes the kernel drop the cache entries that a return to a savepoint made stale.
     pub fn invalidate(&self, stale: &[Stale]) {
         self.invalidator.invalidate(stale);
     }
 
-    /// Makes every outside edit made so far show.
+    /// Makes every external edit so far visible in the mount.
     pub fn catch_up(&self) {
         self.invalidator.catch_up();
     }

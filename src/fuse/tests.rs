@@ -1,4 +1,4 @@
-//! Savepoints under a real mount, whose caches must follow the layer back.
+//! Tests that the kernel's caches follow the layer back to a savepoint, under a real mount.
 
 use std::io::Read;
 use std::process::Command;

@@ -20,7 +20,7 @@ const REMOTE: [u32; 7] = [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997,
 pub enum Event {
     /// Events were dropped, so anything may have changed.
     Overflow,
-    /// The directory was moved or removed, so what has its path now is not watched.
+    /// The directory was moved or removed, so whatever is now at its path is not watched.
     Lost(Id),
     /// The directory's own attributes changed.
     Dir(Id),
@@ -83,7 +83,7 @@ impl Watches {
         self.by_dir.iter().map(|entry| *entry.key()).collect()
     }
 
-    /// The events so far, each once.
+    /// Returns the pending events, without duplicates.
     pub fn drain(&self) -> Vec<Event> {
         let mut buffer = [MaybeUninit::uninit(); 16 * 1024];
         let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
@@ -97,7 +97,7 @@ impl Watches {
                 events.push(if lost { Event::Lost(dir) } else { Event::Dir(dir) });
                 events.extend(event.file_name().map(|name| Event::Entry(dir, name.to_bytes().to_vec())));
             }
-            // Someone who never stops writing must not keep us here.
+            // Stop eventually, even if a program writes without pause.
             if events.len() > 100_000 && reader.is_buffer_empty() {
                 break;
             }

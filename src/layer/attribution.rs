@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use crate::change::Authors;
 
-/// The name of the process behind a change, where it is known.
+/// The name of the process that made a change, if it is known.
 pub type Process = Option<Arc<str>>;
 
-/// Who changed a node. Shared, since thousands of nodes have the same answer.
+/// The steps and the process that changed a node. The value is shared, because thousands of nodes have the same one.
 #[derive(Clone, Default)]
 pub struct SharedAuthors(pub Option<Arc<Authors>>);
 
@@ -16,7 +16,7 @@ impl SharedAuthors {
         Self(Some(Arc::new(Authors { steps: vec![step], process })))
     }
 
-    /// These authors, followed by `later`.
+    /// Returns these authors followed by those of `later`.
     pub fn then(&self, later: &Self) -> Self {
         let (Some(first), Some(second)) = (&self.0, &later.0) else {
             return Self(self.0.clone().or_else(|| later.0.clone()));
@@ -47,7 +47,7 @@ impl Attribution {
         (self.step, self.writer) = (Some(step.into()), SharedAuthors::default());
     }
 
-    /// The running step and `process`, as an author.
+    /// Returns the running step and `process` as the author of a change.
     pub fn writer(&mut self, process: &Process) -> SharedAuthors {
         let Some(step) = &self.step else { return SharedAuthors::default() };
         if self.writer.0.as_ref().is_none_or(|writer| writer.process != *process) {

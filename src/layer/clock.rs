@@ -4,8 +4,10 @@ use parking_lot::Mutex;
 
 use crate::sys::stat::Time;
 
-/// The time for new timestamps. The kernel stamps written files from its coarse clock, and build tools compare those
-/// stamps with ours, so this is never ahead of that clock nor behind a stamp that it gave.
+/// Gives the time for new timestamps.
+///
+/// The kernel stamps written files from its coarse clock, and build tools compare those stamps with the layer's. So
+/// this clock reads the coarse clock too, and is never behind a stamp that the kernel has given.
 #[derive(Default)]
 pub struct Clock(Mutex<Time>);
 

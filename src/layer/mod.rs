@@ -1,11 +1,22 @@
-//! The copy-on-write tree: one root, as an attempt sees it. Knows nothing of FUSE or git, and never writes to the root.
+//! The copy-on-write view of one root directory, as an attempt sees it. It knows nothing of FUSE or git, and it never
+//! writes to the root.
 //!
-//! Names and metadata live in memory, contents in [`Contents`]. A node starts out *seen*: a cached view of an entry of
-//! the tree, dropped when its user forgets it or the tree moves on. Its first change makes it, and every directory above
-//! it, *owned*, and owned nodes are all that a change set is made of.
+//! Names and metadata are kept in memory. File contents are kept in [`Contents`]. These terms are used throughout:
 //!
-//! Locks are taken in the order ledger, directory, entry. Only changes take the ledger, so lookups and reads share no
-//! lock. The caller checks permissions, and does not overlap a change to a directory with a lookup in it.
+//! The *tree* is the real directory beneath the layer. An *external edit* is a change that another program makes to it.
+//!
+//! A *seen* node is a cached view of an entry of the tree. It is dropped when the caller forgets it, or when the entry
+//! changes in the tree.
+//!
+//! An *owned* node is one that the attempt has created or changed. The first change *takes over* a seen node and every
+//! directory above it. A change set is built from the owned nodes alone.
+//!
+//! A node's *base* is the version in the tree that the attempt started from. The commit checks it for conflicts.
+//!
+//! An *epoch* is a counter that increases at every step and savepoint.
+//!
+//! Locks are taken in this order: change tracker, directory, entry. Only changes lock the tracker, so lookups and reads
+//! share no lock. The caller must check permissions. It must not change a directory during a lookup in that directory.
 
 mod acl;
 mod attribution;

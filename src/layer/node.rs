@@ -1,4 +1,4 @@
-//! The layer's nodes, as data.
+//! The data of a node (the layer's inode) and of a directory's entries.
 
 use std::io;
 use std::sync::Arc;
@@ -13,26 +13,26 @@ use crate::change::{Content, RelPath, Version};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 
-/// Names a node, and is the inode number that it shows.
+/// Identifies a node. It is also the inode number that the node reports.
 pub type Id = u64;
 
-/// The root directory. It alone shows another inode number than its id.
+/// The root directory. It is the only node whose inode number differs from its id.
 pub const ROOT: Id = 1;
 
 pub type Name = Arc<[u8]>;
 
-/// What a node shows.
+/// The attributes that a node reports.
 #[derive(Clone, Copy, Debug)]
 pub struct Attr {
     pub id: Id,
-    /// Moves on when a return to a savepoint makes whatever was cached under this id wrong.
+    /// Increases when a return to a savepoint invalidates everything that was cached under this id.
     pub generation: u32,
     pub stat: Stat,
 }
 
 pub struct Node {
     pub id: Id,
-    /// The entry of the tree that this node began as.
+    /// The entry of the tree that this node came from. `None` if the attempt created the node.
     pub origin: Option<Origin>,
     pub state: RwLock<State>,
 }
@@ -51,7 +51,7 @@ impl Origin {
 
 pub struct State {
     pub stat: Stat,
-    /// How many times the node was handed out and not yet forgotten.
+    /// The lookup count: how many times the node was returned to the caller and not yet forgotten.
     pub lookups: u64,
     pub generation: u32,
     /// The epoch in which it was found in the tree.
@@ -62,7 +62,7 @@ pub struct State {
     pub own: Option<Box<OwnedState>>,
 }
 
-/// The version of a file that was read first, and the epoch in which that was.
+/// The version of a file that was read first, and the epoch of that read.
 #[derive(Clone, Copy)]
 pub struct FirstRead {
     pub version: Version,
@@ -72,11 +72,11 @@ pub struct FirstRead {
 /// A directory's entries: the tree's, overlaid by the layer's own.
 #[derive(Default)]
 pub struct Entries {
-    /// The directory of the tree that shows through, unless the attempt made this one.
+    /// The directory of the tree whose entries appear in this one. `None` if the attempt created this directory.
     pub source: Option<Arc<RelPath>>,
     pub seen: HashMap<Name, Id>,
     pub own: HashMap<Name, Entry>,
-    /// The names and their cookies, while a listing is under way.
+    /// The names and their readdir cookies, while a listing is in progress.
     pub listing: Option<Arc<[(u64, Name)]>>,
 }
 
@@ -84,53 +84,55 @@ pub struct Entries {
 #[derive(Clone, Default)]
 pub struct Entry {
     pub node: Option<Id>,
-    /// The tree's entry of this name was taken over, and no longer shows through.
+    /// The tree's entry of this name was taken over, so it is no longer visible. With no `node`, this is a whiteout.
     pub hides_tree_entry: bool,
-    /// Who wrote what last had this name, to be credited with whatever has it next.
+    /// The authors of the last node that had this name. They are also credited with the next node that gets it.
     pub by: SharedAuthors,
 }
 
 impl Entry {
-    /// Whether this settles what the name means, with no need to ask the tree.
+    /// Whether this entry alone resolves the name, so that the tree need not be consulted.
     pub fn overrides_tree(&self) -> bool {
         self.hides_tree_entry || self.node.is_some()
     }
 }
 
-/// What an owned node has beyond its status. A savepoint keeps a clone.
+/// The extra state of an owned node. The undo log keeps a clone of it.
 #[derive(Clone)]
 pub struct OwnedState {
-    /// The last epoch in which it was prepared for a change, and for one to its bytes.
+    /// `epoch` is the last epoch in which the node was prepared for any change. `edited` is the same for a change to
+    /// its contents.
     pub epoch: u32,
     pub edited: u32,
     /// The last epoch in which a return to a savepoint gave it a new mtime.
     pub refreshed: u32,
-    /// Its names: one at most for a directory, and none once it is unlinked.
+    /// The node's names, each with its directory. A directory has at most one. An unlinked node has none.
     pub links: Vec<(Id, Name)>,
     pub body: Body,
-    /// `None` while they are the tree's.
+    /// `None` while the extended attributes are still read from the tree.
     pub xattrs: Option<Arc<Xattrs>>,
-    /// Its times were set outright.
+    /// The timestamps were set explicitly, as by `touch`.
     pub retimed: bool,
     pub by: SharedAuthors,
     pub taken: Option<Box<Taken>>,
 }
 
-/// The tree's side of an owned node that began there.
+/// What an owned node remembers about the entry of the tree that it was taken over from.
 #[derive(Clone)]
 pub struct Taken {
     /// The tree's node, as it was when the layer took it over.
     pub source: Stat,
-    /// Older than `source` if an earlier version had been read.
+    /// The version that the commit checks for conflicts. It is older than `source` if a step had read an earlier
+    /// version.
     pub base: Version,
     pub saved: Option<Content>,
-    /// When it first left its place.
+    /// When the node was first renamed or unlinked.
     pub moved: Option<Time>,
 }
 
 #[derive(Clone)]
 pub enum Body {
-    /// Still the tree's.
+    /// Not copied up: the contents are still read from the tree.
     Tree,
     File(Arc<Blob>),
     Dir,
@@ -139,13 +141,13 @@ pub enum Body {
 }
 
 impl Node {
-    /// A view of the tree's entry at `origin`.
+    /// Creates a seen node for the tree's entry at `origin`.
     pub fn seen(id: Id, origin: Origin, stat: Stat) -> Self {
         let source = (stat.kind() == Kind::Dir).then(|| Arc::new(origin.path()));
         Self::new(id, Some(origin), stat, source, None)
     }
 
-    /// A node that the attempt made.
+    /// Creates a node that has no counterpart in the tree.
     pub fn made(id: Id, stat: Stat, own: OwnedState) -> Self {
         Self::new(id, None, stat, None, Some(Box::new(own)))
     }
@@ -173,7 +175,7 @@ impl Node {
         self.state.read().stat.kind()
     }
 
-    /// Counts one more use, which [`super::Layer::forget`] takes back.
+    /// Increments the lookup count and returns the attributes. [`super::Layer::forget`] decrements it.
     pub fn add_lookup(&self) -> Attr {
         let mut state = self.state.write();
         state.lookups += 1;
@@ -217,7 +219,7 @@ impl State {
         self.own.as_ref().map_or(&Body::Tree, |own| &own.body)
     }
 
-    /// The tree's node that this one shows, or showed until it was changed.
+    /// The status of the tree's node. For an owned node, that is its status when it was taken over.
     pub fn source(&self) -> &Stat {
         self.own.as_ref().and_then(|own| own.taken.as_ref()).map_or(&self.stat, |taken| &taken.source)
     }

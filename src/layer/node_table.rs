@@ -1,8 +1,9 @@
-//! The nodes by id, and the choice of ids.
+//! Maps ids to nodes, and allocates the ids.
 //!
-//! A node from the tree gets its real inode number, so that git finds its index still true. Where that is taken, by a
-//! hard link, another mount or an older version, it gets the same low 32 bits, all that git stores, under a new high
-//! part. Ids stay below 2^53 for as long as they can, since JavaScript holds them in a double.
+//! A node from the tree gets its real inode number, so that git's index stays valid. That number may already be in use
+//! by a hard link, another mount or an older version of the file. The node then gets the same low 32 bits, which are
+//! all that git stores, with new high bits. Ids stay below 2^53 for as long as possible, because JavaScript holds them
+//! in a double.
 
 use std::io;
 use std::sync::Arc;

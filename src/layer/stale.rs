@@ -2,12 +2,12 @@
 
 use super::node::{Id, Name};
 
-/// Something that a cache above the layer must drop.
+/// Something that is out of date in a cache above the layer.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Stale {
     Entry(Id, Name),
     /// A directory's attributes and listing.
     Dir(Id),
-    /// What was read of a file, which still has its version.
+    /// The cached pages of a file. The node itself is still valid.
     Bytes(Id),
 }

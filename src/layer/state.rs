@@ -21,23 +21,23 @@ use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Stat;
 
-/// Told of each entry of the tree as it comes into view: its directory, its name and its status. It is called with
-/// that directory locked, so it must not call the layer.
+/// A callback for each entry of the tree that the layer finds. It gets the entry's directory, name and status. It runs
+/// with that directory locked, so it must not call the layer.
 pub type Observer = Box<dyn Fn(&RelPath, &[u8], &Stat) + Send + Sync>;
 
 /// How a layer treats its root.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
-    /// Paths that do not show, and that cannot be replaced, moved or removed.
+    /// Paths that are invisible in the layer. They cannot be replaced, moved or removed.
     pub hidden: Vec<RelPath>,
-    /// Hidden likewise, and so is any other name of what is at or beneath them.
+    /// Like `hidden`, but also hides every other name, such as a hard link, of the files at or beneath these paths.
     pub secret: Vec<RelPath>,
-    /// Set when the steps can name no group but this one, nor copy an access list. A file that replaces another then
-    /// takes over both.
+    /// Set when this is the only group that the steps' namespace maps. Such steps cannot copy a file's group or ACL. So
+    /// a file that replaces another inherits both from it.
     pub only_group: Option<u32>,
-    /// Picks the files whose base is saved when they are replaced, however large and whatever they hold.
+    /// Selects the files whose base is always saved when they are replaced, even if they are large or binary.
     pub keeps_base: Option<fn(&RelPath) -> bool>,
-    /// Picks the files whose bytes never change in place, so that new times outside do not stop a reader.
+    /// Selects the files that are never modified in place. An external change to their timestamps does not fail a read.
     pub is_immutable: Option<fn(&RelPath) -> bool>,
 }
 
@@ -51,11 +51,11 @@ pub struct Layer {
     pub(super) contents: Arc<Contents>,
     pub(super) table: Arc<NodeTable>,
     pub(super) tracker: Mutex<ChangeTracker>,
-    /// Moves on at every step and savepoint. A node already changed in this epoch needs no bookkeeping.
+    /// Increases at every step and savepoint. A node that was already changed in this epoch needs no new undo record.
     pub(super) epoch: AtomicU32,
     pub(super) clock: Clock,
     pub(super) write_behind: Arc<WriteBehind>,
-    /// The version first read of each file whose node has since been dropped.
+    /// For each file whose node has been dropped, the version that was read first.
     pub(super) first_reads: DashMap<RelPath, FirstRead>,
     pub(super) pins: Pins,
     pub(super) readers: ExternalReaders,
@@ -109,7 +109,7 @@ impl Layer {
         &self.contents
     }
 
-    /// Credits what follows to `step`.
+    /// Credits all later changes to `step`.
     pub fn begin_step(&self, step: &str) {
         let mut tracker = self.tracker.lock();
         tracker.attribution.begin_step(step);
@@ -120,12 +120,14 @@ impl Layer {
         Ok(self.table.get(id)?.attr())
     }
 
-    /// The tree's files that were opened outside after the attempt had replaced or removed them, since the last call.
+    /// Returns the files that the attempt replaced or removed, and that another program has opened in the tree since
+    /// the last call.
     pub fn take_read_outside(&self) -> Vec<RelPath> {
         self.readers.take_opened(&self.tree)
     }
 
-    /// Begins the slow part of dropping the layer, so that it overlaps with the end of the mount.
+    /// Starts closing the inotify instance. That is the slow part of dropping the layer, and this lets it overlap with
+    /// the unmount.
     pub fn stop_watching(&self) {
         self.readers.close();
     }

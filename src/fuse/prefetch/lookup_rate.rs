@@ -1,8 +1,9 @@
-//! Decides from the times of lookups whether a program is asking for many files one by one.
+//! Detects a burst of lookups, which means that a program is asking for many files one by one. Lookups are called
+//! *dense* during a burst.
 
 use std::time::{Duration, Instant};
 
-/// Lookups are dense from this many within [`WINDOW`], until a whole window passes with none.
+/// A burst starts with this many lookups within [`WINDOW`]. It ends when a whole window passes with none.
 const DENSE: u32 = 100;
 const WINDOW: Duration = Duration::from_millis(50);
 

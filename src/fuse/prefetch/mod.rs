@@ -1,12 +1,15 @@
-//! Listing directories ahead of a program that asks for their files one by one, as `git status` does.
+//! Prefetches whole directories for a program that looks up their files one by one, as `git status` does.
 //!
-//! A listing hands the kernel dozens of entries in one round trip, but only a reader of the directory can ask for one.
-//! So while lookups are dense, a [`Proxy`] reads each directory that they fall in, through the mount. The lookup
-//! that sets this off is answered only when the listing arrives, or its program would stay ahead of us. A run that
-//! looks up little never gets here, and only for one that walks the tree is a directory listed before it is entered.
+//! One `readdirplus` reply gives the kernel dozens of entries, but the kernel sends that request only when a process
+//! reads the directory. So during a burst of lookups, a [`Proxy`] reads each directory that they fall in, through the
+//! mount. The reply to the lookup that triggered this is delayed until the listing arrives. Otherwise the program would
+//! outrun the prefetch.
 //!
-//! A lookup that waits holds its directory's lock and its own name, and a listing can need either. So none waits once
-//! the listing has begun, nor for longer than [`MAX_WAIT`].
+//! A run with few lookups prefetches nothing. A directory is prefetched before it is entered only if the program is
+//! walking the tree.
+//!
+//! A delayed lookup holds the kernel's locks on its directory and its name, and a listing can need either. To avoid a
+//! deadlock, lookups are answered as soon as the listing begins, or after [`MAX_WAIT`] at the latest.
 
 mod lookup_rate;
 #[cfg(test)]
@@ -34,7 +37,8 @@ const MAX_WAIT: Duration = Duration::from_millis(100);
 const WALK: u32 = 48;
 /// For each directory that a walk enters, up to this many of those that follow are listed too.
 const BATCH: usize = 32;
-/// A directory is listed after one lookup for each so many bytes of its size, so that a few in a huge one cost little.
+/// A directory is prefetched after one lookup per this many bytes of its size. So a few lookups in a huge directory do
+/// not list all of it.
 const BYTES_PER_LOOKUP: u64 = 16 * 1024;
 
 type DeferredReply = Box<dyn FnOnce() + Send>;
@@ -57,7 +61,7 @@ struct State {
     rate: LookupRate,
     /// How many directories were listed for a lookup since lookups became dense.
     entered: u32,
-    /// For large directories that have not earned their listing yet.
+    /// Lookup counts of the large directories that have had too few to be prefetched.
     lookups: HashMap<Id, u64>,
     listed: HashSet<Id>,
     queue: VecDeque<Id>,
@@ -65,7 +69,7 @@ struct State {
     is_timing: bool,
 }
 
-/// Lists ahead until this is dropped.
+/// Keeps prefetching enabled until it is dropped.
 #[must_use]
 pub struct PrefetchGuard {
     prefetcher: Arc<Prefetcher>,
@@ -76,7 +80,7 @@ impl Prefetcher {
         Self { layer, listers, clock, state: Mutex::default(), queued: Condvar::new(), stopped: Condvar::new() }
     }
 
-    /// `root` is that of the mount.
+    /// Enables prefetching. `root` is the root directory of the mount.
     pub fn begin(self: &Arc<Self>, root: OwnedFd) -> PrefetchGuard {
         *self.state.lock() = State { root: Some(Arc::new(Proxy::new(root, read_directory))), ..State::default() };
         PrefetchGuard { prefetcher: self.clone() }
@@ -87,7 +91,7 @@ impl Prefetcher {
         self.state.lock().rate.is_dense((self.clock)())
     }
 
-    /// Gives `answer` to a lookup that found a file in `dir`: now, or once the directory is being listed.
+    /// Handles a lookup that found a file in `dir`. Calls `answer` now, or once the directory is being listed.
     pub fn found_file(self: &Arc<Self>, dir: Id, answer: impl FnOnce() + Send + 'static) {
         let mut state = self.state.lock();
         if let Some((_, answers)) = state.waiting.get_mut(&dir) {
@@ -130,7 +134,8 @@ impl Prefetcher {
         self.layer.attr(dir).map_or(u64::MAX, |attr| attr.stat.size / BYTES_PER_LOOKUP)
     }
 
-    /// Starts the threads if need be. The one that ends long waits comes first, so there is no lister without it.
+    /// Starts the threads if necessary, and returns whether a lister is running. The timeout thread starts first, so
+    /// that no lister runs without it.
     fn has_threads(self: &Arc<Self>, state: &mut State) -> bool {
         while state.threads.len() <= self.listers {
             let (prefetcher, job) =
@@ -166,7 +171,7 @@ impl Prefetcher {
         self.release(dir);
     }
 
-    /// Lists what a walk in order of names enters after it has left `dir`.
+    /// Prefetches the directories that a walk in name order would enter after `dir`.
     fn list_following(&self, root: &Proxy, dir: Id) {
         let Some((parent, name)) = self.layer.origin_of(dir) else { return };
         let mut next: Vec<_> = self.layer.known_dirs(parent, &name).into_iter().take(BATCH).rev().collect();

@@ -1,4 +1,4 @@
-//! Listing ahead under a real mount, with a clock that does not depend on the machine's load.
+//! Tests prefetching under a real mount, with a clock that does not depend on the machine's load.
 
 use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

@@ -1,7 +1,7 @@
-//! Rebuilding a layer from a kept change set.
+//! Rebuilds a layer from a kept change set.
 //!
-//! The tree may have moved on since. Every base is kept as it was, so that the commit still sees each conflict; where a
-//! node that the changes need is gone, a stand-in takes its place, which cannot be read.
+//! The tree may have changed since the attempt was kept. Every base is restored unchanged, so that the commit still
+//! detects each conflict. If a node that the changes need is gone from the tree, an unreadable placeholder is used.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -41,7 +41,8 @@ impl Layer {
             }
         }
         let mut links: BTreeMap<u64, Arc<Node>> = BTreeMap::new();
-        // A node that is merely said to come from a path yields to the very node that does.
+        // Two nodes may both name one path as their origin. The one that still has the tree's contents gets the tree's
+        // node.
         let moved: BTreeMap<_, _> =
             changes.after.values().filter_map(|kept| taken.remove_entry(kept.existing()?)).collect();
         let mut placed = Vec::new();
@@ -64,14 +65,15 @@ impl Layer {
             }
             placed.push((path, node, kept));
         }
-        // Last, since placing an entry moves its directory's times.
+        // Restore metadata last, because adding an entry updates its directory's timestamps.
         for (path, node, kept) in placed {
             restore_meta(&node, kept, is_in_place(changes, path, kept))?;
         }
         Ok(())
     }
 
-    /// The nodes that only got new times and have since been edited or removed outside, which stands.
+    /// Returns the paths where the attempt changed only timestamps, and that were since edited or removed externally.
+    /// The external edit wins.
     fn superseded<'a>(&self, changes: &'a RootChanges) -> io::Result<BTreeSet<&'a RelPath>> {
         let mut superseded = BTreeSet::new();
         for (path, kept) in &changes.after {
@@ -86,7 +88,7 @@ impl Layer {
         Ok(superseded)
     }
 
-    /// Takes over the node at `path`, while every name is still as in the tree.
+    /// Takes over the node at `path` and restores its base. Call this before any name is changed.
     fn take_at(&self, tracker: &mut ChangeTracker, path: &RelPath, base: &Base) -> io::Result<Arc<Node>> {
         let node = match path.split() {
             Some((parent, name)) => {
@@ -136,12 +138,12 @@ impl Layer {
         let source = entries.source.clone().ok_or(Errno::INVAL)?;
         let node = self.add_seen_node(dir.id, entries, source, name, stat);
         drop(state);
-        // At once, or the next lookup would find that the tree has no such thing.
+        // Take it over now. Otherwise the next lookup would drop it, because the tree has no such entry.
         self.prepare_change(tracker, &node)?;
         Ok(node)
     }
 
-    /// A node with contents of its own. It keeps the inode number of the one that it `began_as`.
+    /// Recreates a node that has its own contents. It reuses the tree's node `began_as`, to keep that inode number.
     fn recreate(
         &self,
         tracker: &mut ChangeTracker,

@@ -1,4 +1,4 @@
-//! The layer's net changes, as a change set. Only owned nodes are visited.
+//! Builds a change set from the layer's net changes. It visits only the owned nodes.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,7 +12,7 @@ use crate::layer::{Layer, acl};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 
-/// An owned node's state, out from under its lock.
+/// A copy of an owned node's state, which can be read without holding its lock.
 struct NodeSnapshot {
     node: Arc<Node>,
     stat: Stat,
@@ -54,7 +54,8 @@ impl Layer {
                     taken.remove(&place);
                     continue;
                 }
-                // What a step read has since been deleted outside, and this may well be its rewrite.
+                // A step read a file at this path, and it was then deleted externally. The new file may be derived from
+                // it, so the version that was read is the base.
                 (_, Some(place)) if !taken.contains_key(&place) && node.kind() != Kind::Dir => {
                     if let Some(version) =
                         self.first_reads.get(&place).map(|read| read.version).filter(|read| read.size > 0)
@@ -80,7 +81,8 @@ impl Layer {
         Ok(changes)
     }
 
-    /// `place` is where the tree has, or would have, the name that `snapshot` has now.
+    /// Describes one owned node for the change set. `place` is the path in the tree that corresponds to its current
+    /// name.
     fn describe(
         &self,
         snapshot: &NodeSnapshot,
@@ -101,7 +103,7 @@ impl Layer {
         {
             if self.options.only_group == Some(stat.gid) {
                 described.meta.gid = was.source.gid;
-                // Without its list, the group would gain whatever the list gave to anyone.
+                // Inherit the ACL too. Without it, the group would gain every permission in the ACL's mask.
                 let list =
                     self.source_xattrs(&old.node, stat.mode).ok().and_then(|mut all| all.remove_entry(acl::ACCESS));
                 if let Some((name, list)) = list.filter(|_| stat.kind() == Kind::File) {
@@ -137,7 +139,8 @@ impl Layer {
         Ok(described)
     }
 
-    /// Whether `new` is, but for its times, what the tree's node `old` was at its base. What cannot be read differs.
+    /// Whether `new` equals the base of the tree's node `old`, ignoring timestamps. Anything unreadable counts as
+    /// different.
     fn is_same(&self, new: &NodeSnapshot, meta: &Meta, old: &Node, was: &Taken) -> bool {
         let (base, source) = (&was.base, &was.source);
         if (new.stat.size, meta.mode, meta.uid, meta.gid) != (base.size, base.mode, source.uid, source.gid) {
@@ -155,7 +158,7 @@ impl Layer {
             }
             _ => false,
         };
-        // A security label is the system's to give, so a file made afresh lacks it without that being a change.
+        // The system assigns SELinux labels. A newly created file has none in the layer, and that is not a change.
         let chosen = |all: &Xattrs| -> Xattrs {
             all.clone().into_iter().filter(|(name, _)| name != b"security.selinux").collect()
         };

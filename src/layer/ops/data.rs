@@ -1,4 +1,5 @@
-//! A node's bytes. They are copied up at the first write, and only as many as survive it.
+//! Reads and writes file contents. A file is copied up from the tree at its first write. Bytes that a truncation or a
+//! full overwrite would discard are not copied.
 
 use std::io;
 use std::sync::Arc;
@@ -42,8 +43,9 @@ impl Layer {
         }
     }
 
-    /// Leaves the times alone, since the writer's cache knows when the bytes were really written. Nobody may be left to
-    /// hear of a failure, so any failure bars the attempt from committing.
+    /// Writes `data` at `offset`. The timestamps are not updated, because the kernel's writeback cache knows when the
+    /// bytes were really written. The writer may have exited and never see an error, so any failure stops the attempt
+    /// from committing.
     pub fn write(&self, id: Id, offset: u64, data: &[u8], process: &Process) -> io::Result<()> {
         let node = self.table.get(id)?;
         let end = offset.saturating_add(data.len() as u64);
@@ -51,7 +53,8 @@ impl Layer {
             |state: &State| matches!(state.body(), Body::Tree) && offset == 0 && end >= state.stat.size;
         let keep = |state: &State| if overwrites_tree_file(state) { 0 } else { u64::MAX };
         if overwrites_tree_file(&node.state.read()) {
-            // After an outside edit this makes a conflict of the write. If it cannot, the write fails below.
+            // If the file was edited externally, this keeps the write, and the commit reports a conflict. If the node
+            // cannot be taken over, the write fails below.
             let _ = self.take_over(&mut self.tracker.lock(), &node, true);
         }
         let written = self.edit(&node, keep, end, process, |blob, stat| {
@@ -90,7 +93,7 @@ impl Layer {
         )
     }
 
-    /// The start of the next hole or, failing `hole`, of the next data, from `offset`.
+    /// Returns the offset of the next hole from `offset` if `hole` is set, else of the next data.
     pub fn seek(&self, id: Id, offset: u64, hole: bool) -> io::Result<u64> {
         let node = self.table.get(id)?;
         let state = node.state.read();
@@ -120,13 +123,14 @@ impl Layer {
         )
     }
 
-    /// Makes a node that is no directory independent of the tree's.
+    /// Copies up a file, symlink or special file, so that it no longer depends on the tree.
     pub(in crate::layer) fn detach_from_tree(&self, node: &Arc<Node>, process: &Process) -> io::Result<()> {
         self.prepare_edit(node, process)?;
         self.copy_up(node, &mut node.state.write(), u64::MAX).inspect_err(|error| self.note_disk_fault(error))
     }
 
-    /// Applies `change` to a file's own bytes, and reaches to `end`. `keep` says how many at most matter to it.
+    /// Copies a file up and applies `change` to its contents. `end` is the highest offset that the change reaches.
+    /// `keep` returns how many of the existing bytes, at most, the change needs.
     fn edit(
         &self,
         node: &Arc<Node>,
@@ -151,7 +155,7 @@ impl Layer {
             }
             let Body::File(blob) = &mut own.body else { return Err(Errno::STALE.into()) };
             let reusable = Blob::reusable(blob);
-            // Space that was allocated past the end stays taken until the file is truncated.
+            // Space that was allocated past the end of the file counts against the quota until the file is truncated.
             let size = keep.min(stat.size.max(reusable)).max(end);
             self.contents.quota.size.admit(size.saturating_sub(reusable))?;
             let blob = Blob::make_writable(blob, keep.min(stat.size))?;
@@ -219,10 +223,10 @@ impl Layer {
     }
 }
 
-/// The attribute that holds a file's capabilities, which any write or change of owner takes away.
+/// The extended attribute that holds a file's capabilities. Any write or change of owner removes it.
 pub(in crate::layer) const CAPABILITY: &[u8] = b"security.capability";
 
-/// The 512-byte blocks that `size` bytes take in whole pages.
+/// How many 512-byte blocks `size` bytes occupy, rounded up to whole pages.
 pub(in crate::layer) fn blocks_for(size: u64) -> u64 {
     size.div_ceil(4096) * 8
 }

@@ -1,4 +1,5 @@
-//! Finding a node by name, and letting go of it. Every lookup of a name that the layer does not own asks the tree.
+//! Looks up nodes by name, and frees them when they are forgotten. A name that the layer does not own is checked
+//! against the tree at every lookup.
 
 use std::io;
 use std::sync::Arc;
@@ -16,10 +17,11 @@ use crate::sys::stat::{Kind, Stat};
 const NAME_MAX: usize = 255;
 
 impl Layer {
-    /// The node that has `name` in `dir`. Each one returned stays valid until a matching [`Self::forget`].
+    /// Looks up `name` in `dir`. The node stays valid until a matching [`Self::forget`].
     pub fn lookup(&self, dir: Id, name: &[u8]) -> io::Result<Option<Attr>> {
         let dir = self.table.get(dir)?;
-        // No step asked for that new time, so it must not hide an outside edit that no watch has told of.
+        // The node may be owned only because a return to a savepoint gave it a new mtime. That must not hide an
+        // external edit that no watch has reported.
         if self.has_refreshed(&dir, name) {
             self.recheck(dir.id, name, &mut Vec::new())?;
         }
@@ -40,7 +42,7 @@ impl Layer {
         node.is_some_and(|node| node.state.read().own.as_ref().is_some_and(|own| own.refreshed != 0))
     }
 
-    /// Takes back `count` lookups, and frees the node if nothing else needs it.
+    /// Subtracts `count` from the lookup count, and frees the node if nothing else needs it.
     pub fn forget(&self, id: Id, count: u64) {
         let Ok(mut node) = self.table.get(id) else { return };
         {
@@ -55,7 +57,7 @@ impl Layer {
         }
     }
 
-    /// The directory of the tree whose entries show through in `dir`.
+    /// The directory of the tree whose entries appear in `dir`.
     pub fn source_of(&self, dir: Id) -> Option<Arc<RelPath>> {
         self.table.get(dir).ok()?.state.read().dir.as_ref()?.source.clone()
     }
@@ -69,8 +71,8 @@ impl Layer {
         self.find(dir, name, None, Arc::clone)
     }
 
-    /// Applies `then` to the node that has `name`, while it cannot be dropped. `source` is the directory's source, if
-    /// the caller has it open.
+    /// Finds the node for `name` and calls `then` on it. The directory stays locked, so the node cannot be dropped
+    /// meanwhile. `source` is the tree's directory, if the caller already has it open.
     pub(in crate::layer) fn find<T>(
         &self,
         dir: &Node,
@@ -108,7 +110,7 @@ impl Layer {
         Ok(stat.filter(|stat| !self.hidden_inodes.contains(stat)))
     }
 
-    /// Opens a directory's source, unless that is gone.
+    /// Opens the tree's directory at `path`. Returns `None` if it no longer exists.
     pub(in crate::layer) fn open_source(&self, path: &RelPath) -> io::Result<Option<Dir>> {
         match self.tree.dir(path) {
             Err(error) if is_absent(&error) => Ok(None),
@@ -134,8 +136,8 @@ impl Layer {
         node
     }
 
-    /// The seen node for `name`, if it still shows what the tree has. Otherwise it loses the name: a cache that holds
-    /// its size or its pages must never get another version's under the same id.
+    /// Returns the seen node for `name` if it still matches the tree. Otherwise the node is retired. The kernel may
+    /// have cached its size or pages, so another version of the file must never appear under the same id.
     pub(in crate::layer) fn keep_if_current(
         &self,
         entries: &mut Entries,
@@ -145,7 +147,7 @@ impl Layer {
         let id = *entries.seen.get(name)?;
         if let (Ok(node), Some(now)) = (self.table.get(id), now) {
             let mut state = node.state.write();
-            // A directory is whatever directory has its path.
+            // A directory is identified by its path alone, so it stays current even if it was replaced.
             if (state.dir.is_some() && now.kind() == Kind::Dir) || Version::from(&state.stat).matches(now) {
                 state.stat = *now;
                 drop(state);
@@ -157,7 +159,7 @@ impl Layer {
         None
     }
 
-    /// Disposes of a seen node that has lost its name. It lives on while it is in use.
+    /// Retires a seen node that has lost its name. It stays in the table while it is still in use.
     pub(in crate::layer) fn retire(&self, id: Id) {
         let Ok(node) = self.table.get(id) else { return };
         let state = node.state.read();
@@ -168,7 +170,7 @@ impl Layer {
             self.table.remove(&node);
         }
         drop(state);
-        // What was read in a directory that has gone is still the base of whatever takes its path.
+        // The directory is gone. A file that was read beneath it is still the base for the next file at that path.
         while let Some(id) = beneath.pop() {
             let Ok(node) = self.table.get(id) else { continue };
             let state = node.state.read();
@@ -178,7 +180,8 @@ impl Layer {
     }
 
     pub(in crate::layer) fn remember_first_read(&self, node: &Node, state: &State) {
-        // A cache answers the reads of an empty file by itself, so any that it holds may have been read.
+        // The kernel sends no read request for an empty file. So any empty file that it has looked up may have been
+        // read.
         let maybe_read = state.lookups > 0 && state.stat.kind() == Kind::File && state.source().size == 0;
         if let (Some(origin), Some(epoch)) = (&node.origin, state.first_read_epoch.or(maybe_read.then_some(state.seen)))
         {
@@ -190,10 +193,11 @@ impl Layer {
         }
     }
 
-    /// Returns the parent of a node that it dropped, which may now be unused too.
+    /// Drops `node` if it is unused. Then returns its parent, which may have become unused too.
     fn drop_if_unused(&self, node: &Arc<Node>) -> Option<Arc<Node>> {
         let origin = node.origin.as_ref().filter(|_| node.id != ROOT)?;
-        // Renames can put an owned directory above the one that it came from, and turn the order of their locks round.
+        // Check before locking the parent. Renames can move an owned directory above its original parent, which
+        // reverses their lock order.
         if !is_unused(&node.state.read()) {
             return None;
         }

@@ -13,7 +13,7 @@ use crate::sys::xattr::Xattrs;
 
 /// The most that one node's attributes may take, names included.
 const XATTR_SPACE: usize = 64 * 1024;
-/// The kinds of attribute, beside access lists, that a filesystem can be expected to take at commit.
+/// The attribute namespaces, besides ACLs, that the tree's filesystem can be expected to accept at commit.
 const XATTR_PREFIXES: [&[u8]; 3] = [b"user.", b"trusted.", b"security."];
 
 /// The metadata to set; `None` leaves a part alone.
@@ -27,7 +27,7 @@ pub struct NewMeta {
     pub atime: Option<Time>,
     pub mtime: Option<Time>,
     pub ctime: Option<Time>,
-    /// Clear setuid and setgid, as a write by someone unprivileged does.
+    /// Clear the setuid and setgid bits, as a write by an unprivileged user does.
     pub drop_privileges: bool,
 }
 
@@ -40,7 +40,7 @@ pub enum XattrMode {
 }
 
 impl Layer {
-    /// The time to give something that happens now.
+    /// The current time, for a new timestamp.
     pub fn now(&self) -> Time {
         self.clock.now()
     }
@@ -52,7 +52,7 @@ impl Layer {
         let beyond_times = chown || new.mode.is_some() || new.size.is_some() || new.drop_privileges;
         let retimed = new.atime.is_some() || new.mtime.is_some_and(|mtime| mtime != node.attr().stat.mtime);
         if !beyond_times && !retimed {
-            // A cache is handing back times that it holds, which is no change.
+            // The kernel is only writing back the timestamps that it has cached. That is not a change.
             let mut state = node.state.write();
             if let Some(ctime) = new.ctime.filter(|_| state.own.is_some()) {
                 state.stat.ctime = ctime;
@@ -90,7 +90,7 @@ impl Layer {
         own.map_or_else(|| self.source_xattrs(&node, node.attr().stat.mode).map(Arc::new), Ok)
     }
 
-    /// Sets an extended attribute or, with no value, removes it. An access list sets the mode too.
+    /// Sets an extended attribute, or removes it if `value` is `None`. Setting an ACL also sets the mode.
     pub fn set_xattr(
         &self,
         id: Id,
@@ -126,7 +126,7 @@ impl Layer {
         })
     }
 
-    /// Applies `change` to a node's metadata, crediting the step unless there is no `author`.
+    /// Applies `change` to a node's metadata. The running step is credited only if `author` is given.
     fn alter(
         &self,
         node: &Arc<Node>,

@@ -24,7 +24,7 @@ pub struct NewNode<'a> {
     pub target: &'a [u8],
 }
 
-/// What a rename does about a node that has the new name.
+/// What a rename does if the new name already exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RenameMode {
     Replace,
@@ -33,7 +33,8 @@ pub enum RenameMode {
 }
 
 impl Layer {
-    /// Creates a node in `dir`, which counts as a lookup. With no name, it lasts until it is linked or forgotten.
+    /// Creates a node in `dir`. This counts as a lookup. A node with no name (`O_TMPFILE`) is freed when it is
+    /// forgotten, unless it was linked.
     pub fn create(&self, dir: Id, name: Option<&[u8]>, new: NewNode<'_>, process: &Process) -> io::Result<Attr> {
         let dir = self.table.get(dir)?;
         let mut tracker = self.tracker.lock();
@@ -67,7 +68,7 @@ impl Layer {
         Ok(node.add_lookup())
     }
 
-    /// Gives a node one more name, which counts as a lookup.
+    /// Creates a hard link. This counts as a lookup.
     pub fn link(&self, id: Id, dir: Id, name: &[u8], process: &Process) -> io::Result<Attr> {
         let (node, dir) = (self.table.get(id)?, self.table.get(dir)?);
         self.check_free(&dir, name)?;
@@ -77,7 +78,8 @@ impl Layer {
         if !node.attr().stat.shares_mount_with(&dir.attr().stat) {
             return Err(Errno::XDEV.into());
         }
-        // The names will land as links to each other, and to nothing that the tree's node is linked to.
+        // Copy up first. The commit links these names to each other, but not to the other hard links of the tree's
+        // file.
         self.detach_from_tree(&node, process)?;
         self.contents.quota.files.admit(1)?;
         let mut tracker = self.tracker.lock();
@@ -88,7 +90,7 @@ impl Layer {
         Ok(node.add_lookup())
     }
 
-    /// Removes `name`, which must be an empty directory or, as `is_dir` says, no directory.
+    /// Removes `name`. It must be an empty directory if `is_dir` is set, and must not be a directory otherwise.
     pub fn remove(&self, dir: Id, name: &[u8], is_dir: bool, process: &Process) -> io::Result<()> {
         let dir = self.table.get(dir)?;
         let mut tracker = self.tracker.lock();
@@ -101,8 +103,8 @@ impl Layer {
         self.detach(&mut tracker, &dir, name, &node, &by)
     }
 
-    /// Fails with `ESTALE` if what would move has not been looked up: the caller knows an older version by that name,
-    /// and would go on to know it by the new one.
+    /// Renames `from` to `to`. Fails with `ESTALE` if a node that would move has not been looked up. The caller then
+    /// has an older version cached under that name, and would keep it under the new name.
     pub fn rename(&self, from: (Id, &[u8]), to: (Id, &[u8]), mode: RenameMode, process: &Process) -> io::Result<()> {
         let (from_dir, to_dir) = (self.table.get(from.0)?, self.table.get(to.0)?);
         let mut tracker = self.tracker.lock();
@@ -141,7 +143,7 @@ impl Layer {
         self.attach(&mut tracker, &to_dir, to.1, &node, &by)
     }
 
-    /// Must come when `node` loses its last name.
+    /// Saves the base of `node` and watches it for external readers. Call this when the node loses its last name.
     fn before_last_unlink(&self, node: &Node, deleting: bool) {
         self.save_base(node, deleting);
         if node.kind() == Kind::File && matches!(node.state.read().body(), Body::Tree) {
@@ -189,7 +191,7 @@ impl Layer {
         if holds_hidden || is_mount_point(dir, node) { Err(Errno::BUSY.into()) } else { Ok(()) }
     }
 
-    /// Gives `node` the free `name` in `dir`. Both are prepared.
+    /// Links `node` into `dir` under the unused `name`. Both must have been through [`Self::prepare_change`].
     pub(in crate::layer) fn attach(
         &self,
         tracker: &mut ChangeTracker,
@@ -211,7 +213,7 @@ impl Layer {
         })
     }
 
-    /// Takes `name` in `dir` from `node`. Both are prepared.
+    /// Unlinks `name` in `dir` from `node`. Both must have been through [`Self::prepare_change`].
     pub(in crate::layer) fn detach(
         &self,
         tracker: &mut ChangeTracker,
@@ -234,7 +236,7 @@ impl Layer {
         tracker.set_entry(dir, &name.into(), worth_keeping.then_some(left))
     }
 
-    /// Applies `change` to the names of `node`, and brings link counts and times into line.
+    /// Applies `change` to the names of `node`, then updates link counts and timestamps.
     fn relink(
         &self,
         dir: &Node,
@@ -253,7 +255,7 @@ impl Layer {
             self.contents.quota.files.replace(had, names.into());
         }
         if state.dir.is_some() {
-            // Some filesystems give every directory a count of 1, which must not come down to 0.
+            // Some filesystems give every directory a link count of 1, which must not drop to 0.
             if dir.stat.nlink > 1 {
                 dir.stat.nlink = dir.stat.nlink.saturating_add_signed(step).max(2);
             }

@@ -1,7 +1,8 @@
-//! Listing a directory.
+//! Lists directories.
 //!
-//! There is no handle to keep a position in, so a position is a hash of the name and entries come in that order. A
-//! listing can then go on from any position, whatever was added or removed meanwhile, and repeats or skips nothing else.
+//! There are no directory handles in which to keep a position. So an entry's position (its cookie) is a hash of its
+//! name, and entries are listed in that order. A listing can resume from any position. Entries that were added or
+//! removed meanwhile do not cause others to be repeated or skipped.
 
 use std::io;
 use std::sync::Arc;
@@ -15,8 +16,8 @@ use crate::sys::dir::is_absent;
 const FIRST_COOKIE: u64 = 3;
 
 impl Layer {
-    /// Offers `accept` each entry after position `after` (0 at the start) with its own position, until it declines one.
-    /// Every accepted entry but `.` and `..` counts as a lookup.
+    /// Calls `accept` with each entry after the position `after`, until it returns false. Pass 0 to start. Every
+    /// accepted entry except `.` and `..` counts as a lookup.
     pub fn list(&self, id: Id, after: u64, mut accept: impl FnMut(u64, &[u8], &Attr) -> bool) -> io::Result<()> {
         let dir = self.table.get(id)?;
         let (under_way, path) = {
@@ -66,7 +67,7 @@ impl Layer {
         Ok(showing.map(Name::from).chain(owned).collect())
     }
 
-    /// The tree's directories that are known in `dir`, by name, from the one after `after`.
+    /// Returns the seen subdirectories of `dir` whose names sort after `after`, in order of name.
     pub fn known_dirs(&self, dir: Id, after: &[u8]) -> Vec<Id> {
         let Ok(dir) = self.table.get(dir) else { return Vec::new() };
         let state = dir.state.read();
@@ -88,7 +89,7 @@ impl Layer {
         Ok(names.iter().rev().fold(RelPath::root(), |path, name| path.join(name)))
     }
 
-    /// The directory that holds `dir`; the root and a removed directory are their own.
+    /// Returns the parent of `dir`. The root and a removed directory are their own parents.
     pub(in crate::layer) fn parent(&self, dir: &Arc<Node>) -> Arc<Node> {
         let id = match &dir.state.read().own {
             Some(own) => own.links.first().map(|(parent, _)| *parent),

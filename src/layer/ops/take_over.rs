@@ -17,14 +17,15 @@ use crate::layer::savepoint::undo_log::Undo;
 use crate::sys::stat::Stat;
 
 impl Layer {
-    /// Adds a node that the attempt made, as yet without a name.
+    /// Adds a new node, which has no name yet.
     pub(in crate::layer) fn create_node(&self, tracker: &mut ChangeTracker, stat: Stat, body: Body) -> Arc<Node> {
         let node = self.table.add_made(stat, OwnedState::new(self.epoch.load(Relaxed), body));
         tracker.undo_log.record(|| Undo::Made(node.id));
         node
     }
 
-    /// Must come before any change to `node`. Fails with `ESTALE` if the tree has moved on from it.
+    /// Takes `node` over and saves its state in the undo log. Call this before any change to it. Fails with `ESTALE` if
+    /// an external edit has retired the node.
     pub(in crate::layer) fn prepare_change(&self, tracker: &mut ChangeTracker, node: &Arc<Node>) -> io::Result<()> {
         self.take_over(tracker, node, false)?;
         let mut state = node.state.write();
@@ -38,8 +39,8 @@ impl Layer {
         Ok(())
     }
 
-    /// Makes `node` and the directories above it owned. With `revive`, one that an outside edit has retired gets its
-    /// name back, unless another node has that now.
+    /// Makes `node` and the directories above it owned. If `revive` is set, a node that an external edit has retired
+    /// gets its name back, unless another node now has that name.
     pub(in crate::layer) fn take_over(
         &self,
         tracker: &mut ChangeTracker,
@@ -72,7 +73,8 @@ impl Layer {
             let mut state = node.state.write();
             let first_read =
                 (state.dir.is_none()).then(|| self.first_reads.get(&origin.path()).map(|read| read.version));
-            // An empty version may only have been listed, so it counts while the bytes that followed it are unread.
+            // An empty version may only have been listed, not read. So it is the base only if the file now has contents
+            // that no step has read.
             let counts = |read: &Version| read.size > 0 || (state.stat.size > 0 && state.first_read_epoch.is_none());
             let base = first_read.flatten().filter(|read| read.kind() == state.stat.kind() && counts(read));
             let base = base.unwrap_or_else(|| Version::from(&state.stat));

@@ -11,18 +11,19 @@ use crate::layer::node::{Body, Id, Node, ROOT};
 use crate::layer::stale::Stale;
 use crate::sys::stat::Kind;
 
-/// A layer's part of a savepoint. Returning to it voids every later one.
+/// One layer's part of a savepoint. Returning to it invalidates every later mark.
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
     log: usize,
-    /// The last epoch before it.
+    /// The last epoch before the savepoint.
     epoch: u32,
-    /// Counted over all the layers that share the contents, which return to their marks together.
+    /// The file count of the quota. It covers all layers that share the contents, and they return to their marks
+    /// together.
     files: u64,
 }
 
 impl Layer {
-    /// Nothing may be changing the layer.
+    /// Takes a savepoint. Nothing may be changing the layer.
     pub fn mark(&self) -> Mark {
         let mut tracker = self.tracker.lock();
         Mark {
@@ -32,7 +33,7 @@ impl Layer {
         }
     }
 
-    /// Takes back every change since `mark`. Nothing may be using the layer.
+    /// Undoes every change since `mark`, and returns what the kernel must drop. Nothing may be using the layer.
     pub fn return_to(&self, mark: Mark) -> io::Result<Vec<Stale>> {
         let mut tracker = self.tracker.lock();
         let generation = self.epoch.fetch_add(1, Relaxed);
@@ -94,7 +95,7 @@ impl Layer {
         }
     }
 
-    /// Makes a node that is as it was when it was taken over a seen one again.
+    /// Turns an owned node back into a seen one. All changes to it must have been undone already.
     fn undo_take_over(&self, node: &Arc<Node>, stale: &mut Vec<Stale>) -> io::Result<()> {
         node.state.write().own = None;
         let Some(origin) = node.origin.as_ref().filter(|_| node.id != ROOT) else { return Ok(()) };
@@ -105,7 +106,7 @@ impl Layer {
         if let Some(newer) = entries.seen.insert(origin.name.clone(), node.id) {
             self.retire(newer);
         }
-        // Outside edits went unheeded while the layer owned it.
+        // External edits were ignored while the layer owned the node, so the kernel must look it up again.
         if node.kind() != Kind::Dir {
             stale.push(Stale::Entry(origin.parent, origin.name.clone()));
         }

@@ -1,5 +1,5 @@
-//! What a return to a savepoint leaves to put right: the reads of the discarded steps, and the times of the files whose
-//! bytes it changed.
+//! Cleans up after a return to a savepoint. It forgets what the discarded steps read, finds the files whose contents
+//! were reverted, and gives them new mtimes on request.
 
 use std::io;
 use std::sync::Arc;
@@ -21,10 +21,10 @@ pub type Discarded = HashMap<(Id, Name), DiscardedEntry>;
 
 #[derive(Clone, Default)]
 pub struct DiscardedEntry {
-    /// The node, unless they removed the name.
+    /// The node that had the name. `None` if the discarded steps removed the name.
     pub node: Option<(Id, Stat)>,
     pub by: SharedAuthors,
-    /// They changed the node that had the name before them.
+    /// The discarded steps modified the existing node, as opposed to replacing it.
     pub is_edited: bool,
 }
 
@@ -36,7 +36,8 @@ impl DiscardedEntry {
 }
 
 impl Layer {
-    /// Forgets what was first read after `epoch`. The cache must drop those bytes, or it would hide a later read.
+    /// Forgets the reads that first happened after `epoch`. The kernel must drop those pages, or it would serve a later
+    /// read without the layer noticing.
     pub(in crate::layer) fn forget_reads_after(&self, epoch: u32, stale: &mut Vec<Stale>) {
         self.first_reads.retain(|_, read| read.epoch <= epoch);
         for node in self.table.all() {
@@ -44,7 +45,7 @@ impl Layer {
             if state.first_read_epoch.take_if(|first| *first > epoch).is_some() {
                 stale.push(Stale::Bytes(node.id));
             }
-            // An empty file counts as read for as long as the cache holds it.
+            // An empty file counts as read for as long as the kernel has it cached.
             let is_empty = state.stat.kind() == Kind::File && state.stat.size == 0;
             if let Some(origin) = node.origin.as_ref().filter(|_| is_empty && state.seen > epoch) {
                 stale.push(Stale::Entry(origin.parent, origin.name.clone()));
@@ -52,12 +53,12 @@ impl Layer {
         }
     }
 
-    /// The files that the latest return to a savepoint changed. A second call gives none.
+    /// Returns the files that the latest return to a savepoint changed. A second call returns none.
     pub fn take_reverted(&self) -> io::Result<Vec<Reverted>> {
         self.tracker.lock().reverted.take().unwrap_or_else(|| Ok(Vec::new()))
     }
 
-    /// Must come before the cache is told of the return, since it then lets go of the directories.
+    /// Call this before the kernel's caches are invalidated, because the kernel then forgets the directories.
     pub(in crate::layer) fn find_reverted(&self, discarded: Discarded) -> io::Result<Vec<Reverted>> {
         let mut waiting = Vec::from_iter(discarded);
         let mut reverted = HashMap::default();
@@ -70,7 +71,7 @@ impl Layer {
             if node.kind() != Kind::Dir {
                 reverted.extend(self.describe_reverted(&dir, &name, &node, &left)?.map(|file| (node.id, file)));
             } else if left.node.is_some() {
-                // It has taken the place of another directory, so every path in it may have other bytes.
+                // This directory replaces another one, so any file beneath it may have different contents.
                 waiting.extend(self.names(&node)?.into_iter().map(|name| ((node.id, name), left.clone())));
             }
         }
@@ -87,7 +88,7 @@ impl Layer {
         let path = self.path_of(dir.id)?.join(name);
         let state = node.state.read();
         let is_tree_backed = matches!(state.body(), Body::Tree);
-        // A new time would land as a copy, and part the file from its other names.
+        // Skip hard-linked files. A new mtime would be committed as a copy, which breaks the link.
         let is_shared = is_tree_backed && state.source().nlink > 1;
         Ok((!is_shared).then(|| Reverted {
             path,
@@ -98,7 +99,7 @@ impl Layer {
         }))
     }
 
-    /// Gives a reverted file a new mtime, which is credited to no step. Nothing may be using the layer.
+    /// Gives a reverted file a new mtime, without crediting any step. Nothing may be using the layer.
     pub fn refresh(&self, path: &RelPath, mtime: Time, stale: &mut Vec<Stale>) -> io::Result<()> {
         // The lookups keep the nodes from being dropped meanwhile.
         let mut held = Vec::new();
@@ -116,7 +117,7 @@ impl Layer {
         let node = self.table.get(id)?;
         self.prepare_change(&mut self.tracker.lock(), &node)?;
         let (mut state, epoch) = (node.state.write(), self.epoch.load(Relaxed));
-        // The cache trusts its own mtime for as long as it takes this for the same file.
+        // The kernel keeps its cached mtime until the generation changes.
         (state.stat.mtime, state.stat.ctime, state.generation) = (mtime, mtime, epoch);
         let own = state.own_mut()?;
         (own.retimed, own.refreshed) = (true, epoch);

@@ -3,13 +3,13 @@
 use crate::change::{Authors, RelPath};
 use crate::sys::stat::Stat;
 
-/// A file whose bytes a return to a savepoint changed, or brought back.
+/// A file whose contents a return to a savepoint changed, or that it restored.
 pub struct Reverted {
     pub path: RelPath,
     pub stat: Stat,
-    /// Its mtime is the attempt's, and not the tree's.
+    /// Its mtime comes from the attempt, not from the tree.
     pub is_retimed: bool,
-    /// What the discarded steps left at the path, and who they were.
+    /// The status of the node that the discarded steps left at the path. `by` names those steps.
     pub replaced: Option<Stat>,
     pub by: Authors,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::layer::node::{Entry, Id, Name, Node, OwnedState};
 use crate::sys::stat::Stat;
 
-/// How to take back one change.
+/// How to undo one change.
 pub enum Undo {
     Made(Id),
     TookOver(Arc<Node>),

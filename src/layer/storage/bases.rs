@@ -1,5 +1,7 @@
-//! Where the bytes of bases are saved. Few are ever read again, so beyond the first they go end to end into one
-//! content file, which costs far less to write, sync and remove than a file for each.
+//! Saves the original contents of files that the attempt replaces or deletes, for a later diff or merge.
+//!
+//! The first few are kept in memory. The rest are appended to one pack file, because few are ever read again. One file
+//! is much cheaper to write, sync and remove than a file for each base.
 
 use std::fs::File;
 use std::io;
@@ -10,11 +12,11 @@ use parking_lot::Mutex;
 use crate::change::{Content, RelPath};
 use crate::sys::copy::start_writeback;
 
-/// How much is kept in memory, so that a small attempt needs no such file.
+/// How many bytes are kept in memory, so that a small attempt needs no pack file.
 const INLINE_BUDGET: u64 = 1 << 20;
-/// How much is saved of files that are merely deleted, so that removing a huge directory stays quick.
+/// How many bytes of deleted files are saved. The limit keeps the removal of a huge directory fast.
 const DELETED_FILES_BUDGET: u64 = 32 << 20;
-/// The disk is set to work each time that the file has grown by this much.
+/// Writeback is started each time that the pack file has grown by this many bytes.
 const WRITEBACK_EVERY: u64 = 4 << 20;
 
 #[derive(Default)]
@@ -29,7 +31,7 @@ struct State {
 }
 
 impl Bases {
-    /// Counts `size` more bytes saved of deleted files, and says whether there is still room for them.
+    /// Adds `size` to the bytes saved of deleted files, and returns whether they still fit the budget.
     pub fn may_save_deletion(&self, size: u64) -> bool {
         let mut state = self.0.lock();
         state.of_deletions = state.of_deletions.saturating_add(size);

@@ -1,8 +1,8 @@
-//! Where an attempt's bytes are held: small files in memory, the rest in numbered files, behind a bounded cache of
-//! descriptors. All of an attempt's layers share one.
+//! Stores the file contents of an attempt. Small files are kept in memory. The rest go in numbered files, which are
+//! opened through a bounded cache of descriptors. All layers of an attempt share one store.
 //!
-//! A [`Blob`] is written to only while it has one owner and no change set names it. That is all that freezes contents
-//! for a savepoint or a manifest.
+//! A [`Blob`] is modified in place only while it has a single owner and no change set refers to it. Otherwise a write
+//! copies it first. This rule alone keeps the contents of savepoints and manifests from changing.
 
 use std::fs::File;
 use std::hash::BuildHasher;
@@ -26,7 +26,8 @@ use crate::sys::stat::Time;
 const MAX_IN_MEMORY_FILE: u64 = 256 * 1024;
 /// The most memory that small files take together.
 const MEMORY_BUDGET: u64 = 64 * 1024 * 1024;
-/// After so many urgent files the disk empties its own cache too, or the commit would wait for all of them.
+/// One urgent file in this many is synced, which flushes the disk's own cache. Otherwise the commit would have to wait
+/// for all of them.
 const FLUSH_EVERY: u64 = 128;
 /// How many descriptors stay open.
 const CACHED_DESCRIPTORS: usize = 24;
@@ -51,7 +52,7 @@ pub enum FileKey {
 
 type Slot = Mutex<Option<(FileKey, Arc<File>)>>;
 
-/// An attempt's contents.
+/// The store for an attempt's file contents.
 pub struct Contents {
     dir: Dir,
     next_number: AtomicU64,
@@ -85,7 +86,7 @@ impl Contents {
         self.quota.files.used()
     }
 
-    /// Fails once a write has been lost or a limit passed, since the layer then no longer holds what the steps wrote.
+    /// Fails if a write was lost or a limit was exceeded. The layer then no longer holds what the steps wrote.
     pub fn check(&self) -> Result<()> {
         self.quota.check()?;
         let Some(fault) = self.fault.get() else { return Ok(()) };
@@ -111,7 +112,8 @@ impl Contents {
         let _ = self.fault.set(Fault { message, hint, errno: cause.and_then(io::Error::raw_os_error) });
     }
 
-    /// The cached descriptor for `key`, else the one that `open` gives, which displaces another.
+    /// Returns the cached descriptor for `key`. On a miss it calls `open`, and the result evicts whatever was in its
+    /// slot.
     pub fn descriptor(&self, key: FileKey, open: impl FnOnce() -> io::Result<File>) -> io::Result<Arc<File>> {
         let slot = self.slot(key);
         if let Some((_, file)) = slot.lock().as_ref().filter(|(cached, _)| *cached == key) {
@@ -141,7 +143,7 @@ impl Contents {
         Ok((name_of(number), self.create(number)?))
     }
 
-    /// A file with these bytes. If they are `urgent`, the disk starts on them at once.
+    /// Writes `bytes` to a new content file. If `urgent` is set, writeback starts at once.
     pub(in crate::layer) fn file_of(self: &Arc<Self>, bytes: &[u8], urgent: bool) -> io::Result<Blob> {
         let number = self.next_number.fetch_add(1, Relaxed);
         let (file, blob) = (self.create(number)?, self.new_blob(Location::File(number)));
@@ -160,7 +162,7 @@ impl Contents {
 
     /// A copy of the first `length` bytes of `file`.
     pub fn copy_of(self: &Arc<Self>, file: &File, length: u64) -> io::Result<Blob> {
-        // A file with holes goes to a file, which keeps them.
+        // A sparse file is copied to disk, which preserves its holes.
         if self.has_room(length, length) && (length <= 4096 || !has_holes(file, length)) {
             return Ok(self.new_blob(Location::Memory(Bytes(Arc::new(read_range(file, 0, length as usize)?.into())))));
         }
@@ -169,7 +171,7 @@ impl Contents {
         Ok(blob)
     }
 
-    /// Takes up what a kept change set names.
+    /// Returns a blob for `content`, which comes from a kept change set.
     pub fn adopt(self: &Arc<Self>, content: &Content) -> io::Result<Blob> {
         let blob = self.new_blob(match content {
             Content::Inline(bytes) => Location::Memory(bytes.clone()),
@@ -223,14 +225,14 @@ enum Location {
 pub struct Blob {
     contents: Arc<Contents>,
     location: Location,
-    /// A change set names it, so it must neither change nor be deleted here.
+    /// A change set refers to this blob, so it must not be modified or deleted.
     is_frozen: AtomicBool,
-    /// How much of the quota it takes. A saved base takes none.
+    /// How many bytes it counts against the quota. A saved base counts none.
     charged: u64,
 }
 
 impl Blob {
-    /// Makes `blob` safe to write to, copying its first `keep` bytes if something else depends on it.
+    /// Makes `blob` safe to modify. If it is shared or frozen, it is replaced by a copy of its first `keep` bytes.
     pub fn make_writable(blob: &mut Arc<Self>, keep: u64) -> io::Result<&mut Self> {
         if Arc::strong_count(blob) > 1 || blob.is_frozen.load(Relaxed) {
             *blob = Arc::new(match &blob.location {
@@ -250,13 +252,14 @@ impl Blob {
         self.contents.quota.size.replace(std::mem::replace(&mut self.charged, size), size);
     }
 
-    /// Names these bytes for a change set, and freezes them for good.
+    /// Returns a reference to these bytes for a change set, and freezes them permanently.
     pub fn content(&self) -> Content {
         self.is_frozen.store(true, Relaxed);
         match &self.location {
             Location::Memory(bytes) => Content::Inline(bytes.clone()),
             Location::File(number) => {
-                // The file may land, where a descriptor of ours would pass for another program's writing.
+                // The commit may move this file into the tree. An open descriptor of ours would then look like another
+                // program writing to it.
                 self.contents.close(FileKey::Blob(*number));
                 Content::Stored(name_of(*number))
             }
@@ -270,12 +273,13 @@ impl Blob {
         }
     }
 
-    /// The bytes, if they are in memory. While this is held, a write goes to a copy of them.
+    /// Returns the bytes if they are in memory. While the caller holds them, a write goes to a copy.
     pub fn in_memory_now(&self) -> Option<Bytes> {
         if let Location::Memory(bytes) = &self.location { Some(bytes.clone()) } else { None }
     }
 
-    /// Takes the place of `file`, which was made of `bytes`, unless there has been a write since.
+    /// Switches this blob's storage to `file`, which was written from `bytes`. Does nothing if the blob was modified
+    /// since.
     pub fn switch_to_file(&mut self, bytes: &Bytes, mut file: Self) {
         if self.in_memory_now().is_some_and(|now| Arc::ptr_eq(&now.0, &bytes.0)) {
             std::mem::swap(&mut self.location, &mut file.location);
@@ -326,7 +330,8 @@ impl Blob {
         }
     }
 
-    /// The bytes at their new size, unless they belong in a file: too many, or with a hole before `filled_from`.
+    /// Resizes the in-memory bytes and returns them. Returns `None` if they belong in a file: they are too large, or
+    /// there would be a hole before `filled_from`.
     fn in_memory(&mut self, filled_from: u64, new_size: impl FnOnce(u64) -> u64) -> Option<&mut Vec<u8>> {
         let Location::Memory(bytes) = &mut self.location else { return None };
         let old = bytes.len() as u64;
@@ -358,7 +363,7 @@ impl Drop for Blob {
             Location::File(number) => {
                 self.contents.close(FileKey::Blob(*number));
                 if !self.is_frozen.load(Relaxed) {
-                    // Whatever stays behind goes with the attempt's folder.
+                    // If this fails, the file is removed later with the attempt's directory.
                     let _ = rustix::fs::unlinkat(&self.contents.dir, number.to_string(), AtFlags::empty());
                 }
             }

@@ -1,5 +1,5 @@
-//! Limits on what an attempt's layers hold. The change that would pass one fails with `ENOSPC`, and the attempt is
-//! rejected for good, whatever its steps make of that.
+//! Enforces `--max-size` and `--max-files`. A change that would exceed a limit fails with `ENOSPC`. The attempt is then
+//! rejected, even if its steps ignore the error.
 
 use std::io;
 use std::sync::OnceLock;
@@ -12,9 +12,9 @@ use crate::error::{Error, ErrorKind, Result};
 /// How much the layers may hold.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
-    /// The lengths of the files that steps wrote, with the versions that savepoints hold, and symlinks and xattrs.
+    /// The most bytes. This counts the files that steps wrote, the versions that savepoints keep, symlinks and xattrs.
     pub size: Option<u64>,
-    /// The names of what steps made or wrote, directories included.
+    /// The most names. This counts everything that steps created or wrote, including directories.
     pub files: Option<u64>,
 }
 
@@ -61,12 +61,12 @@ impl Gauge {
         Ok(())
     }
 
-    /// As [`Self::admit`], and counts it for as long as the layers last.
+    /// Like [`Self::admit`], but also counts `more` as used. It is never given back.
     pub fn spend(&self, more: u64) -> io::Result<()> {
         self.admit(more).map(|()| self.replace(0, more))
     }
 
-    /// Counts `new` in the place of `old`.
+    /// Changes the usage by the difference between `old` and `new`.
     pub fn replace(&self, old: u64, new: u64) {
         self.used.fetch_add(new.wrapping_sub(old), Relaxed);
     }

@@ -1,7 +1,7 @@
-//! Writing small files out behind a step that makes many.
+//! Writes small files to disk in the background while a step creates many of them.
 //!
-//! They are held in memory so that the step need not wait for the disk, but each must be a file before it can be
-//! committed. A thread of low priority sees to that meanwhile, on whatever processor time is spare.
+//! Small files are kept in memory so that the step does not wait for the disk. But each must be on disk before it can
+//! be committed. A low-priority thread writes them during the step, using spare processor time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -14,11 +14,12 @@ use super::contents::Contents;
 use crate::layer::node::{Body, Id};
 use crate::layer::node_table::NodeTable;
 
-/// Fewer files than this are quick enough to write at commit.
+/// The thread starts when this many files are queued. Fewer are quick enough to write at commit.
 const MIN_FILES: usize = 64;
 /// A file waits this long, since it may be unfinished or short-lived.
 const DELAY: Duration = Duration::from_millis(20);
-/// Added to the niceness. Not the most, since a step may have to wait for a lock that the thread holds.
+/// Added to the thread's nice value. It is not the maximum, because a step may have to wait for a lock that the thread
+/// holds.
 const NICE: i32 = 10;
 
 /// The queue of files to write out, and the thread that writes them.
@@ -37,7 +38,7 @@ struct State {
     thread: Option<JoinHandle<()>>,
 }
 
-/// Writes files out until this is dropped.
+/// Keeps write-behind running until it is dropped.
 #[must_use]
 pub struct WriteBehindGuard(Arc<WriteBehind>);
 
@@ -51,7 +52,7 @@ impl WriteBehind {
         WriteBehindGuard(self.clone())
     }
 
-    /// Notes that a step has begun to write the file `id`.
+    /// Queues the file `id`, which a step has begun to write.
     pub fn enqueue(self: &Arc<Self>, id: Id) {
         let mut state = self.state.lock();
         if !state.is_running {
@@ -67,7 +68,7 @@ impl WriteBehind {
     }
 
     fn run(&self) {
-        // On Linux this concerns the calling thread alone.
+        // On Linux, `nice` affects only the calling thread.
         let _ = rustix::process::nice(NICE);
         let mut state = self.state.lock();
         while state.is_running {
@@ -83,7 +84,8 @@ impl WriteBehind {
         }
     }
 
-    /// Holds no lock while it writes. If it fails, or the file changes meanwhile, the bytes simply stay in memory.
+    /// Moves one file from memory to disk, holding no lock during the write. If the write fails, or the file changes
+    /// meanwhile, the bytes stay in memory.
     fn write_out(&self, id: Id) -> Option<()> {
         let node = self.table.get(id).ok()?;
         let (bytes, (dir, name)) = {
@@ -91,7 +93,8 @@ impl WriteBehind {
             let Body::File(blob) = state.body() else { return None };
             (blob.in_memory_now()?, state.own.as_ref()?.links.first()?.clone())
         };
-        // A file that has reached the disk is slow to remove, and new ones are mostly the passing output of a build.
+        // Only edits of existing files are flushed early. A flushed file is slow to remove, and most new files are
+        // temporary build output.
         let is_edit = self.table.get(dir).ok()?.state.read().entries().ok()?.own.get(&name)?.hides_tree_entry;
         let written = self.contents.file_of(&bytes, is_edit).ok()?;
         let mut state = node.state.write();

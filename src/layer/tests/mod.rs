@@ -1,4 +1,4 @@
-//! The layer with no mount.
+//! Tests of the layer, without a mount.
 
 mod random;
 
@@ -46,7 +46,7 @@ impl Fixture {
         self.layer.rename((ROOT, from.as_bytes()), (ROOT, to.as_bytes()), RenameMode::Replace, &None).unwrap();
     }
 
-    /// A new layer over the same tree and content files, which goes on from `kept`.
+    /// A new layer over the same tree and content files, resumed from `kept`.
     fn resumed(self, kept: &RootChanges) -> Self {
         let Self { tree, contents, layer } = self;
         drop(layer);

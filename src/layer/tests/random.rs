@@ -1,4 +1,5 @@
-//! Random changes with savepoints and resumptions among them: each must give back just what the layer showed.
+//! Applies random changes, mixed with savepoints and resumes. Each return or resume must restore exactly what the layer
+//! showed.
 
 use proptest::collection::vec;
 use proptest::prelude::*;

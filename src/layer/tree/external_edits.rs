@@ -1,4 +1,5 @@
-//! Catching up with edits made to the tree outside the attempt. They show wherever the attempt has changed nothing.
+//! Updates the layer after another program edits the tree. An external edit is visible wherever the attempt has changed
+//! nothing.
 
 use std::io;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use crate::layer::stale::Stale;
 use crate::sys::stat::{Kind, Stat};
 
 impl Layer {
-    /// Compares the entry `name` of `dir` with the tree, and adds what a cache now has wrong to `stale`.
+    /// Compares the entry `name` of `dir` with the tree, and adds whatever the kernel must drop to `stale`.
     pub fn recheck(&self, dir: Id, name: &[u8], stale: &mut Vec<Stale>) -> io::Result<()> {
         let dir = self.table.get(dir)?;
         let Some(path) = self.source_of(dir.id) else { return Ok(()) };
@@ -46,13 +47,14 @@ impl Layer {
         } else if owned.is_some() && self.release_if_only_retimed(&dir, name, &node, now.as_ref())? {
             stale.push(entry);
         } else if was.kind() == Kind::File && matches!(node.state.read().body(), Body::Tree) {
-            // Writes through a mapping, or within one tick of the clock, need not move the version.
+            // A write through `mmap`, or within one clock tick, may leave the version unchanged. So drop the pages
+            // anyway.
             stale.push(Stale::Bytes(node.id));
         }
         Ok(())
     }
 
-    /// Brings a directory's attributes into line with the tree's, as far as the attempt has not changed them.
+    /// Updates a directory's attributes from the tree, except those that the attempt has changed.
     pub fn recheck_dir(&self, id: Id) -> io::Result<()> {
         let Some(path) = self.source_of(id) else { return Ok(()) };
         let Some(now) = self.tree.stat(&path)?.filter(|now| now.kind() == Kind::Dir) else { return Ok(()) };
@@ -76,12 +78,12 @@ impl Layer {
         Ok(())
     }
 
-    /// The entry of the tree that a node began as.
+    /// The directory and name under which a node was found in the tree.
     pub fn origin_of(&self, id: Id) -> Option<(Id, Name)> {
         self.table.get(id).ok()?.origin.as_ref().map(|origin| (origin.parent, origin.name.clone()))
     }
 
-    /// Every name in `dir` that a cache may know or lack, for when changes to it went unreported.
+    /// Returns every name in `dir` that the kernel may have cached as present or absent. Used when events were lost.
     pub fn names_to_recheck(&self, dir: Id) -> io::Result<Vec<Name>> {
         let dir = self.table.get(dir)?;
         let mut names = self.names(&dir)?;
@@ -95,7 +97,8 @@ impl Layer {
         Some(self.table.get(id).ok()?.state.read().stat)
     }
 
-    /// New times alone are no change, so they do not stand in the way of an outside edit.
+    /// Releases an owned node if the attempt changed only its timestamps and it was edited externally. New timestamps
+    /// alone must not hide an external edit. Returns whether the node was released.
     fn release_if_only_retimed(
         &self,
         dir: &Arc<Node>,
@@ -117,7 +120,8 @@ impl Layer {
             return Ok(false);
         }
         self.remember_first_read(node, &state);
-        // It is now a retired node, but keeps its id for good, since a return to a savepoint may bring it back.
+        // Retire the node. The extra lookup reserves its id permanently, because a return to a savepoint may restore
+        // it.
         (state.own, state.stat) = (None, was);
         state.lookups += 1;
         drop(state);

@@ -1,5 +1,5 @@
-//! Notices when a program outside opens a file that the attempt has replaced. It may be building from the old bytes,
-//! and what it builds will then be newer than the attempt's file.
+//! Detects when another program opens a file in the tree that the attempt has replaced. That program may be building
+//! from the old contents. Its output would then be out of date, yet newer than the attempt's file.
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
@@ -14,9 +14,9 @@ use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use crate::change::RelPath;
 use crate::sys::dir::{Dir, path_of};
 
-/// Closing an inotify instance takes longer than the whole of a short run, so watching starts only after this.
+/// Watching starts only after this delay, because closing an inotify instance takes longer than a whole short run.
 const WATCH_AFTER: Duration = Duration::from_millis(15);
-/// The most files that are watched. A build reads many, and one is enough to tell.
+/// The most files that are watched. A build reads many files, and one event is enough to detect it.
 const MAX_WATCHED: usize = 1024;
 
 pub struct ExternalReaders {
@@ -67,7 +67,7 @@ impl ExternalReaders {
         }
     }
 
-    /// Stops watching for good. That takes a while, so it goes on in the background until this is dropped.
+    /// Stops watching permanently. Closing inotify is slow, so it happens on a thread that is joined on drop.
     pub fn close(&self) {
         let mut state = self.state.lock();
         state.is_closed = true;
@@ -85,13 +85,13 @@ impl ExternalReaders {
         let State { inotify, replaced, .. } = &mut *self.state.lock();
         for gone in replaced.extract_if(.., |replaced| replaced.epoch > epoch) {
             if let (Some(inotify), Some(watch)) = (&inotify, gone.watch) {
-                // The kernel has removed one that fired.
+                // This fails if the one-shot watch has fired, because the kernel has then removed it.
                 let _ = inotify::remove_watch(inotify, watch);
             }
         }
     }
 
-    /// The watched files that have been opened since the last call. They are watched anew.
+    /// Returns the watched files that were opened since the last call, and watches them again.
     pub fn take_opened(&self, tree: &Dir) -> Vec<RelPath> {
         let mut state = self.state.lock();
         let State { inotify: Some(inotify), replaced, .. } = &mut *state else { return Vec::new() };

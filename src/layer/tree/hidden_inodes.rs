@@ -1,4 +1,4 @@
-//! Knowing a hidden file by its inode, so that neither a hard link nor another spelling of its name shows it.
+//! Recognises hidden files by inode, so that a hard link or another spelling of the name does not reveal them.
 
 use std::io;
 
@@ -6,11 +6,11 @@ use crate::change::RelPath;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 
-/// By inode number alone, since a bind mount shows the same file under another mount id.
+/// The hidden files, keyed by inode number alone, because a bind mount shows the same file under another mount id.
 pub struct HiddenInodes(foldhash::HashMap<u64, Stat>);
 
 impl HiddenInodes {
-    /// The nodes at `paths`, and those beneath them that have other names.
+    /// Collects the inodes at `paths`, and those of hard-linked files beneath them.
     pub fn find(tree: &Dir, paths: &[RelPath]) -> io::Result<Self> {
         let mut found = foldhash::HashMap::default();
         let mut waiting: Vec<_> = paths.iter().map(|path| (path.clone(), true)).collect();
@@ -31,7 +31,8 @@ impl HiddenInodes {
     }
 
     pub fn contains(&self, stat: &Stat) -> bool {
-        // On another mount the number may be a stranger's, which would hardly have the same ctime as well.
+        // On another mount, an unrelated file may have the same inode number. It is very unlikely to have the same
+        // ctime too.
         self.0.get(&stat.ino).is_some_and(|secret| secret.mount == stat.mount || secret.ctime == stat.ctime)
     }
 }

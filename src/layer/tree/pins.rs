@@ -1,8 +1,8 @@
-//! Keeps files of the tree readable after they are removed or replaced outside, as an open or mapped file stays in a
-//! plain directory. `git gc` does that to packs that a step has mapped.
+//! Keeps files of the tree readable after another program removes or replaces them, as an open or mapped file would be
+//! on an ordinary filesystem. For example, `git gc` removes packs that a step has mapped.
 //!
-//! The kernel does not tell us when a file is opened or closed. So we hold a descriptor on the files that are most
-//! likely to be in use, as many as the limit on descriptors leaves room for.
+//! The kernel does not report opens and closes to this filesystem. So the layer *pins* the files that are most likely
+//! to be in use, by holding a descriptor on each. The limit on open descriptors bounds how many it pins.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -20,24 +20,25 @@ use crate::sys::dir::path_of;
 
 /// The most files that are pinned merely for having been looked up.
 const MAX_LOOKED_UP: usize = 32;
-/// The descriptors that are left alone, however low the limit is.
+/// How many descriptors are never used for pins, however low the limit is.
 const RESERVED: u64 = 128;
 
-/// How many pins all the layers of this process may hold, and how many they do.
+/// How many pins all layers of this process may hold together. `HELD` counts those that they do hold.
 static BUDGET: LazyLock<usize> = LazyLock::new(|| {
     let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
     (limit.saturating_sub(RESERVED) / 4).min(1024) as usize
 });
 static HELD: AtomicUsize = AtomicUsize::new(0);
 
-/// Why a file is pinned. When there is no room, the oldest pin with the weakest reason goes.
+/// Why a file is pinned, weakest reason first. When the budget is used up, the oldest pin with the weakest reason is
+/// evicted.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     /// It may have been opened.
     LookedUp,
     /// Its reader may want the rest.
     PartlyRead,
-    /// Likewise, and such files are replaced as a matter of routine.
+    /// It is partly read, and it is a kind of file that is routinely replaced, such as a git pack.
     Immutable,
 }
 
@@ -59,8 +60,8 @@ impl Drop for Pin {
 pub struct Pins(Mutex<[VecDeque<Pin>; 3]>);
 
 impl Pins {
-    /// Notes that `read` bytes of the node `id`, which has `size`, were read. `open` gives a handle on the tree's file,
-    /// and is called only if that is to be pinned and is not yet.
+    /// Records that `read` bytes were read from the node `id`, whose length is `size`. `open` opens the tree's file. It
+    /// is called only if a new pin is needed.
     pub fn note(&self, id: Id, reason: Reason, (read, size): (u64, u64), open: impl FnOnce() -> Option<OwnedFd>) {
         let queues = &mut *self.0.lock();
         let found = position(queues, id);
@@ -81,11 +82,11 @@ impl Pins {
         }
     }
 
-    /// Opens the file that is pinned for the node `id`, whatever has its path now.
+    /// Opens the file that is pinned for the node `id`, even if another file now has its path.
     pub fn open(&self, id: Id) -> Option<io::Result<File>> {
         let queues = &*self.0.lock();
         let (queue, at) = position(queues, id)?;
-        // A named pipe may have taken the file's place just before it was pinned.
+        // Do not block: a named pipe may have replaced the file just before it was pinned.
         Some(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path_of(&queues[queue][at].handle)))
     }
 

@@ -1,5 +1,5 @@
-//! Reading a node's bytes from the tree, which may change under us. Whatever is read is checked against the version
-//! that the node shows, so a reader gets that version or `ESTALE`, never a mix.
+//! Reads a node's contents from the tree, which may change at any time. Every read is checked against the version that
+//! the node reports. So a reader gets that version or `ESTALE`, never a mix of two versions.
 
 use std::fs::File;
 use std::io;
@@ -21,7 +21,8 @@ use crate::sys::xattr::{self, Xattrs};
 const MAX_SAVED_BASE: u64 = 1024 * 1024;
 
 impl Layer {
-    /// Applies `read` to the tree's file behind `node`, and fails unless that was still `source` afterwards.
+    /// Calls `read` on the tree's file behind `node`. Fails with `ESTALE` unless the file still matches `source`
+    /// afterwards.
     pub(in crate::layer) fn with_source<T>(
         &self,
         node: &Node,
@@ -40,7 +41,7 @@ impl Layer {
         self.check_unchanged(node, source, &file).and(result)
     }
 
-    /// Keeps the tree's file behind `node` within reach, of which `read` more bytes have just been read.
+    /// Pins the tree's file behind `node`, so that it stays readable. `read` is how many bytes were just read from it.
     pub(in crate::layer) fn pin(&self, node: &Node, source: &Stat, reason: Reason, read: u64) {
         let is_immutable =
             reason == Reason::PartlyRead && read < source.size && matches_filter(self.options.is_immutable, node);
@@ -48,7 +49,7 @@ impl Layer {
         self.pins.note(node.id, if is_immutable { Reason::Immutable } else { reason }, (read, source.size), open);
     }
 
-    /// Notes that the attempt has replaced or removed the tree's file behind `node`.
+    /// Watches the tree's file behind `node` for external readers, now that the attempt has replaced or removed it.
     pub(in crate::layer) fn watch_readers(&self, node: &Node) {
         if let Ok(path) = node.tree_path() {
             self.readers.watch(&self.tree, path, self.epoch.load(Relaxed));
@@ -61,7 +62,7 @@ impl Layer {
         Ok(rustix::fs::readlinkat(link, "", Vec::new())?.into_bytes())
     }
 
-    /// The attributes that the tree's node would have with this `mode`.
+    /// The extended attributes of the tree's node, with its ACL adjusted to `mode`.
     pub(in crate::layer) fn source_xattrs(&self, node: &Node, mode: u32) -> io::Result<Xattrs> {
         let mut xattrs = match self.tree.node(&node.tree_path()?) {
             Err(error) if is_absent(&error) => Xattrs::new(),
@@ -71,8 +72,8 @@ impl Layer {
         Ok(xattrs)
     }
 
-    /// Keeps the bytes of a small text file that is about to be replaced, so that it can still be compared and merged
-    /// after an outside edit. Without them such an edit is simply a conflict, so a failure here is no fault.
+    /// Saves the contents of a small text file that is about to be replaced, so that it can be compared and merged
+    /// after an external edit. Failures are ignored: without the saved base, such an edit is simply a conflict.
     pub(in crate::layer) fn save_base(&self, node: &Node, deleting: bool) {
         let mut state = node.state.write();
         let Some(own) = state.own.as_deref_mut().filter(|own| matches!(own.body, Body::Tree)) else { return };
@@ -96,11 +97,11 @@ impl Layer {
         taken.saved = bytes.and_then(|bytes| self.contents.save_base(bytes).ok());
     }
 
-    /// Fails unless `file` still has the bytes that `node` had as `source`.
+    /// Fails with `ESTALE` unless `file` still has the contents that it had when its status was `source`.
     fn check_unchanged(&self, node: &Node, source: &Stat, file: impl std::os::fd::AsFd) -> io::Result<()> {
         let now = Stat::of(file)?;
         let same = (now.ino, now.kind(), now.size) == (source.ino, source.kind(), source.size);
-        // A ctime that nothing else explains means a write whose mtime was put back.
+        // If the ctime changed for no other visible reason, the file was written and its mtime was then restored.
         let explained = now.ctime == source.ctime || now.nlink != source.nlink || now.mode != source.mode;
         let was_moved = || {
             node.tree_path()
