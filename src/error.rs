@@ -76,8 +76,7 @@ impl Error {
     }
 
     pub(crate) fn interrupted(signal: i32) -> Self {
-        let name = nix::sys::signal::Signal::try_from(signal).map_or(format!("signal {signal}"), |it| it.to_string());
-        Self { signal: Some(signal), ..Self::failed(format!("interrupted by {name}")) }
+        Self { signal: Some(signal), ..Self::failed(format!("interrupted by {}", signal_name(signal))) }
     }
 
     pub(crate) fn with_hint(self, hint: impl Into<String>) -> Self {
@@ -128,4 +127,9 @@ impl<T, E: Display + Into<Source>> Context<T> for std::result::Result<T, E> {
     fn context<S: Display>(self, doing: impl FnOnce() -> S) -> Result<T> {
         self.map_err(|cause| Error::failed(format!("{}: {cause}", doing())).with_source(cause))
     }
+}
+
+/// The name of a signal for a message, such as `SIGINT`.
+pub(crate) fn signal_name(signal: i32) -> String {
+    nix::sys::signal::Signal::try_from(signal).map_or_else(|_| format!("signal {signal}"), |signal| signal.to_string())
 }

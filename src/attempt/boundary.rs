@@ -2,38 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::work::Work;
-use super::{Action, Change, FileType, Sandbox, Tree};
-use crate::change::{Body, ChangeSet, RelPath, RootChanges, beneath};
+use super::sandbox::Sandbox;
+use crate::change::{Body, ChangeSet, RelPath, RootChanges};
 use crate::error::{Error, Result};
-use crate::git::Patterns;
-use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
-
-/// How many paths one warning names.
-const NAMED: usize = 10;
-
-/// What runs without being asked for, once it is in the tree.
-const RUNS_LATER: [(&str, &str); 4] = [
-    ("a shell runs on entering the directory", ".envrc .direnv/ mise.toml .mise.toml .autoenv"),
-    ("git runs as a hook", ".husky/ .githooks/ .pre-commit-config.yaml lefthook.yml .lefthook.yml"),
-    (
-        "CI runs",
-        "/.github/workflows/ /.github/actions/ /.gitea/workflows/ /.forgejo/workflows/ .gitlab-ci.yml /.circleci/ /.buildkite/ \
-         /.ci/ .travis.yml .drone.yml .woodpecker.yml /.woodpecker/ Jenkinsfile azure-pipelines.yml bitbucket-pipelines.yml",
-    ),
-    (
-        "an editor or an agent acts on",
-        ".vscode/ *.code-workspace .idea/ .zed/ .helix/ .devcontainer/ .devcontainer.json .exrc .nvim.lua .vimrc .dir-locals.el \
-         .claude/ .codex/ .cursor/ .cursorrules .gemini/ .windsurf/ .aider.conf.yml .mcp.json AGENTS.md CLAUDE.md GEMINI.md \
-         /.github/copilot-instructions.md",
-    ),
-];
 
 /// Kept with an attempt that has had a sandboxed run.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -42,24 +18,29 @@ pub struct Confinement {
     /// What its runs hid; absolute.
     hidden: BTreeSet<OsString>,
     /// What was taken out of its changes, in words.
-    withheld: BTreeSet<String>,
+    pub(super) withheld: BTreeSet<String>,
 }
 
 impl Confinement {
     /// An attempt that was once sandboxed holds code that nobody has read, so it stays so, and hides what it hid.
     /// Returns a note on each path to hide that names nothing.
-    pub fn carry_over(work: &mut Work, asked: &mut Option<Sandbox>, tree: &Tree) -> Result<Vec<String>> {
+    pub fn carry_over(
+        history: &mut Option<Self>,
+        changes: &ChangeSet,
+        asked: &mut Option<Sandbox>,
+        start: &Path,
+    ) -> Result<Vec<String>> {
         let mut notes = Vec::new();
-        if work.history.confinement.is_none() && asked.is_none() {
+        if history.is_none() && asked.is_none() {
             return Ok(notes);
         }
-        let (kept, asked) = (work.history.confinement.get_or_insert_default(), asked.get_or_insert_default());
-        for path in asked.hide.iter().map(|path| tree.start.join(path)) {
+        let (kept, asked) = (history.get_or_insert_default(), asked.get_or_insert_default());
+        for path in asked.hide.iter().map(|path| start.join(path)) {
             if path.symlink_metadata().is_err() {
                 notes.push(format!("there was nothing to hide at {}", path.display()));
             }
             for name in names_of(&path).into_iter().filter(|name| kept.hidden.insert(name.into())) {
-                if work.changes.roots.iter().any(|changes| has_changed(changes, &name)) {
+                if changes.roots.iter().any(|changes| has_changed(changes, &name)) {
                     return Err(Error::usage(format!(
                         "cannot hide {}: the kept attempt has changed it",
                         name.display()
@@ -100,57 +81,6 @@ impl Confinement {
             });
         }
     }
-
-    /// What to tell of `listed`, the changes to the work tree.
-    pub fn warnings(
-        &self,
-        tree: &Tree,
-        changes: &RootChanges,
-        listed: &[Change],
-        contents: &Dir,
-    ) -> Result<Vec<String>> {
-        let (dir, mut paths) = (tree.dir()?, Vec::new());
-        let relative = |change: &Change| RelPath::new(change.path.as_os_str().as_bytes());
-        let files = changes.files(&dir).unwrap_or_default();
-        for change in listed.iter().filter(|change| change.action != Action::Deleted) {
-            let Some(path) = relative(change) else { continue };
-            match change.file_type {
-                FileType::Dir if change.action == Action::Renamed => {
-                    let moved = beneath(&files, &path).filter(|(_, file)| file.after.is_some());
-                    paths.extend(moved.map(|(path, _)| path.clone()));
-                }
-                FileType::Dir => {}
-                _ => paths.push(path),
-            }
-        }
-        let paths = BTreeSet::from_iter(paths);
-        let mut warnings =
-            Vec::from_iter(sentence("left out, since the attempt was sandboxed", self.withheld.iter().cloned()));
-
-        let leaving = paths.iter().filter_map(|path| {
-            let link = files.get(path)?.after.as_ref().filter(|side| Kind::of(side.mode) == Kind::Symlink)?;
-            let target = link.open(&dir, contents).ok()??.read().ok()?;
-            let target = Path::new(std::ffi::OsStr::from_bytes(&target));
-            leaves(tree.path(), path, target).then(|| format!("{path} -> {}", target.display()))
-        });
-        warnings.extend(sentence("new symlinks that lead out of the work tree", leaving));
-
-        let hooks = (!paths.is_empty())
-            .then(|| tree.layout.hooks_dir())
-            .flatten()
-            .and_then(|hooks| RelPath::within(tree.path(), &hooks));
-        for (what, lines) in RUNS_LATER {
-            // A symlink can stand in for a directory, so each counts as one.
-            let patterns = Patterns::new(&Vec::from_iter(lines.split_whitespace().map(String::from)))?;
-            let in_hooks = |path: &RelPath| {
-                what.starts_with("git")
-                    && hooks.as_ref().is_some_and(|hooks| path.is_within(hooks) || hooks.is_within(path))
-            };
-            let hit = paths.iter().filter(|path| patterns.matches(path, true) || in_hooks(path));
-            warnings.extend(sentence(&format!("changes to what {what}"), hit.map(ToString::to_string)));
-        }
-        Ok(warnings)
-    }
 }
 
 /// Whether `changes` hold a version of `path` or of anything in it, or moved a directory above it. A layer hides only
@@ -169,31 +99,6 @@ fn names_of(path: &Path) -> Vec<PathBuf> {
         path.ancestors().skip(1).find_map(|dir| Some(dir.canonicalize().ok()?.join(path.strip_prefix(dir).ok()?)));
     let own = own.filter(|own| !own.components().any(|part| part == Component::ParentDir));
     own.into_iter().chain(path.canonicalize().ok()).collect()
-}
-
-/// Whether a symlink at `path` to `target` may lead out of the tree, or into a git directory.
-fn leaves(tree: &Path, path: &RelPath, target: &Path) -> bool {
-    let (mut depth, rest) = match target.strip_prefix(tree) {
-        Ok(rest) => (0, rest),
-        Err(_) if target.is_absolute() => return true,
-        Err(_) => (path.names().count().saturating_sub(1), target),
-    };
-    rest.components().any(|part| match part {
-        Component::ParentDir => depth.checked_sub(1).map(|less| depth = less).is_none(),
-        // A name may itself be a symlink, so there is no telling where `..` leads from there.
-        Component::Normal(name) => {
-            depth = 0;
-            name == ".git"
-        }
-        _ => false,
-    })
-}
-
-pub fn sentence(title: &str, items: impl Iterator<Item = String>) -> Option<String> {
-    let mut items: Vec<_> = items.collect();
-    let more = items.len().checked_sub(NAMED).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
-    items.truncate(NAMED);
-    (!items.is_empty()).then(|| format!("{title}: {}{}", items.join(", "), more.unwrap_or_default()))
 }
 
 #[cfg(test)]

@@ -2,40 +2,16 @@
 
 mod cleaner;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io;
 use std::path::PathBuf;
 
 use self::cleaner::Cleaner;
+use super::Attempt;
+use super::file_diff::{FileDiff, file_diffs};
+use super::kept::KeptView;
+use super::tree::Tree;
 use super::work::Work;
-use super::{Attempt, KeptView, Tree};
-use crate::change::{FileChange, RelPath, Side};
-use crate::error::{Context, Result};
-use crate::git::patch::Format;
-use crate::git::{Blob, GitDirs, Patch, git_mode};
+use crate::error::Result;
 use crate::sys::dir::Dir;
-use crate::sys::stat::Kind;
-
-/// A file larger than this is only said to differ.
-const LARGEST: u64 = 256 << 20;
-
-/// One file's part of a patch.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct FileDiff {
-    /// Relative to the tree.
-    pub path: PathBuf,
-    /// Where a renamed file was.
-    pub from: Option<PathBuf>,
-    /// How many lines it gains.
-    pub added: usize,
-    /// How many lines it loses.
-    pub removed: usize,
-    /// Whether it changes by bytes and not by lines.
-    pub binary: bool,
-    /// The text, as `git apply` takes it.
-    pub patch: Vec<u8>,
-}
 
 impl KeptView {
     /// The patch for the files and symlinks at or beneath `paths`, or for all of them if there are none. Each path is
@@ -53,9 +29,6 @@ impl Attempt {
     }
 }
 
-/// A path, and what it holds on one side of the patch.
-type Placed<'a> = Option<(RelPath, Side<'a>)>;
-
 fn diff<'a>(
     tree: &Tree,
     work: &'a Work,
@@ -64,79 +37,8 @@ fn diff<'a>(
 ) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a>> {
     let wanted = paths.iter().map(|path| tree.locate(path)).collect::<Result<Vec<_>>>()?;
     let (changes, dir) = (work.in_tree()?, tree.dir()?);
-    let git = GitDirs::find(changes, &dir);
-    let mut files = changes.files(&dir).context(|| "cannot read a renamed directory")?;
-    files.retain(|path, _| {
-        let is_gits = git.contains(path) || path.names().any(|name| name == b".git");
-        !is_gits && (wanted.is_empty() || wanted.iter().any(|wanted| path.is_within(wanted)))
-    });
-    let format = Format::of(&tree.layout, files.keys());
     let mut cleaner = Cleaner::new(tree, work.history.confinement.clone());
-    let compare = move |(old, new)| compare(&old, &new, &dir, contents, &format, &mut cleaner).transpose();
-    Ok(paired(files).into_iter().filter_map(compare))
-}
-
-/// Pairs each file with what it was: at its own path, or at one that is now empty.
-fn paired(files: BTreeMap<RelPath, FileChange<'_>>) -> Vec<(Placed<'_>, Placed<'_>)> {
-    let (mut renames, mut vacated) = (BTreeMap::new(), BTreeSet::new());
-    for (path, file) in files.iter().filter(|(_, file)| file.before.is_none()) {
-        if let Some((from, FileChange { before: Some(old), after: None, .. })) =
-            file.from.as_ref().and_then(|from| files.get_key_value(from))
-            && vacated.insert(from.clone())
-        {
-            renames.insert(path.clone(), (from.clone(), old.clone()));
-        }
-    }
-    let pairs = files.into_iter().filter(|(path, _)| !vacated.contains(path)).map(|(path, file)| {
-        let old = renames.remove(&path).or(file.before.map(|side| (path.clone(), side)));
-        (old, file.after.map(|side| (path, side)))
-    });
-    pairs.collect()
-}
-
-fn compare(
-    old: &Placed<'_>,
-    new: &Placed<'_>,
-    tree: &Dir,
-    contents: &Dir,
-    format: &Format,
-    cleaner: &mut Cleaner,
-) -> Result<Option<FileDiff>> {
-    let Some((path, _)) = new.as_ref().or(old.as_ref()) else { return Ok(None) };
-    let same_bytes = old
-        .as_ref()
-        .zip(new.as_ref())
-        .is_some_and(|((from, old), (to, new))| old.source == new.source && format.converts_alike(from, to));
-    let mut too_large = false;
-    let mut read = |placed: &Placed<'_>| -> io::Result<Option<Vec<u8>>> {
-        let Some((path, side)) = placed else { return Ok(None) };
-        if same_bytes {
-            return Ok(Some(Vec::new()));
-        }
-        let Some(opened) = side.open(tree, contents)? else { return Ok(None) };
-        too_large |= opened.size()? > LARGEST;
-        if too_large {
-            return Ok(Some(Vec::new()));
-        }
-        let bytes = opened.read()?;
-        Ok(Some(if Kind::of(side.mode) == Kind::File { cleaner.clean(format, path, bytes) } else { bytes }))
-    };
-    let reading = || format!("cannot read {path}");
-    let (old_bytes, new_bytes) = (read(old).context(reading)?, read(new).context(reading)?);
-    let mut patch = Patch::default();
-    match (blob(old, &old_bytes), blob(new, &new_bytes)) {
-        (Some(old), Some(new)) if Kind::of(old.mode) != Kind::of(new.mode) => {
-            patch.push(Some(old), None, too_large, format)?;
-            patch.push(None, Some(new), too_large, format)?;
-        }
-        (old, new) => patch.push(old, new, too_large, format)?,
-    }
-    let from = old.as_ref().map(|(from, _)| from).filter(|from| *from != path).map(|from| from.as_path().into());
-    let Patch { text, added, removed, binary } = patch;
-    Ok((!text.is_empty()).then(|| FileDiff { path: path.as_path().into(), from, added, removed, binary, patch: text }))
-}
-
-fn blob<'a>(placed: &'a Placed<'_>, bytes: &'a Option<Vec<u8>>) -> Option<Blob<'a>> {
-    let (path, side) = placed.as_ref()?;
-    Some(Blob { path, mode: git_mode(side.mode), bytes: bytes.as_ref()? })
+    file_diffs(&tree.layout, changes, dir, contents, wanted, move |format, path, bytes| {
+        cleaner.clean(format, path, bytes)
+    })
 }

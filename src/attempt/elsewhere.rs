@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::{AttemptOptions, Tree};
+use super::mount_options::MountOptions;
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::git;
@@ -29,10 +29,9 @@ struct Pointer {
 
 /// Mounts the roots of `kept`, or says why this attempt cannot run elsewhere.
 pub fn mount(
-    tree: &Tree,
     plan: &MountPlan,
     kept: &ChangeSet,
-    options: &AttemptOptions,
+    options: &MountOptions,
 ) -> Result<(Elsewhere, Vec<OwnedFd>, Pointers)> {
     if options.sandbox.is_some() {
         return Err(Error::usage(
@@ -49,8 +48,8 @@ pub fn mount(
             path.ancestors().all(|dir| !changes.before.contains_key(&dir) || changes.after.contains_key(&dir));
         (is_as_in_tree && has_stayed).then_some(Pointer { root, path, text })
     };
-    let pointers = Pointers(git::portable_pointers(&tree.layout)?.into_iter().filter_map(locate).collect());
-    let (mounts, devices) = Elsewhere::create(plan, tree.store.state_dir(), &tree.store.mounts_dir())?;
+    let pointers = Pointers(git::portable_pointers(options.layout)?.into_iter().filter_map(locate).collect());
+    let (mounts, devices) = Elsewhere::create(plan, options.store.state_dir(), &options.store.mounts_dir())?;
     Ok((mounts, devices, pointers))
 }
 

@@ -1,6 +1,10 @@
 //! How an attempt ends once there is a verdict on it.
 
-use super::{Attempt, CommitOptions, Outcome, Report, Retention};
+use super::Attempt;
+use super::history::Retention;
+use super::landing::CommitOptions;
+use super::report::{Outcome, Report};
+use crate::error::Result;
 
 /// What to do with an attempt once there is a verdict on it.
 #[derive(Clone, Debug)]
@@ -15,6 +19,26 @@ pub enum Ending {
 }
 
 impl Attempt {
+    /// Lands its changes in the tree, whole or not at all. If they cannot land, the attempt is kept.
+    pub fn commit(mut self) -> Result<Report> {
+        let mut report = self.report_of_steps(Outcome::Committed);
+        self.land(&CommitOptions::default(), &mut report)?;
+        Ok(self.close(report))
+    }
+
+    /// Stores it under its name, to be continued, committed or discarded later.
+    pub fn keep(mut self) -> Result<Report> {
+        let mut report = self.report_of_steps(Outcome::Kept);
+        self.describe_and_save(&mut report)?;
+        Ok(self.close(report))
+    }
+
+    /// Discards what it did since it was begun or opened. What was kept before that stays kept.
+    pub fn roll_back(self) -> Result<()> {
+        drop(self.mounted);
+        self.claim.release()
+    }
+
     /// Ends the attempt as `ending` says. Whatever goes wrong is in the report.
     pub fn end(mut self, ending: Ending) -> Report {
         let mut report = self.report_of_steps(match ending {
@@ -35,7 +59,7 @@ impl Attempt {
     }
 
     /// Lets go of everything, and prunes what the tree has stored.
-    pub(super) fn close(mut self, mut report: Report) -> Report {
+    fn close(mut self, mut report: Report) -> Report {
         report.warnings.append(&mut self.notes);
         let tree = self.tree.clone();
         drop(self);

@@ -14,10 +14,11 @@ use std::collections::BTreeSet;
 use std::io;
 
 use self::changes::{Occasion, retime};
+use self::outputs::Arrival;
 pub use self::periods::Periods;
-use self::schedule::{Arrival, schedule};
+use self::schedule::schedule;
 pub use self::undone::follow_undos;
-use super::Tree;
+use super::tree::Tree;
 use crate::change::{Base, ChangeSet, Known, RootChanges, Version};
 use crate::fuse::Server;
 use crate::git::GitDirs;

@@ -2,12 +2,14 @@
 
 use std::time::{Duration, SystemTime};
 
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
-use super::Tree;
+use super::freshness;
+use super::json::timestamp;
 use super::landing::{TRIES, accept_replaced_roots, lost_a_race, note_for_undo, unfinished};
+use super::report::{GitSummary, Outcome, Report};
+use super::tree::Tree;
 use super::work::Work;
-use super::{GitSummary, Outcome, Report};
 use crate::commit::{self, RecordInfo};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
@@ -96,9 +98,9 @@ impl Tree {
         let mut report = work.report(&record.info.name, self, Outcome::Committed);
         work.list(self, &Baseline::take(&self.layout), &record.contents, &mut report)?;
         let roots: Vec<_> = work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
-        super::freshness::follow_undos(self, id, &mut work.changes);
+        freshness::follow_undos(self, id, &mut work.changes);
         let locked = commit::lock(&self.store, &roots)?;
-        super::freshness::before_undo(self, &mut work.changes, &record.contents);
+        freshness::before_undo(self, &mut work.changes, &record.contents);
         let notes: git::Notes = match serde_json::from_slice(&record.note) {
             Err(_) if record.note.is_empty() || options.force => git::Notes::default(),
             notes => notes.context(|| format!("the record of commit {id} cannot be read"))?,
@@ -135,10 +137,4 @@ impl From<RecordInfo> for PastCommit {
     fn from(RecordInfo { id, name, at, changes, bytes, undoes, undone }: RecordInfo) -> Self {
         Self { id, attempt: name, at: at.into(), changes, bytes, undoes, undone }
     }
-}
-
-/// As RFC 3339, which has room for the years 1970 to 9999.
-pub(super) fn timestamp<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::Ok, S::Error> {
-    let latest = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
-    serializer.collect_str(&humantime::format_rfc3339_seconds(*time.clamp(&SystemTime::UNIX_EPOCH, &latest)))
 }

@@ -4,9 +4,12 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::history::timestamp;
+use super::json::timestamp;
+use super::options::AttemptOptions;
+use super::report::{Outcome, Report};
+use super::tree::Tree;
 use super::work::Work;
-use super::{Attempt, AttemptOptions, Outcome, Report, Tree, freshness};
+use super::{Attempt, freshness};
 use crate::error::{Error, Result};
 use crate::git::Baseline;
 use crate::store::Name;

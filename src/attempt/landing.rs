@@ -6,8 +6,10 @@ use parking_lot::Mutex;
 
 use super::mount::Mounted;
 use super::recovery::Recovery;
+use super::report::{GitSummary, Report};
+use super::verdict::Verdict;
 use super::work::Work;
-use super::{Attempt, GitSummary, Report, Verdict};
+use super::{Attempt, freshness, pointers};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
 use crate::commit;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -129,12 +131,7 @@ impl Attempt {
         let roots: Vec<_> = self.work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
         let locked = commit::lock(&self.tree.store, &roots)?;
         report.warnings.extend(locked.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
-        super::freshness::before_commit(
-            &self.tree,
-            &self.work.history.periods,
-            &mut self.work.changes,
-            self.claim.contents(),
-        );
+        freshness::before_commit(&self.tree, &self.work.history.periods, &mut self.work.changes, self.claim.contents());
         let as_kept = report.git.clone();
         let mut landed = self.commit_with(&locked, options, rest, unmount, report);
         // The lock keeps other runs out, but git itself can move the branch again.
@@ -170,7 +167,7 @@ impl Attempt {
         let receipt = loop {
             let (mut treated, held) = own.treat(changes, options.allow_git_config)?;
             if self.work.history.confinement.is_some() && !options.allow_git_config {
-                super::pointers::check(&treated, self.claim.contents())?;
+                pointers::check(&treated, self.claim.contents())?;
             }
             own.reconcile(&mut treated, &self.work.git, options.force)?;
             report.hold_back(held);

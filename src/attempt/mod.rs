@@ -2,20 +2,26 @@
 //!
 //! An [`Attempt`] is mounted when its first step runs, so a kept one can be read or committed with no mount at all.
 
+mod accessors;
 mod boundary;
+mod candidate;
 mod diff;
 mod doctor;
 mod elsewhere;
 mod ending;
 #[cfg(test)]
 mod exhaustive;
+mod file_diff;
 mod freshness;
 mod history;
 mod job;
+mod json;
 mod kept;
 mod landing;
 mod listing;
 mod mount;
+mod mount_options;
+mod options;
 mod owners;
 mod pnpm;
 mod pointers;
@@ -24,81 +30,57 @@ mod publish;
 mod race;
 mod recovery;
 mod report;
+mod retry_loop;
 mod sandbox;
 mod savepoint;
 mod score;
+mod sentence;
 mod step;
+mod step_record;
 mod tee;
 mod tree;
+mod verdict;
 mod work;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tempfile::TempDir;
 
 use self::boundary::Confinement;
-pub use self::diff::FileDiff;
+pub use self::candidate::Candidate;
 pub use self::doctor::{Diagnosis, DoctorOptions, Finding, Health};
 pub use self::ending::Ending;
+pub use self::file_diff::FileDiff;
 pub use self::history::{Collected, PastCommit, Retention, UndoOptions};
 pub use self::job::Job;
 pub use self::kept::{KeptAttempt, KeptView};
 pub use self::landing::CommitOptions;
 pub use self::listing::{Action, Change, FileType};
 use self::mount::Mounted;
-pub use self::race::{Candidate, Race};
+use self::mount_options::MountOptions;
+pub use self::options::AttemptOptions;
+pub use self::race::Race;
 pub use self::recovery::Recovery;
-pub use self::report::{GitSummary, Outcome, Reason, Report, Verdict};
+pub use self::report::{GitSummary, Outcome, Report};
 pub use self::sandbox::Sandbox;
 pub use self::savepoint::Savepoint;
-pub use self::step::{Step, StepRecord};
+use self::step::FAILURE_LOG;
+pub use self::step::Step;
+pub use self::step_record::StepRecord;
 pub use self::tree::{Tree, TreeOptions};
+pub use self::verdict::{Reason, Verdict};
 use self::work::Work;
+use crate::change::ChangeSet;
 use crate::error::{Context, Error, Result};
 use crate::fuse::Counts;
 use crate::git::environment::hook_index::{HookIndex, retarget_after_hook};
 use crate::git::{Baseline, Conduct, Variables};
-use crate::layer::Limits;
-use crate::process::{Control, Launch};
-use crate::store::Claim;
-
-/// How to begin an attempt.
-#[derive(Clone, Default)]
-#[non_exhaustive]
-pub struct AttemptOptions {
-    /// Its name. If the tree has a kept attempt of this name, that one is continued.
-    pub name: Option<String>,
-    /// Lets another thread interrupt its steps.
-    pub control: Control,
-    /// Leave `GIT_DIR` and its kin in the steps' environment.
-    pub keep_git_env: bool,
-    /// Let git ask for credentials on the terminal, and start an editor or a pager.
-    pub allow_prompts: bool,
-    /// The limit for each of our own git calls, where it is shorter than their usual one.
-    pub git_timeout: Option<Duration>,
-    /// Confine every step. An attempt that was once sandboxed stays so when it is continued, and hides what it hid.
-    pub sandbox: Option<Sandbox>,
-    /// For hosts without user namespaces: mount at a private path through `fusermount3`, run steps there, and have
-    /// Landlock refuse their writes to the real roots. It cannot be used with a sandbox.
-    pub elsewhere: bool,
-    /// Reject the attempt if its steps write more bytes than this. In a sandbox the default is 32 GiB.
-    pub max_size: Option<u64>,
-    /// Reject the attempt if its steps make or write more files than this. In a sandbox the default is 1,000,000.
-    pub max_files: Option<u64>,
-    /// Told, as a commit goes on, how much of it is done and of how much.
-    pub progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
-}
-
-impl AttemptOptions {
-    fn limits(&self) -> Limits {
-        let in_sandbox = |limit| self.sandbox.as_ref().map(|_| limit);
-        Limits { size: self.max_size.or(in_sandbox(32 << 30)), files: self.max_files.or(in_sandbox(1_000_000)) }
-    }
-}
+use crate::process::Launch;
+use crate::store::{Claim, Name};
 
 /// One transaction over a tree. Dropping it rolls it back.
 #[must_use = "an attempt that is dropped is rolled back"]
@@ -126,12 +108,22 @@ pub struct Attempt {
     spare_log_dir: Option<TempDir>,
 }
 
+impl Tree {
+    /// Begins an attempt, or continues the kept one that `options` names.
+    pub fn begin(&self, options: &AttemptOptions) -> Result<Attempt> {
+        let name = options.name.as_deref().map(Name::new).transpose()?;
+        self.recover()?;
+        Attempt::new(self, self.store.claim(name.as_ref())?, options)
+    }
+}
+
 impl Attempt {
     fn new(tree: &Tree, claim: Claim, options: &AttemptOptions) -> Result<Self> {
         let kept = claim.load()?.map(Work::from_manifest).transpose()?;
         let is_saved = kept.is_some();
         let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
-        let mut notes = Confinement::carry_over(&mut work, &mut options.sandbox, tree)?;
+        let mut notes =
+            Confinement::carry_over(&mut work.history.confinement, &work.changes, &mut options.sandbox, &tree.start)?;
         retarget_after_hook(&mut work.changes);
         notes.extend(HookIndex::warning(&tree.layout).filter(|_| !options.keep_git_env));
         Ok(Self {
@@ -191,49 +183,43 @@ impl Attempt {
         self.report(Outcome::Kept)
     }
 
-    /// Lands its changes in the tree, whole or not at all. If they cannot land, the attempt is kept.
-    pub fn commit(mut self) -> Result<Report> {
-        let mut report = self.report_of_steps(Outcome::Committed);
-        self.land(&CommitOptions::default(), &mut report)?;
-        Ok(self.close(report))
-    }
-
-    /// Stores it under its name, to be continued, committed or discarded later.
-    pub fn keep(mut self) -> Result<Report> {
-        let mut report = self.report_of_steps(Outcome::Kept);
-        self.describe_and_save(&mut report)?;
-        Ok(self.close(report))
-    }
-
-    /// Discards what it did since it was begun or opened. What was kept before that stays kept.
-    pub fn roll_back(self) -> Result<()> {
-        drop(self.mounted);
-        self.claim.release()
-    }
-
     fn mount(&mut self) -> Result<&mut Mounted> {
         let mounted = match self.mounted.take() {
             Some(mounted) => mounted,
-            None => Mounted::new(&self.tree, &self.claim, &self.work.changes, &self.options, &self.counts)?,
+            None => self.mount_with(&self.work.changes)?,
         };
         Ok(self.mounted.insert(mounted))
+    }
+
+    /// Makes a new mount of the roots with `changes` on top.
+    fn mount_with(&self, changes: &ChangeSet) -> Result<Mounted> {
+        let options = MountOptions {
+            layout: &self.tree.layout,
+            store: &self.tree.store,
+            start: &self.tree.start,
+            sandbox: self.options.sandbox.as_ref(),
+            limits: self.options.limits(),
+            elsewhere: self.options.elsewhere,
+            keep_git_env: self.options.keep_git_env,
+        };
+        Mounted::new(&self.claim, changes, &options, &self.counts)
     }
 
     fn environment(&self, argv: &[OsString], extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
         let ours = [("OVERLAY_RUN_ATTEMPT", self.name()), ("OVERLAY_RUN_TRY", &self.try_number.to_string())];
         let inherited = self.options.sandbox.as_ref().map_or_else(|| std::env::vars_os().collect(), Sandbox::variables);
         // That of an attempt around this one would pass for a failure here.
-        let inherited = inherited.into_iter().filter(|(name, _)| name != job::FAILURE_LOG);
+        let inherited = inherited.into_iter().filter(|(name, _)| name != FAILURE_LOG);
         let all = inherited.chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
         let mut variables = Variables::from_iter(all);
-        pnpm::pin_store(&self.tree, argv, self.options.sandbox.is_some(), &mut variables);
+        pnpm::pin_store(self.tree.path(), &self.tree.start, argv, self.options.sandbox.is_some(), &mut variables);
         let AttemptOptions { keep_git_env, allow_prompts, .. } = self.options;
         Conduct { keep_git_env, allow_prompts, inside_attempt: true }.apply(&mut variables);
         variables.into_iter().collect()
     }
 
     /// A folder outside the roots, for files that steps are to read. It goes when the attempt does.
-    fn log_dir(&mut self) -> Result<PathBuf> {
+    pub(crate) fn log_dir(&mut self) -> Result<PathBuf> {
         let own = self.claim.scratch()?;
         if !self.tree.layout.roots.iter().any(|root| own.starts_with(root)) {
             return Ok(own);
@@ -246,7 +232,7 @@ impl Attempt {
         self.mounted.as_ref().map_or(Ok(()), Mounted::check)
     }
 
-    fn catch_up(&mut self) -> Result<()> {
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
         if let Some(mounted) = self.mounted.as_ref().filter(|_| self.work_is_behind) {
             let take_read = || mounted.of_tree().map(|(layer, _)| layer.take_read_outside()).unwrap_or_default();
             self.work.history.periods.read_outside.extend(take_read());

@@ -6,10 +6,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::elsewhere::{self, Pointers};
-use super::job::FAILURE_LOG;
+use super::elsewhere::Pointers;
+use super::mount_options::MountOptions;
 use super::sandbox::{Survey, Views};
-use super::{AttemptOptions, Tree, owners};
+use super::step::FAILURE_LOG;
+use super::{elsewhere, owners};
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{Counts, Identity, Server};
@@ -93,26 +94,22 @@ pub struct Marks {
 
 impl Mounted {
     /// Mounts each root of `kept` with those changes on top.
-    pub fn new(
-        tree: &Tree,
-        claim: &Claim,
-        kept: &ChangeSet,
-        options: &AttemptOptions,
-        counts: &Arc<Counts>,
-    ) -> Result<Self> {
+    pub fn new(claim: &Claim, kept: &ChangeSet, options: &MountOptions, counts: &Arc<Counts>) -> Result<Self> {
+        let MountOptions { layout, store, start, .. } = *options;
         let dir = claim.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
-        let contents = Contents::new(dir, claim.next_content_number()?, options.limits());
+        let contents = Contents::new(dir, claim.next_content_number()?, options.limits);
         let points: Vec<_> = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
-        let survey = options.sandbox.as_ref().map(|sandbox| Survey::new(sandbox, tree, &points, options.limits()));
+        let survey =
+            options.sandbox.map(|sandbox| Survey::new(sandbox, start, store.state_dir(), &points, options.limits));
         let survey = survey.transpose()?;
-        let views = survey.as_ref().map(|_| Views::new(claim, options.limits())).transpose()?;
+        let views = survey.as_ref().map(|_| Views::new(claim, options.limits)).transpose()?;
         // An attempt made inside this one tells its state from that of any other by this name.
         let Time { seconds, nanos } = Time::now();
         let source = format!("{}-{seconds:x}{nanos:08x}", claim.name());
         let view_points = views.as_ref().map_or(&[][..], |views| &views.points);
         let plan = MountPlan { points, source };
         let (mounts, devices, pointers) = if options.elsewhere {
-            let (mounts, devices, pointers) = elsewhere::mount(tree, &plan, kept, options)?;
+            let (mounts, devices, pointers) = elsewhere::mount(&plan, kept, options)?;
             (Mounts::Elsewhere(mounts), devices, pointers)
         } else {
             let (namespace, devices) = Namespace::create_with_views(&plan, view_points)?;
@@ -122,12 +119,12 @@ impl Mounted {
         // Steps that keep `GIT_INDEX_FILE` find the file at its own path.
         let shows_hook_index = !options.keep_git_env;
         let identity = if mounts.is_rootless() { Identity::of_this_process() } else { Identity::All };
-        let encounters = Arc::new(Encounters::new(&tree.layout));
+        let encounters = Arc::new(Encounters::new(layout));
         let mut mounted = Self {
             mounts: Some(mounts),
             pointers,
-            hook_index: HookIndex::find(&tree.layout, kept),
-            hides_owner: !options.elsewhere && owners::needs_telling(&tree.layout, &encounters),
+            hook_index: HookIndex::find(layout, kept),
+            hides_owner: !options.elsewhere && owners::needs_telling(layout, &encounters),
             encounters,
             views,
             servers: Vec::new(),
@@ -136,7 +133,7 @@ impl Mounted {
             savepoints: Vec::new(),
         };
         for ((number, changes), device) in kept.roots.iter().enumerate().zip(&mut devices) {
-            let state = RelPath::within(changes.root.path(), tree.store.state_dir());
+            let state = RelPath::within(changes.root.path(), store.state_dir());
             if state.as_ref().is_some_and(|state| state.is_empty()) {
                 return Err(Error::failed("the state directory is the tree itself")
                     .with_hint("set OVERLAY_RUN_STATE_DIR to another directory"));

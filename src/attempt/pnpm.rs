@@ -12,7 +12,6 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, Mode, OFlags};
 
-use super::Tree;
 use crate::git::Variables;
 use crate::sys::dir::mount_of;
 
@@ -28,12 +27,12 @@ const MOST_ENTRIES: usize = 128;
 const LARGEST_CONFIG: u64 = 1 << 20;
 
 /// Adds pnpm's store to `variables`, if the step `argv` may run pnpm.
-pub fn pin_store(tree: &Tree, argv: &[OsString], is_sandboxed: bool, variables: &mut Variables) {
+pub fn pin_store(tree: &Path, start: &Path, argv: &[OsString], is_sandboxed: bool, variables: &mut Variables) {
     // A sandbox withholds some of what pnpm goes by outside it.
     let mut outside = if is_sandboxed { std::env::vars_os().collect() } else { Variables::new() };
     outside.extend(variables.clone());
     let Some(home) = path_in(&outside, "HOME") else { return };
-    let host = Host { tree: tree.path(), projects: projects(tree), variables: outside, home, is_sandboxed };
+    let host = Host { tree, projects: projects(tree, start), variables: outside, home, is_sandboxed };
 
     let is_named = argv.iter().any(|word| word.to_string_lossy().contains("pnpm"));
     let is_expected = is_named || host.has_any(&PNPM_FILES) || host.names_pnpm_as_manager();
@@ -55,12 +54,11 @@ pub fn pin_store(tree: &Tree, argv: &[OsString], is_sandboxed: bool, variables: 
 }
 
 /// The starting directory and those above it; then, if it is in no project, the projects directly beneath it.
-fn projects(tree: &Tree) -> Vec<PathBuf> {
+fn projects(tree: &Path, start: &Path) -> Vec<PathBuf> {
     let is_project = |dir: &PathBuf| dir.join("package.json").exists();
-    let mut dirs: Vec<_> =
-        tree.start.ancestors().take_while(|dir| dir.starts_with(tree.path())).map(PathBuf::from).collect();
+    let mut dirs: Vec<_> = start.ancestors().take_while(|dir| dir.starts_with(tree)).map(PathBuf::from).collect();
     if !dirs.iter().any(is_project) {
-        let entries = fs::read_dir(&tree.start).into_iter().flatten().take(MOST_ENTRIES).flatten();
+        let entries = fs::read_dir(start).into_iter().flatten().take(MOST_ENTRIES).flatten();
         let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
         dirs.extend(folders.map(|entry| entry.path()).filter(is_project));
     }

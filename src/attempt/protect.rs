@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::report::REJECTED;
-use super::{Action, Attempt, FileType, Reason, Verdict};
+use super::Attempt;
+use super::listing::{Action, FileType};
+use super::verdict::{REJECTED, Reason, Verdict};
 use crate::change::{FileChange, RelPath};
-use crate::error::{Context, Result};
+use crate::error::Result;
 use crate::git::Patterns;
 
 /// How many paths the verdict names.
@@ -27,8 +28,7 @@ pub fn violation(attempt: &mut Attempt, protected: &Patterns) -> Result<Option<V
         renamed_dirs.extend(ends.into_iter().filter(|_| is_dir && change.action == Action::Renamed));
     }
     if !renamed_dirs.is_empty() {
-        let files =
-            attempt.work.in_tree()?.files(&attempt.tree.dir()?).context(|| "cannot read a renamed directory")?;
+        let files = attempt.changed_files()?;
         let is_hit = |(path, _): &(RelPath, FileChange)| {
             renamed_dirs.iter().any(|dir| path.is_within(dir)) && protected.matches(path, false)
         };

@@ -9,10 +9,10 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use self::places::{copy_changes_at, is_changed, share_new_dirs};
-use super::mount::Mounted;
+use super::Attempt;
 use super::recovery::Recovery;
+use super::report::Report;
 use super::work::Work;
-use super::{Attempt, Report};
 use crate::change::{Authors, ChangeSet};
 use crate::commit;
 use crate::error::{Error, ErrorKind, Result};
@@ -52,7 +52,7 @@ impl Attempt {
         self.record(message, false)
     }
 
-    pub(super) fn record(&mut self, message: &str, allow_git_config: bool) -> Result<bool> {
+    pub(crate) fn record(&mut self, message: &str, allow_git_config: bool) -> Result<bool> {
         self.record_if(Selection::check_is_current, message, allow_git_config)
     }
 
@@ -223,7 +223,7 @@ impl Attempt {
     }
 
     fn with_git_in<T>(&self, changes: &ChangeSet, act: impl FnOnce(&Git<'_>) -> Result<T>) -> Result<(T, ChangeSet)> {
-        let mounted = Mounted::new(&self.tree, &self.claim, changes, &self.options, &self.counts)?;
+        let mounted = self.mount_with(changes)?;
         let control = &self.options.control;
         let run = |launch| {
             self.check_not_interrupted()?;

@@ -5,11 +5,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use serde::Serialize;
 
-use super::job::Run;
+use super::Attempt;
+use super::candidate::Candidate;
+use super::job::Job;
+use super::options::AttemptOptions;
+use super::retry_loop::Run;
 use super::tee::Relay;
-use super::{Attempt, AttemptOptions, Job, Reason, StepRecord, Tree, Verdict};
+use super::tree::Tree;
+use super::verdict::{Reason, Verdict};
 use crate::error::{Context, Error, Result};
 use crate::process::Control;
 
@@ -24,24 +28,6 @@ pub struct Race {
     pub job: Job,
     /// How many run at once; by default, all.
     pub at_once: Option<NonZeroUsize>,
-}
-
-/// How one candidate of a race did.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Candidate {
-    /// Its builder.
-    pub command: String,
-    /// Whether it is the winner.
-    pub won: bool,
-    /// `None` if the race was over before it had one.
-    pub verdict: Option<Verdict>,
-    /// Its last score.
-    pub score: Option<f64>,
-    /// How long it ran.
-    pub seconds: f64,
-    /// Its steps, in order.
-    pub steps: Vec<StepRecord>,
 }
 
 /// What the candidates' threads share.
@@ -80,7 +66,7 @@ impl Race {
             Ok(score) => score,
             Err(verdict) => return Ok(self.concluded(first, verdict)),
         };
-        let earlier = std::mem::take(&mut first.work.history.steps);
+        let earlier = std::mem::take(first.steps_mut());
         drop(first);
 
         let unrun = |command: &String| Candidate {
@@ -118,8 +104,9 @@ impl Race {
         let (index, mut attempt, verdict) = leader.ok_or_else(|| error.unwrap_or_else(none))?;
         let verdict = options.control.received().map_or(verdict, |signal| Verdict::interrupted(signal, 128 + signal));
         candidates.get_mut(index).into_iter().for_each(|leader| leader.won = verdict.passed());
-        attempt.work.history.steps.splice(..0, earlier);
-        (attempt.candidates, attempt.options.control) = (candidates, options.control.clone());
+        attempt.steps_mut().splice(..0, earlier);
+        attempt.set_candidates(candidates);
+        attempt.set_control(options.control.clone());
         Ok(self.concluded(attempt, verdict))
     }
 
@@ -172,7 +159,7 @@ impl Field<'_> {
     /// Records a result. Returns the attempt that is out of the race, to be dropped outside the lock.
     fn finish(&self, index: usize, attempt: Attempt, verdict: Verdict, started: Instant) -> Option<Attempt> {
         let standings = &mut *self.standings.lock();
-        let steps = attempt.work.history.steps.clone();
+        let steps = attempt.steps().to_vec();
         let candidate = standings.candidates.get_mut(index)?;
         candidate.score = steps.iter().rev().filter(|step| !step.rolled_back).find_map(|step| step.score);
         (candidate.seconds, candidate.steps) = (started.elapsed().as_micros() as f64 / 1e6, steps);

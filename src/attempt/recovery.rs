@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::Tree;
-use super::report::all_lossy;
+use super::json::all_lossy;
+use super::tree::Tree;
 use crate::commit::{self, Recovered};
 use crate::error::Result;
 

@@ -1,31 +1,17 @@
-//! What became of an attempt. This is the JSON report, and the one place where a result becomes an exit status.
+//! What became of an attempt. This is the JSON report.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize, Serializer};
+use serde::Serialize;
 
-use super::{Candidate, Change, StepRecord};
+use super::candidate::Candidate;
+use super::json::{all_lossy, by_lossy, lossy};
+use super::listing::Change;
+use super::step_record::StepRecord;
+use super::verdict::Verdict;
 use crate::error::{Error, ErrorKind};
 use crate::git::Held;
-
-pub(super) const REJECTED: i32 = 121;
-pub(super) const TIMED_OUT: i32 = 124;
-
-impl ErrorKind {
-    /// The status with which the command line exits for such an error.
-    pub fn exit_code(self) -> i32 {
-        match self {
-            Self::Usage => 2,
-            Self::Limit | Self::GitCommit => REJECTED,
-            Self::Conflict => 122,
-            Self::Push => 123,
-            Self::Failed => 125,
-            Self::CommandNotRunnable => 126,
-            Self::CommandNotFound => 127,
-        }
-    }
-}
 
 /// How an attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -40,89 +26,6 @@ pub enum Outcome {
     Kept,
     /// The tree changed outside it, so it was kept and the tree is untouched.
     Conflict,
-}
-
-/// Why an attempt passed or failed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Reason {
-    /// Nothing was wrong.
-    #[default]
-    Passed,
-    /// The builder did not exit with 0.
-    BuilderFailed,
-    /// A verifier did not exit with 0.
-    VerifyFailed,
-    /// The score is higher than it was.
-    ScoreWorse,
-    /// A protected path changed.
-    ProtectedPath,
-    /// The attempt went past a limit.
-    Limit,
-    /// Its changes could not be recorded as a git commit.
-    GitCommitFailed,
-    /// It was committed, but the branch could not be pushed.
-    PushFailed,
-    /// A step took too long.
-    Timeout,
-    /// A signal stopped the run.
-    Interrupted,
-    /// overlay-run itself failed.
-    Error,
-}
-
-/// Whether an attempt passed, and why.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Verdict {
-    /// The kind of result.
-    pub reason: Reason,
-    /// The status with which the command line exits.
-    pub exit_code: i32,
-    /// What went wrong, in words.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub message: Option<String>,
-    /// What to do next.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub hint: Option<String>,
-}
-
-impl Verdict {
-    pub(super) fn failed(reason: Reason, exit_code: i32, message: String) -> Self {
-        Self { reason, exit_code, message: Some(message), hint: None }
-    }
-
-    pub(super) fn interrupted(signal: i32, exit_code: i32) -> Self {
-        Self::failed(Reason::Interrupted, exit_code, format!("interrupted by {}", super::step::signal_name(signal)))
-    }
-
-    /// Whether the attempt passed.
-    pub fn passed(&self) -> bool {
-        self.reason == Reason::Passed
-    }
-}
-
-impl From<&Error> for Verdict {
-    fn from(error: &Error) -> Self {
-        if let Some(signal) = error.signal() {
-            let verdict = Self::failed(Reason::Interrupted, 128 + signal, error.to_string());
-            return Self { hint: error.hint().map(str::to_owned), ..verdict };
-        }
-        let reason = match error.kind() {
-            ErrorKind::CommandNotFound | ErrorKind::CommandNotRunnable => Reason::BuilderFailed,
-            ErrorKind::Limit => Reason::Limit,
-            ErrorKind::GitCommit => Reason::GitCommitFailed,
-            ErrorKind::Push => Reason::PushFailed,
-            // The steps passed; the outcome tells of the conflict.
-            ErrorKind::Conflict => Reason::Passed,
-            ErrorKind::Usage | ErrorKind::Failed => Reason::Error,
-        };
-        Self {
-            hint: error.hint().map(str::to_owned),
-            ..Self::failed(reason, error.kind().exit_code(), error.to_string())
-        }
-    }
 }
 
 /// What an attempt did to git's own files.
@@ -186,7 +89,7 @@ pub struct Report {
 }
 
 impl Report {
-    pub(super) fn new(attempt: &str, tree: &Path, outcome: Outcome, verdict: Verdict) -> Self {
+    pub(crate) fn new(attempt: &str, tree: &Path, outcome: Outcome, verdict: Verdict) -> Self {
         let (steps, changes, git, held_back, conflicts, warnings, candidates, requests) = Default::default();
         let (attempt, tree) = (attempt.into(), tree.into());
         Self {
@@ -214,7 +117,7 @@ impl Report {
         Self::new("", tree, Outcome::RolledBack, error.into())
     }
 
-    pub(super) fn hold_back(&mut self, held: Vec<Held>) {
+    pub(crate) fn hold_back(&mut self, held: Vec<Held>) {
         let shown = |held: &Held| held.path.strip_prefix(&self.tree).unwrap_or(&held.path).to_owned();
         self.held_back = held.iter().map(shown).collect();
         self.held_back_keys =
@@ -222,7 +125,7 @@ impl Report {
     }
 
     /// Records that `error` kept the attempt from ending as intended.
-    pub(super) fn fail(&mut self, outcome: Outcome, error: &Error) {
+    pub(crate) fn fail(&mut self, outcome: Outcome, error: &Error) {
         self.outcome = match error.kind() {
             ErrorKind::Conflict => Outcome::Conflict,
             ErrorKind::Push => Outcome::Committed,
@@ -232,16 +135,4 @@ impl Report {
         self.conflicts =
             error.conflicts().iter().map(|path| path.strip_prefix(&self.tree).unwrap_or(path).into()).collect();
     }
-}
-
-pub(super) fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&path.to_string_lossy())
-}
-
-pub(super) fn all_lossy<S: Serializer>(paths: &[PathBuf], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_seq(paths.iter().map(|path| path.to_string_lossy()))
-}
-
-fn by_lossy<S: Serializer>(map: &BTreeMap<PathBuf, Vec<String>>, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(map.iter().map(|(path, keys)| (path.to_string_lossy(), keys)))
 }

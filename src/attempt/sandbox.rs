@@ -1,31 +1,13 @@
 //! What a sandboxed attempt may reach.
 
+mod cautions;
 mod environment;
+mod options;
 mod places;
+mod reserved;
 mod secrets;
 mod views;
 
-use std::ffi::OsString;
-use std::path::PathBuf;
-
-pub(super) use self::places::Survey;
-pub(super) use self::views::Views;
-
-/// Confinement for every step of an attempt. By default they can write only to the attempt's layer and to throwaway
-/// space, and can reach no network, credential store or process outside. `docs/sandbox.md` has the threat model.
-///
-/// A path is absolute, or relative to the directory from which the tree was found.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Sandbox {
-    /// Share the host's network.
-    pub net: bool,
-    /// Also show these paths, read-only.
-    pub read: Vec<PathBuf>,
-    /// Also show these paths, and let writes to them take effect at once, outside the attempt.
-    pub write: Vec<PathBuf>,
-    /// Hide these paths, inside the tree or outside it.
-    pub hide: Vec<PathBuf>,
-    /// Also pass these variables: with the given value, or else with ours.
-    pub env: Vec<(OsString, Option<OsString>)>,
-}
+pub use self::options::Sandbox;
+pub use self::places::Survey;
+pub use self::views::Views;

@@ -18,7 +18,7 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use self::pty::Pty;
-use super::Step;
+use super::step::Step;
 use crate::error::{Context, Result};
 use crate::process::Control;
 

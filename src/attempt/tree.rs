@@ -2,7 +2,6 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use super::{Attempt, AttemptOptions};
 use crate::change::{RelPath, Root};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Layout};
@@ -22,10 +21,10 @@ pub struct TreeOptions {
 /// A working tree on which attempts can be made.
 #[derive(Clone, Debug)]
 pub struct Tree {
-    pub(super) layout: Layout,
-    pub(super) store: Store,
+    pub(crate) layout: Layout,
+    pub(crate) store: Store,
     /// Where steps start.
-    pub(super) start: PathBuf,
+    pub(crate) start: PathBuf,
 }
 
 impl Tree {
@@ -43,13 +42,6 @@ impl Tree {
     /// The tree's absolute path.
     pub fn path(&self) -> &Path {
         &self.layout.tree
-    }
-
-    /// Begins an attempt, or continues the kept one that `options` names.
-    pub fn begin(&self, options: &AttemptOptions) -> Result<Attempt> {
-        let name = options.name.as_deref().map(store::Name::new).transpose()?;
-        self.recover()?;
-        Attempt::new(self, self.store.claim(name.as_ref())?, options)
     }
 
     /// The settings that a command started with a leaked `GIT_DIR` seems to have left in the tree's repository.

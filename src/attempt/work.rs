@@ -6,10 +6,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::boundary::{Confinement, sentence};
+use super::boundary::Confinement;
 use super::freshness::Periods;
-use super::listing::{self, Labels};
-use super::{GitSummary, Outcome, Report, StepRecord, Tree, Verdict};
+use super::listing;
+use super::listing::Labels;
+use super::report::{GitSummary, Outcome, Report};
+use super::sentence::sentence;
+use super::step_record::StepRecord;
+use super::tree::Tree;
+use super::verdict::Verdict;
 use crate::change::{ChangeSet, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
@@ -110,7 +115,14 @@ impl Work {
         }
         self.list(tree, baseline, contents, report)?;
         if let Some(confinement) = &self.history.confinement {
-            report.cautions.extend(confinement.warnings(tree, self.in_tree()?, &report.changes, contents)?);
+            let changes = self.in_tree()?;
+            report.cautions.extend(confinement.warnings(
+                &tree.layout,
+                &tree.dir()?,
+                changes,
+                &report.changes,
+                contents,
+            )?);
         }
         Ok(())
     }

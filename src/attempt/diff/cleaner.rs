@@ -3,8 +3,11 @@
 //! A filter runs in a throwaway attempt over the tree as it is. So it has the tree's attributes, settings and scripts,
 //! never the attempt's, and what it stores is rolled back. The bytes of a sandboxed attempt reach it only in a sandbox.
 
+use crate::attempt::Attempt;
 use crate::attempt::boundary::Confinement;
-use crate::attempt::{Attempt, AttemptOptions, Tree};
+use crate::attempt::options::AttemptOptions;
+use crate::attempt::tree::Tree;
+use crate::attempt::work::Work;
 use crate::change::RelPath;
 use crate::error::Result;
 use crate::git::patch::Format;
@@ -49,7 +52,8 @@ impl Cleaner {
     fn begin(&self) -> Result<Attempt> {
         let mut attempt = Attempt::new(&self.tree, self.tree.store.claim(None)?, &AttemptOptions::default())?;
         attempt.work.history.confinement.clone_from(&self.confinement);
-        Confinement::carry_over(&mut attempt.work, &mut attempt.options.sandbox, &self.tree)?;
+        let Work { history, changes, .. } = &mut attempt.work;
+        Confinement::carry_over(&mut history.confinement, changes, &mut attempt.options.sandbox, &self.tree.start)?;
         // The host may allow no user namespaces.
         attempt.options.elsewhere = self.confinement.is_none() && attempt.mount().is_err();
         Ok(attempt)

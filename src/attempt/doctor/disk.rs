@@ -10,8 +10,8 @@ use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::fs::{CWD, RenameFlags};
 use tempfile::TempDir;
 
-use super::{Finding, Health};
-use crate::attempt::Tree;
+use super::finding::{Finding, Health};
+use crate::attempt::tree::Tree;
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::mount_of;
 

@@ -1,13 +1,17 @@
 //! Finds out what works on this host by trying it. Attempts run on a scratch tree, never on the user's.
 
 mod disk;
+mod finding;
 mod trial;
 
 use std::path::Path;
 
 use serde::Serialize;
 
-use super::{AttemptOptions, Sandbox, Tree, TreeOptions};
+pub use self::finding::{Finding, Health};
+use super::options::AttemptOptions;
+use super::sandbox::Sandbox;
+use super::tree::{Tree, TreeOptions};
 use crate::error::{Error, Result};
 use crate::git;
 use crate::process;
@@ -32,46 +36,6 @@ pub struct Diagnosis {
     pub ready: bool,
     /// At least one for each check.
     pub findings: Vec<Finding>,
-}
-
-/// The result of one check.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct Finding {
-    /// What was tried, such as `mount`.
-    pub check: &'static str,
-    /// How it went.
-    pub status: Health,
-    /// What was found.
-    pub message: String,
-    /// The remedy, unless all is well.
-    pub hint: Option<String>,
-}
-
-/// How a check went.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Health {
-    /// It works.
-    Ok,
-    /// Attempts work without it, but more slowly or without some option.
-    Warning,
-    /// Attempts do not work until it is put right.
-    Failed,
-}
-
-impl Finding {
-    /// `lack` is what a failure of this check means.
-    fn of(check: &'static str, lack: Health, tried: Result<impl Into<String>>) -> Self {
-        match tried {
-            Ok(message) => Self { check, status: Health::Ok, message: message.into(), hint: None },
-            Err(error) => {
-                let hint = error.hint().unwrap_or("OVERLAY_RUN_LOG=debug shows more");
-                Self { check, status: lack, message: error.to_string(), hint: Some(hint.into()) }
-            }
-        }
-    }
 }
 
 impl Diagnosis {

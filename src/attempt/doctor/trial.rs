@@ -4,7 +4,9 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::attempt::{AttemptOptions, Step, Tree};
+use crate::attempt::options::AttemptOptions;
+use crate::attempt::step::Step;
+use crate::attempt::tree::Tree;
 use crate::error::{Context, Error, Result};
 use crate::git::Layout;
 use crate::store::Store;

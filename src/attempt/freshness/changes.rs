@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use super::outputs::Arrival;
 use super::periods::Periods;
-use super::schedule::{Arrival, schedule};
-use crate::attempt::Tree;
+use super::schedule::schedule;
+use crate::attempt::tree::Tree;
 use crate::change::{Altered, Base, Body, Known, Meta, Node, RelPath, RootChanges, Version, above};
 use crate::git::GitDirs;
 use crate::sys::dir::Dir;

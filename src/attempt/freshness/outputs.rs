@@ -3,7 +3,7 @@
 
 use std::collections::HashSet;
 
-use crate::attempt::Tree;
+use crate::attempt::tree::Tree;
 use crate::change::{Authors, Content, Opened, RelPath, Version};
 use crate::git::{self, Baseline, Disposition, Label};
 use crate::sys::copy::read_range;

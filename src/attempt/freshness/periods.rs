@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::attempt::StepRecord;
+use crate::attempt::step_record::StepRecord;
 use crate::change::{ChangeSet, RelPath};
 use crate::sys::stat::Time;
 

@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
 
-pub use super::outputs::Arrival;
-use super::outputs::maybe_stale;
+use super::outputs::{Arrival, maybe_stale};
 use super::periods::coarse_now;
-use crate::attempt::Tree;
+use crate::attempt::tree::Tree;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::attempt::Tree;
+use crate::attempt::tree::Tree;
 use crate::change::{ChangeSet, Known, RelPath};
 use crate::commit;
 use crate::sys::stat::{Kind, Time};

@@ -2,7 +2,8 @@
 
 use std::ffi::OsStr;
 
-use super::Sandbox;
+use super::options::Sandbox;
+use super::reserved::can_be_home;
 use crate::error::{Error, Result};
 use crate::git::Variables;
 
@@ -35,12 +36,12 @@ const PREFIXES: [&str; 3] = ["LC_", "GIT_AUTHOR_", "GIT_COMMITTER_"];
 
 impl Sandbox {
     /// What steps get of this process's environment, and of [`Sandbox::env`].
-    pub(in crate::attempt) fn variables(&self) -> Variables {
+    pub(crate) fn variables(&self) -> Variables {
         let mut variables: Variables = std::env::vars_os().filter(|(name, _)| is_allowed(name)).collect();
         let asked = self.env.iter().map(|(name, value)| (name, value.clone().or_else(|| std::env::var_os(name))));
         variables.extend(asked.filter_map(|(name, value)| Some((name.clone(), value?))));
         let home = variables.get(OsStr::new("HOME"));
-        if !home.is_some_and(|home| super::places::can_be_home(home.as_ref())) {
+        if !home.is_some_and(|home| can_be_home(home.as_ref())) {
             variables.insert("HOME".into(), "/tmp".into());
         }
         variables

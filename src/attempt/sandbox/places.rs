@@ -10,8 +10,9 @@ use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use super::environment::{HOMES, SOURCES};
-use super::{Sandbox, secrets};
-use crate::attempt::Tree;
+use super::options::Sandbox;
+use super::reserved::{PRIVATE, holds_private, is_kernels};
+use super::secrets;
 use crate::change::RelPath;
 use crate::error::{Error, Result};
 use crate::git::Variables;
@@ -20,7 +21,6 @@ use crate::process::{Place, Walls};
 
 const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /snap /nix/store /gnu/store \
     /sys/devices/system/cpu /sys/fs/cgroup";
-const PRIVATE: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
 /// What the programs in a `bin` directory may need from beside it.
 const BESIDE_BIN: [&str; 6] = ["lib", "lib64", "libexec", "share", "include", "pyvenv.cfg"];
 const MAX_LINKS: usize = 40;
@@ -40,15 +40,15 @@ struct Resolved {
 }
 
 impl Survey {
-    pub fn new(sandbox: &Sandbox, tree: &Tree, roots: &[PathBuf], limits: Limits) -> Result<Self> {
+    pub fn new(sandbox: &Sandbox, start: &Path, state_dir: &Path, roots: &[PathBuf], limits: Limits) -> Result<Self> {
         sandbox.check_names()?;
         let variables = sandbox.variables();
         let places = roots.iter().enumerate().map(|(index, root)| (root.clone(), Place::Mount(index))).collect();
         let [max_size, max_files] = [limits.size, limits.files].map(|limit| limit.unwrap_or(u64::MAX));
         let walls = Walls { places, net: sandbox.net, max_size, max_files, ..Walls::default() };
         let mut survey = Self { walls, hidden: BTreeSet::new(), view: roots.len() };
-        let state: Vec<_> = names_of(tree.store.state_dir()).collect();
-        let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| names_of(&tree.start.join(path))).collect();
+        let state: Vec<_> = names_of(state_dir).collect();
+        let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| names_of(&start.join(path))).collect();
         let usual: Vec<_> = secrets::stores(&variables).iter().flat_map(|path| names_of(path)).collect();
         if let Some(root) = asked.iter().find(|path| path.parent().is_none() || is_kernels(path)) {
             return Err(Error::usage(format!("cannot hide {}: the sandbox has its own", root.display())));
@@ -58,7 +58,7 @@ impl Survey {
         let write = sandbox.write.iter().map(|path| ("--write", path, Place::Host { writable: true }));
         for (option, path, place) in Vec::from_iter(read.chain(write)) {
             let refuse = |why: &str| Error::usage(format!("cannot use `{option} {}`: {why}", path.display()));
-            let found = resolve(&tree.start.join(path))
+            let found = resolve(&start.join(path))
                 .map_err(|error| refuse(&error.to_string()).with_hint("name a file or a directory that exists"))?;
             if roots.iter().any(|root| found.path.starts_with(root)) {
                 return Err(refuse("it is in the tree, which steps see through the attempt")
@@ -206,19 +206,6 @@ impl Survey {
     fn is_hidden(&self, path: &Path) -> bool {
         path.ancestors().any(|dir| self.hidden.contains(dir))
     }
-}
-
-/// Whether a view of `path` would be of a home, and not of the whole machine or of space that is to be private.
-pub fn can_be_home(path: &Path) -> bool {
-    path.is_absolute() && path.canonicalize().is_ok_and(|it| it.is_dir() && !holds_private(&it) && !is_kernels(&it))
-}
-
-fn holds_private(path: &Path) -> bool {
-    PRIVATE.iter().any(|private| Path::new(private).starts_with(path))
-}
-
-fn is_kernels(path: &Path) -> bool {
-    ["/dev", "/proc", "/sys"].iter().any(|dir| path.starts_with(dir)) && !path.starts_with("/dev/shm")
 }
 
 /// The paths to hide so that neither the name `path` nor what it leads to can be seen.

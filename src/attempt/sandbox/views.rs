@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tempfile::TempDir;
 
-use super::Survey;
+use super::places::Survey;
 use crate::change::Root;
 use crate::error::{Context, Result};
 use crate::fuse::{Identity, Server};

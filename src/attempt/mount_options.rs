@@ -1,0 +1,21 @@
+//! What a mount needs to know about the tree and the attempt.
+
+use std::path::Path;
+
+use super::sandbox::Sandbox;
+use crate::git::Layout;
+use crate::layer::Limits;
+use crate::store::Store;
+
+pub struct MountOptions<'a> {
+    pub layout: &'a Layout,
+    pub store: &'a Store,
+    /// The directory in which steps start. The sandbox's relative paths are relative to it.
+    pub start: &'a Path,
+    pub sandbox: Option<&'a Sandbox>,
+    pub limits: Limits,
+    /// Mount at a private path through `fusermount3`, instead of over the roots.
+    pub elsewhere: bool,
+    /// Steps keep `GIT_DIR` and the related variables.
+    pub keep_git_env: bool,
+}

@@ -1,0 +1,42 @@
+//! The options with which an attempt is begun.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::sandbox::Sandbox;
+use crate::layer::Limits;
+use crate::process::Control;
+
+/// How to begin an attempt.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct AttemptOptions {
+    /// Its name. If the tree has a kept attempt of this name, that one is continued.
+    pub name: Option<String>,
+    /// Lets another thread interrupt its steps.
+    pub control: Control,
+    /// Leave `GIT_DIR` and its kin in the steps' environment.
+    pub keep_git_env: bool,
+    /// Let git ask for credentials on the terminal, and start an editor or a pager.
+    pub allow_prompts: bool,
+    /// The limit for each of our own git calls, where it is shorter than their usual one.
+    pub git_timeout: Option<Duration>,
+    /// Confine every step. An attempt that was once sandboxed stays so when it is continued, and hides what it hid.
+    pub sandbox: Option<Sandbox>,
+    /// For hosts without user namespaces: mount at a private path through `fusermount3`, run steps there, and have
+    /// Landlock refuse their writes to the real roots. It cannot be used with a sandbox.
+    pub elsewhere: bool,
+    /// Reject the attempt if its steps write more bytes than this. In a sandbox the default is 32 GiB.
+    pub max_size: Option<u64>,
+    /// Reject the attempt if its steps make or write more files than this. In a sandbox the default is 1,000,000.
+    pub max_files: Option<u64>,
+    /// Told, as a commit goes on, how much of it is done and of how much.
+    pub progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
+}
+
+impl AttemptOptions {
+    pub(super) fn limits(&self) -> Limits {
+        let in_sandbox = |limit| self.sandbox.as_ref().map(|_| limit);
+        Limits { size: self.max_size.or(in_sandbox(32 << 30)), files: self.max_files.or(in_sandbox(1_000_000)) }
+    }
+}

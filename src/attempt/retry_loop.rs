@@ -1,0 +1,241 @@
+//! A whole run: the builder, the steps that judge and fix its work, and the verdict.
+
+use std::path::PathBuf;
+
+use super::job::Job;
+use super::step::{FAILURE_LOG, Step};
+use super::step_record::StepRecord;
+use super::tee::{Capture, Output, Relay};
+use super::verdict::{REJECTED, Reason, TIMED_OUT, Verdict};
+use super::{Attempt, protect, score};
+use crate::error::{Context, Error, Result};
+use crate::git::Patterns;
+
+impl Job {
+    /// Runs the steps in `attempt`, and says whether it passed. Follow with [`Attempt::end`].
+    pub fn run(&self, attempt: &mut Attempt) -> Verdict {
+        let verdict = Run::new(self, attempt, Relay::Plain).and_then(|mut run| run.judge(None));
+        self.conclude(attempt, verdict)
+    }
+
+    /// Makes the git commit if the attempt has passed, and records the verdict.
+    pub(super) fn conclude(&self, attempt: &mut Attempt, verdict: Result<Verdict>) -> Verdict {
+        let recorded = verdict.and_then(|verdict| match self.git_commit.as_ref().filter(|_| verdict.passed()) {
+            Some(message) => attempt.record(message, self.allow_git_config).map(|_| verdict),
+            None => Ok(verdict),
+        });
+        let verdict = recorded.unwrap_or_else(|error| Verdict::from(&error));
+        attempt.set_verdict(verdict.clone());
+        verdict
+    }
+}
+
+/// Why a try, or a whole run, does not pass.
+enum Stop {
+    /// A fixer or another try may put it right.
+    Failed {
+        verdict: Verdict,
+        output: Vec<u8>,
+    },
+    /// Nothing more is to run.
+    Final(Verdict),
+    Error(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Error(error)
+    }
+}
+
+/// A job under way.
+pub(super) struct Run<'a> {
+    job: &'a Job,
+    attempt: &'a mut Attempt,
+    relay: Relay,
+    protected: Patterns,
+    /// The score to equal or beat.
+    to_beat: Option<f64>,
+}
+
+impl<'a> Run<'a> {
+    /// Fails, before any step, if the job makes no sense.
+    pub fn new(job: &'a Job, attempt: &'a mut Attempt, relay: Relay) -> Result<Self> {
+        if !job.fix.is_empty() && job.verify.is_empty() && job.score.is_none() {
+            return Err(Error::usage("a fixer runs only when verification fails").with_hint("add --verify or --score"));
+        }
+        if job.git_commit.is_some() {
+            attempt.tree().layout.check_repository()?;
+        }
+        Ok(Self { job, attempt, relay, protected: Patterns::new(&job.protect)?, to_beat: None })
+    }
+
+    /// Runs every try. `to_beat` is the tree's own score, if that is known already.
+    pub fn judge(&mut self, to_beat: Option<f64>) -> Result<Verdict> {
+        self.to_beat = to_beat;
+        let verdict = match self.tries() {
+            Ok(()) => Verdict::default(),
+            Err(Stop::Failed { verdict, .. } | Stop::Final(verdict)) => verdict,
+            Err(Stop::Error(error)) => return Err(error),
+        };
+        self.attempt.catch_up().map(|()| verdict)
+    }
+
+    /// The score of the attempt as it is, which the scorer's own writes do not change; or why there is none.
+    pub fn first_score(&mut self) -> Result<Result<Option<f64>, Verdict>> {
+        let Some(command) = &self.job.score else { return Ok(Ok(None)) };
+        let start = self.attempt.savepoint()?;
+        let score = match self.score(command) {
+            Ok(score) => Ok(Some(score)),
+            Err(Stop::Failed { verdict, .. } | Stop::Final(verdict)) => Err(verdict),
+            Err(Stop::Error(error)) => return Err(error),
+        };
+        self.attempt.steps_mut().last_mut().into_iter().for_each(|step| step.try_number = 0);
+        self.attempt.return_to(&start).map(|()| score)
+    }
+
+    fn tries(&mut self) -> Result<(), Stop> {
+        if self.to_beat.is_none() {
+            self.to_beat = self.first_score()?.map_err(Stop::Final)?;
+        }
+        let start = (self.job.retries > 0).then(|| self.attempt.savepoint()).transpose()?;
+        let mut log = None;
+        self.attempt.set_try_number(1);
+        loop {
+            match (self.one_try(log), &start) {
+                (Err(Stop::Failed { output, verdict }), Some(start)) if self.may_retry() => {
+                    log = Some(self.write_log(&output, &verdict)?);
+                    self.attempt.return_to(start)?;
+                    self.attempt.set_try_number(self.attempt.try_number() + 1);
+                }
+                (result, _) => return result,
+            }
+        }
+    }
+
+    fn may_retry(&self) -> bool {
+        self.attempt.try_number() <= self.job.retries
+    }
+
+    fn one_try(&mut self, log: Option<PathBuf>) -> Result<(), Stop> {
+        self.build(log)?;
+        self.check_protected()?;
+        let mut result = self.verify();
+        for (number, command) in (1..).zip(&self.job.fix) {
+            let Err(Stop::Failed { output, verdict }) = &result else { break };
+            let log = self.write_log(output, verdict)?;
+            if self.fix(Step::shell(format!("fix:{number}"), command).env(FAILURE_LOG, log))? {
+                self.check_protected()?;
+                result = self.verify();
+            }
+        }
+        result?;
+        if self.job.verify.is_empty() && self.job.score.is_none() { Ok(()) } else { self.check_protected() }
+    }
+
+    fn build(&mut self, log: Option<PathBuf>) -> Result<(), Stop> {
+        let step =
+            log.into_iter().fold(Step::new("builder", &self.job.builder), |step, log| step.env(FAILURE_LOG, log));
+        let (built, output) = self.step(step, if self.may_retry() { Capture::All } else { Capture::Nothing })?;
+        let control = self.attempt.control();
+        // An interactive builder takes Ctrl-C in its stride, and may well go on to succeed.
+        if built.succeeded()
+            && matches!(control.received(), Some(libc::SIGINT | libc::SIGQUIT))
+            && self.relay == Relay::Plain
+        {
+            control.forget();
+        }
+        self.check_ended(&built, &output)?;
+        if built.succeeded() {
+            return Ok(());
+        }
+        Err(Stop::Failed {
+            verdict: Verdict::failed(Reason::BuilderFailed, built.exit_code, built.failure()),
+            output: output.all,
+        })
+    }
+
+    fn verify(&mut self) -> Result<(), Stop> {
+        let capture = if self.may_retry() || !self.job.fix.is_empty() { Capture::All } else { Capture::Nothing };
+        for (number, command) in (1..).zip(&self.job.verify) {
+            let (verified, output) =
+                self.step(Step::shell(format!("verify:{number}"), command).without_stdin()?, capture)?;
+            self.check_ended(&verified, &output)?;
+            if !verified.succeeded() {
+                let verdict = Verdict::failed(Reason::VerifyFailed, REJECTED, verified.failure());
+                return Err(Stop::Failed { verdict, output: output.all });
+            }
+        }
+        self.job.score.as_ref().map_or(Ok(()), |command| self.score(command).map(drop))
+    }
+
+    fn score(&mut self, command: &str) -> Result<f64, Stop> {
+        let (scored, output) = self.step(Step::shell("score", command).without_stdin()?, Capture::StdoutApart)?;
+        self.check_ended(&scored, &output)?;
+        let score = score::parse(&output.stdout);
+        self.attempt.steps_mut().last_mut().into_iter().for_each(|step| step.score = score.as_ref().ok().copied());
+        let verdict = match (score, self.to_beat) {
+            (Err(error), _) => Verdict::from(&error),
+            (Ok(score), Some(to_beat)) if score > to_beat => {
+                Verdict::failed(Reason::ScoreWorse, REJECTED, format!("the score rose from {to_beat} to {score}"))
+            }
+            (Ok(score), _) => return Ok(score),
+        };
+        Err(Stop::Failed { verdict, output: output.all })
+    }
+
+    /// Returns whether what the fixer wrote stands.
+    fn fix(&mut self, step: Step) -> Result<bool, Stop> {
+        let before = self.attempt.savepoint()?;
+        let (fixed, _) = self.step(step.without_stdin()?, Capture::Nothing)?;
+        self.check_interrupted(&fixed)?;
+        // A shell whose command died by signal N exits with 128+N.
+        let has_died = fixed.timed_out || fixed.signal.is_some() || (129..160).contains(&fixed.exit_code);
+        if has_died {
+            self.attempt.return_to(&before)?;
+            self.attempt.add_warning(format!("{} was rolled back: {}", fixed.id, fixed.failure()));
+        }
+        Ok(!has_died)
+    }
+
+    fn check_protected(&mut self) -> Result<(), Stop> {
+        protect::violation(self.attempt, &self.protected)?
+            .map_or(Ok(()), |verdict| Err(Stop::Failed { verdict, output: Vec::new() }))
+    }
+
+    fn step(&mut self, step: Step, capture: Capture) -> Result<(StepRecord, Output)> {
+        let control = self.attempt.control().clone();
+        self.relay.around(step.timeout(self.job.timeout), capture, &control, |step| self.attempt.run(step))
+    }
+
+    /// Fails unless the step came to its own end.
+    fn check_ended(&self, step: &StepRecord, output: &Output) -> Result<(), Stop> {
+        self.check_interrupted(step)?;
+        if !step.timed_out {
+            return Ok(());
+        }
+        Err(Stop::Failed {
+            verdict: Verdict::failed(Reason::Timeout, TIMED_OUT, step.failure()),
+            output: output.all.clone(),
+        })
+    }
+
+    fn check_interrupted(&self, step: &StepRecord) -> Result<(), Stop> {
+        let Some(signal) = self.attempt.control().received() else { return Ok(()) };
+        let exit_code = if step.id == "builder" && !step.succeeded() { step.exit_code } else { 128 + signal };
+        Err(Stop::Final(Verdict::interrupted(signal, exit_code)))
+    }
+
+    /// Writes what the failing step printed and, where its status does not say it, why that is a failure.
+    fn write_log(&mut self, output: &[u8], verdict: &Verdict) -> Result<PathBuf> {
+        let speaks_for_itself = matches!(verdict.reason, Reason::BuilderFailed | Reason::VerifyFailed);
+        let why = verdict.message.as_ref().filter(|_| !speaks_for_itself).map(|why| format!("overlay-run: {why}\n"));
+        let path = self.attempt.log_dir()?.join("failure.log");
+        // A step has had the last one, and may have put anything in its place.
+        let _ = std::fs::remove_file(&path);
+        let written = std::fs::File::create_new(&path).and_then(|mut file| {
+            std::io::Write::write_all(&mut file, &[output, why.unwrap_or_default().as_bytes()].concat())
+        });
+        written.context(|| format!("cannot write {}", path.display())).map(|()| path)
+    }
+}

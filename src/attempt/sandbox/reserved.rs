@@ -1,0 +1,19 @@
+//! The directories that a sandbox makes for itself and never takes from the host.
+
+use std::path::Path;
+
+/// Each of these is empty at first, and private to the sandbox.
+pub const PRIVATE: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
+
+/// Whether a view of `path` would be of a home, and not of the whole machine or of space that is to be private.
+pub fn can_be_home(path: &Path) -> bool {
+    path.is_absolute() && path.canonicalize().is_ok_and(|it| it.is_dir() && !holds_private(&it) && !is_kernels(&it))
+}
+
+pub fn holds_private(path: &Path) -> bool {
+    PRIVATE.iter().any(|private| Path::new(private).starts_with(path))
+}
+
+pub fn is_kernels(path: &Path) -> bool {
+    ["/dev", "/proc", "/sys"].iter().any(|dir| path.starts_with(dir)) && !path.starts_with("/dev/shm")
+}
