@@ -27,20 +27,32 @@
 mod attempt;
 mod change;
 mod commit;
+mod doctor;
 mod error;
 mod fuse;
 mod git;
 mod layer;
+mod mount;
 mod process;
+mod report;
+mod runner;
+mod sandbox;
 mod store;
 #[allow(unsafe_code)]
 mod sys;
+mod workflow;
 
 pub use attempt::{
-    Action, Attempt, AttemptOptions, Candidate, Change, Collected, CommitOptions, Diagnosis, DoctorOptions, Ending,
-    FileDiff, FileType, Finding, GitSummary, Health, Job, KeptAttempt, KeptView, Outcome, PastCommit, Race, Reason,
-    Recovery, Report, Retention, Sandbox, Savepoint, Step, StepRecord, Tree, TreeOptions, UndoOptions, Verdict,
+    Attempt, AttemptOptions, Collected, CommitOptions, Ending, KeptAttempt, KeptView, PastCommit, Recovery, Retention,
+    Savepoint, Tree, TreeOptions, UndoOptions,
 };
+pub use doctor::{Diagnosis, DoctorOptions, Finding, Health};
 pub use error::{Error, ErrorKind, Result};
 pub use git::{Disposition, GitDamage};
 pub use process::{Control, SignalGuard, forward_signals};
+pub use report::{
+    Action, Candidate, Change, FileDiff, FileType, GitSummary, Outcome, Reason, Report, StepRecord, Verdict,
+};
+pub use runner::Step;
+pub use sandbox::Sandbox;
+pub use workflow::{Job, Race};

@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use super::Attempt;
-use super::candidate::Candidate;
-use super::step_record::StepRecord;
 use super::tree::Tree;
-use super::verdict::Verdict;
 use crate::change::{FileChange, RelPath};
 use crate::error::{Context, Result};
 use crate::process::Control;
+use crate::report::{Candidate, StepRecord, Verdict};
 
 impl Attempt {
     pub(crate) fn tree(&self) -> &Tree {

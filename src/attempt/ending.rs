@@ -1,10 +1,10 @@
 //! How an attempt ends once there is a verdict on it.
 
 use super::Attempt;
-use super::history::Retention;
-use super::landing::CommitOptions;
-use super::report::{Outcome, Report};
+use super::commit::CommitOptions;
+use super::undo::Retention;
 use crate::error::Result;
+use crate::report::{Outcome, Report};
 
 /// What to do with an attempt once there is a verdict on it.
 #[derive(Clone, Debug)]

@@ -4,14 +4,13 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
-use super::json::timestamp;
 use super::options::AttemptOptions;
-use super::report::{Outcome, Report};
 use super::tree::Tree;
 use super::work::Work;
-use super::{Attempt, freshness};
+use super::{Attempt, mtimes};
 use crate::error::{Error, Result};
 use crate::git::Baseline;
+use crate::report::{Outcome, Report, timestamp};
 use crate::store::Name;
 use crate::sys::dir::Dir;
 
@@ -88,7 +87,7 @@ impl Tree {
         }
         let claim = self.store.claim_kept(&self.recovered(name)?)?;
         if let Some(mut work) = claim.load_run(run)?.map(Work::from_manifest).transpose()?
-            && freshness::before_rewind(self, &work.history.periods, &mut work.changes, &claim, run)
+            && mtimes::before_rewind(self, &work.history.periods, &mut work.changes, &claim, run)
         {
             claim.replace_run(run, &work.into_manifest()?)?;
         }

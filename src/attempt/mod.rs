@@ -3,43 +3,19 @@
 //! An [`Attempt`] is mounted when its first step runs, so a kept one can be read or committed with no mount at all.
 
 mod accessors;
-mod boundary;
-mod candidate;
+mod commit;
 mod diff;
-mod doctor;
-mod elsewhere;
 mod ending;
 #[cfg(test)]
 mod exhaustive;
-mod file_diff;
-mod freshness;
-mod history;
-mod job;
-mod json;
 mod kept;
-mod landing;
-mod listing;
-mod mount;
-mod mount_options;
+mod mtimes;
 mod options;
-mod owners;
-mod pnpm;
-mod pointers;
-mod protect;
 mod publish;
-mod race;
 mod recovery;
-mod report;
-mod retry_loop;
-mod sandbox;
 mod savepoint;
-mod score;
-mod sentence;
-mod step;
-mod step_record;
-mod tee;
 mod tree;
-mod verdict;
+mod undo;
 mod work;
 
 use std::collections::BTreeSet;
@@ -50,36 +26,25 @@ use std::time::Instant;
 
 use tempfile::TempDir;
 
-use self::boundary::Confinement;
-pub use self::candidate::Candidate;
-pub use self::doctor::{Diagnosis, DoctorOptions, Finding, Health};
+pub use self::commit::CommitOptions;
 pub use self::ending::Ending;
-pub use self::file_diff::FileDiff;
-pub use self::history::{Collected, PastCommit, Retention, UndoOptions};
-pub use self::job::Job;
 pub use self::kept::{KeptAttempt, KeptView};
-pub use self::landing::CommitOptions;
-pub use self::listing::{Action, Change, FileType};
-use self::mount::Mounted;
-use self::mount_options::MountOptions;
 pub use self::options::AttemptOptions;
-pub use self::race::Race;
 pub use self::recovery::Recovery;
-pub use self::report::{GitSummary, Outcome, Report};
-pub use self::sandbox::Sandbox;
 pub use self::savepoint::Savepoint;
-use self::step::FAILURE_LOG;
-pub use self::step::Step;
-pub use self::step_record::StepRecord;
 pub use self::tree::{Tree, TreeOptions};
-pub use self::verdict::{Reason, Verdict};
+pub use self::undo::{Collected, PastCommit, Retention, UndoOptions};
 use self::work::Work;
 use crate::change::ChangeSet;
 use crate::error::{Context, Error, Result};
 use crate::fuse::Counts;
 use crate::git::environment::hook_index::{HookIndex, retarget_after_hook};
 use crate::git::{Baseline, Conduct, Variables};
+use crate::mount::{MountOptions, Mounted};
 use crate::process::Launch;
+use crate::report::{Candidate, Change, Outcome, Report, StepRecord, Verdict};
+use crate::runner::{FAILURE_LOG, Step, pnpm};
+use crate::sandbox::{Confinement, Sandbox};
 use crate::store::{Claim, Name};
 
 /// One transaction over a tree. Dropping it rolls it back.

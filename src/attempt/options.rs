@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::sandbox::Sandbox;
 use crate::layer::Limits;
 use crate::process::Control;
+use crate::sandbox::Sandbox;
 
 /// How to begin an attempt.
 #[derive(Clone, Default)]

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::json::all_lossy;
 use super::tree::Tree;
 use crate::commit::{self, Recovered};
 use crate::error::Result;
+use crate::report::all_lossy;
 
 /// How many paths of each kind the message names.
 const NAMED: usize = 20;

@@ -1,9 +1,9 @@
 //! Points between steps to which an attempt can return.
 
-use super::mount::Marks;
 use super::work::History;
-use super::{Attempt, freshness};
+use super::{Attempt, mtimes};
 use crate::error::{Error, Result};
+use crate::mount::Marks;
 
 /// An attempt's state between two steps.
 ///
@@ -32,7 +32,7 @@ impl Attempt {
         if let Some(mount) = mounted.of_tree() {
             let History { periods, steps, .. } = &self.work.history;
             let has_steps = steps.iter().take(savepoint.steps).any(|step| !step.rolled_back);
-            freshness::after_return(&self.tree, periods, mount, has_steps);
+            mtimes::after_return(&self.tree, periods, mount, has_steps);
         }
         self.work.history.steps.iter_mut().skip(savepoint.steps).for_each(|step| step.rolled_back = true);
         Ok(())

@@ -6,18 +6,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::boundary::Confinement;
-use super::freshness::Periods;
-use super::listing;
-use super::listing::Labels;
-use super::report::{GitSummary, Outcome, Report};
-use super::sentence::sentence;
-use super::step_record::StepRecord;
+use super::mtimes::Periods;
 use super::tree::Tree;
-use super::verdict::Verdict;
 use crate::change::{ChangeSet, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
+use crate::report::{GitSummary, Labels, Outcome, Report, StepRecord, Verdict, listing, sentence};
+use crate::sandbox::Confinement;
 use crate::store::{Claim, Manifest};
 use crate::sys::dir::Dir;
 

@@ -4,16 +4,16 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-use super::mount::Mounted;
 use super::recovery::Recovery;
-use super::report::{GitSummary, Report};
-use super::verdict::Verdict;
 use super::work::Work;
-use super::{Attempt, freshness, pointers};
+use super::{Attempt, mtimes};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
 use crate::commit;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git;
+use crate::mount::Mounted;
+use crate::report::{GitSummary, Report, Verdict};
+use crate::sandbox::gitfile;
 use crate::store::Manifest;
 use crate::sys::dir::Dir;
 use crate::sys::threads::{beside, is_many};
@@ -131,7 +131,7 @@ impl Attempt {
         let roots: Vec<_> = self.work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
         let locked = commit::lock(&self.tree.store, &roots)?;
         report.warnings.extend(locked.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
-        freshness::before_commit(&self.tree, &self.work.history.periods, &mut self.work.changes, self.claim.contents());
+        mtimes::before_commit(&self.tree, &self.work.history.periods, &mut self.work.changes, self.claim.contents());
         let as_kept = report.git.clone();
         let mut landed = self.commit_with(&locked, options, rest, unmount, report);
         // The lock keeps other runs out, but git itself can move the branch again.
@@ -167,7 +167,7 @@ impl Attempt {
         let receipt = loop {
             let (mut treated, held) = own.treat(changes, options.allow_git_config)?;
             if self.work.history.confinement.is_some() && !options.allow_git_config {
-                pointers::check(&treated, self.claim.contents())?;
+                gitfile::check(&treated, self.claim.contents())?;
             }
             own.reconcile(&mut treated, &self.work.git, options.force)?;
             report.hold_back(held);

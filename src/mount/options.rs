@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::sandbox::Sandbox;
 use crate::git::Layout;
 use crate::layer::Limits;
+use crate::sandbox::Sandbox;
 use crate::store::Store;
 
 pub struct MountOptions<'a> {

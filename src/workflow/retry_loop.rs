@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 
 use super::job::Job;
-use super::step::{FAILURE_LOG, Step};
-use super::step_record::StepRecord;
-use super::tee::{Capture, Output, Relay};
-use super::verdict::{REJECTED, Reason, TIMED_OUT, Verdict};
-use super::{Attempt, protect, score};
+use super::{protect, score};
+use crate::attempt::Attempt;
 use crate::error::{Context, Error, Result};
 use crate::git::Patterns;
+use crate::report::{REJECTED, Reason, StepRecord, TIMED_OUT, Verdict};
+use crate::runner::{Capture, FAILURE_LOG, Output, Relay, Step};
 
 impl Job {
     /// Runs the steps in `attempt`, and says whether it passed. Follow with [`Attempt::end`].

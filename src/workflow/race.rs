@@ -6,16 +6,13 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::Attempt;
-use super::candidate::Candidate;
 use super::job::Job;
-use super::options::AttemptOptions;
 use super::retry_loop::Run;
-use super::tee::Relay;
-use super::tree::Tree;
-use super::verdict::{Reason, Verdict};
+use crate::attempt::{Attempt, AttemptOptions, Tree};
 use crate::error::{Context, Error, Result};
 use crate::process::Control;
+use crate::report::{Candidate, Reason, Verdict};
+use crate::runner::Relay;
 
 /// Builders that compete. Each sees the tree at its own path, and nothing of the others. Each line of their output is
 /// labelled with the candidate's number, and they have no stdin.

@@ -9,11 +9,11 @@ use std::sync::Arc;
 
 use tempfile::TempDir;
 
-use super::places::Survey;
 use crate::change::Root;
 use crate::error::{Context, Result};
 use crate::fuse::{Identity, Server};
 use crate::layer::{self, Contents, Layer, Limits};
+use crate::sandbox::Survey;
 use crate::store::Claim;
 use crate::sys::dir::Dir;
 

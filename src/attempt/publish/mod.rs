@@ -2,16 +2,15 @@
 //!
 //! Git runs in mounts of its own, in which the repository's hooks and settings are the user's and not the attempt's.
 
-mod again;
-mod places;
+mod edit_changes;
+mod replay;
 
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use self::places::{copy_changes_at, is_changed, share_new_dirs};
+use self::edit_changes::{copy_changes_at, is_changed, share_new_dirs};
 use super::Attempt;
 use super::recovery::Recovery;
-use super::report::Report;
 use super::work::Work;
 use crate::change::{Authors, ChangeSet};
 use crate::commit;
@@ -19,6 +18,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::git::program::interruptible;
 use crate::git::record::Recorded;
 use crate::git::{self, Candidates, Git, Place, PushPlan, Selection};
+use crate::report::Report;
 
 /// The id to which the writes of git and its hooks are credited.
 const STEP: &str = "git-commit";

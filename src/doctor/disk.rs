@@ -11,7 +11,7 @@ use rustix::fs::{CWD, RenameFlags};
 use tempfile::TempDir;
 
 use super::finding::{Finding, Health};
-use crate::attempt::tree::Tree;
+use crate::attempt::Tree;
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::mount_of;
 

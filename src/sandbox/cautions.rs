@@ -6,12 +6,11 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
-use crate::attempt::boundary::Confinement;
-use crate::attempt::listing::{Action, Change, FileType};
-use crate::attempt::sentence::sentence;
+use super::history::Confinement;
 use crate::change::{RelPath, RootChanges, beneath};
 use crate::error::Result;
 use crate::git::{Layout, Patterns};
+use crate::report::{Action, Change, FileType, sentence};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
 

@@ -9,12 +9,11 @@ use std::path::Path;
 use serde::Serialize;
 
 pub use self::finding::{Finding, Health};
-use super::options::AttemptOptions;
-use super::sandbox::Sandbox;
-use super::tree::{Tree, TreeOptions};
+use crate::attempt::{AttemptOptions, Tree, TreeOptions};
 use crate::error::{Error, Result};
 use crate::git;
 use crate::process;
+use crate::sandbox::Sandbox;
 
 /// What to judge the host for.
 #[derive(Clone, Debug, Default)]

@@ -4,7 +4,6 @@
 //! never the attempt's, and what it stores is rolled back. The bytes of a sandboxed attempt reach it only in a sandbox.
 
 use crate::attempt::Attempt;
-use crate::attempt::boundary::Confinement;
 use crate::attempt::options::AttemptOptions;
 use crate::attempt::tree::Tree;
 use crate::attempt::work::Work;
@@ -12,6 +11,7 @@ use crate::change::RelPath;
 use crate::error::Result;
 use crate::git::patch::Format;
 use crate::git::{Git, Place};
+use crate::sandbox::Confinement;
 
 pub struct Cleaner {
     tree: Tree,

@@ -4,15 +4,14 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
-use super::freshness;
-use super::json::timestamp;
-use super::landing::{TRIES, accept_replaced_roots, lost_a_race, note_for_undo, unfinished};
-use super::report::{GitSummary, Outcome, Report};
+use super::commit::{TRIES, accept_replaced_roots, lost_a_race, note_for_undo, unfinished};
+use super::mtimes;
 use super::tree::Tree;
 use super::work::Work;
 use crate::commit::{self, RecordInfo};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
+use crate::report::{GitSummary, Outcome, Report, timestamp};
 
 /// A commit that can be undone.
 #[derive(Clone, Debug, Serialize)]
@@ -98,9 +97,9 @@ impl Tree {
         let mut report = work.report(&record.info.name, self, Outcome::Committed);
         work.list(self, &Baseline::take(&self.layout), &record.contents, &mut report)?;
         let roots: Vec<_> = work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
-        freshness::follow_undos(self, id, &mut work.changes);
+        mtimes::follow_undos(self, id, &mut work.changes);
         let locked = commit::lock(&self.store, &roots)?;
-        freshness::before_undo(self, &mut work.changes, &record.contents);
+        mtimes::before_undo(self, &mut work.changes, &record.contents);
         let notes: git::Notes = match serde_json::from_slice(&record.note) {
             Err(_) if record.note.is_empty() || options.force => git::Notes::default(),
             notes => notes.context(|| format!("the record of commit {id} cannot be read"))?,

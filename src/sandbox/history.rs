@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::sandbox::Sandbox;
+use super::options::Sandbox;
 use crate::change::{Body, ChangeSet, RelPath, RootChanges};
 use crate::error::{Error, Result};
 use crate::sys::stat::Kind;

@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::attempt::step_record::StepRecord;
 use crate::change::{ChangeSet, RelPath};
+use crate::report::StepRecord;
 use crate::sys::stat::Time;
 
 /// Stored as a list of starts and ends. The period of this process begins when it is made or loaded.

@@ -9,10 +9,10 @@ use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
+use super::credentials;
 use super::environment::{HOMES, SOURCES};
 use super::options::Sandbox;
 use super::reserved::{PRIVATE, holds_private, is_kernels};
-use super::secrets;
 use crate::change::RelPath;
 use crate::error::{Error, Result};
 use crate::git::Variables;
@@ -49,7 +49,7 @@ impl Survey {
         let mut survey = Self { walls, hidden: BTreeSet::new(), view: roots.len() };
         let state: Vec<_> = names_of(state_dir).collect();
         let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| names_of(&start.join(path))).collect();
-        let usual: Vec<_> = secrets::stores(&variables).iter().flat_map(|path| names_of(path)).collect();
+        let usual: Vec<_> = credentials::stores(&variables).iter().flat_map(|path| names_of(path)).collect();
         if let Some(root) = asked.iter().find(|path| path.parent().is_none() || is_kernels(path)) {
             return Err(Error::usage(format!("cannot hide {}: the sandbox has its own", root.display())));
         }

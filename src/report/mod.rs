@@ -1,15 +1,26 @@
 //! What became of an attempt. This is the JSON report.
 
+mod candidate;
+mod file_diff;
+mod json;
+pub mod listing;
+mod sentence;
+mod step_record;
+mod verdict;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 
-use super::candidate::Candidate;
-use super::json::{all_lossy, by_lossy, lossy};
-use super::listing::Change;
-use super::step_record::StepRecord;
-use super::verdict::Verdict;
+pub use self::candidate::Candidate;
+pub use self::file_diff::{FileDiff, file_diffs};
+pub use self::json::{all_lossy, timestamp};
+use self::json::{by_lossy, lossy};
+pub use self::listing::{Action, Change, FileType, Labels};
+pub use self::sentence::sentence;
+pub use self::step_record::StepRecord;
+pub use self::verdict::{REJECTED, Reason, TIMED_OUT, Verdict};
 use crate::error::{Error, ErrorKind};
 use crate::git::Held;
 

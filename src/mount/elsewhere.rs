@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use super::mount_options::MountOptions;
+use super::options::MountOptions;
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::git;

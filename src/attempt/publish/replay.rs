@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::STEP;
-use super::places::{copy_changes_at, is_changed, share_new_dirs};
+use super::edit_changes::{copy_changes_at, is_changed, share_new_dirs};
 use crate::attempt::Attempt;
 use crate::change::{Body, ChangeSet, Known, Node, RelPath};
 use crate::error::{Context, Error, ErrorKind, Result};

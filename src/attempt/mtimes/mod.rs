@@ -4,20 +4,20 @@
 //! Build tools skip a source that is older than its output. Such a file would come with the time at which it was
 //! written, which may be before something was built from the bytes that it replaces.
 
-mod changes;
+mod change_set;
+mod later_undos;
 mod outputs;
 mod periods;
 mod schedule;
-mod undone;
 
 use std::collections::BTreeSet;
 use std::io;
 
-use self::changes::{Occasion, retime};
+use self::change_set::{Occasion, retime};
+pub use self::later_undos::follow_undos;
 use self::outputs::Arrival;
 pub use self::periods::Periods;
 use self::schedule::schedule;
-pub use self::undone::follow_undos;
 use super::tree::Tree;
 use crate::change::{Base, ChangeSet, Known, RootChanges, Version};
 use crate::fuse::Server;
@@ -53,7 +53,7 @@ pub fn before_rewind(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, cl
     // A damaged run must not stand in the way of its own removal.
     for later in (count + 1..).map_while(|run| claim.load_run(run).ok()?) {
         if let Some(later) = later.changes.roots.first() {
-            warn(changes::differences(changes, later, &dir).map(|paths| differing.extend(paths)));
+            warn(change_set::differences(changes, later, &dir).map(|paths| differing.extend(paths)));
         }
     }
     warn(retime(tree, changes, claim.contents(), &Occasion::Rewind(periods, &differing)));

@@ -1,16 +1,16 @@
 //! An attempt's changes as a patch.
 
-mod cleaner;
+mod clean_filter;
 
 use std::path::PathBuf;
 
-use self::cleaner::Cleaner;
+use self::clean_filter::Cleaner;
 use super::Attempt;
-use super::file_diff::{FileDiff, file_diffs};
 use super::kept::KeptView;
 use super::tree::Tree;
 use super::work::Work;
 use crate::error::Result;
+use crate::report::{FileDiff, file_diffs};
 use crate::sys::dir::Dir;
 
 impl KeptView {

@@ -1,16 +1,19 @@
 //! An attempt's layers, mounted over its roots in a private namespace, or elsewhere, and served from this process.
 
+mod elsewhere;
+mod options;
+mod safe_directory;
+mod throwaway;
+
 use std::borrow::Cow;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::elsewhere::Pointers;
-use super::mount_options::MountOptions;
-use super::sandbox::{Survey, Views};
-use super::step::FAILURE_LOG;
-use super::{elsewhere, owners};
+use self::elsewhere::Pointers;
+pub use self::options::MountOptions;
+use self::throwaway::Views;
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{Counts, Identity, Server};
@@ -19,6 +22,8 @@ use crate::git::environment::hook_index::HookIndex;
 use crate::git::layout::Encounters;
 use crate::layer::{self, Contents, Layer, Mark};
 use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
+use crate::runner::FAILURE_LOG;
+use crate::sandbox::Survey;
 use crate::store::Claim;
 use crate::sys::stat::Time;
 use crate::sys::threads::detach;
@@ -124,7 +129,7 @@ impl Mounted {
             mounts: Some(mounts),
             pointers,
             hook_index: HookIndex::find(layout, kept),
-            hides_owner: !options.elsewhere && owners::needs_telling(layout, &encounters),
+            hides_owner: !options.elsewhere && safe_directory::needs_telling(layout, &encounters),
             encounters,
             views,
             servers: Vec::new(),
@@ -152,7 +157,7 @@ impl Mounted {
                 is_immutable: Some(git::is_named_after_contents),
             };
             let layer = Layer::new(changes.root.clone(), mounted.contents.clone(), options)?;
-            let layer = Arc::new(owners::observe(layer, &mounted.encounters, &identity));
+            let layer = Arc::new(safe_directory::observe(layer, &mounted.encounters, &identity));
             let mut shown = Cow::Borrowed(changes);
             if let Some(index) = mounted.hook_index.as_mut().filter(|index| shows_hook_index && index.is_in(number)) {
                 index.show(shown.to_mut(), layer.tree());

@@ -4,11 +4,10 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::attempt::options::AttemptOptions;
-use crate::attempt::step::Step;
-use crate::attempt::tree::Tree;
+use crate::attempt::{AttemptOptions, Tree};
 use crate::error::{Context, Error, Result};
 use crate::git::Layout;
+use crate::runner::Step;
 use crate::store::Store;
 
 const SCRIPT: &str = r#"read -r old <old && echo "$old" >new"#;

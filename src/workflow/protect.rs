@@ -4,12 +4,11 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::Attempt;
-use super::listing::{Action, FileType};
-use super::verdict::{REJECTED, Reason, Verdict};
+use crate::attempt::Attempt;
 use crate::change::{FileChange, RelPath};
 use crate::error::Result;
 use crate::git::Patterns;
+use crate::report::{Action, FileType, REJECTED, Reason, Verdict};
 
 /// How many paths the verdict names.
 const NAMED: usize = 5;

@@ -1,0 +1,8 @@
+//! Prepares one step to run: its command, its environment, and the capture of its output.
+
+mod capture;
+pub mod pnpm;
+mod step;
+
+pub use self::capture::{Capture, Output, Relay};
+pub use self::step::{FAILURE_LOG, Step};
