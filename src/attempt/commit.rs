@@ -46,7 +46,7 @@ impl Attempt {
     /// Ending a mount is mostly waiting, so with many files it goes on beside the rest.
     pub(super) fn land(&mut self, options: &CommitOptions, report: &mut Report) -> Result<()> {
         self.check()?;
-        self.catch_up()?;
+        self.collect_changes()?;
         let files = self.mounted.as_ref().map_or(0, Mounted::files_made);
         let mounted = Mutex::new(self.mounted.take());
         // A second call waits for the first.
@@ -61,7 +61,7 @@ impl Attempt {
         options: &CommitOptions,
         report: &mut Report,
     ) -> Result<()> {
-        if !self.wind_up(files, options, report)? {
+        if !self.prepare_commit(files, options, report)? {
             return Ok(());
         }
         let rest = self.select(&options.paths)?.map(|(part, rest)| {
@@ -69,7 +69,7 @@ impl Attempt {
             rest.into_manifest()
         });
         let rest = rest.transpose()?;
-        self.take_in_outside_changes(options)?;
+        self.merge_outside_changes(options)?;
         if let Some(message) = &options.git_commit {
             unmount();
             // Our own git commit builds on the repository as it is now.
@@ -80,7 +80,7 @@ impl Attempt {
             self.is_saved = true;
         }
         // A merge can bring a setuid bit from outside to what a sandboxed step wrote.
-        let may_be_rearmed = options.merge && self.work.history.confinement.is_some();
+        let may_be_rearmed = options.merge && self.work.history.sandbox.is_some();
         if rest.is_some() || options.git_commit.is_some() || may_be_rearmed {
             self.describe(report)?;
         }
@@ -95,7 +95,7 @@ impl Attempt {
 
     /// Describes the changes and saves them, so that neither a conflict nor a crash can lose them. Says whether there
     /// is anything to commit.
-    fn wind_up(&mut self, files: usize, options: &CommitOptions, report: &mut Report) -> Result<bool> {
+    fn prepare_commit(&mut self, files: usize, options: &CommitOptions, report: &mut Report) -> Result<bool> {
         let contents = self.claim.contents().file(b"").context(|| "cannot open the attempt's folder")?;
         let sync = || if is_many(files) { rustix::fs::syncfs(&contents) } else { Ok(()) };
         let (synced, described) = beside(files, sync, || self.describe(report));
@@ -108,7 +108,7 @@ impl Attempt {
         self.save().and(described).map(|()| true)
     }
 
-    fn take_in_outside_changes(&mut self, options: &CommitOptions) -> Result<()> {
+    fn merge_outside_changes(&mut self, options: &CommitOptions) -> Result<()> {
         if options.merge || options.force {
             accept_replaced_roots(&mut self.work.changes);
         }
@@ -140,7 +140,7 @@ impl Attempt {
                 break;
             }
             unmount();
-            if !self.record_again(options.allow_git_config)? {
+            if !self.replay_git_commits(options.allow_git_config)? {
                 break;
             }
             self.describe(report)?;
@@ -166,7 +166,7 @@ impl Attempt {
         let mut tries = 1;
         let receipt = loop {
             let (mut treated, held) = own.treat(changes, options.allow_git_config)?;
-            if self.work.history.confinement.is_some() && !options.allow_git_config {
+            if self.work.history.sandbox.is_some() && !options.allow_git_config {
                 gitfile::check(&treated, self.claim.contents())?;
             }
             own.reconcile(&mut treated, &self.work.git, options.force)?;
@@ -181,8 +181,8 @@ impl Attempt {
                 progress: self.options.progress.as_deref().map(|tell| tell as _),
             };
             match locked.commit(&self.claim, &treated, how) {
-                Err(error) if tries < TRIES && lost_a_race(&error, &treated) => tries += 1,
-                result => break result.map_err(|error| self.advise(error, options))?,
+                Err(error) if tries < TRIES && is_retryable_conflict(&error, &treated) => tries += 1,
+                result => break result.map_err(|error| self.add_merge_hint(error, options))?,
             }
         };
         report.changes.retain(|change| !report.held_back.iter().any(|held| change.path.starts_with(held)));
@@ -223,7 +223,7 @@ impl Attempt {
         Ok(Some((self.work.with_changes(ChangeSet { roots }), self.work.with_changes(rest))))
     }
 
-    fn advise(&self, error: Error, options: &CommitOptions) -> Error {
+    fn add_merge_hint(&self, error: Error, options: &CommitOptions) -> Error {
         if error.kind() != ErrorKind::Conflict || !options.merge {
             return error;
         }
@@ -237,7 +237,7 @@ impl Attempt {
 
 /// Whether the only conflicts are at guards, or at directories of objects. Git may have done no more than refresh the
 /// index or add an object since `changes` were made ready.
-pub(super) fn lost_a_race(error: &Error, changes: &ChangeSet) -> bool {
+pub(super) fn is_retryable_conflict(error: &Error, changes: &ChangeSet) -> bool {
     let is_gits = |path: &PathBuf| {
         changes.roots.iter().any(|RootChanges { root, rules, .. }| {
             RelPath::within(root.path(), path).is_some_and(|path| {

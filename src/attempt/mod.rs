@@ -44,7 +44,7 @@ use crate::mount::{MountOptions, Mounted};
 use crate::process::Launch;
 use crate::report::{Candidate, Change, Outcome, Report, StepRecord, Verdict};
 use crate::runner::{FAILURE_LOG, Step, pnpm};
-use crate::sandbox::{Confinement, Sandbox};
+use crate::sandbox::{Sandbox, SandboxHistory};
 use crate::store::{Claim, Name};
 
 /// One transaction over a tree. Dropping it rolls it back.
@@ -59,7 +59,7 @@ pub struct Attempt {
     counts: Arc<Counts>,
     work: Work,
     /// The layers have moved on from `work`.
-    work_is_behind: bool,
+    work_is_stale: bool,
     /// `work` is the latest run in the store.
     is_saved: bool,
     /// For the report's warnings.
@@ -88,7 +88,7 @@ impl Attempt {
         let is_saved = kept.is_some();
         let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
         let mut notes =
-            Confinement::carry_over(&mut work.history.confinement, &work.changes, &mut options.sandbox, &tree.start)?;
+            SandboxHistory::carry_over(&mut work.history.sandbox, &work.changes, &mut options.sandbox, &tree.start)?;
         retarget_after_hook(&mut work.changes);
         notes.extend(HookIndex::warning(&tree.layout).filter(|_| !options.keep_git_env));
         Ok(Self {
@@ -100,7 +100,7 @@ impl Attempt {
             counts: Arc::default(),
             is_saved,
             work,
-            work_is_behind: false,
+            work_is_stale: false,
             notes,
             changed_outside: BTreeSet::new(),
             candidates: Vec::new(),
@@ -123,7 +123,7 @@ impl Attempt {
         let env = self.environment(&argv, env);
         let launch = Launch { argv: argv.clone(), env, cwd: self.tree.start.clone(), stdio, timeout, foreground };
         let control = self.options.control.clone();
-        (self.work_is_behind, self.is_saved) = (true, false);
+        (self.work_is_stale, self.is_saved) = (true, false);
         // An earlier verdict says nothing of what this step will leave.
         self.work.history.verdict = Verdict::default();
         self.baseline.read_ahead();
@@ -197,15 +197,15 @@ impl Attempt {
         self.mounted.as_ref().map_or(Ok(()), Mounted::check)
     }
 
-    pub(crate) fn catch_up(&mut self) -> Result<()> {
-        if let Some(mounted) = self.mounted.as_ref().filter(|_| self.work_is_behind) {
+    pub(crate) fn collect_changes(&mut self) -> Result<()> {
+        if let Some(mounted) = self.mounted.as_ref().filter(|_| self.work_is_stale) {
             let take_read = || mounted.of_tree().map(|(layer, _)| layer.take_read_outside()).unwrap_or_default();
             self.work.history.periods.read_outside.extend(take_read());
             self.work.changes = mounted.changes()?;
             // Finding the changes opens the old files, and nothing is built from that.
             take_read();
         }
-        self.work_is_behind = false;
+        self.work_is_stale = false;
         Ok(())
     }
 
@@ -216,13 +216,13 @@ impl Attempt {
 
     /// Puts its changes in `report`.
     fn describe(&mut self, report: &mut Report) -> Result<()> {
-        self.catch_up()?;
+        self.collect_changes()?;
         self.work.describe(&self.tree, &self.baseline, self.claim.contents(), report)
     }
 
     /// Saves its changes even if they cannot be described, as when the tree has moved.
     fn describe_and_save(&mut self, report: &mut Report) -> Result<()> {
-        self.catch_up()?;
+        self.collect_changes()?;
         let described = self.describe(report);
         self.save().and(described)
     }
@@ -236,7 +236,7 @@ impl Attempt {
     /// Ends the mount, unless the layers lack something that a step wrote.
     fn unmount(&mut self) -> Result<()> {
         self.check()?;
-        self.catch_up()?;
+        self.collect_changes()?;
         self.mounted = None;
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Points between steps to which an attempt can return.
 
-use super::work::History;
+use super::work::RunHistory;
 use super::{Attempt, mtimes};
 use crate::error::{Error, Result};
 use crate::mount::Marks;
@@ -27,10 +27,10 @@ impl Attempt {
             return Err(Error::usage("the savepoint is void, or belongs to another attempt")
                 .with_hint("a return to an earlier savepoint, or a git commit, voids it"));
         };
-        (self.work_is_behind, self.is_saved) = (true, false);
+        (self.work_is_stale, self.is_saved) = (true, false);
         mounted.return_to(&savepoint.marks)?;
         if let Some(mount) = mounted.of_tree() {
-            let History { periods, steps, .. } = &self.work.history;
+            let RunHistory { periods, steps, .. } = &self.work.history;
             let has_steps = steps.iter().take(savepoint.steps).any(|step| !step.rolled_back);
             mtimes::after_return(&self.tree, periods, mount, has_steps);
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
-use super::commit::{TRIES, accept_replaced_roots, lost_a_race, note_for_undo, unfinished};
+use super::commit::{TRIES, accept_replaced_roots, is_retryable_conflict, note_for_undo, unfinished};
 use super::mtimes;
 use super::tree::Tree;
 use super::work::Work;
@@ -97,7 +97,7 @@ impl Tree {
         let mut report = work.report(&record.info.name, self, Outcome::Committed);
         work.list(self, &Baseline::take(&self.layout), &record.contents, &mut report)?;
         let roots: Vec<_> = work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
-        mtimes::follow_undos(self, id, &mut work.changes);
+        mtimes::accept_mtimes_of_later_undos(self, id, &mut work.changes);
         let locked = commit::lock(&self.store, &roots)?;
         mtimes::before_undo(self, &mut work.changes, &record.contents);
         let notes: git::Notes = match serde_json::from_slice(&record.note) {
@@ -113,7 +113,7 @@ impl Tree {
             let how =
                 commit::Options { force: options.force, note: note_for_undo(own, &changes)?, ..Default::default() };
             match locked.undo(&record, &changes, how) {
-                Err(error) if tries < TRIES && lost_a_race(&error, &changes) => tries += 1,
+                Err(error) if tries < TRIES && is_retryable_conflict(&error, &changes) => tries += 1,
                 result => break result?,
             }
         };

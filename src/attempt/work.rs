@@ -12,7 +12,7 @@ use crate::change::{ChangeSet, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
 use crate::report::{GitSummary, Labels, Outcome, Report, StepRecord, Verdict, listing, sentence};
-use crate::sandbox::Confinement;
+use crate::sandbox::SandboxHistory;
 use crate::store::{Claim, Manifest};
 use crate::sys::dir::Dir;
 
@@ -24,7 +24,7 @@ const LABELS: &str = "labels";
 #[derive(Clone, Default)]
 pub struct Work {
     pub changes: ChangeSet,
-    pub history: History,
+    pub history: RunHistory,
     /// What its changes to git's own files rest on.
     pub git: git::Notes,
     labels: Labels,
@@ -33,12 +33,13 @@ pub struct Work {
 /// What happened in the runs so far.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct History {
+pub struct RunHistory {
     pub steps: Vec<StepRecord>,
     /// That of the latest run.
     pub verdict: Verdict,
     /// Set once any run was sandboxed.
-    pub confinement: Option<Confinement>,
+    #[serde(rename = "confinement")]
+    pub sandbox: Option<SandboxHistory>,
     /// The commits that `--git-commit` made, which can be made again if the branch moves on.
     pub recorded: git::record::Recorded,
     pub periods: Periods,
@@ -60,8 +61,8 @@ impl Work {
             let parsed = manifest.notes.get(key).map(|bytes| parse(bytes)).transpose();
             parsed.map(Option::unwrap_or_default).context(|| format!("the kept attempt's {key} cannot be read"))
         }
-        let mut history: History = note(&manifest, HISTORY, |bytes| serde_json::from_slice(bytes))?;
-        history.periods.make_up_if_missing(&manifest.changes, &history.steps);
+        let mut history: RunHistory = note(&manifest, HISTORY, |bytes| serde_json::from_slice(bytes))?;
+        history.periods.estimate_if_missing(&manifest.changes, &history.steps);
         let labels = note(&manifest, LABELS, |bytes| postcard::from_bytes(bytes))?;
         let git = note(&manifest, GIT, |bytes| serde_json::from_slice(bytes))?;
         Ok(Self { changes: manifest.changes, history, git, labels })
@@ -94,13 +95,13 @@ impl Work {
 
     /// A report of the steps, as yet without the changes.
     pub fn report(&self, name: &str, tree: &Tree, outcome: Outcome) -> Report {
-        let History { steps, verdict, .. } = self.history.clone();
+        let RunHistory { steps, verdict, .. } = self.history.clone();
         Report { steps, ..Report::new(name, tree.path(), outcome, verdict) }
     }
 
     /// Puts the changes in `report`, with what a commit would hold back of them, and notes what they rest on.
     pub fn describe(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
-        self.history.confinement.iter_mut().for_each(|confinement| confinement.disarm(&mut self.changes));
+        self.history.sandbox.iter_mut().for_each(|sandbox| sandbox.strip_privileges(&mut self.changes));
         let own = git::Own { layout: &tree.layout, contents };
         own.observe(&mut self.changes, &mut self.git, baseline);
         match own.treat(&self.changes, false) {
@@ -109,15 +110,9 @@ impl Work {
             Err(error) => tracing::warn!("{error}"),
         }
         self.list(tree, baseline, contents, report)?;
-        if let Some(confinement) = &self.history.confinement {
+        if let Some(sandbox) = &self.history.sandbox {
             let changes = self.in_tree()?;
-            report.cautions.extend(confinement.warnings(
-                &tree.layout,
-                &tree.dir()?,
-                changes,
-                &report.changes,
-                contents,
-            )?);
+            report.cautions.extend(sandbox.warnings(&tree.layout, &tree.dir()?, changes, &report.changes, contents)?);
         }
         Ok(())
     }

@@ -19,7 +19,7 @@ const STEP: &str = "elsewhere";
 
 /// The pointers that the mounts show with other contents.
 #[derive(Default)]
-pub struct Pointers(Vec<Pointer>);
+pub struct GitPointers(Vec<Pointer>);
 
 struct Pointer {
     root: usize,
@@ -32,7 +32,7 @@ pub fn mount(
     plan: &MountPlan,
     kept: &ChangeSet,
     options: &MountOptions,
-) -> Result<(Elsewhere, Vec<OwnedFd>, Pointers)> {
+) -> Result<(Elsewhere, Vec<OwnedFd>, GitPointers)> {
     if options.sandbox.is_some() {
         return Err(Error::usage(
             "a sandboxed attempt cannot run with --elsewhere, since the sandbox needs namespaces",
@@ -48,12 +48,12 @@ pub fn mount(
             path.ancestors().all(|dir| !changes.before.contains_key(&dir) || changes.after.contains_key(&dir));
         (is_as_in_tree && has_stayed).then_some(Pointer { root, path, text })
     };
-    let pointers = Pointers(git::portable_pointers(options.layout)?.into_iter().filter_map(locate).collect());
+    let pointers = GitPointers(git::portable_pointers(options.layout)?.into_iter().filter_map(locate).collect());
     let (mounts, devices) = Elsewhere::create(plan, options.store.state_dir(), &options.store.mounts_dir())?;
     Ok((mounts, devices, pointers))
 }
 
-impl Pointers {
+impl GitPointers {
     /// The mounts must be being served.
     pub fn show(&self, mounts: &Elsewhere, layers: &[Arc<Layer>]) -> Result<()> {
         for Pointer { root, path, text } in &self.0 {

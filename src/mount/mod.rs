@@ -11,9 +11,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use self::elsewhere::Pointers;
+use self::elsewhere::GitPointers;
 pub use self::options::MountOptions;
-use self::throwaway::Views;
+use self::throwaway::ThrowawayLayers;
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{Counts, Identity, Server};
@@ -23,7 +23,7 @@ use crate::git::layout::Encounters;
 use crate::layer::{self, Contents, Layer, Mark};
 use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
 use crate::runner::FAILURE_LOG;
-use crate::sandbox::Survey;
+use crate::sandbox::Visibility;
 use crate::store::Claim;
 use crate::sys::stat::Time;
 use crate::sys::threads::detach;
@@ -31,13 +31,13 @@ use crate::sys::threads::detach;
 pub struct Mounted {
     /// `None` only while it is being dropped.
     mounts: Option<Mounts>,
-    pointers: Pointers,
+    pointers: GitPointers,
     hook_index: Option<HookIndex>,
     encounters: Arc<Encounters>,
     /// Git has to be told that the repository is another user's.
-    hides_owner: bool,
+    overrides_owner: bool,
     /// The throwaway layers, in a sandbox.
-    views: Option<Views>,
+    throwaway: Option<ThrowawayLayers>,
     servers: Vec<Server>,
     layers: Vec<Arc<Layer>>,
     contents: Arc<Contents>,
@@ -104,21 +104,21 @@ impl Mounted {
         let dir = claim.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
         let contents = Contents::new(dir, claim.next_content_number()?, options.limits);
         let points: Vec<_> = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
-        let survey =
-            options.sandbox.map(|sandbox| Survey::new(sandbox, start, store.state_dir(), &points, options.limits));
-        let survey = survey.transpose()?;
-        let views = survey.as_ref().map(|_| Views::new(claim, options.limits)).transpose()?;
+        let visibility =
+            options.sandbox.map(|sandbox| Visibility::new(sandbox, start, store.state_dir(), &points, options.limits));
+        let visibility = visibility.transpose()?;
+        let throwaway = visibility.as_ref().map(|_| ThrowawayLayers::new(claim, options.limits)).transpose()?;
         // An attempt made inside this one tells its state from that of any other by this name.
         let Time { seconds, nanos } = Time::now();
         let source = format!("{}-{seconds:x}{nanos:08x}", claim.name());
-        let view_points = views.as_ref().map_or(&[][..], |views| &views.points);
+        let view_points = throwaway.as_ref().map_or(&[][..], |throwaway| &throwaway.points);
         let plan = MountPlan { points, source };
         let (mounts, devices, pointers) = if options.elsewhere {
             let (mounts, devices, pointers) = elsewhere::mount(&plan, kept, options)?;
             (Mounts::Elsewhere(mounts), devices, pointers)
         } else {
             let (namespace, devices) = Namespace::create_with_views(&plan, view_points)?;
-            (Mounts::InPlace(namespace), devices, Pointers::default())
+            (Mounts::InPlace(namespace), devices, GitPointers::default())
         };
         let mut devices = devices.into_iter();
         // Steps that keep `GIT_INDEX_FILE` find the file at its own path.
@@ -129,9 +129,9 @@ impl Mounted {
             mounts: Some(mounts),
             pointers,
             hook_index: HookIndex::find(layout, kept),
-            hides_owner: !options.elsewhere && safe_directory::needs_telling(layout, &encounters),
+            overrides_owner: !options.elsewhere && safe_directory::needs_owner_override(layout, &encounters),
             encounters,
-            views,
+            throwaway,
             servers: Vec::new(),
             layers: Vec::new(),
             contents,
@@ -150,7 +150,11 @@ impl Mounted {
             }
             let secret = hide.filter_map(|path| RelPath::within(changes.root.path(), path)).collect();
             let options = layer::Options {
-                hidden: survey.iter().flat_map(|survey| survey.hidden_in(changes.root.path())).chain(state).collect(),
+                hidden: visibility
+                    .iter()
+                    .flat_map(|visibility| visibility.hidden_in(changes.root.path()))
+                    .chain(state)
+                    .collect(),
                 secret,
                 only_group: identity.only_group(),
                 keeps_base: Some(git::is_index),
@@ -166,10 +170,10 @@ impl Mounted {
             mounted.servers.push(Server::start(layer.clone(), device, identity.clone(), counts.clone())?);
             mounted.layers.push(layer);
         }
-        match (&mut mounted.mounts, &survey, &mut mounted.views) {
-            (Some(Mounts::InPlace(namespace)), Some(survey), Some(views)) => {
-                views.serve(devices, survey, identity)?;
-                namespace.enclose(&survey.walls)?;
+        match (&mut mounted.mounts, &visibility, &mut mounted.throwaway) {
+            (Some(Mounts::InPlace(namespace)), Some(visibility), Some(throwaway)) => {
+                throwaway.serve(devices, visibility, identity)?;
+                namespace.enclose(&visibility.confinement)?;
             }
             (Some(Mounts::Elsewhere(mounts)), ..) => mounted.pointers.show(mounts, &mounted.layers)?,
             _ => {}
@@ -179,9 +183,9 @@ impl Mounted {
 
     /// Runs a step to its end. On return, all that it wrote is in the layers.
     pub fn run(&self, id: &str, mut launch: Launch, control: &Control) -> Result<Exit> {
-        launch.env.extend(self.hides_owner.then(|| ("GIT_TEST_ASSUME_DIFFERENT_OWNER".into(), "1".into())));
+        launch.env.extend(self.overrides_owner.then(|| ("GIT_TEST_ASSUME_DIFFERENT_OWNER".into(), "1".into())));
         let mounts = self.mounts.as_ref().ok_or_else(|| Error::failed("the attempt is not mounted"))?;
-        self.views.iter().for_each(Views::catch_up);
+        self.throwaway.iter().for_each(ThrowawayLayers::catch_up);
         self.servers.iter().for_each(Server::catch_up);
         self.layers.iter().for_each(|layer| layer.begin_step(id));
         let roots = self
@@ -228,7 +232,7 @@ impl Mounted {
     /// Fails if the layers may lack something that a step wrote.
     pub fn check(&self) -> Result<()> {
         self.servers.iter().try_for_each(Server::check)?;
-        self.views.iter().try_for_each(Views::check)?;
+        self.throwaway.iter().try_for_each(ThrowawayLayers::check)?;
         self.contents.check()
     }
 

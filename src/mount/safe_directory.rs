@@ -18,15 +18,22 @@ use crate::sys::stat::{Kind, Stat};
 pub fn observe(layer: Layer, encounters: &Arc<Encounters>, identity: &Identity) -> Layer {
     let (root, encounters, identity) = (layer.root().path().to_owned(), encounters.clone(), identity.clone());
     if let Ok(stat) = Stat::of(layer.tree()) {
-        keep_refused(&root, &RelPath::root(), b"", &stat, &encounters, &identity);
+        mark_if_distrusted(&root, &RelPath::root(), b"", &stat, &encounters, &identity);
     }
     layer.observed_by(Box::new(move |dir, name, stat| {
         encounters.note(&root, dir, name, stat);
-        keep_refused(&root, dir, name, stat, &encounters, &identity);
+        mark_if_distrusted(&root, dir, name, stat, &encounters, &identity);
     }))
 }
 
-fn keep_refused(root: &Path, dir: &RelPath, name: &[u8], stat: &Stat, encounters: &Encounters, identity: &Identity) {
+fn mark_if_distrusted(
+    root: &Path,
+    dir: &RelPath,
+    name: &[u8],
+    stat: &Stat,
+    encounters: &Encounters,
+    identity: &Identity,
+) {
     let Identity::Only { uid, .. } = identity else { return };
     let top = match name {
         b".git" => root.join(dir.as_path()),
@@ -43,7 +50,7 @@ fn keep_refused(root: &Path, dir: &RelPath, name: &[u8], stat: &Stat, encounters
 
 /// Whether git has to be told that the tree's repository is another user's. In a user namespace every other owner shows
 /// as the overflow user, usually `nobody`, so to that user all files look like its own.
-pub fn needs_telling(layout: &Layout, encounters: &Encounters) -> bool {
+pub fn needs_owner_override(layout: &Layout, encounters: &Encounters) -> bool {
     let user = rustix::process::geteuid().as_raw();
     let overflow = || std::fs::read_to_string("/proc/sys/kernel/overflowuid").ok()?.trim().parse().ok();
     user != 0 && encounters.distrusts_own(layout) && user == overflow().unwrap_or(65534)

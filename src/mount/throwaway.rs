@@ -1,6 +1,6 @@
 //! The throwaway layers through which a sandbox sees the host: its home, its caches, and what it may only read.
 //!
-//! Each lies over the host's root directory, and only the parts that the survey picks are mounted in the sandbox. They
+//! Each lies over the host's root directory, and only the parts that the visibility picks are mounted in the sandbox. They
 //! have contents and limits of their own, take no part in savepoints, and never yield a change.
 
 use std::os::fd::OwnedFd;
@@ -13,7 +13,7 @@ use crate::change::Root;
 use crate::error::{Context, Result};
 use crate::fuse::{Identity, Server};
 use crate::layer::{self, Contents, Layer, Limits};
-use crate::sandbox::Survey;
+use crate::sandbox::Visibility;
 use crate::store::Claim;
 use crate::sys::dir::Dir;
 
@@ -21,7 +21,7 @@ use crate::sys::dir::Dir;
 const NOBODY: u32 = 65534;
 
 /// Drop it only after the namespace in which its points are mounted.
-pub struct Views {
+pub struct ThrowawayLayers {
     /// Empty directories to mount over: for the caller's view, then for the stranger's if there is one.
     pub points: Vec<PathBuf>,
     servers: Vec<Server>,
@@ -29,11 +29,11 @@ pub struct Views {
     _folder: TempDir,
 }
 
-impl Views {
+impl ThrowawayLayers {
     pub fn new(claim: &Claim, limits: Limits) -> Result<Self> {
         let making = || "cannot make the sandbox's throwaway space";
         let folder = TempDir::with_prefix_in("throwaway-", claim.scratch()?).context(making)?;
-        let names = ["caller"].into_iter().chain(Survey::has_strangers_view().then_some("stranger"));
+        let names = ["caller"].into_iter().chain(Visibility::has_unprivileged_view().then_some("stranger"));
         let points: Vec<_> = names.map(|name| folder.path().join(name)).collect();
         points.iter().try_for_each(std::fs::create_dir).context(making)?;
         let contents = Contents::new(Dir::open(folder.path()).context(making)?, 1, limits);
@@ -41,11 +41,16 @@ impl Views {
     }
 
     /// Serves the mounts over its points. `caller` is how the roots' owners are shown.
-    pub fn serve(&mut self, devices: impl Iterator<Item = OwnedFd>, survey: &Survey, caller: Identity) -> Result<()> {
+    pub fn serve(
+        &mut self,
+        devices: impl Iterator<Item = OwnedFd>,
+        visibility: &Visibility,
+        caller: Identity,
+    ) -> Result<()> {
         let top = Root::at(Path::new("/")).context(|| "cannot open the root directory")?;
         let stranger = Identity::only(NOBODY, NOBODY, Vec::new());
         for (device, identity) in devices.zip([caller, stranger]) {
-            let options = layer::Options { hidden: survey.hidden_in(top.path()).collect(), ..Default::default() };
+            let options = layer::Options { hidden: visibility.hidden_in(top.path()).collect(), ..Default::default() };
             let layer = Arc::new(Layer::new(top.clone(), self.contents.clone(), options)?);
             layer.begin_step("sandbox");
             self.servers.push(Server::start(layer, device, identity, Arc::default())?);
@@ -65,7 +70,7 @@ impl Views {
     }
 }
 
-impl Drop for Views {
+impl Drop for ThrowawayLayers {
     fn drop(&mut self) {
         self.servers.drain(..).for_each(Server::join);
     }

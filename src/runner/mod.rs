@@ -4,5 +4,5 @@ mod capture;
 pub mod pnpm;
 mod step;
 
-pub use self::capture::{Capture, Output, Relay};
+pub use self::capture::{Capture, Output, OutputMode};
 pub use self::step::{FAILURE_LOG, Step};

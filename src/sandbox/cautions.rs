@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path};
 
-use super::history::Confinement;
+use super::history::SandboxHistory;
 use crate::change::{RelPath, RootChanges, beneath};
 use crate::error::Result;
 use crate::git::{Layout, Patterns};
@@ -31,7 +31,7 @@ const RUNS_LATER: [(&str, &str); 4] = [
     ),
 ];
 
-impl Confinement {
+impl SandboxHistory {
     /// What to tell of `listed`, the changes to the work tree.
     pub fn warnings(
         &self,
@@ -63,7 +63,7 @@ impl Confinement {
             let link = files.get(path)?.after.as_ref().filter(|side| Kind::of(side.mode) == Kind::Symlink)?;
             let target = link.open(dir, contents).ok()??.read().ok()?;
             let target = Path::new(std::ffi::OsStr::from_bytes(&target));
-            leaves(&layout.tree, path, target).then(|| format!("{path} -> {}", target.display()))
+            may_escape_tree(&layout.tree, path, target).then(|| format!("{path} -> {}", target.display()))
         });
         warnings.extend(sentence("new symlinks that lead out of the work tree", leaving));
 
@@ -86,7 +86,7 @@ impl Confinement {
 }
 
 /// Whether a symlink at `path` to `target` may lead out of the tree, or into a git directory.
-fn leaves(tree: &Path, path: &RelPath, target: &Path) -> bool {
+fn may_escape_tree(tree: &Path, path: &RelPath, target: &Path) -> bool {
     let (mut depth, rest) = match target.strip_prefix(tree) {
         Ok(rest) => (0, rest),
         Err(_) if target.is_absolute() => return true,

@@ -37,7 +37,7 @@ const STORES: [(&str, &str, &str); 7] = [
 ];
 
 /// These move a store elsewhere.
-const MOVERS: [&str; 9] = [
+const LOCATION_VARIABLES: [&str; 9] = [
     "GNUPGHOME",
     "KUBECONFIG",
     "DOCKER_CONFIG",
@@ -62,8 +62,10 @@ pub fn stores(variables: &Variables) -> BTreeSet<PathBuf> {
             stores.extend(names.split_whitespace().map(|name| base.join(name)));
         }
     }
-    let moved =
-        MOVERS.iter().filter_map(std::env::var_os).flat_map(|list| Vec::from_iter(std::env::split_paths(&list)));
+    let moved = LOCATION_VARIABLES
+        .iter()
+        .filter_map(std::env::var_os)
+        .flat_map(|list| Vec::from_iter(std::env::split_paths(&list)));
     stores.extend(moved.filter(|path| Path::is_absolute(path)));
     stores
 }

@@ -14,14 +14,14 @@ use crate::sys::stat::Kind;
 /// Kept with an attempt that has had a sandboxed run.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Confinement {
+pub struct SandboxHistory {
     /// What its runs hid; absolute.
     hidden: BTreeSet<OsString>,
     /// What was taken out of its changes, in words.
     pub(super) withheld: BTreeSet<String>,
 }
 
-impl Confinement {
+impl SandboxHistory {
     /// An attempt that was once sandboxed holds code that nobody has read, so it stays so, and hides what it hid.
     /// Returns a note on each path to hide that names nothing.
     pub fn carry_over(
@@ -54,7 +54,7 @@ impl Confinement {
     }
 
     /// Takes out of `changes` whatever would give a program more rights than its user has.
-    pub fn disarm(&mut self, changes: &mut ChangeSet) {
+    pub fn strip_privileges(&mut self, changes: &mut ChangeSet) {
         const SET_ID: u32 = libc::S_ISUID | libc::S_ISGID;
         for changes in &mut changes.roots {
             changes.after.retain(|path, node| {
@@ -122,7 +122,7 @@ mod tests {
         ];
         let after = after.map(|(path, node)| (RelPath::new(path).unwrap(), node)).into();
         let mut changes = ChangeSet { roots: vec![RootChanges { after, ..RootChanges::default() }] };
-        Confinement::default().disarm(&mut changes);
+        SandboxHistory::default().strip_privileges(&mut changes);
         let left: Vec<_> =
             changes.roots[0].after.iter().map(|(path, node)| (path.to_string(), node.meta.xattrs.len())).collect();
         assert_eq!(left, [("capable".into(), 0), ("fifo".into(), 1)]);

@@ -9,6 +9,6 @@ mod options;
 mod reserved;
 mod visibility;
 
-pub use self::history::Confinement;
+pub use self::history::SandboxHistory;
 pub use self::options::Sandbox;
-pub use self::visibility::Survey;
+pub use self::visibility::Visibility;

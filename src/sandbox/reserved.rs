@@ -7,13 +7,13 @@ pub const PRIVATE: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
 
 /// Whether a view of `path` would be of a home, and not of the whole machine or of space that is to be private.
 pub fn can_be_home(path: &Path) -> bool {
-    path.is_absolute() && path.canonicalize().is_ok_and(|it| it.is_dir() && !holds_private(&it) && !is_kernels(&it))
+    path.is_absolute() && path.canonicalize().is_ok_and(|it| it.is_dir() && !holds_private(&it) && !is_kernel_path(&it))
 }
 
 pub fn holds_private(path: &Path) -> bool {
     PRIVATE.iter().any(|private| Path::new(private).starts_with(path))
 }
 
-pub fn is_kernels(path: &Path) -> bool {
+pub fn is_kernel_path(path: &Path) -> bool {
     ["/dev", "/proc", "/sys"].iter().any(|dir| path.starts_with(dir)) && !path.starts_with("/dev/shm")
 }

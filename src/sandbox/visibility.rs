@@ -12,7 +12,7 @@ use std::{fs, io};
 use super::credentials;
 use super::environment::{HOMES, SOURCES};
 use super::options::Sandbox;
-use super::reserved::{PRIVATE, holds_private, is_kernels};
+use super::reserved::{PRIVATE, holds_private, is_kernel_path};
 use crate::change::RelPath;
 use crate::error::{Error, Result};
 use crate::git::Variables;
@@ -26,8 +26,8 @@ const BESIDE_BIN: [&str; 6] = ["lib", "lib64", "libexec", "share", "include", "p
 const MAX_LINKS: usize = 40;
 
 /// The places of a sandbox. Its mounts are the roots, then the caller's view, then perhaps a stranger's.
-pub struct Survey {
-    pub walls: Walls,
+pub struct Visibility {
+    pub confinement: Walls,
     hidden: BTreeSet<PathBuf>,
     /// The index of the caller's view among the mounts.
     view: usize,
@@ -39,22 +39,22 @@ struct Resolved {
     links: Vec<(PathBuf, PathBuf)>,
 }
 
-impl Survey {
+impl Visibility {
     pub fn new(sandbox: &Sandbox, start: &Path, state_dir: &Path, roots: &[PathBuf], limits: Limits) -> Result<Self> {
         sandbox.check_names()?;
         let variables = sandbox.variables();
         let places = roots.iter().enumerate().map(|(index, root)| (root.clone(), Place::Mount(index))).collect();
         let [max_size, max_files] = [limits.size, limits.files].map(|limit| limit.unwrap_or(u64::MAX));
-        let walls = Walls { places, net: sandbox.net, max_size, max_files, ..Walls::default() };
-        let mut survey = Self { walls, hidden: BTreeSet::new(), view: roots.len() };
+        let confinement = Walls { places, net: sandbox.net, max_size, max_files, ..Walls::default() };
+        let mut visibility = Self { confinement, hidden: BTreeSet::new(), view: roots.len() };
         let state: Vec<_> = names_of(state_dir).collect();
         let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| names_of(&start.join(path))).collect();
         let usual: Vec<_> = credentials::stores(&variables).iter().flat_map(|path| names_of(path)).collect();
-        if let Some(root) = asked.iter().find(|path| path.parent().is_none() || is_kernels(path)) {
+        if let Some(root) = asked.iter().find(|path| path.parent().is_none() || is_kernel_path(path)) {
             return Err(Error::usage(format!("cannot hide {}: the sandbox has its own", root.display())));
         }
 
-        let read = sandbox.read.iter().map(|path| ("--read", path, survey.viewed(false)));
+        let read = sandbox.read.iter().map(|path| ("--read", path, visibility.viewed(false)));
         let write = sandbox.write.iter().map(|path| ("--write", path, Place::Host { writable: true }));
         for (option, path, place) in Vec::from_iter(read.chain(write)) {
             let refuse = |why: &str| Error::usage(format!("cannot use `{option} {}`: {why}", path.display()));
@@ -63,30 +63,31 @@ impl Survey {
             if roots.iter().any(|root| found.path.starts_with(root)) {
                 return Err(refuse("it is in the tree, which steps see through the attempt")
                     .with_hint("leave the option out; `--protect` keeps a path in the tree from changing"));
-            } else if found.path.parent().is_none() || is_kernels(&found.path) {
+            } else if found.path.parent().is_none() || is_kernel_path(&found.path) {
                 return Err(refuse("the sandbox has its own").with_hint("name a path outside /dev, /proc and /sys"));
             } else if state.iter().any(|state| found.path.starts_with(state)) {
                 return Err(refuse("it is in the state directory").with_hint("copy what steps need out of it"));
             } else if asked.contains(&found.path) {
                 return Err(refuse("`--hide` names it too").with_hint("leave out one of the two"));
             }
-            survey.add(found, place);
+            visibility.add(found, place);
         }
-        survey.hidden.extend(state.into_iter().chain(asked).chain(usual));
-        survey.add_usual_places(&variables);
-        survey.open_ways_through_hidden();
-        survey.mask_hidden();
-        survey.pin_ways_through_written();
-        let links = std::mem::take(&mut survey.walls.links).into_iter();
-        let is_free = |link: &Path| matches!(survey.place_of(link), None | Some(Place::Private));
-        let is_clear = |link: &Path| !survey.walls.places.keys().any(|place| place.starts_with(link));
-        survey.walls.links = links.filter(|(link, _)| is_free(link) && is_clear(link) && !is_kernels(link)).collect();
-        Ok(survey)
+        visibility.hidden.extend(state.into_iter().chain(asked).chain(usual));
+        visibility.add_usual_places(&variables);
+        visibility.unhide_parents_of_shown_paths();
+        visibility.mask_hidden();
+        visibility.pin_parents_in_writable_paths();
+        let links = std::mem::take(&mut visibility.confinement.links).into_iter();
+        let is_free = |link: &Path| matches!(visibility.place_of(link), None | Some(Place::Private));
+        let is_clear = |link: &Path| !visibility.confinement.places.keys().any(|place| place.starts_with(link));
+        visibility.confinement.links =
+            links.filter(|(link, _)| is_free(link) && is_clear(link) && !is_kernel_path(link)).collect();
+        Ok(visibility)
     }
 
     /// Whether there is a second view, in which only what any user may read can be read. Root owns the secrets in
     /// `/etc`, and so needs no capability to read them.
-    pub fn has_strangers_view() -> bool {
+    pub fn has_unprivileged_view() -> bool {
         rustix::process::geteuid().is_root()
     }
 
@@ -98,48 +99,48 @@ impl Survey {
     fn add_usual_places(&mut self, variables: &Variables) {
         for path in PRIVATE.map(PathBuf::from) {
             if self.place_of(&path).is_none() {
-                self.walls.places.insert(path, Place::Private);
+                self.confinement.places.insert(path, Place::Private);
             }
         }
         let system = Place::Host { writable: false };
-        if Self::has_strangers_view() {
-            self.offer(Path::new("/etc"), Place::View { mount: self.view + 1, writable: false });
+        if Self::has_unprivileged_view() {
+            self.show_unless_hidden(Path::new("/etc"), Place::View { mount: self.view + 1, writable: false });
         }
-        SYSTEM.split_whitespace().for_each(|path| self.offer(Path::new(path), system));
-        if self.walls.net {
-            self.offer(Path::new("/etc/resolv.conf"), system);
+        SYSTEM.split_whitespace().for_each(|path| self.show_unless_hidden(Path::new(path), system));
+        if self.confinement.net {
+            self.show_unless_hidden(Path::new("/etc/resolv.conf"), system);
         }
         let paths = |name: &str| variables.get(OsStr::new(name)).into_iter().flat_map(std::env::split_paths);
         // In order, so that a directory comes before those inside it.
         let homes: BTreeSet<_> = HOMES.into_iter().flat_map(paths).collect();
-        homes.iter().for_each(|home| self.offer(home, self.viewed(true)));
+        homes.iter().for_each(|home| self.show_unless_hidden(home, self.viewed(true)));
         let mut sources: BTreeSet<_> = SOURCES.into_iter().chain(["PATH"]).flat_map(paths).collect();
         let bins = paths("PATH").filter(|dir| dir.is_absolute()).filter_map(|dir| self.resolve_outside_roots(&dir));
         for bin in bins.filter(|bin| bin.path.ends_with("bin") && self.is_vacant(&bin.path)) {
             sources.extend(BESIDE_BIN.map(|name| bin.path.with_file_name(name)));
         }
-        sources.iter().for_each(|source| self.offer(source, self.viewed(false)));
+        sources.iter().for_each(|source| self.show_unless_hidden(source, self.viewed(false)));
     }
 
     /// Shows `path`, if it exists and is neither hidden nor shown already.
-    fn offer(&mut self, path: &Path, place: Place) {
+    fn show_unless_hidden(&mut self, path: &Path, place: Place) {
         let Some(found) = Some(path).filter(|path| path.is_absolute()).and_then(|it| self.resolve_outside_roots(it))
         else {
             return;
         };
         let is_system = matches!(place, Place::Host { .. });
-        if self.is_hidden(&found.path) || holds_private(&found.path) || (is_kernels(&found.path) && !is_system) {
+        if self.is_hidden(&found.path) || holds_private(&found.path) || (is_kernel_path(&found.path) && !is_system) {
             return;
         }
         let is_read_only = matches!(
             self.place_of(&found.path),
             Some(Place::Host { writable: false } | Place::View { writable: false, .. })
         );
-        let is_cache = place == self.viewed(true) && !self.walls.places.contains_key(&found.path);
+        let is_cache = place == self.viewed(true) && !self.confinement.places.contains_key(&found.path);
         if self.is_vacant(&found.path) || (is_cache && is_read_only) {
             self.add(found, place);
         } else {
-            self.walls.links.extend(found.links);
+            self.confinement.links.extend(found.links);
         }
     }
 
@@ -150,18 +151,18 @@ impl Survey {
     }
 
     fn add(&mut self, found: Resolved, place: Place) {
-        self.walls.links.extend(found.links);
-        self.walls.places.insert(found.path, place);
+        self.confinement.links.extend(found.links);
+        self.confinement.places.insert(found.path, place);
     }
 
     /// Where a hidden directory holds a place, hides all but the way to that place instead.
-    fn open_ways_through_hidden(&mut self) {
+    fn unhide_parents_of_shown_paths(&mut self) {
         let mut pending = Vec::from_iter(std::mem::take(&mut self.hidden));
         while let Some(path) = pending.pop() {
-            if self.walls.places.contains_key(&path) {
+            if self.confinement.places.contains_key(&path) {
                 continue;
             }
-            if self.walls.places.keys().any(|place| place.starts_with(&path)) {
+            if self.confinement.places.keys().any(|place| place.starts_with(&path)) {
                 // If it cannot be listed, it stays hidden, and the place in it fails to mount.
                 if let Ok(entries) = fs::read_dir(&path).and_then(Iterator::collect::<io::Result<Vec<_>>>) {
                     pending.extend(entries.iter().map(fs::DirEntry::path));
@@ -177,18 +178,18 @@ impl Survey {
         for path in &self.hidden {
             let is_hosts = matches!(self.place_of(path), Some(Place::Host { .. }));
             if is_hosts && path.symlink_metadata().is_ok_and(|found| !found.is_symlink()) {
-                self.walls.places.insert(path.clone(), Place::Mask);
+                self.confinement.places.insert(path.clone(), Place::Mask);
             }
         }
     }
 
     /// Makes a mount of each directory between a `--write` path and a place within it, so that none can be renamed.
     /// That would really move the tree, or leave a hidden file under a name that the next sandbox does not hide.
-    fn pin_ways_through_written(&mut self) {
+    fn pin_parents_in_writable_paths(&mut self) {
         let written = Place::Host { writable: true };
-        let above = self.walls.places.keys().flat_map(|place| place.ancestors().skip(1));
+        let above = self.confinement.places.keys().flat_map(|place| place.ancestors().skip(1));
         let ways: Vec<_> = above.filter(|dir| self.place_of(dir) == Some(written)).map(PathBuf::from).collect();
-        self.walls.places.extend(ways.into_iter().map(|dir| (dir, written)));
+        self.confinement.places.extend(ways.into_iter().map(|dir| (dir, written)));
     }
 
     fn viewed(&self, writable: bool) -> Place {
@@ -196,7 +197,7 @@ impl Survey {
     }
 
     fn place_of(&self, path: &Path) -> Option<Place> {
-        path.ancestors().find_map(|dir| self.walls.places.get(dir)).copied()
+        path.ancestors().find_map(|dir| self.confinement.places.get(dir)).copied()
     }
 
     fn is_vacant(&self, path: &Path) -> bool {

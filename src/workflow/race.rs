@@ -7,12 +7,12 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::job::Job;
-use super::retry_loop::Run;
+use super::retry_loop::JobRun;
 use crate::attempt::{Attempt, AttemptOptions, Tree};
 use crate::error::{Context, Error, Result};
 use crate::process::Control;
 use crate::report::{Candidate, Reason, Verdict};
-use crate::runner::Relay;
+use crate::runner::OutputMode;
 
 /// Builders that compete. Each sees the tree at its own path, and nothing of the others. Each line of their output is
 /// labelled with the candidate's number, and they have no stdin.
@@ -28,7 +28,7 @@ pub struct Race {
 }
 
 /// What the candidates' threads share.
-struct Field<'a> {
+struct RaceState<'a> {
     race: &'a Race,
     tree: &'a Tree,
     options: &'a AttemptOptions,
@@ -59,10 +59,11 @@ impl Race {
                 .with_hint("choose another name"));
         }
         let mut first = tree.begin(&AttemptOptions { name: None, ..options.clone() })?;
-        let to_beat = match Run::new(&self.job, &mut first, Relay::Labelled("[tree] ".into()))?.first_score()? {
-            Ok(score) => score,
-            Err(verdict) => return Ok(self.concluded(first, verdict)),
-        };
+        let to_beat =
+            match JobRun::new(&self.job, &mut first, OutputMode::Labelled("[tree] ".into()))?.baseline_score()? {
+                Ok(score) => score,
+                Err(verdict) => return Ok(self.concluded(first, verdict)),
+            };
         let earlier = std::mem::take(first.steps_mut());
         drop(first);
 
@@ -81,7 +82,7 @@ impl Race {
             error: None,
         };
         let controls = self.candidates.iter().map(|_| options.control.branch()).collect();
-        let field = Field {
+        let state = RaceState {
             race: self,
             tree,
             options,
@@ -90,13 +91,14 @@ impl Race {
             next: AtomicUsize::new(0),
             standings: Mutex::new(standings),
         };
-        let lanes = self.at_once.map_or(usize::MAX, NonZeroUsize::get).min(self.candidates.len());
+        let workers = self.at_once.map_or(usize::MAX, NonZeroUsize::get).min(self.candidates.len());
         std::thread::scope(|scope| {
-            (0..lanes).try_for_each(|_| std::thread::Builder::new().spawn_scoped(scope, || field.run_lane()).map(drop))
+            (0..workers)
+                .try_for_each(|_| std::thread::Builder::new().spawn_scoped(scope, || state.run_worker()).map(drop))
         })
         .context(|| "cannot start a thread")?;
 
-        let Standings { mut candidates, leader, error, .. } = field.standings.into_inner();
+        let Standings { mut candidates, leader, error, .. } = state.standings.into_inner();
         let none = || Error::usage("the race has no candidate").with_hint("give at least one builder");
         let (index, mut attempt, verdict) = leader.ok_or_else(|| error.unwrap_or_else(none))?;
         let verdict = options.control.received().map_or(verdict, |signal| Verdict::interrupted(signal, 128 + signal));
@@ -117,9 +119,9 @@ fn name_of(options: &AttemptOptions, index: usize) -> Option<String> {
     options.name.as_ref().map(|name| format!("{name}-{}", index + 1))
 }
 
-impl Field<'_> {
+impl RaceState<'_> {
     /// Runs one candidate after another, until none is left or wanted.
-    fn run_lane(&self) {
+    fn run_worker(&self) {
         loop {
             let index = self.next.fetch_add(1, SeqCst);
             let Some((command, control)) = self.race.candidates.get(index).zip(self.controls.get(index)) else {
@@ -135,9 +137,10 @@ impl Field<'_> {
             match self.tree.begin(&options) {
                 Ok(mut attempt) => {
                     let job = Job { builder: ["sh", "-c", command].map(Into::into).into(), ..self.race.job.clone() };
-                    let run = Run::new(&job, &mut attempt, Relay::Labelled(format!("[{}] ", index + 1)));
-                    let verdict =
-                        run.and_then(|mut run| run.judge(self.to_beat)).unwrap_or_else(|error| Verdict::from(&error));
+                    let run = JobRun::new(&job, &mut attempt, OutputMode::Labelled(format!("[{}] ", index + 1)));
+                    let verdict = run
+                        .and_then(|mut run| run.run_to_verdict(self.to_beat))
+                        .unwrap_or_else(|error| Verdict::from(&error));
                     drop(self.finish(index, attempt, verdict, started));
                 }
                 Err(error) => {

@@ -8,12 +8,12 @@ use crate::attempt::Attempt;
 use crate::error::{Context, Error, Result};
 use crate::git::Patterns;
 use crate::report::{REJECTED, Reason, StepRecord, TIMED_OUT, Verdict};
-use crate::runner::{Capture, FAILURE_LOG, Output, Relay, Step};
+use crate::runner::{Capture, FAILURE_LOG, Output, OutputMode, Step};
 
 impl Job {
     /// Runs the steps in `attempt`, and says whether it passed. Follow with [`Attempt::end`].
     pub fn run(&self, attempt: &mut Attempt) -> Verdict {
-        let verdict = Run::new(self, attempt, Relay::Plain).and_then(|mut run| run.judge(None));
+        let verdict = JobRun::new(self, attempt, OutputMode::Plain).and_then(|mut run| run.run_to_verdict(None));
         self.conclude(attempt, verdict)
     }
 
@@ -48,40 +48,40 @@ impl From<Error> for Stop {
 }
 
 /// A job under way.
-pub(super) struct Run<'a> {
+pub(super) struct JobRun<'a> {
     job: &'a Job,
     attempt: &'a mut Attempt,
-    relay: Relay,
+    output_mode: OutputMode,
     protected: Patterns,
     /// The score to equal or beat.
     to_beat: Option<f64>,
 }
 
-impl<'a> Run<'a> {
+impl<'a> JobRun<'a> {
     /// Fails, before any step, if the job makes no sense.
-    pub fn new(job: &'a Job, attempt: &'a mut Attempt, relay: Relay) -> Result<Self> {
+    pub fn new(job: &'a Job, attempt: &'a mut Attempt, output_mode: OutputMode) -> Result<Self> {
         if !job.fix.is_empty() && job.verify.is_empty() && job.score.is_none() {
             return Err(Error::usage("a fixer runs only when verification fails").with_hint("add --verify or --score"));
         }
         if job.git_commit.is_some() {
             attempt.tree().layout.check_repository()?;
         }
-        Ok(Self { job, attempt, relay, protected: Patterns::new(&job.protect)?, to_beat: None })
+        Ok(Self { job, attempt, output_mode, protected: Patterns::new(&job.protect)?, to_beat: None })
     }
 
     /// Runs every try. `to_beat` is the tree's own score, if that is known already.
-    pub fn judge(&mut self, to_beat: Option<f64>) -> Result<Verdict> {
+    pub fn run_to_verdict(&mut self, to_beat: Option<f64>) -> Result<Verdict> {
         self.to_beat = to_beat;
-        let verdict = match self.tries() {
+        let verdict = match self.run_with_retries() {
             Ok(()) => Verdict::default(),
             Err(Stop::Failed { verdict, .. } | Stop::Final(verdict)) => verdict,
             Err(Stop::Error(error)) => return Err(error),
         };
-        self.attempt.catch_up().map(|()| verdict)
+        self.attempt.collect_changes().map(|()| verdict)
     }
 
     /// The score of the attempt as it is, which the scorer's own writes do not change; or why there is none.
-    pub fn first_score(&mut self) -> Result<Result<Option<f64>, Verdict>> {
+    pub fn baseline_score(&mut self) -> Result<Result<Option<f64>, Verdict>> {
         let Some(command) = &self.job.score else { return Ok(Ok(None)) };
         let start = self.attempt.savepoint()?;
         let score = match self.score(command) {
@@ -93,16 +93,16 @@ impl<'a> Run<'a> {
         self.attempt.return_to(&start).map(|()| score)
     }
 
-    fn tries(&mut self) -> Result<(), Stop> {
+    fn run_with_retries(&mut self) -> Result<(), Stop> {
         if self.to_beat.is_none() {
-            self.to_beat = self.first_score()?.map_err(Stop::Final)?;
+            self.to_beat = self.baseline_score()?.map_err(Stop::Final)?;
         }
         let start = (self.job.retries > 0).then(|| self.attempt.savepoint()).transpose()?;
         let mut log = None;
         self.attempt.set_try_number(1);
         loop {
-            match (self.one_try(log), &start) {
-                (Err(Stop::Failed { output, verdict }), Some(start)) if self.may_retry() => {
+            match (self.try_once(log), &start) {
+                (Err(Stop::Failed { output, verdict }), Some(start)) if self.has_retries_left() => {
                     log = Some(self.write_log(&output, &verdict)?);
                     self.attempt.return_to(start)?;
                     self.attempt.set_try_number(self.attempt.try_number() + 1);
@@ -112,11 +112,11 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn may_retry(&self) -> bool {
+    fn has_retries_left(&self) -> bool {
         self.attempt.try_number() <= self.job.retries
     }
 
-    fn one_try(&mut self, log: Option<PathBuf>) -> Result<(), Stop> {
+    fn try_once(&mut self, log: Option<PathBuf>) -> Result<(), Stop> {
         self.build(log)?;
         self.check_protected()?;
         let mut result = self.verify();
@@ -135,12 +135,12 @@ impl<'a> Run<'a> {
     fn build(&mut self, log: Option<PathBuf>) -> Result<(), Stop> {
         let step =
             log.into_iter().fold(Step::new("builder", &self.job.builder), |step, log| step.env(FAILURE_LOG, log));
-        let (built, output) = self.step(step, if self.may_retry() { Capture::All } else { Capture::Nothing })?;
+        let (built, output) = self.step(step, if self.has_retries_left() { Capture::All } else { Capture::Nothing })?;
         let control = self.attempt.control();
         // An interactive builder takes Ctrl-C in its stride, and may well go on to succeed.
         if built.succeeded()
             && matches!(control.received(), Some(libc::SIGINT | libc::SIGQUIT))
-            && self.relay == Relay::Plain
+            && self.output_mode == OutputMode::Plain
         {
             control.forget();
         }
@@ -155,7 +155,7 @@ impl<'a> Run<'a> {
     }
 
     fn verify(&mut self) -> Result<(), Stop> {
-        let capture = if self.may_retry() || !self.job.fix.is_empty() { Capture::All } else { Capture::Nothing };
+        let capture = if self.has_retries_left() || !self.job.fix.is_empty() { Capture::All } else { Capture::Nothing };
         for (number, command) in (1..).zip(&self.job.verify) {
             let (verified, output) =
                 self.step(Step::shell(format!("verify:{number}"), command).without_stdin()?, capture)?;
@@ -204,7 +204,7 @@ impl<'a> Run<'a> {
 
     fn step(&mut self, step: Step, capture: Capture) -> Result<(StepRecord, Output)> {
         let control = self.attempt.control().clone();
-        self.relay.around(step.timeout(self.job.timeout), capture, &control, |step| self.attempt.run(step))
+        self.output_mode.run_step(step.timeout(self.job.timeout), capture, &control, |step| self.attempt.run(step))
     }
 
     /// Fails unless the step came to its own end.

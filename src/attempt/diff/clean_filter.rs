@@ -11,18 +11,18 @@ use crate::change::RelPath;
 use crate::error::Result;
 use crate::git::patch::Format;
 use crate::git::{Git, Place};
-use crate::sandbox::Confinement;
+use crate::sandbox::SandboxHistory;
 
-pub struct Cleaner {
+pub struct CleanFilter {
     tree: Tree,
-    confinement: Option<Confinement>,
+    sandbox: Option<SandboxHistory>,
     /// Begun for the first file that has a filter.
     throwaway: Option<Attempt>,
 }
 
-impl Cleaner {
-    pub fn new(tree: &Tree, confinement: Option<Confinement>) -> Self {
-        Self { tree: tree.clone(), confinement, throwaway: None }
+impl CleanFilter {
+    pub fn new(tree: &Tree, sandbox: Option<SandboxHistory>) -> Self {
+        Self { tree: tree.clone(), sandbox, throwaway: None }
     }
 
     /// What git would store for a file at `path` that holds `bytes`. If it cannot convert them, they stay as they are,
@@ -51,11 +51,11 @@ impl Cleaner {
 
     fn begin(&self) -> Result<Attempt> {
         let mut attempt = Attempt::new(&self.tree, self.tree.store.claim(None)?, &AttemptOptions::default())?;
-        attempt.work.history.confinement.clone_from(&self.confinement);
+        attempt.work.history.sandbox.clone_from(&self.sandbox);
         let Work { history, changes, .. } = &mut attempt.work;
-        Confinement::carry_over(&mut history.confinement, changes, &mut attempt.options.sandbox, &self.tree.start)?;
+        SandboxHistory::carry_over(&mut history.sandbox, changes, &mut attempt.options.sandbox, &self.tree.start)?;
         // The host may allow no user namespaces.
-        attempt.options.elsewhere = self.confinement.is_none() && attempt.mount().is_err();
+        attempt.options.elsewhere = self.sandbox.is_none() && attempt.mount().is_err();
         Ok(attempt)
     }
 }

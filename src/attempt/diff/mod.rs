@@ -4,7 +4,7 @@ mod clean_filter;
 
 use std::path::PathBuf;
 
-use self::clean_filter::Cleaner;
+use self::clean_filter::CleanFilter;
 use super::Attempt;
 use super::kept::KeptView;
 use super::tree::Tree;
@@ -24,7 +24,7 @@ impl KeptView {
 impl Attempt {
     /// As [`KeptView::diff`].
     pub fn diff(&mut self, paths: &[PathBuf]) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'_>> {
-        self.catch_up()?;
+        self.collect_changes()?;
         diff(&self.tree, &self.work, self.claim.contents(), paths)
     }
 }
@@ -37,8 +37,8 @@ fn diff<'a>(
 ) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a>> {
     let wanted = paths.iter().map(|path| tree.locate(path)).collect::<Result<Vec<_>>>()?;
     let (changes, dir) = (work.in_tree()?, tree.dir()?);
-    let mut cleaner = Cleaner::new(tree, work.history.confinement.clone());
+    let mut filter = CleanFilter::new(tree, work.history.sandbox.clone());
     file_diffs(&tree.layout, changes, dir, contents, wanted, move |format, path, bytes| {
-        cleaner.clean(format, path, bytes)
+        filter.clean(format, path, bytes)
     })
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
-use super::outputs::Arrival;
+use super::outputs::IncomingFile;
 use super::periods::Periods;
 use super::schedule::schedule;
 use crate::attempt::tree::Tree;
@@ -12,40 +12,49 @@ use crate::git::GitDirs;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};
 
-pub enum Occasion<'a> {
+pub enum Operation<'a> {
     Commit(&'a Periods),
     Undo,
     /// A return to an earlier run, with the paths at which the later ones had other bytes.
     Rewind(&'a Periods, &'a BTreeSet<RelPath>),
 }
 
-impl Occasion<'_> {
+impl Operation<'_> {
     fn was_set_explicitly(&self, node: &Node) -> bool {
         let (Self::Commit(periods) | Self::Rewind(periods, _)) = self else { return false };
         !matches!(node.body, Body::Existing { altered } if !altered.times) && !periods.contain(node.meta.mtime)
     }
 }
 
-pub fn retime(tree: &Tree, changes: &mut RootChanges, contents: &Dir, occasion: &Occasion) -> io::Result<()> {
+pub fn retime(tree: &Tree, changes: &mut RootChanges, contents: &Dir, operation: &Operation) -> io::Result<()> {
     let dir = Dir::open(changes.root.path())?;
     let gits = GitDirs::find(changes, &dir);
-    let (mut arrivals, mut unlisted) = (Vec::new(), BTreeMap::new());
-    let paths = match occasion {
-        Occasion::Rewind(_, paths) => (*paths).clone(),
+    let (mut incoming, mut unlisted) = (Vec::new(), BTreeMap::new());
+    let paths = match operation {
+        Operation::Rewind(_, paths) => (*paths).clone(),
         _ => changes.after.keys().cloned().chain(replaced_by_moved_directories(changes, &dir)?).collect(),
     };
     for path in paths.into_iter().filter(|path| !gits.contains(path) && !path.names().any(|name| name == b".git")) {
         if let Some(node) = changes.after.get(&path) {
-            arrivals.extend(listed(changes, &dir, path, node, occasion)?);
+            incoming.extend(listed(changes, &dir, path, node, operation)?);
         } else if let Some((place, stat)) = showing_through(changes, &dir, &path)? {
             let (mtime, size, by) = (stat.mtime, stat.size, Default::default());
             let replaced = dir.stat(&path)?.as_ref().map(Version::from);
             unlisted.insert(path.clone(), (place, stat));
-            arrivals.push(Arrival { path, mtime, size, replaced, is_change: true, is_new: false, by, content: None });
+            incoming.push(IncomingFile {
+                path,
+                mtime,
+                size,
+                replaced,
+                is_change: true,
+                is_new: false,
+                by,
+                content: None,
+            });
         }
     }
-    let times = schedule(tree, &dir, contents, &arrivals, matches!(occasion, Occasion::Rewind(..)));
-    for (Arrival { path, .. }, time) in arrivals.into_iter().zip(times) {
+    let times = schedule(tree, &dir, contents, &incoming, matches!(operation, Operation::Rewind(..)));
+    for (IncomingFile { path, .. }, time) in incoming.into_iter().zip(times) {
         let Some(time) = time else { continue };
         if let Some((place, stat)) = unlisted.remove(&path) {
             let base =
@@ -73,18 +82,19 @@ fn listed(
     dir: &Dir,
     path: RelPath,
     node: &Node,
-    occasion: &Occasion,
-) -> io::Result<Option<Arrival>> {
+    operation: &Operation,
+) -> io::Result<Option<IncomingFile>> {
     let replaced = changes.before.get(&path).map(|base| base.version);
-    let is_rewind = matches!(occasion, Occasion::Rewind(..));
+    let is_rewind = matches!(operation, Operation::Rewind(..));
     let (is_change, size, content) = match (&node.body, node.existing()) {
-        _ if occasion.was_set_explicitly(node) => return Ok(None),
+        _ if operation.was_set_explicitly(node) => return Ok(None),
         (Body::File { content, size }, _) => (true, *size, Some(content.clone())),
         (Body::Symlink { .. }, _) => (true, 0, None),
-        (Body::Dir, _) if !matches!(occasion, Occasion::Undo) => (false, 0, None),
+        (Body::Dir, _) if !matches!(operation, Operation::Undo) => (false, 0, None),
         (Body::Existing { altered }, Some(from)) if node.kind() != Kind::Dir => {
             // A file that the attempt merely renamed takes the place of no bytes, and its time may matter to the user.
-            let is_change = is_rewind || (*from != path && (replaced.is_some() || matches!(occasion, Occasion::Undo)));
+            let is_change =
+                is_rewind || (*from != path && (replaced.is_some() || matches!(operation, Operation::Undo)));
             // A new time would land as a copy, and part the file from its other names.
             let found = dir.stat(from)?.filter(|found| found.nlink == 1 && (is_change || altered.times));
             let Some(found) = found else { return Ok(None) };
@@ -92,8 +102,17 @@ fn listed(
         }
         _ => return Ok(None),
     };
-    let is_new = replaced.is_none() && node.existing().is_none() && matches!(occasion, Occasion::Commit(_));
-    Ok(Some(Arrival { path, mtime: node.meta.mtime, size, replaced, is_change, is_new, by: node.by.clone(), content }))
+    let is_new = replaced.is_none() && node.existing().is_none() && matches!(operation, Operation::Commit(_));
+    Ok(Some(IncomingFile {
+        path,
+        mtime: node.meta.mtime,
+        size,
+        replaced,
+        is_change,
+        is_new,
+        by: node.by.clone(),
+        content,
+    }))
 }
 
 /// The paths that have a file now, and get another when a directory is moved there.

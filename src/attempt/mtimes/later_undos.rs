@@ -9,7 +9,7 @@ use crate::commit;
 use crate::sys::stat::{Kind, Time};
 
 /// Has `changes`, which undo the commit `id`, expect the mtimes that later undos gave to the same bytes.
-pub fn follow_undos(tree: &Tree, id: u64, changes: &mut ChangeSet) {
+pub fn accept_mtimes_of_later_undos(tree: &Tree, id: u64, changes: &mut ChangeSet) {
     let (Some(changes), Ok(dir)) = (changes.roots.first_mut(), tree.dir()) else { return };
     let Ok(mut log) = commit::log(&tree.store) else { return };
     log.retain(|later| later.undoes.is_some_and(|undone| undone > id));

@@ -13,9 +13,9 @@ mod schedule;
 use std::collections::BTreeSet;
 use std::io;
 
-use self::change_set::{Occasion, retime};
-pub use self::later_undos::follow_undos;
-use self::outputs::Arrival;
+use self::change_set::{Operation, retime};
+pub use self::later_undos::accept_mtimes_of_later_undos;
+use self::outputs::IncomingFile;
 pub use self::periods::Periods;
 use self::schedule::schedule;
 use super::tree::Tree;
@@ -35,13 +35,13 @@ pub fn before_commit(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, co
         periods.read_outside.iter().any(|path| changes.before.contains_key(path) && !gits.contains(path))
     };
     if periods.was_kept() || (!periods.read_outside.is_empty() && was_read_outside()) {
-        warn(retime(tree, changes, contents, &Occasion::Commit(periods)));
+        warn(retime(tree, changes, contents, &Operation::Commit(periods)));
     }
 }
 
 pub fn before_undo(tree: &Tree, changes: &mut ChangeSet, contents: &Dir) {
     if let Some(changes) = changes.roots.first_mut() {
-        warn(retime(tree, changes, contents, &Occasion::Undo));
+        warn(retime(tree, changes, contents, &Operation::Undo));
     }
 }
 
@@ -56,7 +56,7 @@ pub fn before_rewind(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, cl
             warn(change_set::differences(changes, later, &dir).map(|paths| differing.extend(paths)));
         }
     }
-    warn(retime(tree, changes, claim.contents(), &Occasion::Rewind(periods, &differing)));
+    warn(retime(tree, changes, claim.contents(), &Operation::Rewind(periods, &differing)));
     !differing.is_empty()
 }
 
@@ -68,7 +68,7 @@ pub fn after_return(tree: &Tree, periods: &Periods, (layer, server): (&Layer, &S
         let before = files.iter().map(|file| (file.path.clone(), base(Version::from(&file.stat)))).collect();
         let gits = GitDirs::find(&RootChanges { before, ..RootChanges::default() }, layer.tree());
         files.retain(|file| !gits.contains(&file.path) && (!file.is_retimed || periods.contain(file.stat.mtime)));
-        let arrivals = files.iter().map(|file| Arrival {
+        let incoming = files.iter().map(|file| IncomingFile {
             path: file.path.clone(),
             mtime: file.stat.mtime,
             size: file.stat.size,
@@ -78,7 +78,7 @@ pub fn after_return(tree: &Tree, periods: &Periods, (layer, server): (&Layer, &S
             by: file.by.clone(),
             content: None,
         });
-        let times = schedule(tree, layer.tree(), layer.contents().dir(), &Vec::from_iter(arrivals), has_steps);
+        let times = schedule(tree, layer.tree(), layer.contents().dir(), &Vec::from_iter(incoming), has_steps);
         files
             .iter()
             .zip(times)

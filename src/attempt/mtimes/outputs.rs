@@ -16,7 +16,7 @@ const MOST_ENTRIES: usize = 200_000;
 const SAMPLE: usize = 1024;
 
 /// A file that is about to show at a path.
-pub struct Arrival {
+pub struct IncomingFile {
     pub path: RelPath,
     pub mtime: Time,
     pub size: u64,
@@ -32,38 +32,38 @@ pub struct Arrival {
     pub content: Option<Content>,
 }
 
-/// For each of `arrivals`, whether it looks like an output and is older than a source that is not among them.
+/// For each of `incoming`, whether it looks like an output and is older than a source that is not among them.
 pub fn maybe_stale(
     tree: &Tree,
     dir: &Dir,
     contents: &Dir,
-    arrivals: &[Arrival],
+    incoming: &[IncomingFile],
     has_unseen_changes: bool,
 ) -> Vec<bool> {
-    if arrivals.is_empty() {
+    if incoming.is_empty() {
         return Vec::new();
     }
     let baseline = Baseline::take(&tree.layout);
     let label = |paths: &[(RelPath, bool, bool)]| git::label(&tree.layout, &baseline, paths);
-    let labels = label(&Vec::from_iter(arrivals.iter().map(|file| (file.path.clone(), true, false))));
+    let labels = label(&Vec::from_iter(incoming.iter().map(|file| (file.path.clone(), true, false))));
     let outputs =
-        Vec::from_iter(arrivals.iter().zip(labels).map(|(file, label)| is_output(file, label, dir, contents)));
-    let oldest = arrivals.iter().zip(&outputs).filter(|(_, is_output)| **is_output).map(|(file, _)| file.mtime).min();
+        Vec::from_iter(incoming.iter().zip(labels).map(|(file, label)| is_output(file, label, dir, contents)));
+    let oldest = incoming.iter().zip(&outputs).filter(|(_, is_output)| **is_output).map(|(file, _)| file.mtime).min();
     let Some(oldest) = oldest.filter(|_| !has_unseen_changes) else { return outputs };
-    let Some(newest) = newest_source(dir, tree, arrivals, oldest, label) else { return outputs };
-    arrivals.iter().zip(outputs).map(|(file, is_output)| is_output && file.mtime < newest).collect()
+    let Some(newest) = newest_source(dir, tree, incoming, oldest, label) else { return outputs };
+    incoming.iter().zip(outputs).map(|(file, is_output)| is_output && file.mtime < newest).collect()
 }
 
-fn is_output(file: &Arrival, label: Label, dir: &Dir, contents: &Dir) -> bool {
-    let is_judges = |step: &str| step == "score" || step.starts_with("verify:");
-    let by_judges = !file.by.steps.is_empty() && file.by.steps.iter().all(|step| is_judges(step));
+fn is_output(file: &IncomingFile, label: Label, dir: &Dir, contents: &Dir) -> bool {
+    let is_verifier = |step: &str| step == "score" || step.starts_with("verify:");
+    let by_verifiers = !file.by.steps.is_empty() && file.by.steps.iter().all(|step| is_verifier(step));
     // An ignored dotfile at the top, such as `.env`, holds settings.
     let is_setting = file.path.starts_with(b".") && file.path.names().count() == 1;
     label.disposition != Disposition::Tracked
-        && (file.is_new || by_judges || (label.ignored && !is_setting) || is_binary(file, dir, contents))
+        && (file.is_new || by_verifiers || (label.ignored && !is_setting) || is_binary(file, dir, contents))
 }
 
-fn is_binary(file: &Arrival, dir: &Dir, contents: &Dir) -> bool {
+fn is_binary(file: &IncomingFile, dir: &Dir, contents: &Dir) -> bool {
     let opened = match &file.content {
         Some(content) => content.open(contents),
         None if matches!(dir.stat(&file.path), Ok(Some(found)) if found.kind() == Kind::File) => {
@@ -78,17 +78,17 @@ fn is_binary(file: &Arrival, dir: &Dir, contents: &Dir) -> bool {
     }
 }
 
-/// The latest mtime among the files that are not ignored and not among `arrivals`, and at least `floor`. `None` if the
+/// The latest mtime among the files that are not ignored and not among `incoming`, and at least `floor`. `None` if the
 /// tree is too large to tell.
 fn newest_source(
     dir: &Dir,
     tree: &Tree,
-    arrivals: &[Arrival],
+    incoming: &[IncomingFile],
     floor: Time,
     label: impl Fn(&[(RelPath, bool, bool)]) -> Vec<Label>,
 ) -> Option<Time> {
     let state = RelPath::within(tree.path(), tree.store.state_dir());
-    let left_out: HashSet<_> = arrivals.iter().map(|file| &file.path).chain(&state).collect();
+    let left_out: HashSet<_> = incoming.iter().map(|file| &file.path).chain(&state).collect();
     let (mut level, mut newest, mut room) = (vec![RelPath::root()], floor, MOST_ENTRIES);
     // A level at a time, so that git is asked about many paths at once.
     while !level.is_empty() {

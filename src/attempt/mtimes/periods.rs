@@ -23,7 +23,7 @@ pub struct Periods {
 impl Periods {
     /// An earlier release kept attempts with no periods. Such a one began at most as long before its first change as its
     /// steps took.
-    pub fn make_up_if_missing(&mut self, changes: &ChangeSet, steps: &[StepRecord]) {
+    pub fn estimate_if_missing(&mut self, changes: &ChangeSet, steps: &[StepRecord]) {
         if self.earlier.is_empty() {
             let first = changes.roots.iter().flat_map(|root| root.before.values()).map(|base| base.since).min();
             let took = steps.iter().fold(1, |sum: i64, step| sum.saturating_add(step.seconds.ceil() as i64));

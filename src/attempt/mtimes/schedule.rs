@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::outputs::{Arrival, maybe_stale};
+use super::outputs::{IncomingFile, maybe_stale};
 use super::periods::coarse_now;
 use crate::attempt::tree::Tree;
 use crate::sys::dir::Dir;
@@ -13,19 +13,19 @@ use crate::sys::stat::Time;
 const STEP: Duration = Duration::from_micros(1);
 const SPREAD: Duration = Duration::from_millis(50);
 /// The longest wait for the clock, which someone may set back meanwhile.
-const PATIENCE: Duration = Duration::from_millis(1100);
+const MAX_WAIT: Duration = Duration::from_millis(1100);
 
-/// The new mtime of each of `arrivals` that needs one. `has_unseen_changes` says that sources may be newer than the
+/// The new mtime of each of `incoming` that needs one. `has_unseen_changes` says that sources may be newer than the
 /// real directory `dir` shows. On return the clock has passed every new time, so what is built next is newer still.
 pub fn schedule(
     tree: &Tree,
     dir: &Dir,
     contents: &Dir,
-    arrivals: &[Arrival],
+    incoming: &[IncomingFile],
     has_unseen_changes: bool,
 ) -> Vec<Option<Time>> {
-    let (stale, now) = (maybe_stale(tree, dir, contents, arrivals, has_unseen_changes), Time::now());
-    let free = || arrivals.iter().zip(&stale).map(|(file, stale)| (!stale && file.mtime <= now).then_some(file));
+    let (stale, now) = (maybe_stale(tree, dir, contents, incoming, has_unseen_changes), Time::now());
+    let free = || incoming.iter().zip(&stale).map(|(file, stale)| (!stale && file.mtime <= now).then_some(file));
     // A file that only got a new time moves along if it must, to stay after one that changes.
     let first = free().flatten().filter(|file| file.is_change).map(|file| file.mtime).min();
     let moving = || free().map(|file| file.filter(|file| first.is_some_and(|first| file.mtime >= first)));
@@ -34,21 +34,22 @@ pub fn schedule(
         wait_until(Time { seconds: now.seconds + 1, nanos: 0 });
     }
     let (start, step) = (SystemTime::now(), STEP.min(SPREAD / order.len().max(1) as u32));
-    let time_of = |file: &Arrival| Time::from(start + step * order.partition_point(|old| *old <= file.mtime) as u32);
+    let time_of =
+        |file: &IncomingFile| Time::from(start + step * order.partition_point(|old| *old <= file.mtime) as u32);
     let times: Vec<_> = moving().map(|file| file.map(time_of)).collect();
     times.iter().flatten().max().into_iter().for_each(|last| wait_until(*last));
     times
 }
 
 /// Python takes its cached bytecode for good while the source has the same size and an mtime in the same second.
-fn would_fool_python(file: &Arrival, now: Time) -> bool {
+fn would_fool_python(file: &IncomingFile, now: Time) -> bool {
     let looks_the_same = file.replaced.is_some_and(|old| (old.size, old.mtime.seconds) == (file.size, now.seconds));
     looks_the_same && file.is_change && file.path.ends_with(b".py")
 }
 
 fn wait_until(time: Time) {
     let started = Instant::now();
-    while coarse_now() < time && started.elapsed() < PATIENCE {
+    while coarse_now() < time && started.elapsed() < MAX_WAIT {
         std::thread::sleep(Duration::from_millis(1));
     }
 }

@@ -27,7 +27,7 @@ const STEP: &str = "git-commit";
 const TRIES: usize = 4;
 
 /// What one try at a git commit left.
-struct Made {
+struct TryOutcome {
     commit: Option<Commit>,
     changes: ChangeSet,
     notes: Vec<String>,
@@ -89,7 +89,7 @@ impl Attempt {
             }
             tries += 1;
         };
-        let Made { commit, changes, notes } = result.map_err(|error| match error.kind() {
+        let TryOutcome { commit, changes, notes } = result.map_err(|error| match error.kind() {
             ErrorKind::Limit => error,
             _ => error.because("no git commit was made").with_kind(ErrorKind::GitCommit),
         })?;
@@ -100,7 +100,7 @@ impl Attempt {
         Ok(true)
     }
 
-    fn try_to_record(&self, check: fn(&Selection) -> Result<()>, message: &str, allow: bool) -> Result<Made> {
+    fn try_to_record(&self, check: fn(&Selection) -> Result<()>, message: &str, allow: bool) -> Result<TryOutcome> {
         let held_back = self.held_back(allow)?;
         let (commit, mut changes, notes) =
             self.with_selection(self.work.changes.clone(), &held_back, |git, selection, known| {
@@ -120,7 +120,7 @@ impl Attempt {
             pending.retain(|file| !is_changed(&self.work.changes, file));
             copy_changes_at(&[held_back, pending].concat(), &self.work.changes, &mut changes)?;
         }
-        Ok(Made { commit, changes, notes })
+        Ok(TryOutcome { commit, changes, notes })
     }
 
     /// The record of our own commits, once `commit` is among them. It is empty if a step or a hook made one too.

@@ -20,7 +20,7 @@ impl Attempt {
 
     /// Puts the attempt's git commits on top of today's `HEAD`, if `--git-commit` made them all and nothing overlaps.
     /// Says whether it did. The caller holds the commit lock. The attempt stays kept as it was.
-    pub(in crate::attempt) fn record_again(&mut self, allow_git_config: bool) -> Result<bool> {
+    pub(in crate::attempt) fn replay_git_commits(&mut self, allow_git_config: bool) -> Result<bool> {
         let summary = self.own().summary(&self.work.changes);
         let tip = self.work.history.recorded.commits.last();
         if tip.is_none() || summary.head.and_then(|[_, new]| new).as_ref() != tip {

@@ -31,11 +31,11 @@ const LONGEST_LINE: usize = 64 << 10;
 /// group is in the foreground.
 const COMPARE_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 /// The longest wait for a stopped step's output. Its other processes may go on printing.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How a job's steps reach our stdout and stderr.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Relay {
+pub enum OutputMode {
     Plain,
     /// Each line follows this label, and the steps have neither stdin nor the terminal.
     Labelled(String),
@@ -57,9 +57,9 @@ pub struct Output {
     pub stdout: Vec<u8>,
 }
 
-impl Relay {
+impl OutputMode {
     /// Calls `run` with `step`, its output diverted as need be.
-    pub fn around<T>(
+    pub fn run_step<T>(
         &self,
         step: Step,
         capture: Capture,
@@ -77,7 +77,7 @@ impl Relay {
         let (streams, [stdout, stderr]) = streams(capture, label).context(cannot)?;
         let (ended, end) = io::pipe().context(cannot)?;
         let (asker, flushes) = UnixStream::pair().context(cannot)?;
-        asker.set_read_timeout(Some(FLUSH_PATIENCE)).context(cannot)?;
+        asker.set_read_timeout(Some(FLUSH_TIMEOUT)).context(cannot)?;
         let asker = Arc::new(asker);
         std::thread::scope(|scope| {
             let copier =
@@ -112,7 +112,7 @@ struct Stream<'a> {
     pty: Option<Pty>,
     label: Option<&'a str>,
     unfinished_line: Vec<u8>,
-    apart: Option<Bounded>,
+    apart: Option<BoundedOutput>,
 }
 
 /// The streams, and their ends for the step's stdout and stderr.
@@ -134,7 +134,7 @@ fn streams(capture: Capture, label: Option<&str>) -> io::Result<(Vec<Stream<'_>>
                 pty,
                 label,
                 unfinished_line: Vec::new(),
-                apart: is_apart.then(Bounded::default),
+                apart: is_apart.then(BoundedOutput::default),
             },
             end,
         ))
@@ -150,7 +150,7 @@ fn streams(capture: Capture, label: Option<&str>) -> io::Result<(Vec<Stream<'_>>
 /// Copies until `ended` can be read and nothing is left. A process that another thread forked may still hold a
 /// stream open, so its end is not waited for. Each request on `flushes` is answered once nothing is left to copy.
 fn copy(mut streams: Vec<Stream<'_>>, ended: &impl AsFd, mut flushes: UnixStream) -> Output {
-    let (mut all, mut stdout, mut buffer) = (Bounded::default(), Vec::new(), vec![0; 64 << 10]);
+    let (mut all, mut stdout, mut buffer) = (BoundedOutput::default(), Vec::new(), vec![0; 64 << 10]);
     while !streams.is_empty() {
         let sources = streams.iter().map(|stream| stream.from.as_fd());
         let keyboards = streams.iter().filter_map(|stream| stream.pty.as_ref()?.awaited_keyboard(&stream.to));
@@ -189,7 +189,7 @@ fn copy(mut streams: Vec<Stream<'_>>, ended: &impl AsFd, mut flushes: UnixStream
             if !is_open {
                 let _ = stream.finish_line();
                 stream.pty.take().into_iter().for_each(|pty| pty.restore(&stream.to));
-                stdout.extend(stream.apart.take().map(Bounded::finish).unwrap_or_default());
+                stdout.extend(stream.apart.take().map(BoundedOutput::finish).unwrap_or_default());
             }
             is_open
         });
@@ -240,13 +240,13 @@ fn write_waiting(mut to: &File, mut bytes: &[u8]) -> io::Result<()> {
 
 /// The start and the end of any amount of output.
 #[derive(Default)]
-struct Bounded {
+struct BoundedOutput {
     head: Vec<u8>,
     tail: VecDeque<u8>,
     left_out: u64,
 }
 
-impl Bounded {
+impl BoundedOutput {
     fn push(&mut self, bytes: &[u8]) {
         let (first, rest) = bytes.split_at(bytes.len().min(HEAD - self.head.len()));
         self.head.extend(first);
