@@ -58,8 +58,9 @@ impl Visibility {
         let write = sandbox.write.iter().map(|path| ("--write", path, Place::Host { writable: true }));
         for (option, path, place) in Vec::from_iter(read.chain(write)) {
             let refuse = |why: &str| Error::usage(format!("cannot use `{option} {}`: {why}", path.display()));
-            let found = resolve(&start.join(path))
-                .map_err(|error| refuse(&error.to_string()).with_hint("name a file or a directory that exists"))?;
+            let found = resolve(&start.join(path)).map_err(|error| {
+                refuse(&error.to_string()).with_source(error).with_hint("name a file or a directory that exists")
+            })?;
             if roots.iter().any(|root| found.path.starts_with(root)) {
                 return Err(refuse("it is in the tree, which steps see through the attempt")
                     .with_hint("leave the option out; `--protect` keeps a path in the tree from changing"));
