@@ -1,4 +1,4 @@
-//! The one error type: what happened, and what to do next.
+//! The crate's one error type. It says what happened, and what to do next.
 
 use std::fmt::{self, Display};
 use std::panic::AssertUnwindSafe;
@@ -39,7 +39,7 @@ pub struct Error {
     hint: Option<String>,
     conflicts: Vec<PathBuf>,
     signal: Option<i32>,
-    /// It is only ever read, so a panic cannot leave it half changed.
+    /// The source is only ever read, so a panic cannot leave it half changed.
     source: Option<AssertUnwindSafe<Source>>,
 }
 
@@ -88,7 +88,7 @@ impl Error {
         Self { source: Some(AssertUnwindSafe(source.into())), ..self }
     }
 
-    /// Puts the `effect` of this error before its cause.
+    /// Prefixes the message with the consequence of this error, as in `effect: message`.
     pub(crate) fn because(self, effect: &str) -> Self {
         Self { message: format!("{effect}: {}", self.message), ..self }
     }

@@ -1,4 +1,7 @@
-//! From an attempt's changes to the commit of all or part of them.
+//! Commits all or part of an attempt's changes.
+//!
+//! This selects the paths, merges, and prepares git's files. The crate's `commit` module then detects conflicts and
+//! writes to the tree.
 
 use std::path::PathBuf;
 
@@ -18,19 +21,20 @@ use crate::store::Manifest;
 use crate::sys::dir::Dir;
 use crate::sys::threads::{beside, is_many};
 
-/// How often to try a commit that git, running outside, gets in the way of.
+/// How many times to try a commit that conflicts with a git command running outside.
 pub(super) const TRIES: usize = 3;
 
 /// How to commit.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CommitOptions {
-    /// Commit only the changes at or beneath these paths, with what they cannot land without; the rest stays kept.
-    /// Each is absolute, or relative to the directory from which the tree was found.
+    /// Commit only the changes at or beneath these paths, and those that they depend on, such as a new parent
+    /// directory. The rest stays kept. Each path is absolute, or relative to the directory from which the tree was
+    /// found.
     pub paths: Vec<PathBuf>,
     /// Merge text files that also changed outside. One that does not merge cleanly is still a conflict.
     pub merge: bool,
-    /// Take the attempt's side in a conflict. What that displaces can be had back by undoing the commit.
+    /// Take the attempt's side in a conflict. Undoing the commit restores what this overwrites.
     pub force: bool,
     /// Land git hooks and settings instead of holding them back.
     pub allow_git_config: bool,
@@ -43,7 +47,7 @@ pub struct CommitOptions {
 impl Attempt {
     /// Commits, and says in `report` what landed.
     ///
-    /// Ending a mount is mostly waiting, so with many files it goes on beside the rest.
+    /// Unmounting is mostly waiting. So if there are many files, it runs on another thread during the commit.
     pub(super) fn land(&mut self, options: &CommitOptions, report: &mut Report) -> Result<()> {
         self.check()?;
         self.collect_changes()?;
@@ -74,12 +78,12 @@ impl Attempt {
             unmount();
             // Our own git commit builds on the repository as it is now.
             self.baseline = git::Baseline::take(&self.tree.layout);
-            // A file that changed outside is for the commit to refuse or to force.
+            // Do not check here for files that changed outside. The commit will refuse them, or force them.
             self.record_if(|_| Ok(()), message, options.allow_git_config)?;
             // If the commit fails, the attempt is still kept as it was before this.
             self.is_saved = true;
         }
-        // A merge can bring a setuid bit from outside to what a sandboxed step wrote.
+        // A merge can copy a setuid bit from the tree to a file that a sandboxed step wrote. It must be stripped again.
         let may_be_rearmed = options.merge && self.work.history.sandbox.is_some();
         if rest.is_some() || options.git_commit.is_some() || may_be_rearmed {
             self.describe(report)?;
@@ -104,7 +108,7 @@ impl Attempt {
         if self.work.changes.is_empty() && options.paths.is_empty() && self.claim.load()?.is_none() {
             return described.map(|()| false);
         }
-        // What cannot be described is still worth keeping.
+        // Save the changes even if they cannot be described.
         self.save().and(described).map(|()| true)
     }
 
@@ -176,7 +180,8 @@ impl Attempt {
                 force: options.force,
                 remainder: rest,
                 note,
-                // The server's threads could take a signal, and its watches would report every step.
+                // Unmount first. Otherwise the FUSE server's threads could receive a signal, and its inotify watches
+                // would report every step of the commit.
                 before_swapping: Some(unmount),
                 progress: self.options.progress.as_deref().map(|tell| tell as _),
             };
@@ -190,7 +195,7 @@ impl Attempt {
         Ok(())
     }
 
-    /// The work at `paths` and the rest; `None` if that is all of it.
+    /// Splits the work into the part at `paths` and the rest. Returns `None` if the part is all of it.
     fn select(&self, paths: &[PathBuf]) -> Result<Option<(Work, Work)>> {
         let wanted = paths.iter().map(|path| self.tree.locate(path)).collect::<Result<Vec<_>>>()?;
         if wanted.is_empty() || wanted.iter().any(|path| path.is_empty()) {
@@ -235,8 +240,8 @@ impl Attempt {
     }
 }
 
-/// Whether the only conflicts are at guards, or at directories of objects. Git may have done no more than refresh the
-/// index or add an object since `changes` were made ready.
+/// Whether a commit that failed with `error` is worth retrying. It is if the only conflicts are at guarded git files or
+/// in object directories. Git may only have refreshed the index or added an object since `changes` were prepared.
 pub(super) fn is_retryable_conflict(error: &Error, changes: &ChangeSet) -> bool {
     let is_gits = |path: &PathBuf| {
         changes.roots.iter().any(|RootChanges { root, rules, .. }| {
@@ -249,7 +254,7 @@ pub(super) fn is_retryable_conflict(error: &Error, changes: &ChangeSet) -> bool 
     error.kind() == ErrorKind::Conflict && error.conflicts().iter().all(is_gits)
 }
 
-/// What the record of `changes` keeps, by which an undo tells whether git has moved on.
+/// The state of the repository to store in the undo record. An undo uses it to tell whether git has moved on since.
 pub(super) fn note_for_undo(own: git::Own, changes: &ChangeSet) -> Result<Vec<u8>> {
     serde_json::to_vec(&own.notes_for_undo(changes)).context(|| "cannot record the state of the repository")
 }
@@ -262,7 +267,8 @@ fn only_retimes(changes: &RootChanges) -> bool {
     changes.before.len() == changes.after.len() && changes.after.iter().all(retimed)
 }
 
-/// Aims the changes at whatever directories have the roots' paths now. Each path is still checked on its own.
+/// Retargets the changes at the directories that are now at the roots' paths. Each changed path is still checked for a
+/// conflict.
 pub(super) fn accept_replaced_roots(changes: &mut ChangeSet) {
     for changes in &mut changes.roots {
         if let Ok(now) = Root::at(changes.root.path()) {

@@ -1,4 +1,4 @@
-//! How an attempt ends once there is a verdict on it.
+//! The ways to end an attempt: commit it, keep it or roll it back.
 
 use super::Attempt;
 use super::commit::CommitOptions;
@@ -49,7 +49,7 @@ impl Attempt {
         let ended = match &ending {
             Ending::Commit(options) => self.land(options, &mut report),
             Ending::Keep => self.describe_and_save(&mut report),
-            // Nothing can go wrong that is not in the verdict already.
+            // Any error here is already in the verdict.
             Ending::RollBack => self.describe(&mut report).or(Ok(())),
         };
         if let Err(error) = ended {
@@ -58,7 +58,7 @@ impl Attempt {
         self.close(report)
     }
 
-    /// Lets go of everything, and prunes what the tree has stored.
+    /// Releases the mount and the attempt's lock, and prunes the tree's stored state.
     fn close(mut self, mut report: Report) -> Report {
         report.warnings.append(&mut self.notes);
         let tree = self.tree.clone();

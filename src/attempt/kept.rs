@@ -31,7 +31,7 @@ pub struct KeptAttempt {
     pub in_use: bool,
 }
 
-/// A kept attempt as its latest run left it, for reading. It can be had while the attempt is in use.
+/// A read-only view of a kept attempt after its latest run. It is available even while the attempt is in use.
 pub struct KeptView {
     pub(super) tree: Tree,
     name: Name,
@@ -95,7 +95,7 @@ impl Tree {
         claim.release()
     }
 
-    /// Checks `name`, and that no commit of it is unfinished.
+    /// Validates `name`, and recovers any interrupted commit.
     fn recovered(&self, name: &str) -> Result<Name> {
         let name = Name::new(name)?;
         self.recover().map(|_| name)

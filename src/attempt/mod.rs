@@ -1,6 +1,7 @@
-//! Runs the steps, reaches a verdict and carries out the outcome. This is the library's public face.
+//! [`Tree`] and [`Attempt`], the core of the library: begin an attempt, run steps in it, then commit, keep or roll
+//! back.
 //!
-//! An [`Attempt`] is mounted when its first step runs, so a kept one can be read or committed with no mount at all.
+//! An attempt is mounted when its first step runs. So a kept one can be read or committed with no mount at all.
 
 mod accessors;
 mod commit;
@@ -52,24 +53,25 @@ use crate::store::{Claim, Name};
 pub struct Attempt {
     tree: Tree,
     options: AttemptOptions,
-    /// Before `claim`, so that nothing is writing to the attempt's folder when that is cleared.
+    /// Declared before `claim` so that it is dropped first. Nothing may still be writing to the attempt's folder when
+    /// that folder is cleared.
     mounted: Option<Mounted>,
     claim: Claim,
     baseline: Baseline,
     counts: Arc<Counts>,
     work: Work,
-    /// The layers have moved on from `work`.
+    /// The layers may have changes that are not in `work` yet.
     work_is_stale: bool,
     /// `work` is the latest run in the store.
     is_saved: bool,
-    /// For the report's warnings.
+    /// Warnings for the final report.
     notes: Vec<String>,
     /// The parts of repositories outside the roots that changed during its steps.
     changed_outside: BTreeSet<PathBuf>,
-    /// Those of the race that it ran in.
+    /// The candidates of the race that it ran in, if any.
     candidates: Vec<Candidate>,
     try_number: u32,
-    /// Holds the failure log where the attempt's own folder is hidden from the steps.
+    /// Holds the failure log if the attempt's own folder is inside a root, where steps cannot see it.
     spare_log_dir: Option<TempDir>,
 }
 
@@ -124,7 +126,7 @@ impl Attempt {
         let launch = Launch { argv: argv.clone(), env, cwd: self.tree.start.clone(), stdio, timeout, foreground };
         let control = self.options.control.clone();
         (self.work_is_stale, self.is_saved) = (true, false);
-        // An earlier verdict says nothing of what this step will leave.
+        // An earlier verdict does not cover what this step will write.
         self.work.history.verdict = Verdict::default();
         self.baseline.read_ahead();
         let mounted = self.mount()?;
@@ -173,7 +175,7 @@ impl Attempt {
     fn environment(&self, argv: &[OsString], extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
         let ours = [("OVERLAY_RUN_ATTEMPT", self.name()), ("OVERLAY_RUN_TRY", &self.try_number.to_string())];
         let inherited = self.options.sandbox.as_ref().map_or_else(|| std::env::vars_os().collect(), Sandbox::variables);
-        // That of an attempt around this one would pass for a failure here.
+        // A failure log inherited from an enclosing attempt would be mistaken for a failure of this one.
         let inherited = inherited.into_iter().filter(|(name, _)| name != FAILURE_LOG);
         let all = inherited.chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
         let mut variables = Variables::from_iter(all);
@@ -183,7 +185,7 @@ impl Attempt {
         variables.into_iter().collect()
     }
 
-    /// A folder outside the roots, for files that steps are to read. It goes when the attempt does.
+    /// A folder outside the roots, for files that steps must be able to read. It is removed with the attempt.
     pub(crate) fn log_dir(&mut self) -> Result<PathBuf> {
         let own = self.claim.scratch()?;
         if !self.tree.layout.roots.iter().any(|root| own.starts_with(root)) {
@@ -202,7 +204,7 @@ impl Attempt {
             let take_read = || mounted.of_tree().map(|(layer, _)| layer.take_read_outside()).unwrap_or_default();
             self.work.history.periods.read_outside.extend(take_read());
             self.work.changes = mounted.changes()?;
-            // Finding the changes opens the old files, and nothing is built from that.
+            // Collecting the changes opens the old files. Those reads are ours and not a build tool's, so discard them.
             take_read();
         }
         self.work_is_stale = false;
@@ -233,7 +235,7 @@ impl Attempt {
         Report { requests, candidates, changed_outside, ..self.work.report(self.name(), &self.tree, outcome) }
     }
 
-    /// Ends the mount, unless the layers lack something that a step wrote.
+    /// Collects the changes and unmounts. Fails first if the layers may have lost a step's write.
     fn unmount(&mut self) -> Result<()> {
         self.check()?;
         self.collect_changes()?;

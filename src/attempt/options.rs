@@ -15,13 +15,14 @@ pub struct AttemptOptions {
     pub name: Option<String>,
     /// Lets another thread interrupt its steps.
     pub control: Control,
-    /// Leave `GIT_DIR` and its kin in the steps' environment.
+    /// Leave `GIT_DIR` and the related variables in the steps' environment.
     pub keep_git_env: bool,
     /// Let git ask for credentials on the terminal, and start an editor or a pager.
     pub allow_prompts: bool,
     /// The limit for each of our own git calls, where it is shorter than their usual one.
     pub git_timeout: Option<Duration>,
-    /// Confine every step. An attempt that was once sandboxed stays so when it is continued, and hides what it hid.
+    /// Run every step in a sandbox. An attempt that was once sandboxed stays sandboxed when it is continued, and the
+    /// same paths stay hidden.
     pub sandbox: Option<Sandbox>,
     /// For hosts without user namespaces: mount at a private path through `fusermount3`, run steps there, and have
     /// Landlock refuse their writes to the real roots. It cannot be used with a sandbox.
@@ -30,7 +31,7 @@ pub struct AttemptOptions {
     pub max_size: Option<u64>,
     /// Reject the attempt if its steps make or write more files than this. In a sandbox the default is 1,000,000.
     pub max_files: Option<u64>,
-    /// Told, as a commit goes on, how much of it is done and of how much.
+    /// Called during a commit with the amount of work done and the total.
     pub progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
 }
 

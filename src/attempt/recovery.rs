@@ -1,4 +1,4 @@
-//! Finishing a commit that was interrupted, and saying how that went.
+//! Recovers from an interrupted commit, and reports the result.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -21,20 +21,21 @@ pub struct Recovery {
     pub attempt: String,
     /// Whether the tree is now the new one. If not, it is the old one and the attempt is still kept.
     pub landed: bool,
-    /// Paths that were left as they are: if it landed, leftovers that could not be removed, and otherwise those that
-    /// were edited since the interruption.
+    /// Paths that were left as they are. If the commit landed, these are leftovers that could not be removed. Otherwise
+    /// they were edited since the interruption.
     #[serde(serialize_with = "all_lossy")]
     pub left: Vec<PathBuf>,
     /// Paths that could not be put back, because something removed their files since the interruption.
     #[serde(serialize_with = "all_lossy", skip_serializing_if = "Vec::is_empty")]
     pub missing: Vec<PathBuf>,
-    /// The folder of the versions that could not go back to those paths. If it landed, the folder has what was written
-    /// into a removed directory since the interruption.
+    /// The folder that holds the versions that could not be restored to those paths. If the commit landed, it holds the
+    /// files written into a removed directory since the interruption.
     pub rescued: Option<PathBuf>,
 }
 
 impl Tree {
-    /// Finishes an interrupted commit, if there is one. Every other call on the tree does this first, in silence.
+    /// Finishes an interrupted commit, if there is one. Every other call on the tree does this first, without reporting
+    /// it.
     pub fn recover(&self) -> Result<Option<Recovery>> {
         Ok(commit::recover(&self.store)?.map(Recovery::from))
     }

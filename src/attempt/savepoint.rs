@@ -7,7 +7,8 @@ use crate::mount::Marks;
 
 /// An attempt's state between two steps.
 ///
-/// It is good for any number of returns, until the attempt returns to an earlier one or makes a git commit.
+/// An attempt can return to it any number of times. It becomes invalid when the attempt returns to an earlier
+/// savepoint, or makes a git commit.
 #[derive(Clone, Debug)]
 pub struct Savepoint {
     marks: Marks,
@@ -15,7 +16,7 @@ pub struct Savepoint {
 }
 
 impl Attempt {
-    /// Notes the state that the steps so far have left. It costs nothing until a later step changes something.
+    /// Records the state after the steps so far. This costs nothing until a later step changes something.
     pub fn savepoint(&mut self) -> Result<Savepoint> {
         Ok(Savepoint { marks: self.mount()?.mark(), steps: self.work.history.steps.len() })
     }

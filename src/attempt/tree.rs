@@ -1,4 +1,4 @@
-//! A working tree, with the state that belongs to it.
+//! A working tree, and its folder in the state directory.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -44,7 +44,7 @@ impl Tree {
         &self.layout.tree
     }
 
-    /// The settings that a command started with a leaked `GIT_DIR` seems to have left in the tree's repository.
+    /// Settings in the tree's repository that look as if a command run with a leaked `GIT_DIR` wrote them.
     pub fn git_damage(&self) -> Vec<git::GitDamage> {
         git::damage(&self.layout)
     }
@@ -62,7 +62,8 @@ impl Tree {
         Dir::open(self.path()).context(|| format!("cannot open {}", self.path().display()))
     }
 
-    /// Where the tree has `path`, which is absolute or relative to the starting directory, and need not exist.
+    /// Converts `path` to a path relative to the tree. It may be absolute or relative to the starting directory, and
+    /// need not exist.
     pub(super) fn locate(&self, path: &Path) -> Result<RelPath> {
         let mut plain = PathBuf::new();
         for part in self.start.join(path).components() {
@@ -71,7 +72,7 @@ impl Tree {
                 part => plain.push(part),
             }
         }
-        // The way to the tree may lead through symlinks; within it, a name is taken as it is.
+        // Symlinks are followed up to the top of the tree, but not inside it.
         let mut ways_in = plain.ancestors().filter(|top| top.canonicalize().is_ok_and(|top| top == self.path()));
         RelPath::within(self.path(), &plain).or_else(|| RelPath::within(ways_in.next()?, &plain)).ok_or_else(|| {
             Error::usage(format!("{} is outside the tree {}", path.display(), self.path().display()))

@@ -69,7 +69,7 @@ pub struct Collected {
     pub records: usize,
     /// The space that they took.
     pub bytes: u64,
-    /// Layers of runs that died.
+    /// The layers left by runs that crashed or were killed.
     pub layers: usize,
 }
 
@@ -80,7 +80,7 @@ impl Tree {
         Ok(commit::log(&self.store)?.into_iter().map(PastCommit::from).collect())
     }
 
-    /// Reverses the commit numbered `id`, by a commit of its own. The report lists what that changed. A git commit made
+    /// Reverses the commit numbered `id` by making a new commit. The report lists what that changed. A git commit made
     /// since is a conflict.
     pub fn undo(&self, id: u64, options: &UndoOptions) -> Result<Report> {
         self.recover()?;

@@ -1,4 +1,4 @@
-//! What an attempt has done so far, in the form in which it is kept.
+//! An attempt's changes and step history, and their conversion to and from the stored manifest.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,8 @@ use crate::sandbox::SandboxHistory;
 use crate::store::{Claim, Manifest};
 use crate::sys::dir::Dir;
 
-/// The manifest's notes: JSON where fields will be added, and postcard where there is one entry for each path.
+/// The keys of the manifest's notes. The history and git notes are JSON, so that fields can be added. The labels are
+/// postcard, because there is one for each path.
 const HISTORY: &str = "history";
 const GIT: &str = "git";
 const LABELS: &str = "labels";
@@ -25,7 +26,7 @@ const LABELS: &str = "labels";
 pub struct Work {
     pub changes: ChangeSet,
     pub history: RunHistory,
-    /// What its changes to git's own files rest on.
+    /// The state of the repository that its changes to git's own files depend on.
     pub git: git::Notes,
     labels: Labels,
 }
@@ -35,18 +36,18 @@ pub struct Work {
 #[serde(default)]
 pub struct RunHistory {
     pub steps: Vec<StepRecord>,
-    /// That of the latest run.
+    /// The verdict of the latest run.
     pub verdict: Verdict,
     /// Set once any run was sandboxed.
     #[serde(rename = "confinement")]
     pub sandbox: Option<SandboxHistory>,
-    /// The commits that `--git-commit` made, which can be made again if the branch moves on.
+    /// The commits that `--git-commit` made. They can be replayed if the branch moves.
     pub recorded: git::record::Recorded,
     pub periods: Periods,
 }
 
 impl Work {
-    /// Nothing yet, over the roots as they are now.
+    /// An empty change set over the roots as they are now.
     pub fn new(tree: &Tree) -> Result<Self> {
         let roots = tree.roots()?.into_iter().map(|root| RootChanges { root, ..RootChanges::default() }).collect();
         Ok(Self { changes: ChangeSet { roots }, ..Self::default() })
@@ -72,9 +73,9 @@ impl Work {
         Ok(Manifest { notes: self.notes()?, changes: self.changes })
     }
 
-    /// Adds it to `claim` as a run.
+    /// Stores it as the next run of the attempt that `claim` locks.
     pub fn save(&mut self, claim: &Claim) -> Result<()> {
-        // The changes are lent, since a copy of many is slow.
+        // Move the changes out and back, because cloning a large change set is slow.
         let manifest = Manifest { notes: self.notes()?, changes: std::mem::take(&mut self.changes) };
         let saved = claim.save(&manifest);
         self.changes = manifest.changes;
@@ -93,20 +94,21 @@ impl Work {
         self.changes.roots.first().ok_or_else(|| Error::failed("the attempt covers no tree"))
     }
 
-    /// A report of the steps, as yet without the changes.
+    /// A report of the steps. It lists no changes yet.
     pub fn report(&self, name: &str, tree: &Tree, outcome: Outcome) -> Report {
         let RunHistory { steps, verdict, .. } = self.history.clone();
         Report { steps, ..Report::new(name, tree.path(), outcome, verdict) }
     }
 
-    /// Puts the changes in `report`, with what a commit would hold back of them, and notes what they rest on.
+    /// Fills `report` with the changes, and with the paths that a commit would hold back. Also records the state of the
+    /// repository that the changes depend on.
     pub fn describe(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
         self.history.sandbox.iter_mut().for_each(|sandbox| sandbox.strip_privileges(&mut self.changes));
         let own = git::Own { layout: &tree.layout, contents };
         own.observe(&mut self.changes, &mut self.git, baseline);
         match own.treat(&self.changes, false) {
             Ok((_, held)) => report.hold_back(held),
-            // That stops a commit, but must not keep the attempt from being saved.
+            // This error will stop a commit, but it must not prevent saving the attempt.
             Err(error) => tracing::warn!("{error}"),
         }
         self.list(tree, baseline, contents, report)?;
@@ -123,7 +125,7 @@ impl Work {
         report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
         let (dir, mut labels) = (tree.dir()?, std::mem::take(&mut self.labels));
         let changes = self.in_tree()?;
-        // The list leaves git's own files out, and a whole history must not go unmentioned.
+        // The list omits git's own files, so warn separately when a whole repository would be lost.
         let lost = git::lost_repositories(changes, &dir).into_iter().map(ToString::to_string);
         report.cautions = Vec::from_iter(sentence("git directories that are removed, moved or replaced", lost));
         let listed = listing::list(changes, &dir, contents);

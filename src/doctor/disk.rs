@@ -1,6 +1,6 @@
-//! The checks of the tree's own filesystem.
+//! The checks of the filesystem that holds the tree.
 //!
-//! Files are tried in the tree only where no other place is on its filesystem, and are removed at once.
+//! Test files are made in the tree only if no other writable place is on that filesystem. They are removed at once.
 
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
@@ -15,7 +15,7 @@ use crate::attempt::Tree;
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::mount_of;
 
-/// Fewer watches than this do not cover a project with its dependencies, beside an editor's.
+/// With fewer inotify watches than this, there are not enough for both an editor and a project with its dependencies.
 const FEW_WATCHES: u64 = 16_384;
 
 /// `opened` is the tree with its state directory, if that could be made.

@@ -32,7 +32,7 @@ pub enum Health {
 }
 
 impl Finding {
-    /// `lack` is what a failure of this check means.
+    /// `lack` is the status to report if the check failed.
     pub(super) fn of(check: &'static str, lack: Health, tried: Result<impl Into<String>>) -> Self {
         match tried {
             Ok(message) => Self { check, status: Health::Ok, message: message.into(), hint: None },

@@ -64,7 +64,7 @@ fn host(elsewhere: bool, roots: &[std::path::PathBuf]) -> Vec<Finding> {
     vec![
         Finding::of("kernel", Failed, kernel),
         Finding::of("dev-fuse", Failed, process::try_device().map(|()| "/dev/fuse opens")),
-        // Root does without them.
+        // Root can mount without user namespaces.
         Finding::of(
             "user-namespaces",
             if mounted.is_ok() { Warning } else { in_place },

@@ -1,4 +1,4 @@
-//! A whole attempt on a scratch tree, with a scratch state directory.
+//! Runs and commits a whole attempt on a scratch tree, with a scratch state directory.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use crate::store::Store;
 
 const SCRIPT: &str = r#"read -r old <old && echo "$old" >new"#;
 
-/// The scratch tree is in none of `roots`, if that can be helped.
+/// The scratch tree is made outside `roots` if possible.
 pub fn run(options: &AttemptOptions, roots: &[PathBuf]) -> Result<()> {
     crate::process::check_kernel()?;
     let making = || "cannot make a scratch tree";
@@ -23,7 +23,7 @@ pub fn run(options: &AttemptOptions, roots: &[PathBuf]) -> Result<()> {
         .map_err(|error| error.with_hint("set TMPDIR to a directory that you can write"))?;
     let path = scratch.path().canonicalize().context(making)?.join("tree");
     fs::create_dir(&path).and_then(|()| fs::write(path.join("old"), "read\n")).context(making)?;
-    // Not `Tree::find`, which would take in a repository around the temporary directory.
+    // `Tree::find` would pick up a repository that encloses the temporary directory.
     let store = Store::open(&scratch.path().join("state"), &path)?;
     let tree = Tree { layout: Layout::plain(&path), store, start: path.clone() };
 

@@ -1,7 +1,7 @@
-//! What an attempt needs in order to run away from its roots' own paths.
+//! Mounts an attempt at a private path instead of over its roots, for `--elsewhere`.
 //!
-//! Git's pointers between the roots are shown as relative paths. That is written to the layers like any change, and is
-//! taken out of the change set again.
+//! Git's pointer files between the roots are rewritten to relative paths, so that they lead to the mounts. The new
+//! contents are written to the layers like any change, and are later removed from the change set.
 
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
@@ -54,7 +54,7 @@ pub fn mount(
 }
 
 impl GitPointers {
-    /// The mounts must be being served.
+    /// Writes the pointers' new contents. The FUSE servers must already be running.
     pub fn show(&self, mounts: &Elsewhere, layers: &[Arc<Layer>]) -> Result<()> {
         for Pointer { root, path, text } in &self.0 {
             layers.get(*root).into_iter().for_each(|layer| layer.begin_step(STEP));

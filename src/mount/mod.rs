@@ -1,4 +1,6 @@
-//! An attempt's layers, mounted over its roots in a private namespace, or elsewhere, and served from this process.
+//! Mounts an attempt's layers, serves them from this process, and runs steps in them.
+//!
+//! The mounts are over the roots in a private namespace or, with `--elsewhere`, at a private path.
 
 mod elsewhere;
 mod options;
@@ -41,7 +43,7 @@ pub struct Mounted {
     servers: Vec<Server>,
     layers: Vec<Arc<Layer>>,
     contents: Arc<Contents>,
-    /// The serial numbers of the savepoints that are still good, in order.
+    /// The serial numbers of the savepoints that are still valid, in order.
     savepoints: Vec<u64>,
 }
 
@@ -108,7 +110,7 @@ impl Mounted {
             options.sandbox.map(|sandbox| Visibility::new(sandbox, start, store.state_dir(), &points, options.limits));
         let visibility = visibility.transpose()?;
         let throwaway = visibility.as_ref().map(|_| ThrowawayLayers::new(claim, options.limits)).transpose()?;
-        // An attempt made inside this one tells its state from that of any other by this name.
+        // The mount's source name is unique. A nested attempt uses it to keep its state apart from that of any other.
         let Time { seconds, nanos } = Time::now();
         let source = format!("{}-{seconds:x}{nanos:08x}", claim.name());
         let view_points = throwaway.as_ref().map_or(&[][..], |throwaway| &throwaway.points);
@@ -197,7 +199,8 @@ impl Mounted {
         let writers: Vec<_> = self.layers.iter().map(Layer::write_behind).collect();
         let exit = mounts.run(launch, control);
         drop((listings, writers));
-        // Closing a file sends its dirty pages, so this finds work only where the kernel itself still held one open.
+        // Closing a file flushes its dirty pages. So this sync matters only for a file that the kernel itself still
+        // held open.
         for index in 0..self.layers.len() {
             if let Err(error) = mounts.sync(index) {
                 tracing::debug!("cannot sync the mount: {error}");
@@ -217,7 +220,7 @@ impl Mounted {
         self.savepoints.contains(&marks.serial)
     }
 
-    /// Takes back every change since `marks`, which it must have.
+    /// Discards every change made since `marks`, which must still be valid.
     pub fn return_to(&mut self, marks: &Marks) -> Result<()> {
         self.savepoints.retain(|&serial| serial <= marks.serial);
         for ((layer, server), &mark) in self.layers.iter().zip(&self.servers).zip(&marks.marks) {

@@ -1,7 +1,7 @@
 //! Keeps git's `safe.directory` check working in a mount that shows every file as the user's own.
 //!
-//! Git refuses a repository of another owner, whose settings and hooks could run anything. For each one that it refuses
-//! outside, the mount shows the git directory with an owner that is not the user.
+//! Git refuses a repository that another user owns, because its settings and hooks could run anything. If git refuses
+//! one outside, the mount shows its git directory with an owner that is not the user.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -14,7 +14,8 @@ use crate::git::layout::{Encounters, Layout};
 use crate::layer::Layer;
 use crate::sys::stat::{Kind, Stat};
 
-/// Has `encounters` told of all that `layer` shows, and `identity` of the repositories that git refuses.
+/// Observes each entry that `layer` shows. All are reported to `encounters`, and repositories that git refuses are
+/// marked in `identity`.
 pub fn observe(layer: Layer, encounters: &Arc<Encounters>, identity: &Identity) -> Layer {
     let (root, encounters, identity) = (layer.root().path().to_owned(), encounters.clone(), identity.clone());
     if let Ok(stat) = Stat::of(layer.tree()) {
@@ -40,7 +41,7 @@ fn mark_if_distrusted(
         _ if stat.uid != *uid && stat.kind() == Kind::Dir => root.join(dir.as_path()).join(OsStr::from_bytes(name)),
         _ => return,
     };
-    // A work tree stays writable: its `.git` is enough.
+    // Mark only the `.git` of a work tree. That is enough for git, and the work tree stays writable.
     if (name == b".git" || !top.join(".git").exists())
         && let Some(owner) = encounters.distrusted_owner(&top)
     {

@@ -1,7 +1,7 @@
-//! The throwaway layers through which a sandbox sees the host: its home, its caches, and what it may only read.
+//! The throwaway layers through which a sandbox sees the host's home directory, caches and read-only paths.
 //!
-//! Each lies over the host's root directory, and only the parts that the visibility picks are mounted in the sandbox. They
-//! have contents and limits of their own, take no part in savepoints, and never yield a change.
+//! Each is a layer over the host's root directory. Only the parts that [`Visibility`] selects are mounted in the
+//! sandbox. They have their own contents and limits, are not part of savepoints, and are never committed.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
@@ -20,9 +20,10 @@ use crate::sys::dir::Dir;
 /// The user and group that own nothing.
 const NOBODY: u32 = 65534;
 
-/// Drop it only after the namespace in which its points are mounted.
+/// Must be dropped after the namespace in which its points are mounted.
 pub struct ThrowawayLayers {
-    /// Empty directories to mount over: for the caller's view, then for the stranger's if there is one.
+    /// Empty directories to use as mount points: one for the caller's view, then one for the unprivileged view if there
+    /// is one.
     pub points: Vec<PathBuf>,
     servers: Vec<Server>,
     contents: Arc<Contents>,
@@ -58,12 +59,12 @@ impl ThrowawayLayers {
         Ok(())
     }
 
-    /// Makes every outside edit made so far show.
+    /// Makes all edits made outside so far visible in the mounts.
     pub fn catch_up(&self) {
         self.servers.iter().for_each(Server::catch_up);
     }
 
-    /// Fails if steps passed a limit here, or were refused a write for another reason than theirs.
+    /// Fails if steps exceeded a limit in these layers, or if a write failed through no fault of the step.
     pub fn check(&self) -> Result<()> {
         self.servers.iter().try_for_each(Server::check)?;
         self.contents.check()

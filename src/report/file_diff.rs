@@ -11,7 +11,7 @@ use crate::git::{Blob, GitDirs, Layout, Patch, git_mode};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
 
-/// A file larger than this is only said to differ.
+/// For a file larger than this, the patch says only that it differs.
 const LARGEST: u64 = 256 << 20;
 
 /// One file's part of a patch.
@@ -26,7 +26,7 @@ pub struct FileDiff {
     pub added: usize,
     /// How many lines it loses.
     pub removed: usize,
-    /// Whether it changes by bytes and not by lines.
+    /// Whether the patch is binary, rather than line by line.
     pub binary: bool,
     /// The text, as `git apply` takes it.
     pub patch: Vec<u8>,
@@ -57,7 +57,7 @@ pub fn file_diffs<'a, C: FnMut(&Format, &RelPath, Vec<u8>) -> Vec<u8>>(
     Ok(paired(files).into_iter().filter_map(compare))
 }
 
-/// Pairs each file with what it was: at its own path, or at one that is now empty.
+/// Pairs each new file with its old version: the one at the same path or, for a rename, at the path that it left.
 fn paired(files: BTreeMap<RelPath, FileChange<'_>>) -> Vec<(Placed<'_>, Placed<'_>)> {
     let (mut renames, mut vacated) = (BTreeMap::new(), BTreeSet::new());
     for (path, file) in files.iter().filter(|(_, file)| file.before.is_none()) {

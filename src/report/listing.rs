@@ -140,8 +140,8 @@ fn is_vacated(changes: &RootChanges, dir: &RelPath) -> bool {
     changes.after.get(dir).is_none_or(|node| node.existing() != Some(dir))
 }
 
-/// Whether `node` is what `base` was, although it had to be in the change set: for its times, as one of several hard
-/// links, or in a directory that was removed and made again.
+/// Whether `node` is the same as `base` for the user. It can still be in the change set: for its times, as one of
+/// several hard links, or because its directory was removed and made again.
 fn is_unchanged(node: &Node, was: &RelPath, base: &Base, tree: &Dir, contents: &Dir) -> io::Result<bool> {
     let still_there = || -> io::Result<bool> { Ok(tree.stat(was)?.is_some_and(|now| base.version.matches(&now))) };
     Ok(match &node.body {
@@ -159,11 +159,11 @@ fn is_unchanged(node: &Node, was: &RelPath, base: &Base, tree: &Dir, contents: &
     })
 }
 
-/// What git made of each path when it was first listed.
+/// Whether each path was tracked or ignored when it was first listed.
 pub type Labels = BTreeMap<RelPath, Label>;
 
-/// What must be labelled, beyond `known`, to describe `listed`: each path, whether it existed, and whether it is a
-/// directory.
+/// The paths that describing `listed` needs labels for, and that are not in `known`. Each comes with whether it existed
+/// and whether it is a directory.
 pub fn unlabelled(listed: &[Listed<'_>], known: &Labels) -> Vec<(RelPath, bool, bool)> {
     let mut wanted: BTreeMap<_, _> =
         listed.iter().map(|one| (one.was.clone(), (one.existed, one.kind == Kind::Dir))).collect();

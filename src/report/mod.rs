@@ -1,4 +1,4 @@
-//! What became of an attempt. This is the JSON report.
+//! An attempt's results as people and JSON see them: its steps, verdict, changes and patches.
 
 mod candidate;
 mod file_diff;
@@ -82,7 +82,8 @@ pub struct Report {
     /// The paths that also changed outside.
     #[serde(serialize_with = "all_lossy")]
     pub conflicts: Vec<PathBuf>,
-    /// The git directories that it removes. For a sandboxed attempt, also what was left out of it, and what in it will run later or leads out of the tree.
+    /// The git directories that it removes. For a sandboxed attempt, also what was stripped from its changes, the files
+    /// that tools will run later, and the symlinks that lead out of the tree.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub cautions: Vec<String>,
     /// The parts of repositories in the tree that lie outside what the attempt covers, and that changed while it ran.
@@ -123,7 +124,7 @@ impl Report {
         }
     }
 
-    /// The report of a run on `tree` that `error` stopped before it began.
+    /// The report of a run on `tree` that failed with `error` before an attempt began.
     pub fn not_begun(tree: &Path, error: &Error) -> Self {
         Self::new("", tree, Outcome::RolledBack, error.into())
     }

@@ -94,7 +94,7 @@ impl From<&Error> for Verdict {
             ErrorKind::Limit => Reason::Limit,
             ErrorKind::GitCommit => Reason::GitCommitFailed,
             ErrorKind::Push => Reason::PushFailed,
-            // The steps passed; the outcome tells of the conflict.
+            // The steps passed. The conflict is reported in the outcome.
             ErrorKind::Conflict => Reason::Passed,
             ErrorKind::Usage | ErrorKind::Failed => Reason::Error,
         };

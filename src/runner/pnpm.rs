@@ -1,9 +1,9 @@
-//! Keeps pnpm's store where it is outside the attempt.
+//! Makes pnpm use the same store inside an attempt as outside it.
 //!
-//! pnpm puts its store where a hard link from the project can reach, which in a mount is only the tree. It records that
-//! place in `node_modules`, and refuses to go on when it later chooses another. So we make its choice for it, from
-//! outside the mount, and pass that in a variable. A variable outranks the config files, so none is set where a setting
-//! already gives the same store on both sides.
+//! pnpm puts its store where it can hard-link to the project. Inside a mount, that is only the tree itself. pnpm
+//! records the location in `node_modules`, and refuses to run if it later chooses another. So we work out its choice
+//! from outside the mount, and pass that in a variable. A variable overrides the config files, so none is set if a
+//! setting already gives the same store inside and outside.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -28,7 +28,7 @@ const LARGEST_CONFIG: u64 = 1 << 20;
 
 /// Adds pnpm's store to `variables`, if the step `argv` may run pnpm.
 pub fn pin_store(tree: &Path, start: &Path, argv: &[OsString], is_sandboxed: bool, variables: &mut Variables) {
-    // A sandbox withholds some of what pnpm goes by outside it.
+    // A sandbox removes some of the variables that pnpm would use outside it.
     let mut outside = if is_sandboxed { std::env::vars_os().collect() } else { Variables::new() };
     outside.extend(variables.clone());
     let Some(home) = path_in(&outside, "HOME") else { return };
@@ -96,7 +96,7 @@ impl Host<'_> {
         path_in(&self.variables, variable).unwrap_or_else(|| self.home.join(default)).join("pnpm")
     }
 
-    /// Those of pnpm 10 and earlier, strongest first.
+    /// The config files of pnpm 10 and earlier, highest priority first.
     fn old_config_files(&self) -> Vec<PathBuf> {
         let user = path_in(&self.variables, "npm_config_userconfig").unwrap_or_else(|| self.home.join(".npmrc"));
         let beside_node = || Some(self.program("node")?.canonicalize().ok()?.ancestors().nth(2)?.join("etc/npmrc"));
@@ -106,7 +106,7 @@ impl Host<'_> {
         in_tree.chain([user]).chain(global).chain([own]).collect()
     }
 
-    /// Those of pnpm 11 and later, strongest first.
+    /// The config files of pnpm 11 and later, highest priority first.
     fn new_config_files(&self) -> Vec<PathBuf> {
         let own = path_in(&self.variables, "PNPM_CONFIG_HOME");
         let own = own.unwrap_or_else(|| self.own_dir("XDG_CONFIG_HOME", ".config"));
@@ -128,8 +128,8 @@ impl Host<'_> {
         }
     }
 
-    /// pnpm's rule: `beneath` in `base` if a link can reach there, else the top of the tree's filesystem. If that is the
-    /// tree itself, the mount makes no difference.
+    /// pnpm's rule: use `beneath` in `base` if hard links from the tree can reach it, and otherwise the top of the
+    /// tree's filesystem. Returns `None` if that is the tree itself, since the mount then makes no difference.
     fn linkable(&self, base: &Path, beneath: impl AsRef<Path>) -> Option<PathBuf> {
         let mount = mount_of(self.tree).ok()?;
         let takes_links =
@@ -162,7 +162,7 @@ fn setting_in(file: &Path) -> Option<PathBuf> {
     Some(value).filter(|value| !value.is_empty() && !value.contains('\0')).map(PathBuf::from)
 }
 
-/// Never waits, though the tree may hold a named pipe or a device by this name.
+/// Reads a config file. It never blocks, even if the tree has a named pipe or a device of this name.
 fn text_of(file: &Path) -> Option<String> {
     file.is_file().then_some(())?;
     let file = File::from(rustix::fs::open(file, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok()?);

@@ -1,4 +1,4 @@
-//! One command inside an attempt, and the record of how it went.
+//! A command to run inside an attempt, with its environment, stdio and time limit.
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;

@@ -14,7 +14,7 @@ use crate::report::{Action, Change, FileType, sentence};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
 
-/// What runs without being asked for, once it is in the tree.
+/// Files that tools run automatically once they are in the tree: a description, and gitignore patterns.
 const RUNS_LATER: [(&str, &str); 4] = [
     ("a shell runs on entering the directory", ".envrc .direnv/ mise.toml .mise.toml .autoenv"),
     ("git runs as a hook", ".husky/ .githooks/ .pre-commit-config.yaml lefthook.yml .lefthook.yml"),
@@ -32,7 +32,7 @@ const RUNS_LATER: [(&str, &str); 4] = [
 ];
 
 impl SandboxHistory {
-    /// What to tell of `listed`, the changes to the work tree.
+    /// The cautions for `listed`, the changes to the work tree. `dir` is the tree.
     pub fn warnings(
         &self,
         layout: &Layout,
@@ -72,7 +72,7 @@ impl SandboxHistory {
             .flatten()
             .and_then(|hooks| RelPath::within(&layout.tree, &hooks));
         for (what, lines) in RUNS_LATER {
-            // A symlink can stand in for a directory, so each counts as one.
+            // Match every path as a directory, because a symlink can stand in for one.
             let patterns = Patterns::new(&Vec::from_iter(lines.split_whitespace().map(String::from)))?;
             let in_hooks = |path: &RelPath| {
                 what.starts_with("git")

@@ -36,7 +36,7 @@ const STORES: [(&str, &str, &str); 7] = [
     ("HOME", "", IN_HOME),
 ];
 
-/// These move a store elsewhere.
+/// Each of these variables names another location for a credential store.
 const LOCATION_VARIABLES: [&str; 9] = [
     "GNUPGHOME",
     "KUBECONFIG",
@@ -49,7 +49,8 @@ const LOCATION_VARIABLES: [&str; 9] = [
     "HISTFILE",
 ];
 
-/// The stores, by this process's environment and by that of the steps. They need not exist.
+/// The paths of the credential stores, according to both this process's environment and the steps'. They need not
+/// exist.
 pub fn stores(variables: &Variables) -> BTreeSet<PathBuf> {
     let values = |name: &str| {
         let both = [std::env::var_os(name), variables.get(OsStr::new(name)).cloned()];

@@ -1,4 +1,5 @@
-//! The variables that a sandboxed step inherits: those that name a place, a locale or an author, and hold no secret.
+//! The environment variables that a sandboxed step inherits. They name a directory, a locale or an author, and hold no
+//! secret.
 
 use std::ffi::OsStr;
 
@@ -7,7 +8,8 @@ use super::reserved::can_be_home;
 use crate::error::{Error, Result};
 use crate::git::Variables;
 
-/// These name directories in which toolchains keep their caches. Each gets a throwaway view, like the first.
+/// These name the home directory, and directories in which toolchains keep their caches. Writes to them go to a
+/// throwaway layer.
 pub const HOMES: [&str; 13] = [
     "HOME",
     "XDG_CACHE_HOME",
@@ -30,7 +32,7 @@ pub const SOURCES: [&str; 5] = ["GOROOT", "JAVA_HOME", "VIRTUAL_ENV", "GIT_CONFI
 const GENERAL: [&str; 11] =
     ["PATH", "USER", "LOGNAME", "SHELL", "TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ", "CI"];
 const TOOLS: [&str; 4] = ["RUSTUP_TOOLCHAIN", "PYENV_VERSION", "EMAIL", "GIT_CONFIG_NOSYSTEM"];
-/// Git's conduct removes these later, unless it is told to keep them.
+/// These are removed later, unless `--keep-git-env` is given.
 const REPOSITORY: [&str; 5] = ["GIT_DIR", "GIT_COMMON_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_PREFIX"];
 const PREFIXES: [&str; 3] = ["LC_", "GIT_AUTHOR_", "GIT_COMMITTER_"];
 

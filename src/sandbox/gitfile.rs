@@ -1,5 +1,6 @@
-//! A `.git` file or symlink chooses the git directory that the next attempt covers, and so may write to. A sandboxed
-//! attempt must not make that choice for a directory outside its own roots.
+//! Refuses to commit a `.git` file or symlink from a sandboxed attempt if it may point outside the roots.
+//!
+//! Such a file chooses the git directory that the next attempt covers, and can therefore write to.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -10,7 +11,7 @@ use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
 
-/// Fails if `changes` make a `.git` that is no directory, unless it is plain that it leads nowhere outside the roots.
+/// Fails if `changes` create a `.git` that is not a directory, unless it clearly points nowhere outside the roots.
 pub fn check(changes: &ChangeSet, contents: &Dir) -> Result<()> {
     for in_root in &changes.roots {
         let named = in_root.after.iter().filter(|(path, node)| path.name() == b".git" && node.kind() != Kind::Dir);

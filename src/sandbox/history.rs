@@ -1,4 +1,5 @@
-//! The commit as a wall of the sandbox: what never lands from a sandboxed attempt, and what to look at before it does.
+//! What an attempt remembers of its sandboxed runs: the paths that were hidden, and the privileges stripped from its
+//! changes.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -15,15 +16,17 @@ use crate::sys::stat::Kind;
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SandboxHistory {
-    /// What its runs hid; absolute.
+    /// The absolute paths that its runs hid.
     hidden: BTreeSet<OsString>,
-    /// What was taken out of its changes, in words.
+    /// Descriptions of what was stripped from its changes.
     pub(super) withheld: BTreeSet<String>,
 }
 
 impl SandboxHistory {
-    /// An attempt that was once sandboxed holds code that nobody has read, so it stays so, and hides what it hid.
-    /// Returns a note on each path to hide that names nothing.
+    /// Merges the stored `history` with the sandbox that is `asked` for, and updates both. An attempt that was once
+    /// sandboxed holds unreviewed code. So it stays sandboxed, and the same paths stay hidden.
+    ///
+    /// Returns a warning for each path to hide that does not exist.
     pub fn carry_over(
         history: &mut Option<Self>,
         changes: &ChangeSet,
@@ -53,7 +56,8 @@ impl SandboxHistory {
         Ok(notes)
     }
 
-    /// Takes out of `changes` whatever would give a program more rights than its user has.
+    /// Removes device nodes, setuid and setgid bits, and file capabilities from `changes`. They could give a program
+    /// more rights than its user has.
     pub fn strip_privileges(&mut self, changes: &mut ChangeSet) {
         const SET_ID: u32 = libc::S_ISUID | libc::S_ISGID;
         for changes in &mut changes.roots {
@@ -83,8 +87,8 @@ impl SandboxHistory {
     }
 }
 
-/// Whether `changes` hold a version of `path` or of anything in it, or moved a directory above it. A layer hides only
-/// what the tree has.
+/// Whether `changes` touch `path` or anything in it, or move a directory above it. Such a path cannot be hidden,
+/// because a layer hides only the tree's own files.
 fn has_changed(changes: &RootChanges, path: &Path) -> bool {
     let Some(path) = RelPath::within(changes.root.path(), path) else { return false };
     let mut moves =
@@ -93,7 +97,7 @@ fn has_changed(changes: &RootChanges, path: &Path) -> bool {
         || moves.any(|(from, to)| path.is_within(from) || path.is_within(to))
 }
 
-/// The names that lead to the node at `path`: its own, with no symlink above it, and that of what it points to.
+/// The two paths of the node at `path`: with symlinks resolved in its parents only, and fully resolved.
 fn names_of(path: &Path) -> Vec<PathBuf> {
     let own =
         path.ancestors().skip(1).find_map(|dir| Some(dir.canonicalize().ok()?.join(path.strip_prefix(dir).ok()?)));
@@ -106,7 +110,7 @@ mod tests {
     use super::*;
     use crate::change::{Content, Meta, Node};
 
-    /// The sandbox itself refuses to make these, so only a change set made by hand can show the second wall.
+    /// A sandboxed step cannot make these, so this second line of defence is tested with a hand-made change set.
     #[test]
     fn device_nodes_and_capabilities_are_taken_out() {
         let node = |mode, body, xattr: &[u8]| {

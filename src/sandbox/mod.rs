@@ -1,4 +1,6 @@
-//! What a sandboxed attempt may reach.
+//! The sandbox's policy: what a step may see and inherit, and what may be committed from it.
+//!
+//! The `process` and `mount` modules enforce it.
 
 mod cautions;
 mod credentials;

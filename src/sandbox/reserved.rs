@@ -5,7 +5,8 @@ use std::path::Path;
 /// Each of these is empty at first, and private to the sandbox.
 pub const PRIVATE: [&str; 4] = ["/tmp", "/var/tmp", "/run", "/dev/shm"];
 
-/// Whether a view of `path` would be of a home, and not of the whole machine or of space that is to be private.
+/// Whether `path` can be the steps' home directory. It cannot if showing it would expose the whole host, or a directory
+/// that must be private.
 pub fn can_be_home(path: &Path) -> bool {
     path.is_absolute() && path.canonicalize().is_ok_and(|it| it.is_dir() && !holds_private(&it) && !is_kernel_path(&it))
 }

@@ -1,8 +1,8 @@
-//! What a sandboxed step sees at each path, worked out from the roots, the options and the environment.
+//! Decides which paths a sandbox shows and which it hides, from the roots, the options and the environment.
 //!
-//! Only the system directories and `--write` paths are the host's own. All else is seen through a throwaway layer over
-//! the host's root directory, in which a socket or a named pipe leads nowhere. The deepest place that holds a path
-//! decides, and so a path that is shown by name is visible even inside one that is hidden.
+//! Only the system directories and `--write` paths are mounted from the host. Everything else is seen through a
+//! throwaway layer over the host's root directory, where sockets and named pipes connect to nothing. The deepest mount
+//! that contains a path decides. So a path that is shown by name is visible even inside a hidden directory.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
@@ -25,7 +25,8 @@ const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /snap
 const BESIDE_BIN: [&str; 6] = ["lib", "lib64", "libexec", "share", "include", "pyvenv.cfg"];
 const MAX_LINKS: usize = 40;
 
-/// The places of a sandbox. Its mounts are the roots, then the caller's view, then perhaps a stranger's.
+/// What a sandbox shows and hides. Its FUSE mounts are numbered: the roots, the caller's view, then the unprivileged
+/// view if there is one.
 pub struct Visibility {
     pub confinement: Walls,
     hidden: BTreeSet<PathBuf>,
@@ -86,8 +87,8 @@ impl Visibility {
         Ok(visibility)
     }
 
-    /// Whether there is a second view, in which only what any user may read can be read. Root owns the secrets in
-    /// `/etc`, and so needs no capability to read them.
+    /// Whether there is a second view, in which only world-readable files can be read. Root needs it: root owns the
+    /// secrets in `/etc`, so dropping capabilities does not stop it from reading them.
     pub fn has_unprivileged_view() -> bool {
         rustix::process::geteuid().is_root()
     }
@@ -145,7 +146,8 @@ impl Visibility {
         }
     }
 
-    /// An earlier attempt may have left a symlink in a root, which must not choose what this one sees.
+    /// Resolves `path`, unless that follows a symlink inside a root. An earlier attempt may have planted the symlink,
+    /// and must not choose what this one sees.
     fn resolve_outside_roots(&self, path: &Path) -> Option<Resolved> {
         let is_in_root = |(link, _): &(PathBuf, _)| matches!(self.place_of(link), Some(Place::Mount(_)));
         resolve(path).ok().filter(|found| !found.links.iter().any(is_in_root))
@@ -156,7 +158,7 @@ impl Visibility {
         self.confinement.places.insert(found.path, place);
     }
 
-    /// Where a hidden directory holds a place, hides all but the way to that place instead.
+    /// If a hidden directory contains a shown path, hides its other entries instead of the directory itself.
     fn unhide_parents_of_shown_paths(&mut self) {
         let mut pending = Vec::from_iter(std::mem::take(&mut self.hidden));
         while let Some(path) = pending.pop() {
@@ -174,7 +176,8 @@ impl Visibility {
         }
     }
 
-    /// Covers what is hidden in the host's own directories, where no layer can leave it out.
+    /// Mounts a mask over each hidden path in a directory that is mounted from the host, since no layer can hide it
+    /// there.
     fn mask_hidden(&mut self) {
         for path in &self.hidden {
             let is_hosts = matches!(self.place_of(path), Some(Place::Host { .. }));
@@ -184,8 +187,8 @@ impl Visibility {
         }
     }
 
-    /// Makes a mount of each directory between a `--write` path and a place within it, so that none can be renamed.
-    /// That would really move the tree, or leave a hidden file under a name that the next sandbox does not hide.
+    /// Makes a mount point of each directory between a `--write` path and a mount within it, so that none can be
+    /// renamed. A rename would move the real tree, or give a hidden file a name that the next sandbox does not hide.
     fn pin_parents_in_writable_paths(&mut self) {
         let written = Place::Host { writable: true };
         let above = self.confinement.places.keys().flat_map(|place| place.ancestors().skip(1));

@@ -1,4 +1,4 @@
-//! Whether an attempt changed a path that it was to leave alone.
+//! Checks whether an attempt changed a protected path.
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;

@@ -1,4 +1,4 @@
-//! Several builders at once, each in an attempt of its own, of which one at most is chosen.
+//! Runs several builders at once, each in its own attempt, and chooses at most one.
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};

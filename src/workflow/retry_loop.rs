@@ -1,4 +1,4 @@
-//! A whole run: the builder, the steps that judge and fix its work, and the verdict.
+//! The loop of a job: run the builder, verify, fix, and decide whether to retry.
 
 use std::path::PathBuf;
 
@@ -31,7 +31,7 @@ impl Job {
 
 /// Why a try, or a whole run, does not pass.
 enum Stop {
-    /// A fixer or another try may put it right.
+    /// A fixer or a retry may still make it pass.
     Failed {
         verdict: Verdict,
         output: Vec<u8>,
@@ -47,7 +47,7 @@ impl From<Error> for Stop {
     }
 }
 
-/// A job under way.
+/// One run of a job in an attempt.
 pub(super) struct JobRun<'a> {
     job: &'a Job,
     attempt: &'a mut Attempt,
@@ -58,7 +58,7 @@ pub(super) struct JobRun<'a> {
 }
 
 impl<'a> JobRun<'a> {
-    /// Fails, before any step, if the job makes no sense.
+    /// Fails, before any step runs, if the job's options are inconsistent.
     pub fn new(job: &'a Job, attempt: &'a mut Attempt, output_mode: OutputMode) -> Result<Self> {
         if !job.fix.is_empty() && job.verify.is_empty() && job.score.is_none() {
             return Err(Error::usage("a fixer runs only when verification fails").with_hint("add --verify or --score"));
@@ -80,7 +80,8 @@ impl<'a> JobRun<'a> {
         self.attempt.collect_changes().map(|()| verdict)
     }
 
-    /// The score of the attempt as it is, which the scorer's own writes do not change; or why there is none.
+    /// Scores the attempt before the builder runs, and rolls back the scorer's writes. The inner error is the verdict
+    /// if scoring failed.
     pub fn baseline_score(&mut self) -> Result<Result<Option<f64>, Verdict>> {
         let Some(command) = &self.job.score else { return Ok(Ok(None)) };
         let start = self.attempt.savepoint()?;
@@ -137,7 +138,7 @@ impl<'a> JobRun<'a> {
             log.into_iter().fold(Step::new("builder", &self.job.builder), |step, log| step.env(FAILURE_LOG, log));
         let (built, output) = self.step(step, if self.has_retries_left() { Capture::All } else { Capture::Nothing })?;
         let control = self.attempt.control();
-        // An interactive builder takes Ctrl-C in its stride, and may well go on to succeed.
+        // An interactive builder may handle Ctrl-C itself and go on to succeed. That does not interrupt the job.
         if built.succeeded()
             && matches!(control.received(), Some(libc::SIGINT | libc::SIGQUIT))
             && self.output_mode == OutputMode::Plain
@@ -183,7 +184,7 @@ impl<'a> JobRun<'a> {
         Err(Stop::Failed { verdict, output: output.all })
     }
 
-    /// Returns whether what the fixer wrote stands.
+    /// Runs a fixer. Returns `false` if it timed out or died by a signal, in which case its writes are rolled back.
     fn fix(&mut self, step: Step) -> Result<bool, Stop> {
         let before = self.attempt.savepoint()?;
         let (fixed, _) = self.step(step.without_stdin()?, Capture::Nothing)?;
@@ -207,7 +208,7 @@ impl<'a> JobRun<'a> {
         self.output_mode.run_step(step.timeout(self.job.timeout), capture, &control, |step| self.attempt.run(step))
     }
 
-    /// Fails unless the step came to its own end.
+    /// Fails if the step was interrupted or timed out.
     fn check_ended(&self, step: &StepRecord, output: &Output) -> Result<(), Stop> {
         self.check_interrupted(step)?;
         if !step.timed_out {
@@ -225,12 +226,13 @@ impl<'a> JobRun<'a> {
         Err(Stop::Final(Verdict::interrupted(signal, exit_code)))
     }
 
-    /// Writes what the failing step printed and, where its status does not say it, why that is a failure.
+    /// Writes the failure log: the failing step's output, and the reason for the failure if its exit status is not the
+    /// reason.
     fn write_log(&mut self, output: &[u8], verdict: &Verdict) -> Result<PathBuf> {
         let speaks_for_itself = matches!(verdict.reason, Reason::BuilderFailed | Reason::VerifyFailed);
         let why = verdict.message.as_ref().filter(|_| !speaks_for_itself).map(|why| format!("overlay-run: {why}\n"));
         let path = self.attempt.log_dir()?.join("failure.log");
-        // A step has had the last one, and may have put anything in its place.
+        // A step had access to the previous log, and may have replaced it with anything, such as a symlink.
         let _ = std::fs::remove_file(&path);
         let written = std::fs::File::create_new(&path).and_then(|mut file| {
             std::io::Write::write_all(&mut file, &[output, why.unwrap_or_default().as_bytes()].concat())

@@ -1,4 +1,4 @@
-//! Reading a scorer's output.
+//! Parses the number that a scorer prints.
 
 use crate::error::{Error, Result};
 

@@ -1,7 +1,8 @@
-//! Converting files to the form in which git stores them, without letting a filter write to the real roots.
+//! Converts files to the form in which git stores them, without letting a clean filter write to the real roots.
 //!
-//! A filter runs in a throwaway attempt over the tree as it is. So it has the tree's attributes, settings and scripts,
-//! never the attempt's, and what it stores is rolled back. The bytes of a sandboxed attempt reach it only in a sandbox.
+//! A filter runs in a throwaway attempt over the unchanged tree. So it uses the tree's attributes, settings and
+//! scripts, never the attempt's, and whatever it writes is rolled back. For a sandboxed attempt, the filter runs in a
+//! sandbox too.
 
 use crate::attempt::Attempt;
 use crate::attempt::options::AttemptOptions;

@@ -15,7 +15,7 @@ use crate::sys::stat::{Kind, Stat, Time};
 pub enum Operation<'a> {
     Commit(&'a Periods),
     Undo,
-    /// A return to an earlier run, with the paths at which the later ones had other bytes.
+    /// A return to an earlier run, with the paths whose contents differed in the later runs.
     Rewind(&'a Periods, &'a BTreeSet<RelPath>),
 }
 
@@ -76,7 +76,7 @@ fn set_mtime(node: &mut Node, time: Time) {
     }
 }
 
-/// The node of `changes.after` at `path`, unless it is to keep its time whatever the others do.
+/// Describes the node of `changes.after` at `path`. Returns `None` if it must keep its mtime in any case.
 fn listed(
     changes: &RootChanges,
     dir: &Dir,
@@ -92,10 +92,11 @@ fn listed(
         (Body::Symlink { .. }, _) => (true, 0, None),
         (Body::Dir, _) if !matches!(operation, Operation::Undo) => (false, 0, None),
         (Body::Existing { altered }, Some(from)) if node.kind() != Kind::Dir => {
-            // A file that the attempt merely renamed takes the place of no bytes, and its time may matter to the user.
+            // A file that was only renamed to a free path replaces no contents, and its mtime may matter to the user.
             let is_change =
                 is_rewind || (*from != path && (replaced.is_some() || matches!(operation, Operation::Undo)));
-            // A new time would land as a copy, and part the file from its other names.
+            // Skip a file with several hard links. With a new mtime it would land as a copy, which would break the
+            // links.
             let found = dir.stat(from)?.filter(|found| found.nlink == 1 && (is_change || altered.times));
             let Some(found) = found else { return Ok(None) };
             (is_change, found.size, None)
@@ -129,13 +130,13 @@ fn replaced_by_moved_directories(changes: &RootChanges, dir: &Dir) -> io::Result
     Ok(files.filter(|(_, file)| file.before.is_some() && file.from.is_some()).map(|(path, _)| path).collect())
 }
 
-/// The tree's file that will have `path` although `changes` do not name it, and its path now.
+/// The tree's file that will be at `path` although `changes` do not list it. Returns its current path and status.
 fn showing_through(changes: &RootChanges, dir: &Dir, path: &RelPath) -> io::Result<Option<(RelPath, Stat)>> {
     let Some(place) = changes.place_in_tree(path).filter(|place| !changes.before.contains_key(place)) else {
         return Ok(None);
     };
     let holder = above(&changes.before, &place).next();
-    // Naming a file that was edited outside beneath a moved directory would hide that conflict.
+    // Adding a file to the change set would hide the conflict if it was edited outside beneath a moved directory.
     let is_unedited = |found: &Stat| match holder {
         Some((top, _)) if place == *path => changes.after.get(top).and_then(Node::existing) == Some(top),
         Some((_, base)) => base.known == Known::Stamp || found.ctime <= base.since,

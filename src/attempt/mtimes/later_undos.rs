@@ -1,5 +1,7 @@
-//! Lets a commit be undone after later ones were. Its record knows a large or a renamed file by the mtime, and undoing a
-//! later commit has brought that file back with a new one.
+//! Lets a commit be undone after later commits were undone.
+//!
+//! An undo record identifies a large or renamed file by its mtime. Undoing a later commit restores that file with a new
+//! mtime, which would otherwise look like a conflict.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +10,7 @@ use crate::change::{ChangeSet, Known, RelPath};
 use crate::commit;
 use crate::sys::stat::{Kind, Time};
 
-/// Has `changes`, which undo the commit `id`, expect the mtimes that later undos gave to the same bytes.
+/// Updates `changes`, which undo the commit `id`, to expect the mtimes that later undos gave to the same contents.
 pub fn accept_mtimes_of_later_undos(tree: &Tree, id: u64, changes: &mut ChangeSet) {
     let (Some(changes), Ok(dir)) = (changes.roots.first_mut(), tree.dir()) else { return };
     let Ok(mut log) = commit::log(&tree.store) else { return };
@@ -24,13 +26,13 @@ pub fn accept_mtimes_of_later_undos(tree: &Tree, id: u64, changes: &mut ChangeSe
     if times.is_empty() {
         return;
     }
-    // A record that cannot be read explains nothing, and the undo then finds a conflict.
+    // Skip a record that cannot be read. The undo then reports a conflict.
     let load = |id| commit::record(&tree.store, id).ok()?.changes.roots.into_iter().next();
     for undo in log.iter().rev() {
         let (Some(asked), Some(left)) = (undo.undoes.and_then(load), load(undo.id)) else { continue };
         for (path, times) in &mut times {
             let Some(base) = left.before.get(path) else { continue };
-            // A file that came back within a directory is named by the undo alone.
+            // A file that was restored as part of a directory is listed only in the record of the undo.
             let old = asked.after.get(path).or_else(|| left.after.get(&asked.place_in_tree(path)?));
             if old.is_some_and(|old| times.contains(&old.meta.mtime)) {
                 times.push(base.version.mtime);

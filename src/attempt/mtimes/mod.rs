@@ -1,8 +1,8 @@
-//! Gives new mtimes to files whose bytes change late: by an undo, a return to a savepoint or an earlier run, or the
-//! commit of a kept attempt.
+//! Gives new mtimes to files whose contents change long after they were written. That happens in an undo, a return to a
+//! savepoint or an earlier run, and the commit of a kept attempt.
 //!
-//! Build tools skip a source that is older than its output. Such a file would come with the time at which it was
-//! written, which may be before something was built from the bytes that it replaces.
+//! Build tools skip a source that is older than its output. Such a file would otherwise keep the time at which it was
+//! written. That may be earlier than an output built from the contents that it replaces.
 
 mod change_set;
 mod later_undos;
@@ -27,7 +27,8 @@ use crate::store::Claim;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
-/// A run that commits at once keeps its times, so that what it built outside the tree stays fresh too.
+/// Updates the mtimes if the attempt was kept, or if a file that it replaces was read outside meanwhile. Otherwise the
+/// times stay, so that what the attempt built outside the tree stays up to date too.
 pub fn before_commit(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, contents: &Dir) {
     let Some(changes) = changes.roots.first_mut() else { return };
     let was_read_outside = || {
@@ -45,12 +46,12 @@ pub fn before_undo(tree: &Tree, changes: &mut ChangeSet, contents: &Dir) {
     }
 }
 
-/// `changes` are those of the `count`th run of a kept attempt, whose later runs are about to be removed. Says whether
-/// those left other bytes anywhere.
+/// Updates the mtimes in `changes`, the `count`th run of a kept attempt, before the later runs are removed. Returns
+/// whether any file had other contents in those runs.
 pub fn before_rewind(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, claim: &Claim, count: usize) -> bool {
     let (Some(changes), Ok(dir)) = (changes.roots.first_mut(), tree.dir()) else { return false };
     let mut differing = BTreeSet::new();
-    // A damaged run must not stand in the way of its own removal.
+    // Stop at a run that cannot be read, so that damage does not prevent its removal.
     for later in (count + 1..).map_while(|run| claim.load_run(run).ok()?) {
         if let Some(later) = later.changes.roots.first() {
             warn(change_set::differences(changes, later, &dir).map(|paths| differing.extend(paths)));
@@ -60,7 +61,7 @@ pub fn before_rewind(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, cl
     !differing.is_empty()
 }
 
-/// Follows a return to a savepoint. `has_steps` says whether the attempt had done anything by that savepoint.
+/// Updates the mtimes after a return to a savepoint. `has_steps` says whether any step had run before that savepoint.
 pub fn after_return(tree: &Tree, periods: &Periods, (layer, server): (&Layer, &Server), has_steps: bool) {
     let mut stale = Vec::new();
     warn(layer.take_reverted().and_then(|mut files| {
@@ -87,7 +88,7 @@ pub fn after_return(tree: &Tree, periods: &Periods, (layer, server): (&Layer, &S
     server.invalidate(&stale);
 }
 
-/// Times are no reason to refuse the user their files.
+/// Logs a failure to update mtimes. It is not worth failing the whole operation for.
 fn warn(result: io::Result<()>) {
     if let Err(error) = result {
         tracing::warn!("some files keep their old times, so a build tool may not notice them: {error}");

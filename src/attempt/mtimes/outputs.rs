@@ -15,20 +15,20 @@ const MOST_ENTRIES: usize = 200_000;
 /// A file is binary if there is a NUL in so many of its first bytes.
 const SAMPLE: usize = 1024;
 
-/// A file that is about to show at a path.
+/// A file that is about to appear at a path.
 pub struct IncomingFile {
     pub path: RelPath,
     pub mtime: Time,
     pub size: u64,
     /// What the path had until now.
     pub replaced: Option<Version>,
-    /// It brings other bytes to the path, and not only a time.
+    /// It changes the contents at the path, and not only the mtime.
     pub is_change: bool,
     /// The attempt added the path.
     pub is_new: bool,
     /// Who changed the path.
     pub by: Authors,
-    /// Its bytes, unless the tree has them.
+    /// Its contents, or `None` if they are those of a file in the tree.
     pub content: Option<Content>,
 }
 

@@ -1,5 +1,6 @@
-//! When an attempt was running. An mtime within those periods came from the clock, and any other was set explicitly, as
-//! by `touch -d`, `cp -p` or `tar`.
+//! The periods during which an attempt was running.
+//!
+//! An mtime within them came from the clock. Any other was set explicitly, as by `touch -d`, `cp -p` or `tar`.
 
 use std::collections::BTreeSet;
 
@@ -21,8 +22,8 @@ pub struct Periods {
 }
 
 impl Periods {
-    /// An earlier release kept attempts with no periods. Such a one began at most as long before its first change as its
-    /// steps took.
+    /// Estimates the period of an attempt that an earlier release kept without one. At the earliest, it began the total
+    /// duration of its steps before its first change.
     pub fn estimate_if_missing(&mut self, changes: &ChangeSet, steps: &[StepRecord]) {
         if self.earlier.is_empty() {
             let first = changes.roots.iter().flat_map(|root| root.before.values()).map(|base| base.since).min();

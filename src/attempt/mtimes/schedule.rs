@@ -12,11 +12,13 @@ use crate::sys::stat::Time;
 /// The distance between two new times, unless there are so many that they would take longer than `SPREAD` in all.
 const STEP: Duration = Duration::from_micros(1);
 const SPREAD: Duration = Duration::from_millis(50);
-/// The longest wait for the clock, which someone may set back meanwhile.
+/// The longest wait for the clock to advance. There is a limit because someone may set the clock back.
 const MAX_WAIT: Duration = Duration::from_millis(1100);
 
-/// The new mtime of each of `incoming` that needs one. `has_unseen_changes` says that sources may be newer than the
-/// real directory `dir` shows. On return the clock has passed every new time, so what is built next is newer still.
+/// The new mtime of each file in `incoming` that needs one. `has_unseen_changes` says that sources may be newer than
+/// they are in the real directory `dir`.
+///
+/// On return the clock has passed every new time, so whatever is built next is newer.
 pub fn schedule(
     tree: &Tree,
     dir: &Dir,
@@ -26,7 +28,8 @@ pub fn schedule(
 ) -> Vec<Option<Time>> {
     let (stale, now) = (maybe_stale(tree, dir, contents, incoming, has_unseen_changes), Time::now());
     let free = || incoming.iter().zip(&stale).map(|(file, stale)| (!stale && file.mtime <= now).then_some(file));
-    // A file that only got a new time moves along if it must, to stay after one that changes.
+    // A file whose contents stay the same also gets a new mtime, if that is needed to keep it newer than one that
+    // changes.
     let first = free().flatten().filter(|file| file.is_change).map(|file| file.mtime).min();
     let moving = || free().map(|file| file.filter(|file| first.is_some_and(|first| file.mtime >= first)));
     let order = Vec::from_iter(moving().flatten().map(|file| file.mtime).collect::<BTreeSet<_>>());
@@ -41,7 +44,7 @@ pub fn schedule(
     times
 }
 
-/// Python takes its cached bytecode for good while the source has the same size and an mtime in the same second.
+/// Python reuses its cached bytecode if the source has the same size and an mtime in the same second.
 fn would_fool_python(file: &IncomingFile, now: Time) -> bool {
     let looks_the_same = file.replaced.is_some_and(|old| (old.size, old.mtime.seconds) == (file.size, now.seconds));
     looks_the_same && file.is_change && file.path.ends_with(b".py")

@@ -1,4 +1,5 @@
-//! Editing a change set by absolute path, to choose what our own git sees and what is kept of its writes.
+//! Edits a change set by absolute path. This controls which changes our git commands see, and which of their writes are
+//! kept.
 
 use std::path::{Path, PathBuf};
 
@@ -15,8 +16,8 @@ pub fn is_changed(changes: &ChangeSet, file: &Path) -> bool {
     })
 }
 
-/// Takes out each directory for objects or refs that the attempt made in `git_dirs`, and that was since made outside
-/// too. In a mount the attempt's would hide what the real one holds.
+/// Removes from `changes` each new directory for objects or refs in `git_dirs` that has since been created outside too.
+/// In a mount, the attempt's directory would hide the contents of the real one.
 pub fn share_new_dirs(git_dirs: &[&Path], changes: &mut ChangeSet) {
     let tops = git_dirs.iter().flat_map(|dir| ["objects", "lfs", "refs", "logs"].map(|name| dir.join(name)));
     for top in tops {
@@ -43,7 +44,7 @@ fn is_in_place(dir: &RelPath, after: &std::collections::BTreeMap<RelPath, Node>)
     after.get(dir).and_then(Node::existing) == Some(dir)
 }
 
-/// Makes the changes of `to` at and beneath `places` those of `from`.
+/// Replaces the changes of `to` at and beneath `places` with those of `from`.
 pub fn copy_changes_at(places: &[PathBuf], from: &ChangeSet, to: &mut ChangeSet) -> Result<()> {
     for (index, to) in to.roots.iter_mut().enumerate() {
         let places: Vec<_> = places.iter().filter_map(|place| RelPath::within(to.root.path(), place)).collect();
@@ -64,7 +65,7 @@ pub fn copy_changes_at(places: &[PathBuf], from: &ChangeSet, to: &mut ChangeSet)
             to.before.extend(
                 from.before.iter().filter(|(path, _)| is_there(path)).map(|(path, base)| (path.clone(), base.clone())),
             );
-            // Link numbers mean nothing in another change set.
+            // Hard-link numbers are valid only within their own change set.
             let there = from.after.iter().filter(|(path, _)| is_there(path));
             to.after.extend(there.map(|(path, node)| (path.clone(), Node { link: None, ..node.clone() })));
         }

@@ -1,6 +1,6 @@
 //! Publishing an attempt through git: as a commit on the current branch, on a new branch, and by a push.
 //!
-//! Git runs in mounts of its own, in which the repository's hooks and settings are the user's and not the attempt's.
+//! Git runs in separate mounts. They show the user's hooks and settings, not those that the attempt wrote.
 
 mod edit_changes;
 mod replay;
@@ -23,10 +23,10 @@ use crate::report::Report;
 /// The id to which the writes of git and its hooks are credited.
 const STEP: &str = "git-commit";
 
-/// How often to make a git commit that git, running outside, gets in the way of.
+/// How many times to try a git commit while git commands running outside interfere with it.
 const TRIES: usize = 4;
 
-/// What one try at a git commit left.
+/// The result of one try at a git commit.
 struct TryOutcome {
     commit: Option<Commit>,
     changes: ChangeSet,
@@ -38,7 +38,7 @@ struct Commit {
     branch: Option<String>,
     /// The commit against which its changes were selected.
     base: Option<String>,
-    /// Whether that is its parent. If not, the branch moved meanwhile, or a hook made a commit too.
+    /// Whether `base` is its parent. If not, the branch moved meanwhile, or a hook made a commit too.
     is_on_its_base: bool,
 }
 
@@ -75,7 +75,7 @@ impl Attempt {
             if !may_be_disturbed {
                 break result;
             }
-            // The next try has no parallel run landing in the middle of it.
+            // Take the commit lock, so that no parallel run can commit during the next try.
             if locked.is_none() {
                 let taken = commit::lock(&self.tree.store, &self.tree.roots()?)?;
                 self.notes.extend(taken.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
@@ -115,7 +115,8 @@ impl Attempt {
                 Ok(Some(Commit { is_on_its_base: git.resolve("HEAD^")? == base, id, branch, base }))
             })?;
         if commit.is_some() {
-            // What a step left pending was for this commit. What the user left is for the user's next one.
+            // Pending files that a step left were meant for this commit. Those that the user left must stay for the
+            // user's next commit.
             let mut pending = self.tree.layout.pending_files();
             pending.retain(|file| !is_changed(&self.work.changes, file));
             copy_changes_at(&[held_back, pending].concat(), &self.work.changes, &mut changes)?;
@@ -123,7 +124,7 @@ impl Attempt {
         Ok(TryOutcome { commit, changes, notes })
     }
 
-    /// The record of our own commits, once `commit` is among them. It is empty if a step or a hook made one too.
+    /// The list of our own commits, with `commit` added. It is empty if a step or a hook made a commit too.
     fn recorded_with(&self, commit: Commit) -> Recorded {
         let Commit { id, branch, base, is_on_its_base } = commit;
         let mut recorded = self.work.history.recorded.clone();
@@ -136,13 +137,15 @@ impl Attempt {
         if is_on_its_base && recorded.branch == branch { recorded } else { Recorded::default() }
     }
 
-    /// Changes whenever git, or a commit of ours, takes a lock on the real `HEAD` or index.
+    /// The mtimes of the real git directories. They change whenever git, or a commit of ours, locks `HEAD` or the
+    /// index.
     fn git_activity(&self) -> Vec<Option<SystemTime>> {
         let dirs = self.tree.layout.checked_out_dirs().into_iter().flat_map(|dir| [dir.into(), dir.join("reftable")]);
         dirs.map(|dir: PathBuf| dir.metadata().and_then(|found| found.modified()).ok()).collect()
     }
 
-    /// Fails if a signal has come, unless it is one that ended a step and that the caller chose to go on after.
+    /// Fails if a signal was received. A signal that already ended a step does not count, because the caller chose to
+    /// continue.
     fn check_not_interrupted(&self) -> Result<()> {
         let is_new = |signal: &i32| !self.work.history.steps.iter().any(|step| step.exit_code == 128 + signal);
         self.options.control.received().filter(is_new).map_or(Ok(()), |signal| Err(Error::interrupted(signal)))
@@ -181,7 +184,7 @@ impl Attempt {
         git::Own { layout: &self.tree.layout, contents: self.claim.contents() }
     }
 
-    /// The places at which our git is not to see the attempt's changes.
+    /// The paths at which the attempt's changes must be hidden from our git commands.
     fn held_back(&self, allow_git_config: bool) -> Result<Vec<PathBuf>> {
         if allow_git_config {
             return Ok(Vec::new());
@@ -194,8 +197,10 @@ impl Attempt {
         self.options.sandbox.as_ref().map_or(&[], |sandbox| &sandbox.hide)
     }
 
-    /// Calls `act` with git in a mount of `visible`, less what is `held_back`, and with the commit that the real `HEAD`
-    /// names. Also returns the changes of that mount, and notes on what was left out.
+    /// Mounts `visible` without the changes at `held_back`, and calls `act`. It gets git in that mount, the selected
+    /// changes, and the commit that the real `HEAD` names.
+    ///
+    /// Returns its result, the changes in that mount, and warnings about what was left out.
     fn with_selection<T>(
         &self,
         mut visible: ChangeSet,
@@ -245,7 +250,7 @@ impl Attempt {
         Git::new(&self.tree.layout, place, variables, self.options.allow_prompts, self.options.git_timeout)
     }
 
-    /// Must come before the commit.
+    /// Decides what to push. It must be called before the changes land.
     pub(super) fn plan_push(&self, allow_git_config: bool) -> Result<PushPlan> {
         let held_back = if allow_git_config { Vec::new() } else { self.tree.layout.settings() };
         PushPlan::new(&self.git_outside()?, &self.work.changes, &held_back)
@@ -266,7 +271,7 @@ impl Attempt {
     }
 }
 
-/// Whether a step that builds or fixes, rather than judges, had a hand in a change.
+/// Whether a builder or a fixer wrote a change, and not only a verifier, the scorer or our own git commit.
 fn is_author(by: &Authors) -> bool {
     by.steps.iter().any(|step| !step.starts_with("verify:") && !matches!(&**step, "score" | STEP))
 }

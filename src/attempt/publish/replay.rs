@@ -1,4 +1,4 @@
-//! Making an attempt's git commits again when the branch or the index has moved on outside.
+//! Replays an attempt's git commits on the new `HEAD`, when the branch or the index has changed outside.
 
 use std::path::{Path, PathBuf};
 
@@ -47,7 +47,8 @@ impl Attempt {
         let dirs = self.tree.layout.checked_out_dirs();
         let [own, common] = dirs[..] else { return Err(Error::failed("the repository is gone")) };
         let branch = recorded.branch.as_deref();
-        // These files hold many refs, so our change to one cannot be dropped alone.
+        // Each of these files holds many refs, so our change to the branch cannot be dropped without dropping the
+        // others.
         let shares_a_file = is_changed(changes, &common.join("packed-refs"))
             || (is_changed(changes, &common.join("reftable/tables.list"))
                 && refs.iter().any(|name| Some(name.as_str()) != branch));

@@ -1,7 +1,8 @@
-//! Passing a step's output on as it comes, while keeping a bounded copy.
+//! Forwards a step's output as it arrives, and captures a copy of bounded size.
 //!
-//! A step whose output needs neither a copy nor a label writes straight to ours. Otherwise it gets a pipe, or a
-//! pseudo-terminal where ours is a terminal, so that it still prints as it would for a person.
+//! If the output needs neither a copy nor a label, the step writes straight to our stdout and stderr. Otherwise it gets
+//! a pipe. If our output is a terminal it gets a pseudo-terminal instead, so that it still prints as it would for a
+//! person.
 
 mod pty;
 mod shell;
@@ -27,8 +28,8 @@ const HEAD: usize = 256 << 10;
 const TAIL: usize = 764 << 10;
 /// A longer line is labelled in pieces.
 const LONGEST_LINE: usize = 64 << 10;
-/// How often a pseudo-terminal is compared with ours. No signal tells of new modes, nor of a resize while another process
-/// group is in the foreground.
+/// How often to compare the pseudo-terminal with our terminal. Polling is needed because no signal reports a change of
+/// modes, or a resize while another process group is in the foreground.
 const COMPARE_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 /// The longest wait for a stopped step's output. Its other processes may go on printing.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ pub enum OutputMode {
     Labelled(String),
 }
 
-/// What to keep.
+/// Which output to capture.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Capture {
     Nothing,
@@ -50,7 +51,7 @@ pub enum Capture {
     StdoutApart,
 }
 
-/// What was kept, without terminal escapes.
+/// The captured output, without terminal escape sequences.
 #[derive(Default)]
 pub struct Output {
     pub all: Vec<u8>,
@@ -58,7 +59,7 @@ pub struct Output {
 }
 
 impl OutputMode {
-    /// Calls `run` with `step`, its output diverted as need be.
+    /// Calls `run` with `step`, redirecting its output if it must be captured or labelled.
     pub fn run_step<T>(
         &self,
         step: Step,
@@ -104,7 +105,7 @@ fn ask_for_flush(mut copier: &UnixStream) {
     }
 }
 
-/// One of the step's outputs, on its way to one of ours.
+/// The step's stdout or stderr, and the file of ours that it is copied to.
 struct Stream<'a> {
     from: File,
     to: File,
@@ -120,7 +121,7 @@ fn streams(capture: Capture, label: Option<&str>) -> io::Result<(Vec<Stream<'_>>
     let [stdout, stderr] =
         [io::stdout().as_fd().try_clone_to_owned()?, io::stderr().as_fd().try_clone_to_owned()?].map(File::from);
     let identity = |file: &File| file.metadata().ok().map(|found| (found.dev(), found.ino()));
-    // One stream keeps the two in order.
+    // If our stdout and stderr are the same file, use one stream for both, to keep their order.
     let is_one = capture != Capture::StdoutApart && identity(&stdout) == identity(&stderr);
     let stream = |to: File, is_apart: bool| -> io::Result<_> {
         let terminal = (to.is_terminal() && label.is_none() && !is_apart).then(|| Pty::like(&to).ok()).flatten();
@@ -147,8 +148,8 @@ fn streams(capture: Capture, label: Option<&str>) -> io::Result<(Vec<Stream<'_>>
     Ok((vec![first, second], [out, err]))
 }
 
-/// Copies until `ended` can be read and nothing is left. A process that another thread forked may still hold a
-/// stream open, so its end is not waited for. Each request on `flushes` is answered once nothing is left to copy.
+/// Copies until `ended` is readable and no output is left. It does not wait for end of file, because a process that
+/// another thread forked may still hold a stream open. Each request on `flushes` is answered once no output is left.
 fn copy(mut streams: Vec<Stream<'_>>, ended: &impl AsFd, mut flushes: UnixStream) -> Output {
     let (mut all, mut stdout, mut buffer) = (BoundedOutput::default(), Vec::new(), vec![0; 64 << 10]);
     while !streams.is_empty() {
@@ -178,7 +179,7 @@ fn copy(mut streams: Vec<Stream<'_>>, ended: &impl AsFd, mut flushes: UnixStream
             let is_open = match stream.from.read(&mut buffer) {
                 Ok(length @ 1..) => {
                     all.push(&buffer[..length]);
-                    // If nobody reads ours any more, closing the step's tells it so.
+                    // If our reader has gone, close the step's stream too, so that the step finds out.
                     stream.pass_on(&buffer[..length]).is_ok()
                 }
                 Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {

@@ -1,8 +1,8 @@
-//! The pseudo-terminal that a step writes to in place of our terminal, and that is kept like it.
+//! The pseudo-terminal that a step writes to in place of our terminal. The two are kept in sync.
 //!
-//! The step still reads its keys from our terminal. So our size is copied to the pseudo-terminal, and the modes that the
-//! step sets on the pseudo-terminal, as curses does, are copied to ours. A pager reads its keys from stderr instead, so
-//! keys are passed on while a process waits for them there.
+//! The step still reads keys from our terminal. So our window size is copied to the pseudo-terminal, and the modes that
+//! the step sets there, as curses does, are copied to ours. A pager reads keys from stderr instead, so keys are
+//! forwarded while a process waits for them on the pseudo-terminal.
 
 use std::fs::File;
 use std::io;
@@ -35,7 +35,7 @@ impl Pty {
         let master = rustix::pty::openpt(flags)?;
         rustix::pty::unlockpt(&master)?;
         let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
-        // In the background, the modes of ours are another job's.
+        // While we are in the background, our terminal's modes belong to another job.
         let mut modes = if is_in_foreground(ours) { tcgetattr(ours)? } else { tcgetattr(&slave)? };
         let processes_output = modes.output_flags.contains(OutputFlags::OPOST);
         modes.output_flags.remove(OutputFlags::OPOST);
@@ -66,7 +66,7 @@ impl Pty {
         }
     }
 
-    /// Where keys come from, if a process waits for some on the pseudo-terminal.
+    /// Our terminal's input, if a process is waiting to read from the pseudo-terminal.
     pub fn awaited_keyboard(&self, ours: &File) -> Option<BorrowedFd<'_>> {
         // A terminal admits one reader at a time, so a read of no bytes fails only while another is under way.
         let is_awaited = read(&self.slave, &mut [0u8; 0]) == Err(Errno::AGAIN) && is_in_foreground(ours);
@@ -88,7 +88,7 @@ impl Pty {
         let _ = write(master, if length == 0 && reads_lines { &end_of_file } else { &keys[..length] });
     }
 
-    /// Takes back the modes that were copied to our terminal.
+    /// Restores the modes that our terminal had before any were copied to it.
     pub fn restore(self, ours: &File) {
         if let Some(modes) = self.saved.filter(|_| is_in_foreground(ours)) {
             let _ = tcsetattr(ours, SetArg::TCSANOW, &modes);

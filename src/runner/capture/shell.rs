@@ -1,6 +1,7 @@
 //! Tells from a command line whether it starts a shell that reads its commands from stdin.
 //!
-//! This is a guess. A wrong yes costs the copy of the step's output, and a wrong no costs the shell its job control.
+//! This is a heuristic. A false positive means that the step's output is not captured. A false negative means that the
+//! shell has no job control.
 
 use std::ffi::{OsStr, OsString};
 
