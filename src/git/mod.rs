@@ -3,21 +3,16 @@
 //! Safety never depends on anything here, and nothing here writes to a repository.
 
 pub mod dirs;
-pub mod entries;
 pub mod environment;
-pub mod ignore;
+pub mod gitdir;
 pub mod index;
 pub mod label;
 pub mod layout;
 pub mod merge;
-pub mod own;
 pub mod patch;
 pub mod patterns;
 pub mod program;
-pub mod push;
-pub mod record;
-pub mod redact;
-pub mod selection;
+pub mod publish;
 
 #[cfg(test)]
 #[path = "../../tests/it/support/git.rs"]
@@ -27,13 +22,13 @@ mod tests;
 
 pub use self::dirs::{GitDirs, lost_repositories};
 pub use self::environment::{Conduct, Variables};
+pub use self::gitdir::{GitDamage, Held, Notes, Own, damage, is_index, is_named_after_contents, portable_pointers};
 pub use self::label::{Baseline, Disposition, Label, label};
 pub use self::layout::{Layout, find_layout};
 pub use self::merge::merge_with_tree;
-pub use self::own::{GitDamage, Held, Notes, Own, damage, is_index, is_named_after_contents, portable_pointers};
 pub use self::patch::{Blob, Patch, git_mode};
 pub use self::patterns::Patterns;
 pub use self::program::{Git, Place};
-pub use self::push::PushPlan;
-pub use self::record::{check_hidden_files_stay, check_new_branch};
-pub use self::selection::{Candidates, Selection};
+pub use self::publish::push::PushPlan;
+pub use self::publish::record::{self, check_hidden_files_stay, check_new_branch};
+pub use self::publish::selection::{Candidates, Selection};

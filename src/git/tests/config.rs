@@ -8,7 +8,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::TestRunner;
 
 use super::{Folder, hermetic, needs, seeded};
-use crate::git::own::config::Config;
+use crate::git::gitdir::config::Config;
 
 /// What the text means, as `git config --list -z` prints it. `None` if it is refused.
 fn listing(text: &[u8]) -> Option<Vec<u8>> {

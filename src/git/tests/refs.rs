@@ -8,9 +8,9 @@ use proptest::sample::select;
 use proptest::test_runner::TestRunner;
 
 use super::{Folder, hermetic, needs, object_format, rel, seeded};
+use crate::git::gitdir::refs::{Checkout, Head};
+use crate::git::gitdir::view::View;
 use crate::git::layout::Repository;
-use crate::git::own::refs::{Checkout, Head};
-use crate::git::own::view::View;
 use crate::sys::dir::Dir;
 
 /// `a` and `a/b` cannot both exist. Each work tree has its own copy of the last two.

@@ -1,0 +1,340 @@
+//! What git's changes rest on beyond their own bases: `HEAD`, its branch, the index's entries and the other refs.
+//!
+//! Each is noted as a fingerprint of its meaning, so that rewriting a file to the same effect is no change.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::discover::survey;
+use super::edit::{changed_beneath, conflict, is_changed, lock, rebase};
+use super::refs::updates::{Subject, Updates};
+use super::refs::{Checkout, Head};
+use super::view::{View, walk};
+use super::{Own, locate};
+use crate::change::{ChangeSet, Known, Opened, RelPath, RootChanges, Version, digest};
+use crate::git::index::entries_digest;
+use crate::git::label::Baseline;
+use crate::git::layout::{Layout, Repository};
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Kind, Time};
+
+/// The tree's own repository as a run began. Of any other, it is only known whether its files are older than the run.
+#[derive(Debug)]
+pub struct Start {
+    time: Time,
+    head: Head,
+}
+
+impl Start {
+    pub fn take(layout: &Layout) -> Self {
+        let head = |repository: &Repository| {
+            let (root, checkout) =
+                layout.roots.iter().find_map(|root| Some((root, Checkout::within(root, repository)?)))?;
+            Some(checkout.head(&View::now(&Dir::open(root).ok()?)))
+        };
+        Self { time: Time::now(), head: layout.started_in.as_ref().and_then(head).unwrap_or_default() }
+    }
+}
+
+/// What must still hold for some changes to land. It is stored as JSON, to which fields can be added.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Notes {
+    marks: Vec<Mark>,
+    /// The roots that were away when a run ended, each with the start of the first such run.
+    missed: BTreeMap<usize, Time>,
+    /// For a git directory that has these, no mark watches `packed-refs` or the loose refs as a whole.
+    updates: Vec<Updates>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Mark {
+    root: usize,
+    checkout: Checkout,
+    watch: Watch,
+    /// `None` if it had already changed when it was noted.
+    print: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Watch {
+    Branch,
+    Commit,
+    Index,
+    PackedRefs,
+    LooseRefs,
+}
+
+impl Watch {
+    fn print(self, checkout: &Checkout, view: &View) -> String {
+        match self {
+            Self::Branch | Self::Commit => self.print_of_head(checkout.head(view)),
+            Self::Index => print_of_index(view.read(&checkout.index()), checkout, view),
+            Self::PackedRefs => format!("{:x}", digest(&view.read(&checkout.packed_refs()).unwrap_or_default())),
+            Self::LooseRefs => {
+                let paths = view.paths_beneath(&checkout.common.join(b"refs"));
+                let refs =
+                    paths.iter().filter_map(|path| Some(digest(&[&path[..], b"\0", &view.read(path)?].concat())));
+                format!("{:x}", refs.fold(0, u128::wrapping_add))
+            }
+        }
+    }
+
+    fn print_of_head(self, Head { branch, commit }: Head) -> String {
+        if self == Self::Branch { branch.map(|name| name.escape_ascii().to_string()) } else { commit }
+            .unwrap_or_default()
+    }
+
+    /// The paths that it is read from. The first is named in a conflict.
+    fn paths(self, checkout: &Checkout, tree: &Dir) -> Vec<RelPath> {
+        match self {
+            Self::Branch => vec![checkout.head_file(&View::now(tree))],
+            Self::Commit => checkout.branch_files(&View::now(tree)),
+            Self::Index => vec![checkout.index()],
+            Self::PackedRefs => vec![checkout.packed_refs()],
+            Self::LooseRefs => walk(tree, &checkout.common.join(b"refs")).into_iter().map(|(path, _)| path).collect(),
+        }
+    }
+
+    /// Its fingerprint at `time`, if none of its files is newer.
+    fn print_since(self, time: Time, checkout: &Checkout, tree: &Dir) -> Option<String> {
+        let print = self.print(checkout, &View::now(tree));
+        let is_newer = |path: &RelPath| tree.stat(path).ok().flatten().is_some_and(|found| found.ctime > time);
+        (!self.paths(checkout, tree).iter().any(is_newer)).then_some(print)
+    }
+
+    /// Those on which `changes` to the refs of `checkout` rest, where they cannot be compared by value.
+    fn for_refs(changes: &RootChanges, checkout: &Checkout) -> impl Iterator<Item = Self> {
+        let is_shared = checkout.own == checkout.common;
+        let loose = changed_beneath(changes, &checkout.common.join(b"refs")).any(|path| !path.ends_with(b".lock"));
+        let packed = is_changed(changes, &checkout.packed_refs());
+        let watches = [(loose && !packed).then_some(Self::PackedRefs), packed.then_some(Self::LooseRefs)];
+        watches.into_iter().flatten().filter(move |_| is_shared)
+    }
+}
+
+const CHECKED_OUT: [Watch; 3] = [Watch::Branch, Watch::Commit, Watch::Index];
+
+/// A missing index is an empty one. One that cannot be parsed goes by its bytes.
+fn print_of_index(bytes: Option<Vec<u8>>, checkout: &Checkout, view: &View) -> String {
+    let shared = |name: &str| view.read(&checkout.own.join(name.as_bytes()));
+    format!("{:x}", bytes.map_or(0, |bytes| entries_digest(&bytes, shared).unwrap_or_else(|_| digest(&bytes))))
+}
+
+impl Own<'_> {
+    /// Brings `notes` up to date with `changes`, and takes out of those each index that was merely refreshed.
+    /// What an earlier run noted stands.
+    pub fn observe(&self, changes: &mut ChangeSet, notes: &mut Notes, baseline: &Baseline) {
+        let (start, index) = (&baseline.start, baseline.index.as_ref().map(|index| &index.file));
+        let (earlier, ours) = (std::mem::take(&mut notes.marks), self.checkout(changes));
+        let earlier_updates = std::mem::take(&mut notes.updates);
+        for (root, given) in changes.roots.iter_mut().enumerate() {
+            let Ok(tree) = Dir::open(given.root.path()) else {
+                notes.marks.extend(earlier.iter().filter(|mark| mark.root == root).cloned());
+                notes.updates.extend(earlier_updates.iter().filter(|updates| updates.root == root).cloned());
+                notes.missed.entry(root).or_insert(start.time);
+                continue;
+            };
+            let missed = notes.missed.remove(&root);
+            let ours = ours.as_ref().filter(|(number, _)| *number == root).map(|(_, checkout)| checkout);
+            for checkout in self.checkouts(given, &tree, ours) {
+                let (now, is_ours) = (View::now(&tree), ours == Some(&checkout));
+                let saved = given.before.get(&checkout.index()).and_then(|base| match &base.known {
+                    Known::Bytes(content) => Some(content.clone()),
+                    _ => None,
+                });
+                let noted = earlier_updates.iter().find(|noted| (noted.root, &noted.git_dir) == (root, &checkout.own));
+                let subject =
+                    Subject { root, git_dir: &checkout.own, changes: given, tree: &tree, contents: self.contents };
+                // An earlier run may have noted only a fingerprint of `packed-refs`. If that has changed, the old values
+                // are no longer there.
+                let is_stale = earlier.iter().any(|mark| {
+                    (mark.root, &mark.checkout, mark.watch) == (root, &checkout, Watch::PackedRefs)
+                        && mark.print != Some(mark.watch.print(&checkout, &now))
+                });
+                let since = if is_stale { Time::default() } else { missed.unwrap_or(start.time) };
+                let updates = Updates::observe(subject, noted, since);
+                let by_value = updates.is_some();
+                notes.updates.extend(updates);
+                let old_commit = || {
+                    let branch = checkout.head(&View::before(&tree, given, self.contents)).branch?;
+                    let updates =
+                        notes.updates.iter().find(|noted| (noted.root, &noted.git_dir) == (root, &checkout.common));
+                    String::from_utf8(updates?.old_value(&branch)?.to_vec()).ok()
+                };
+                let first_seen = |watch: Watch| match (watch, &saved) {
+                    (Watch::Index, Some(saved)) => {
+                        Some(print_of_index(Some(saved.open(self.contents).ok()?.read().ok()?), &checkout, &now))
+                    }
+                    _ if missed.is_some() => watch.print_since(missed?, &checkout, &tree),
+                    (Watch::Index, None) if is_ours => {
+                        let bytes = index.map(|file| Opened::File(file.try_clone()?).read()).transpose().ok()?;
+                        Some(print_of_index(bytes, &checkout, &now))
+                    }
+                    (Watch::Branch | Watch::Commit, _) if is_ours => Some(watch.print_of_head(start.head.clone())),
+                    (Watch::Commit, _) => watch.print_since(start.time, &checkout, &tree).or_else(old_commit),
+                    _ => watch.print_since(start.time, &checkout, &tree),
+                };
+                let mark = |watch: Watch| {
+                    let noted =
+                        earlier.iter().find(|mark| (mark.root, &mark.checkout, mark.watch) == (root, &checkout, watch));
+                    noted.cloned().unwrap_or_else(|| Mark {
+                        root,
+                        checkout: checkout.clone(),
+                        watch,
+                        print: first_seen(watch),
+                    })
+                };
+                notes.marks.extend(Watch::for_refs(given, &checkout).filter(|_| !by_value).map(mark));
+
+                let views = [View::before(&tree, given, self.contents), View::after(&tree, given, self.contents)];
+                let (moves_head, path) = (checkout.moves_head(given, &views), checkout.index());
+                if !moves_head && !is_changed(given, &path) {
+                    continue;
+                }
+                let base = mark(Watch::Index);
+                let is_refresh = is_rewritten(given, &path) && {
+                    let print = Watch::Index.print(&checkout, &views[1]);
+                    base.print.as_ref() == Some(&print) || (!moves_head && print == Watch::Index.print(&checkout, &now))
+                };
+                if moves_head || !is_refresh {
+                    notes.marks.extend([mark(Watch::Branch), mark(Watch::Commit), base]);
+                }
+                if is_refresh {
+                    given.before.remove(&path);
+                    given.after.remove(&path);
+                }
+            }
+        }
+    }
+
+    /// Drops the notes on `HEAD`, its branch and the index of the tree's own repository, so that they are taken afresh.
+    pub fn forget_head(&self, changes: &ChangeSet, notes: &mut Notes) {
+        let Some((root, checkout)) = self.checkout(changes) else { return };
+        notes
+            .marks
+            .retain(|mark| (mark.root, &mark.checkout) != (root, &checkout) || !CHECKED_OUT.contains(&mark.watch));
+        let tree = Dir::open(changes.roots[root].root.path()).ok();
+        let branch = tree.and_then(|tree| checkout.head(&View::now(&tree)).branch);
+        for updates in notes.updates.iter_mut().filter(|updates| updates.root == root) {
+            if [&checkout.own, &checkout.common].contains(&&updates.git_dir) {
+                updates.forget(branch.as_deref().unwrap_or(b"HEAD"));
+            }
+        }
+    }
+
+    /// What must still hold for `changes`, which are about to land, to be undone.
+    pub fn notes_for_undo(&self, changes: &ChangeSet) -> Notes {
+        let mut checked_out: BTreeSet<_> = self.checkout(changes).into_iter().collect();
+        checked_out.extend(nested_repositories(changes).iter().filter_map(|repository| locate(changes, repository)));
+        let (mut marks, mut updates) = (Vec::new(), Vec::new());
+        for (root, given) in changes.roots.iter().enumerate() {
+            let Ok(tree) = Dir::open(given.root.path()) else { continue };
+            let views = [View::before(&tree, given, self.contents), View::after(&tree, given, self.contents)];
+            let here =
+                || checked_out.iter().filter(|(number, _)| *number == root).map(|(_, checkout)| checkout.clone());
+            let touched = survey(given, &tree, self.contents);
+            for git_dir in touched.iter().filter(|git_dir| git_dir.stays()).map(|git_dir| &git_dir.at) {
+                updates.extend(Updates::for_undo(Subject {
+                    root,
+                    git_dir,
+                    changes: given,
+                    tree: &tree,
+                    contents: self.contents,
+                }));
+            }
+            let touched = touched.iter().map(|git_dir| git_dir.checkout(given.root.path(), &views[1]));
+            for checkout in touched.chain(here()).collect::<BTreeSet<_>>() {
+                let by_value = updates.iter().any(|noted| (noted.root, &noted.git_dir) == (root, &checkout.own));
+                let mut watches: Vec<_> = Watch::for_refs(given, &checkout).filter(|_| !by_value).collect();
+                if checkout.moves_head(given, &views) || is_changed(given, &checkout.index()) {
+                    watches.extend(CHECKED_OUT);
+                } else if here().any(|other| other == checkout) {
+                    watches.push(Watch::Commit);
+                }
+                for watch in watches {
+                    let print = Some(watch.print(&checkout, &views[1]));
+                    marks.push(Mark { root, checkout: checkout.clone(), watch, print });
+                }
+            }
+        }
+        Notes { marks, updates, ..Notes::default() }
+    }
+
+    /// Those whose git directories are touched and stay where they are. A change to a branch need not touch `ours`.
+    fn checkouts(&self, changes: &RootChanges, tree: &Dir, ours: Option<&Checkout>) -> BTreeSet<Checkout> {
+        let lasting = survey(changes, tree, self.contents).into_iter().filter(|git_dir| git_dir.stays());
+        let mut found: BTreeSet<_> =
+            lasting.map(|git_dir| git_dir.checkout(changes.root.path(), &View::now(tree))).collect();
+        let ours = ours.filter(|ours| !changes.before.contains_key(&ours.own));
+        found.extend(ours.filter(|ours| found.iter().any(|other| other.own == ours.common)).cloned());
+        found
+    }
+}
+
+/// Whether a file is put at `path`, and nothing else depends on that.
+fn is_rewritten(changes: &RootChanges, path: &RelPath) -> bool {
+    changes.after.get(path).is_some_and(|node| node.kind() == Kind::File && node.existing().is_none())
+        && changes.before.get(path).is_none_or(|base| base.version.kind() == Kind::File)
+        && !changes.after.values().any(|node| node.existing() == Some(path))
+}
+
+/// The submodules and nested repositories whose work trees hold a change.
+fn nested_repositories(changes: &ChangeSet) -> Vec<Repository> {
+    let Some(tree) = changes.roots.first() else { return Vec::new() };
+    let is_in_tree = |path: &&RelPath| {
+        path.parent().is_some_and(|dir| !tree.after.contains_key(&dir) && !tree.before.contains_key(&dir))
+    };
+    let mut dirs = BTreeSet::new();
+    let mut paths: Vec<_> = tree.before.keys().chain(tree.after.keys()).collect();
+    paths.dedup_by_key(|path| path.parent());
+    for path in paths.into_iter().filter(is_in_tree) {
+        for dir in path.ancestors() {
+            if !dirs.insert(dir) {
+                break;
+            }
+        }
+    }
+    dirs.iter().filter_map(|dir| Repository::at(&tree.root.join(dir))).collect()
+}
+
+impl Notes {
+    pub fn is_empty(&self) -> bool {
+        self.marks.is_empty() && self.updates.is_empty()
+    }
+
+    pub(super) fn updates(&self, root: usize) -> impl Iterator<Item = &Updates> {
+        self.updates.iter().filter(move |updates| updates.root == root)
+    }
+
+    /// Makes `changes` conflict where a note no longer holds, or ceases to before git's locks are taken.
+    pub fn guard(&self, changes: &mut ChangeSet) {
+        for Mark { root, checkout, watch, print } in &self.marks {
+            let Some(changes) = changes.roots.get_mut(*root) else { continue };
+            let Ok(tree) = Dir::open(changes.root.path()) else { continue };
+            // The versions come first, so that an edit made while the files are read breaks a guard.
+            let paths = watch.paths(checkout, &tree);
+            let found: Vec<_> = paths.iter().map(|path| (path, tree.stat(path).ok().flatten())).collect();
+            if print.as_ref() != Some(&watch.print(checkout, &View::now(&tree))) {
+                conflict(changes, paths.first().unwrap_or(&checkout.common));
+                continue;
+            }
+            for (path, found) in found {
+                changes.rules.guards.entry(path.clone()).or_insert(found.as_ref().map(Version::from));
+                if *watch != Watch::LooseRefs {
+                    lock(changes, path);
+                }
+                let is_replaced = *watch == Watch::Index && is_changed(changes, path);
+                if let Some(found) = found.filter(|found| is_replaced && found.kind() == Kind::File) {
+                    rebase(changes, path, &found);
+                }
+            }
+        }
+        for changes in &mut changes.roots {
+            changes.rules.locks.sort();
+            changes.rules.locks.dedup();
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Rewriting the changes within one git directory, path by path, and those to the few guarded work-tree files.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::PathBuf;
+
+use super::config::allowlist;
+use super::discover::GitDir;
+use super::edit::{Edit, conflict, file, is_changed, is_retimed, lock};
+use super::objects::packs;
+use super::role::configured_paths::Roles;
+use super::role::sequencer::{Screened, screen};
+use super::role::{Role, folded};
+use super::view::View;
+use super::{Held, resolve};
+use crate::change::{Body, Phase, Policy, RelPath, RootChanges, beneath};
+use crate::git::environment::hook_index::is_staged_for_hook;
+use crate::sys::stat::Kind;
+
+/// The tree's profiles, which name commands to run.
+const PROFILES: &[u8] = b".overlay-run.toml";
+
+pub struct Treater<'a, 'b> {
+    pub edit: &'a mut Edit<'b>,
+    pub git_dir: &'a GitDir,
+    pub roots: &'a [PathBuf],
+    pub allow: bool,
+    pub held: &'a mut Vec<Held>,
+}
+
+/// A place in the git directory: its two paths, and the kinds of node that the changes take from it and put there.
+struct Place {
+    was: RelPath,
+    at: RelPath,
+    old: Option<Kind>,
+    new: Option<Kind>,
+}
+
+impl Treater<'_, '_> {
+    pub fn run(mut self) -> io::Result<()> {
+        let GitDir { at, was, lasts } = self.git_dir;
+        let root = &self.edit.changes.root;
+        let roles = Roles::read(&root.join(was), self.roots.first().map_or(root.path(), |tree| tree));
+        let is_treated = |within: &[u8]| match roles.of(within) {
+            Role::Plain => within.starts_with(b"hooks/"),
+            role => *lasts || role.can_run_code(),
+        };
+        self.edit.undo_moves(|from, to| {
+            from.strip(was).is_some_and(|from| *lasts && is_treated(from)) || to.strip(at).is_some_and(is_treated)
+        })?;
+        let old = beneath(&self.edit.changes.before, was).filter_map(|(path, _)| path.strip(was));
+        let new = beneath(&self.edit.changes.after, at).filter_map(|(path, _)| path.strip(at));
+        let paths: BTreeSet<_> = old.chain(new).filter(|within| is_treated(within)).filter_map(RelPath::new).collect();
+        let settings = allowlist::Judge::new(self.edit, self.git_dir, self.roots, self.allow);
+        for within in &paths {
+            match (self.place(within), roles.of(within)) {
+                (Place { old: None, new: None, .. }, _) => {}
+                (place, Role::Config) if place.new == Some(Kind::File) && self.is_file_or_nothing(&place) => {
+                    if let Some(keys) = settings.apply(self.edit, &place.was, &place.at) {
+                        self.report(&place, keys);
+                    }
+                }
+                (place, Role::Todo) if place.new.is_none_or(|kind| kind == Kind::File) => self.todo(&place),
+                (place, role) if *lasts => self.in_lasting(&place, role),
+                (place, role) => self.in_new(&place, role),
+            }
+        }
+        for within in paths.iter().rev().filter(|_| *lasts) {
+            self.keep_if_not_emptied(&self.place(within));
+        }
+        Ok(())
+    }
+
+    fn place(&self, within: &RelPath) -> Place {
+        let (was, at) = (self.git_dir.was.join(within), self.git_dir.at.join(within));
+        let old = self.edit.changes.before.get(&was).map(|base| base.version.kind());
+        Place { old, new: self.edit.changes.after.get(&at).map(|node| node.kind()), was, at }
+    }
+
+    fn is_file_or_nothing(&self, place: &Place) -> bool {
+        !self.git_dir.lasts || place.old.is_none_or(|kind| kind == Kind::File)
+    }
+
+    fn in_lasting(&mut self, place: &Place, role: Role) {
+        let Place { was, at, old, new } = place;
+        let is_dir_or_nothing = |kind: &Option<Kind>| kind.is_none_or(|kind| kind == Kind::Dir);
+        let only_dirs = is_dir_or_nothing(old) && is_dir_or_nothing(new);
+        let is_remade = old.is_some() && self.edit.changes.after.get(at).is_some_and(|node| node.body == Body::Dir);
+        if is_retimed(self.edit.changes, at) || (only_dirs && is_remade) {
+            if role == Role::Object && packs::is_lost(self.edit.tree, was) {
+                conflict(self.edit.changes, was);
+            }
+            self.edit.changes.before.remove(was);
+            self.edit.changes.after.remove(at);
+            return;
+        }
+        match role {
+            Role::Object
+                if self.edit.changes.after.get(at).is_some_and(|node| matches!(node.body, Body::File { .. })) =>
+            {
+                if old.is_some_and(|kind| kind != Kind::Dir) {
+                    self.edit.changes.before.remove(was);
+                }
+                self.edit.treat(at, Phase::First, Policy::AddForGood);
+            }
+            Role::Object | Role::Derived => self.edit.leave(at),
+            Role::ObjectDir if only_dirs && new.is_none() => drop(self.edit.changes.before.remove(was)),
+            Role::ObjectDir | Role::HookDir if only_dirs => {}
+            Role::Lock if is_staged_for_hook(self.edit.changes, at) => {
+                self.edit.treat(at, Phase::Last, Policy::Conflict)
+            }
+            // Removing one that was there is a repair.
+            Role::Lock if *new == Some(Kind::File) => self.edit.leave(at),
+            Role::Scratch => {
+                [was, at].into_iter().for_each(|path| self.edit.treat(path, Phase::Main, Policy::Overwrite))
+            }
+            Role::Index => {
+                self.edit.treat(at, Phase::Last, Policy::Conflict);
+                lock(self.edit.changes, was);
+            }
+            Role::Ref if !only_dirs => self.reference(place),
+            Role::ObjectDir | Role::Pointer | Role::HookDir | Role::Hook | Role::Config | Role::Todo => {
+                self.hold(place)
+            }
+            Role::Lock | Role::Ref | Role::Plain => {}
+        }
+    }
+
+    /// Takes out the programs that the attempt named for an operation in progress.
+    fn todo(&mut self, place: &Place) {
+        if self.allow || place.new.is_none() {
+            return;
+        }
+        let Some(new) = self.edit.after().read(&place.at) else { return self.hold(place) };
+        let old = self.edit.before().read(&place.was).unwrap_or_default();
+        match screen(&folded(place.at.name()), &old, &new) {
+            Screened::All => {}
+            Screened::Part(kept, held) => {
+                if let Some(node) = self.edit.changes.after.get_mut(&place.at) {
+                    (node.body, node.link) = (file(kept), None);
+                }
+                self.report(place, held);
+            }
+            Screened::Nothing => self.hold(place),
+        }
+    }
+
+    fn reference(&mut self, place: &Place) {
+        let within = place.was.strip(&self.git_dir.was).unwrap_or_default();
+        let is_table = within.starts_with(b"reftable/") && within != b"reftable/tables.list";
+        // A table must be there before the list that names it.
+        if !is_table || place.new.is_none() {
+            self.edit.treat(&place.at, Phase::Last, Policy::Conflict);
+        }
+        if !is_table {
+            lock(self.edit.changes, &self.git_dir.was.join(within.strip_prefix(b"logs/").unwrap_or(within)));
+        }
+    }
+
+    fn in_new(&mut self, place: &Place, role: Role) {
+        let is_as_before = || {
+            let base = self.edit.changes.before.get(&place.was).map(|base| base.version.mode);
+            let bytes = self.edit.after().read(&place.at);
+            base == self.edit.changes.after.get(&place.at).map(|node| node.meta.mode)
+                && (place.new == Some(Kind::Dir) || (bytes.is_some() && bytes == self.edit.before().read(&place.was)))
+        };
+        match (role, place.new) {
+            (_, None) | (Role::Plain, _) | (Role::HookDir, Some(Kind::Dir)) => {}
+            _ if is_as_before() => {}
+            _ => self.hold(place),
+        }
+    }
+
+    /// A removed directory stays if something in it does: what is held back, or a ref that was made outside.
+    fn keep_if_not_emptied(&mut self, place: &Place) {
+        if (place.old, place.new) == (Some(Kind::Dir), None) {
+            let names = self.edit.tree.list(&place.was).unwrap_or_default();
+            if names.iter().any(|name| !self.edit.changes.before.contains_key(&place.was.join(name))) {
+                self.edit.changes.before.remove(&place.was);
+            }
+        }
+    }
+
+    fn hold(&mut self, place: &Place) {
+        if self.allow {
+            return;
+        }
+        self.edit.leave(&place.at);
+        if self.git_dir.lasts {
+            self.edit.leave_in_tree(&place.was);
+        }
+        self.report(place, Vec::new());
+    }
+
+    fn report(&mut self, place: &Place, keys: Vec<String>) {
+        self.held.push(Held { path: self.edit.changes.root.join(&place.at), keys });
+    }
+}
+
+/// The final paths of the changed work-tree files that may have to be held back.
+pub fn guarded_in_work_tree(changes: &RootChanges, is_tree: bool) -> Vec<RelPath> {
+    let is_dot_git = |path: &RelPath| *folded(path.name()) == *b".git";
+    let is_pointer = |path: &RelPath| {
+        is_dot_git(path) && changes.before.get(path).is_some_and(|base| base.version.kind() != Kind::Dir)
+    };
+    // Further down, a `.git` file goes with its worktree or its submodule.
+    let rewritten = changes.after.iter().filter(|(path, node)| {
+        is_dot_git(path) && node.kind() != Kind::Dir && changes.place_in_tree(path).is_some_and(|was| is_pointer(&was))
+    });
+    let at_the_top = changes.before.keys().chain(changes.after.keys()).filter(|path| is_tree && !path.contains(&b'/'));
+    let at_the_top = at_the_top.filter(|path| is_pointer(path) || *folded(path) == *PROFILES).cloned();
+    let paths: BTreeSet<_> = rewritten.map(|(path, _)| path.clone()).chain(at_the_top).collect();
+    paths.into_iter().filter(|path| is_changed(changes, path)).collect()
+}
+
+pub fn treat_work_tree(edit: &mut Edit, guarded: &[RelPath], held: &mut Vec<Held>) -> io::Result<()> {
+    for at in guarded {
+        let Some(was) = edit.changes.place_in_tree(at) else { continue };
+        let target = |view: View, path: &RelPath| {
+            let top = edit.changes.root.join(&path.parent()?);
+            let dir = RelPath::within("/".as_ref(), &top)?;
+            resolve("/".as_ref(), &dir, view.read(path)?.strip_prefix(b"gitdir: ")?)
+        };
+        // `git mv` of a submodule spells the same directory another way.
+        let old = target(edit.before(), &was);
+        if at.name() == b".git" && old.is_some() && old == target(edit.after(), at) {
+            continue;
+        }
+        edit.undo_moves(|from, to| from.is_within(&was) || to.is_within(at))?;
+        edit.leave(at);
+        held.push(Held { path: edit.changes.root.join(at), keys: Vec::new() });
+    }
+    Ok(())
+}

@@ -1,0 +1,5 @@
+//! Turns an attempt's changes into git commits and pushes them: `--git-commit`, `--push` and `export`.
+
+pub mod push;
+pub mod record;
+pub mod selection;
