@@ -22,13 +22,15 @@ mod tests;
 
 pub use self::dirs::{GitDirs, lost_repositories};
 pub use self::environment::{Conduct, Variables};
+pub use self::gitdir::baseline::Baseline;
 pub use self::gitdir::{GitDamage, Held, Notes, Own, damage, is_index, is_named_after_contents, portable_pointers};
-pub use self::label::{Baseline, Disposition, Label, label};
+pub use self::label::{Disposition, Label, label};
 pub use self::layout::{Layout, find_layout};
 pub use self::merge::merge_with_tree;
 pub use self::patch::{Blob, Patch, git_mode};
 pub use self::patterns::Patterns;
 pub use self::program::{Git, Place};
 pub use self::publish::push::PushPlan;
-pub use self::publish::record::{self, check_hidden_files_stay, check_new_branch};
+pub use self::publish::record;
+pub use self::publish::record::{check_hidden_files_stay, check_new_branch};
 pub use self::publish::selection::{Candidates, Selection};

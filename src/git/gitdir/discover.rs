@@ -2,7 +2,10 @@
 //! them: it leaves whole.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
+use super::refs::Checkout;
+use super::resolve::resolve;
 use super::role::folded;
 use super::view::{View, origin};
 use crate::change::{Body, RelPath, RootChanges, above};
@@ -22,6 +25,12 @@ pub struct GitDir {
 impl GitDir {
     pub fn stays(&self) -> bool {
         self.lasts && self.at == self.was
+    }
+
+    /// Its refs and index, as `view` shows the way to them.
+    pub fn checkout(&self, root: &Path, view: &View) -> Checkout {
+        let common = view.read(&self.at.join(b"commondir")).and_then(|text| resolve(root, &self.at, &text));
+        Checkout { common: common.unwrap_or_else(|| self.at.clone()), own: self.at.clone() }
     }
 }
 

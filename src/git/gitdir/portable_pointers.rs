@@ -7,8 +7,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use super::config::Key;
-use super::config::damage::read;
+use super::config::{Key, read};
 use crate::error::{Error, Result};
 use crate::git::layout::{Layout, way};
 

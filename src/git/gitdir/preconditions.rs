@@ -6,36 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::baseline::Baseline;
+use super::context::{Own, locate};
 use super::discover::survey;
 use super::edit::{changed_beneath, conflict, is_changed, lock, rebase};
 use super::refs::updates::{Subject, Updates};
 use super::refs::{Checkout, Head};
 use super::view::{View, walk};
-use super::{Own, locate};
 use crate::change::{ChangeSet, Known, Opened, RelPath, RootChanges, Version, digest};
 use crate::git::index::entries_digest;
-use crate::git::label::Baseline;
-use crate::git::layout::{Layout, Repository};
+use crate::git::layout::Repository;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Time};
-
-/// The tree's own repository as a run began. Of any other, it is only known whether its files are older than the run.
-#[derive(Debug)]
-pub struct Start {
-    time: Time,
-    head: Head,
-}
-
-impl Start {
-    pub fn take(layout: &Layout) -> Self {
-        let head = |repository: &Repository| {
-            let (root, checkout) =
-                layout.roots.iter().find_map(|root| Some((root, Checkout::within(root, repository)?)))?;
-            Some(checkout.head(&View::now(&Dir::open(root).ok()?)))
-        };
-        Self { time: Time::now(), head: layout.started_in.as_ref().and_then(head).unwrap_or_default() }
-    }
-}
 
 /// What must still hold for some changes to land. It is stored as JSON, to which fields can be added.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

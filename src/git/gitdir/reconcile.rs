@@ -2,10 +2,12 @@
 
 use std::borrow::Cow;
 
+use super::context::Own;
 use super::discover::survey;
 use super::edit::Edit;
+use super::objects;
 use super::objects::undo;
-use super::{Notes, Own, objects};
+use super::preconditions::Notes;
 use crate::change::ChangeSet;
 use crate::error::Result;
 use crate::sys::dir::Dir;

@@ -1,31 +1,71 @@
 //! Rewriting the changes within one git directory, path by path, and those to the few guarded work-tree files.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 
 use super::config::allowlist;
-use super::discover::GitDir;
+use super::context::Own;
+use super::discover::{GitDir, survey};
 use super::edit::{Edit, conflict, file, is_changed, is_retimed, lock};
 use super::objects::packs;
+use super::resolve::resolve;
 use super::role::configured_paths::Roles;
 use super::role::sequencer::{Screened, screen};
 use super::role::{Role, folded};
 use super::view::View;
-use super::{Held, resolve};
-use crate::change::{Body, Phase, Policy, RelPath, RootChanges, beneath};
+use crate::change::{Body, ChangeSet, Phase, Policy, RelPath, RootChanges, beneath};
+use crate::error::{Context, Result};
 use crate::git::environment::hook_index::is_staged_for_hook;
+use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
 
 /// The tree's profiles, which name commands to run.
 const PROFILES: &[u8] = b".overlay-run.toml";
 
-pub struct Treater<'a, 'b> {
-    pub edit: &'a mut Edit<'b>,
-    pub git_dir: &'a GitDir,
-    pub roots: &'a [PathBuf],
-    pub allow: bool,
-    pub held: &'a mut Vec<Held>,
+/// A path whose change does not land.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Held {
+    /// Absolute.
+    pub path: PathBuf,
+    /// If it is a config file, the keys that are held back. The others land.
+    pub keys: Vec<String>,
+}
+
+impl Own<'_> {
+    /// The changes as they are to land, and what is held back of them. With `allow`, nothing is.
+    pub fn treat<'c>(&self, changes: &'c ChangeSet, allow: bool) -> Result<(Cow<'c, ChangeSet>, Vec<Held>)> {
+        let (mut treated, mut held) = (Cow::Borrowed(changes), Vec::new());
+        for (number, given) in changes.roots.iter().enumerate() {
+            // A root that is gone is for the commit to report.
+            let Ok(tree) = Dir::open(given.root.path()) else { continue };
+            let git_dirs = survey(given, &tree, self.contents);
+            let guarded = if allow { Vec::new() } else { guarded_in_work_tree(given, number == 0) };
+            if git_dirs.is_empty() && guarded.is_empty() {
+                continue;
+            }
+            let mut edit = Edit { changes: &mut treated.to_mut().roots[number], tree: &tree, contents: self.contents };
+            let reading = || format!("cannot sort out git's own files in {}", given.root.path().display());
+            for git_dir in &git_dirs {
+                Treater { edit: &mut edit, git_dir, roots: &self.layout.roots, allow, held: &mut held }
+                    .run()
+                    .context(reading)?;
+            }
+            treat_work_tree(&mut edit, &guarded, &mut held).context(reading)?;
+        }
+        held.sort();
+        held.dedup();
+        Ok((treated, held))
+    }
+}
+
+struct Treater<'a, 'b> {
+    edit: &'a mut Edit<'b>,
+    git_dir: &'a GitDir,
+    roots: &'a [PathBuf],
+    allow: bool,
+    held: &'a mut Vec<Held>,
 }
 
 /// A place in the git directory: its two paths, and the kinds of node that the changes take from it and put there.
@@ -37,7 +77,7 @@ struct Place {
 }
 
 impl Treater<'_, '_> {
-    pub fn run(mut self) -> io::Result<()> {
+    fn run(mut self) -> io::Result<()> {
         let GitDir { at, was, lasts } = self.git_dir;
         let root = &self.edit.changes.root;
         let roles = Roles::read(&root.join(was), self.roots.first().map_or(root.path(), |tree| tree));
@@ -198,7 +238,7 @@ impl Treater<'_, '_> {
 }
 
 /// The final paths of the changed work-tree files that may have to be held back.
-pub fn guarded_in_work_tree(changes: &RootChanges, is_tree: bool) -> Vec<RelPath> {
+fn guarded_in_work_tree(changes: &RootChanges, is_tree: bool) -> Vec<RelPath> {
     let is_dot_git = |path: &RelPath| *folded(path.name()) == *b".git";
     let is_pointer = |path: &RelPath| {
         is_dot_git(path) && changes.before.get(path).is_some_and(|base| base.version.kind() != Kind::Dir)
@@ -213,7 +253,7 @@ pub fn guarded_in_work_tree(changes: &RootChanges, is_tree: bool) -> Vec<RelPath
     paths.into_iter().filter(|path| is_changed(changes, path)).collect()
 }
 
-pub fn treat_work_tree(edit: &mut Edit, guarded: &[RelPath], held: &mut Vec<Held>) -> io::Result<()> {
+fn treat_work_tree(edit: &mut Edit, guarded: &[RelPath], held: &mut Vec<Held>) -> io::Result<()> {
     for at in guarded {
         let Some(was) = edit.changes.place_in_tree(at) else { continue };
         let target = |view: View, path: &RelPath| {

@@ -5,35 +5,15 @@
 mod ignore;
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::ErrorKind;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use self::ignore::Ignores;
-use super::gitdir::Start;
+use super::gitdir::baseline::{Baseline, open_index};
 use super::index::Index;
 use super::layout::{Layout, Repository};
 use crate::change::RelPath;
 use crate::sys::dir::Dir;
-
-/// Git's files as they were when the attempt began.
-#[derive(Debug)]
-pub struct Baseline {
-    pub(super) index: Option<Arc<Index>>,
-    pub(super) start: Start,
-}
-
-impl Baseline {
-    pub fn take(layout: &Layout) -> Self {
-        Self { start: Start::take(layout), index: layout.repository.as_ref().and_then(open_index).map(Arc::new) }
-    }
-
-    /// Has the work that grows with the tree done meanwhile, so that labelling need not wait for it.
-    pub fn read_ahead(&self) {
-        self.index.iter().for_each(Index::read_ahead);
-    }
-}
 
 /// What a path was before the attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -129,18 +109,6 @@ fn nested_repositories(
     }
     nested.retain(|_, (_, questions)| !questions.is_empty());
     nested
-}
-
-fn open_index(repository: &Repository) -> Option<Index> {
-    match Index::open(repository) {
-        Ok(index) => Some(index),
-        Err(error) if error.kind() == ErrorKind::NotFound => None,
-        Err(error) => {
-            let git_dir = repository.git_dir.display();
-            tracing::warn!("tracked files will be shown as untracked: cannot open the index in {git_dir}: {error}");
-            None
-        }
-    }
 }
 
 fn mark_tracked(repository: &Repository, index: Option<&Index>, questions: &[Question], labels: &mut [Label]) {

@@ -31,6 +31,23 @@ impl Layout {
     pub fn plain(tree: &Path) -> Self {
         Self { tree: tree.into(), roots: vec![tree.into()], repository: None, started_in: None }
     }
+
+    /// Fails unless the tree is in a git work tree.
+    pub fn check_repository(&self) -> Result<()> {
+        self.require_repository().map(drop)
+    }
+
+    /// The repository that git commits go to. Its work tree holds the tree, or lies in a tree that was widened.
+    pub(super) fn checked_out(&self) -> Option<&Repository> {
+        self.repository.as_ref().or(self.started_in.as_ref().filter(|found| found.work_tree.starts_with(&self.tree)))
+    }
+
+    pub(super) fn require_repository(&self) -> Result<&Repository> {
+        self.checked_out().ok_or_else(|| {
+            Error::usage(format!("{} is not in a git work tree", self.tree.display()))
+                .with_hint("run `git init` there first")
+        })
+    }
 }
 
 /// A work tree and its git directories, all canonical.

@@ -56,7 +56,7 @@ impl Git<'_> {
     }
 
     /// Writes a commit of `tree`, signed if the user signs, and returns its id. No ref moves and no hook runs.
-    pub(in crate::git) fn commit_tree(&self, tree: &str, parent: Option<&str>, message: &[u8]) -> Result<String> {
+    pub fn commit_tree(&self, tree: &str, parent: Option<&str>, message: &[u8]) -> Result<String> {
         let mut args = vec!["commit-tree", tree];
         args.extend(parent.iter().flat_map(|parent| ["-p", parent]));
         args.extend(
@@ -71,7 +71,7 @@ impl Git<'_> {
     }
 
     /// Git with an index of its own, which holds `head`.
-    pub(in crate::git) fn scratch_index(&self, head: Option<&str>) -> Result<Self> {
+    pub fn scratch_index(&self, head: Option<&str>) -> Result<Self> {
         let scratch = self.with("GIT_INDEX_FILE", self.scratch_index_path());
         // Relative, since the mount may be elsewhere.
         let output = crate::git::layout::way(&self.repository.work_tree, &self.scratch_index_path());
@@ -85,12 +85,12 @@ impl Git<'_> {
     }
 
     /// The index's entries at the `wanted` paths, and its submodules.
-    pub(in crate::git) fn entries(&self, wanted: &BTreeSet<&RelPath>) -> Result<Entries> {
+    pub fn entries(&self, wanted: &BTreeSet<&RelPath>) -> Result<Entries> {
         self.entries_and_flags(|path| wanted.contains(path)).map(|(entries, _)| entries)
     }
 
     /// As [`Self::entries`], with the flags of every entry, wanted or not.
-    pub(in crate::git) fn entries_and_flags(&self, is_wanted: impl Fn(&RelPath) -> bool) -> Result<(Entries, Flagged)> {
+    pub fn entries_and_flags(&self, is_wanted: impl Fn(&RelPath) -> bool) -> Result<(Entries, Flagged)> {
         let listing = self.run(&["ls-files", "--stage", "-v", "-z"])?;
         let (mut entries, mut flagged) = (Entries::new(), Flagged::new());
         let parsed = records(&listing).filter_map(|record| {
@@ -113,7 +113,7 @@ impl Git<'_> {
 
     /// Stages the work tree's files at `paths`, and returns their entries. `flagged` are this index's flags, which
     /// would keep git from reading a file.
-    pub(in crate::git) fn stage(&self, paths: &BTreeSet<&RelPath>, mut flagged: Flagged) -> Result<Entries> {
+    pub fn stage(&self, paths: &BTreeSet<&RelPath>, mut flagged: Flagged) -> Result<Entries> {
         if paths.is_empty() {
             return Ok(Entries::new());
         }
@@ -126,7 +126,7 @@ impl Git<'_> {
     }
 
     /// Gives these flags to those of the paths that the index has.
-    pub(in crate::git) fn set_flags(&self, flagged: &Flagged) -> Result<()> {
+    pub fn set_flags(&self, flagged: &Flagged) -> Result<()> {
         if flagged.is_empty() {
             return Ok(());
         }
@@ -150,7 +150,7 @@ impl Git<'_> {
     }
 
     /// Sets or removes entries of the index. `like` is any id of this repository.
-    pub(in crate::git) fn set_entries(&self, entries: &Updates, like: &str) -> Result<()> {
+    pub fn set_entries(&self, entries: &Updates, like: &str) -> Result<()> {
         let none = Entry { mode: 0, id: "0".repeat(like.len()) };
         // Removals first, since a file may give way to a directory.
         let ordered = entries
@@ -165,7 +165,7 @@ impl Git<'_> {
     }
 
     /// What `commit` changed.
-    pub(in crate::git) fn changed_by(&self, commit: &str) -> Result<Updates> {
+    pub fn changed_by(&self, commit: &str) -> Result<Updates> {
         let listing = self.run(&[
             "diff-tree",
             "-r",
@@ -187,7 +187,7 @@ impl Git<'_> {
     }
 
     /// Those of `paths` that git ignores.
-    pub(in crate::git) fn ignored<'p>(&self, paths: impl Iterator<Item = &'p RelPath>) -> Result<BTreeSet<RelPath>> {
+    pub fn ignored<'p>(&self, paths: impl Iterator<Item = &'p RelPath>) -> Result<BTreeSet<RelPath>> {
         // The prefix keeps a name that starts with a colon from being read as magic.
         let (args, input) = (["check-ignore", "-z", "--stdin"], joined(paths, b"./"));
         if input.is_empty() {
@@ -199,7 +199,7 @@ impl Git<'_> {
     }
 
     /// The bytes of these blobs, by id.
-    pub(in crate::git) fn blobs(&self, ids: BTreeSet<&str>) -> Result<HashMap<String, Vec<u8>>> {
+    pub fn blobs(&self, ids: BTreeSet<&str>) -> Result<HashMap<String, Vec<u8>>> {
         let mut blobs = HashMap::new();
         if ids.is_empty() {
             return Ok(blobs);
@@ -219,7 +219,7 @@ impl Git<'_> {
     }
 
     /// Stores `bytes` as they are, and returns their id.
-    pub(in crate::git) fn write_blob(&self, bytes: &[u8]) -> Result<String> {
+    pub fn write_blob(&self, bytes: &[u8]) -> Result<String> {
         self.feed(&["hash-object", "-w", "--no-filters", "--stdin"], bytes).map(|id| line(&id))
     }
 }

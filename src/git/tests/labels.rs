@@ -75,7 +75,7 @@ fn every_index_format_gives_the_same_labels() {
 #[test]
 fn repositories_that_libgit2_refuses_give_the_same_labels() {
     assert_format_is_read("--object-format=sha256", "");
-    if needs::that(hermetic::is_at_least(2, 45), "git 2.45, for reftable") {
+    if needs::newer_git(hermetic::is_at_least(2, 45), "git 2.45, for reftable") {
         assert_format_is_read("--ref-format=reftable", "");
     }
     if needs::root() {

@@ -8,7 +8,7 @@ use super::{Config, Key};
 use crate::change::{Known, RelPath};
 use crate::git::gitdir::discover::GitDir;
 use crate::git::gitdir::edit::{Edit, file, lock, rebase};
-use crate::git::gitdir::resolve;
+use crate::git::gitdir::resolve::resolve;
 use crate::git::gitdir::view::View;
 
 /// For any other scheme, git runs a program named after it.

@@ -1,12 +1,11 @@
 //! Finding what a leaked `GIT_DIR` has already done to a repository's config.
 
 use std::ffi::OsStr;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::{Config, Key};
-use crate::git::layout::{self, Layout};
+use super::{Key, read};
+use crate::git::layout::Layout;
 
 /// Domains that are reserved for tests and examples.
 const MADE_UP: [&str; 6] = ["example", "example.com", "example.net", "example.org", "invalid", "test"];
@@ -56,10 +55,4 @@ pub fn damage(layout: &Layout) -> Vec<GitDamage> {
         add("user.email", format!("commits are made as {email}, a test's address"), "--remove-section user".into());
     }
     found
-}
-
-pub fn read(path: &Path) -> Option<Config> {
-    let mut text = Vec::new();
-    layout::open(path).ok()?.read_to_end(&mut text).ok()?;
-    Config::parse(text)
 }

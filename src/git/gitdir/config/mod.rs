@@ -8,7 +8,11 @@ mod renames;
 pub(super) mod sources;
 
 use std::collections::BTreeMap;
+use std::io::Read;
 use std::ops::Range;
+use std::path::Path;
+
+use crate::git::layout;
 
 /// A section, a subsection and a name. The first and the last are in lower case.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -133,6 +137,13 @@ impl Config {
         expected.extend(values.map(|values| (key.clone(), values.clone())));
         Self::parse(text).filter(|edited| edited.values == expected)
     }
+}
+
+/// Reads the config file at `path`. Returns `None` if it is unreadable or invalid.
+pub fn read(path: &Path) -> Option<Config> {
+    let mut text = Vec::new();
+    layout::open(path).ok()?.read_to_end(&mut text).ok()?;
+    Config::parse(text)
 }
 
 /// Text in which a line ends with `\n`, `\r\n` or the end of the file.

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::User;
 
-use super::damage::read;
-use super::{Config, Key};
+use super::{Config, Key, read};
 use crate::git::layout::real_path;
 
 /// Every setting that may apply to a repository. A condition on an include can come true later, so all count.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use super::packs;
 use crate::change::{Body, ChangeSet, Content, Opened, RelPath};
-use crate::git::gitdir::resolve;
+use crate::git::gitdir::resolve::resolve;
 use crate::git::gitdir::view::{View, origin};
 use crate::git::index::hex;
 use crate::git::layout;

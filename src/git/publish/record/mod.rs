@@ -15,7 +15,7 @@ pub use self::replay::{Recorded, Replay};
 use super::selection::Selection;
 use crate::change::{Body, ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
-use crate::git::layout::{Layout, Repository};
+use crate::git::layout::Layout;
 use crate::git::program::{self, Git, line};
 use crate::sys::dir::Dir;
 
@@ -26,23 +26,6 @@ pub struct Packed {
 }
 
 impl Layout {
-    /// Fails unless the tree is in a git work tree.
-    pub fn check_repository(&self) -> Result<()> {
-        self.require_repository().map(drop)
-    }
-
-    /// The repository that git commits go to. Its work tree holds the tree, or lies in a tree that was widened.
-    fn checked_out(&self) -> Option<&Repository> {
-        self.repository.as_ref().or(self.started_in.as_ref().filter(|found| found.work_tree.starts_with(&self.tree)))
-    }
-
-    pub fn require_repository(&self) -> Result<&Repository> {
-        self.checked_out().ok_or_else(|| {
-            Error::usage(format!("{} is not in a git work tree", self.tree.display()))
-                .with_hint("run `git init` there first")
-        })
-    }
-
     /// Where the repository's hooks are, as `core.hooksPath` has it.
     pub fn hooks_dir(&self) -> Option<PathBuf> {
         let repository = self.checked_out()?;

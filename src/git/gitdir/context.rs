@@ -1,0 +1,27 @@
+//! The value on which the operations of this module are called.
+
+use super::refs::Checkout;
+use crate::change::{ChangeSet, RootChanges};
+use crate::git::layout::{Layout, Repository};
+use crate::sys::dir::Dir;
+
+/// What is needed to read a change set.
+#[derive(Clone, Copy)]
+pub struct Own<'a> {
+    pub layout: &'a Layout,
+    pub contents: &'a Dir,
+}
+
+impl Own<'_> {
+    /// The tree's own repository, with the number of the root that holds it.
+    pub(super) fn checkout(&self, changes: &ChangeSet) -> Option<(usize, Checkout)> {
+        self.layout.started_in.as_ref().and_then(|repository| locate(changes, repository))
+    }
+}
+
+/// Finds the root that holds `repository`. Returns its number, and the git directories within it.
+pub fn locate(changes: &ChangeSet, repository: &Repository) -> Option<(usize, Checkout)> {
+    let within =
+        |(number, root): (usize, &RootChanges)| Some((number, Checkout::within(root.root.path(), repository)?));
+    changes.roots.iter().enumerate().find_map(within)
+}
