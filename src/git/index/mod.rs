@@ -6,7 +6,7 @@
 
 pub(super) mod format;
 mod objects;
-mod outline;
+mod seek_table;
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use self::format::{damaged, is_set, parse, with_either_id_size};
 pub(super) use self::format::{hex, unhex, varint};
 pub(super) use self::objects::{objects, shared_file};
-use self::outline::Outline;
+use self::seek_table::Outline;
 use super::layout::{self, Repository};
 use super::program;
 use crate::change::digest;
