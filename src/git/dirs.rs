@@ -13,13 +13,13 @@ use crate::sys::stat::Kind;
 #[derive(Debug, Default)]
 pub struct GitDirs {
     /// The nearest mark at or above a path decides what it is.
-    marks: HashMap<Vec<u8>, Mark>,
+    classes: HashMap<Vec<u8>, PathClass>,
     /// What a directory held before the attempt made it a git directory is still the user's, and must stay in view.
-    older: HashSet<RelPath>,
+    preexisting: HashSet<RelPath>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Mark {
+enum PathClass {
     Git,
     /// A worktree inside a git directory, as is usual with a bare repository.
     WorkTree,
@@ -35,33 +35,33 @@ impl GitDirs {
         };
         let mut found = Self::default();
         for (path, is_dir) in candidates(changes) {
-            let mark = if !is_dir || is_git_dir(&path, before) {
-                Mark::Git
+            let class = if !is_dir || is_git_dir(&path, before) {
+                PathClass::Git
             } else {
                 let made = is_git_dir(&path, after);
                 // Only the tree can vouch for a worktree, or an attempt could pass off `hooks` as one.
                 if (made || found.contains(&path)) && before(&path.join(b".git")).is_some() {
-                    Mark::WorkTree
+                    PathClass::WorkTree
                 } else if made && !found.contains(&path) {
-                    found.older.extend(beneath(&changes.before, &path).map(|(path, _)| path.clone()));
-                    Mark::Git
+                    found.preexisting.extend(beneath(&changes.before, &path).map(|(path, _)| path.clone()));
+                    PathClass::Git
                 } else {
                     continue;
                 }
             };
-            found.marks.insert(path.to_vec(), mark);
+            found.classes.insert(path.to_vec(), class);
         }
         found
     }
 
     /// Whether `path`, a path of the change set, is a git directory, lies in one, or is a `.git` file.
     pub fn contains(&self, path: &RelPath) -> bool {
-        if self.marks.is_empty() {
+        if self.classes.is_empty() {
             return false;
         }
         let slashes = path.iter().enumerate().rev().filter(|(_, byte)| **byte == b'/').map(|(at, _)| at);
         let mut ends = std::iter::once(path.len()).chain(slashes).chain([0]);
-        ends.find_map(|end| self.marks.get(&path[..end])) == Some(&Mark::Git) && !self.older.contains(path)
+        ends.find_map(|end| self.classes.get(&path[..end])) == Some(&PathClass::Git) && !self.preexisting.contains(path)
     }
 }
 

@@ -21,9 +21,12 @@ mod hermetic;
 mod tests;
 
 pub use self::dirs::{GitDirs, lost_repositories};
-pub use self::environment::{Conduct, Variables};
+pub use self::environment::{EnvPolicy as Conduct, Variables};
 pub use self::gitdir::baseline::Baseline;
-pub use self::gitdir::{GitDamage, Held, Notes, Own, damage, is_index, is_named_after_contents, portable_pointers};
+pub use self::gitdir::{
+    GitDamage, GitFiles as Own, HeldBack as Held, Preconditions as Notes, damage, is_index, is_named_after_contents,
+    portable_pointers,
+};
 pub use self::label::{Disposition, Label, label};
 pub use self::layout::{Layout, find_layout};
 pub use self::merge::merge_with_tree;

@@ -57,7 +57,7 @@ const NO_BACKGROUND_WORK: [&str; 3] = ["gc.auto=0", "maintenance.auto=false", "c
 
 /// How git is to behave.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Conduct {
+pub struct EnvPolicy {
     /// Leave the variables that say which repository to act on.
     pub keep_git_env: bool,
     pub allow_prompts: bool,
@@ -65,7 +65,7 @@ pub struct Conduct {
     pub inside_attempt: bool,
 }
 
-impl Conduct {
+impl EnvPolicy {
     /// Must come after every other source of environment.
     pub fn apply(self, variables: &mut Variables) {
         let mut settings = Vec::new();
@@ -75,7 +75,7 @@ impl Conduct {
         if !self.allow_prompts {
             variables.extend(NO_PROMPTS.map(|(name, value)| (name.into(), value.into())));
             put_ssh_in_batch_mode(variables);
-            disarm_editors(variables);
+            disable_editors(variables);
             settings.extend(NO_EDITOR);
         }
         if self.inside_attempt {
@@ -85,7 +85,7 @@ impl Conduct {
     }
 }
 
-fn disarm_editors(variables: &mut Variables) {
+fn disable_editors(variables: &mut Variables) {
     variables.remove(OsStr::new("GIT_EDITOR"));
     // This one is usually a script. Skipping it would report success for a rebase other than the one asked for.
     if let Some(editor) = variables.get_mut(OsStr::new("GIT_SEQUENCE_EDITOR"))
@@ -155,8 +155,8 @@ mod tests {
 
     use super::*;
 
-    fn applied(conduct: Conduct, mut variables: Variables) -> Variables {
-        conduct.apply(&mut variables);
+    fn applied(policy: EnvPolicy, mut variables: Variables) -> Variables {
+        policy.apply(&mut variables);
         variables
     }
 
@@ -169,10 +169,10 @@ mod tests {
         let busy = [("GIT_SSH_COMMAND", "ssh"), ("GIT_CONFIG_PARAMETERS", "'a.b=c'"), ("GIT_SEQUENCE_EDITOR", "vi")];
         for bits in 0..8 {
             let [keep_git_env, allow_prompts, inside_attempt] = [1, 2, 4].map(|bit| bits & bit != 0);
-            let conduct = Conduct { keep_git_env, allow_prompts, inside_attempt };
+            let policy = EnvPolicy { keep_git_env, allow_prompts, inside_attempt };
             for inherited in [&busy[..], &[], &[("GIT_CONFIG_PARAMETERS", "")]] {
-                let once = applied(conduct, variables(inherited));
-                assert_eq!(applied(conduct, once.clone()), once, "{conduct:?}");
+                let once = applied(policy, variables(inherited));
+                assert_eq!(applied(policy, once.clone()), once, "{policy:?}");
             }
         }
     }
@@ -180,8 +180,8 @@ mod tests {
     #[test]
     fn with_everything_allowed_outside_an_attempt_nothing_changes() {
         let inherited = variables(&[("GIT_DIR", "x"), ("GIT_EDITOR", "vi"), ("GIT_SSH_COMMAND", "ssh")]);
-        let conduct = Conduct { keep_git_env: true, allow_prompts: true, inside_attempt: false };
-        assert_eq!(applied(conduct, inherited.clone()), inherited);
+        let policy = EnvPolicy { keep_git_env: true, allow_prompts: true, inside_attempt: false };
+        assert_eq!(applied(policy, inherited.clone()), inherited);
     }
 
     #[test]
@@ -202,7 +202,7 @@ mod tests {
             let mut inherited = variables(&[("GIT_SSH_VARIANT", variant)]);
             inherited.insert("GIT_SSH_COMMAND".into(), OsString::from_vec(command.into()));
             let expected = OsString::from_vec([command, added.as_bytes()].concat());
-            assert_eq!(applied(Conduct::default(), inherited)[OsStr::new("GIT_SSH_COMMAND")], expected);
+            assert_eq!(applied(EnvPolicy::default(), inherited)[OsStr::new("GIT_SSH_COMMAND")], expected);
         }
     }
 }

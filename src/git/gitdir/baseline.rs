@@ -14,12 +14,12 @@ use crate::sys::stat::Time;
 #[derive(Debug)]
 pub struct Baseline {
     pub index: Option<Arc<Index>>,
-    pub(super) start: Start,
+    pub(super) start: RunStart,
 }
 
 impl Baseline {
     pub fn take(layout: &Layout) -> Self {
-        Self { start: Start::take(layout), index: layout.repository.as_ref().and_then(open_index).map(Arc::new) }
+        Self { start: RunStart::take(layout), index: layout.repository.as_ref().and_then(open_index).map(Arc::new) }
     }
 
     /// Has the work that grows with the tree done meanwhile, so that labelling need not wait for it.
@@ -30,12 +30,12 @@ impl Baseline {
 
 /// The tree's own repository as a run began. Of any other, it is only known whether its files are older than the run.
 #[derive(Debug)]
-pub struct Start {
+pub struct RunStart {
     pub time: Time,
     pub head: Head,
 }
 
-impl Start {
+impl RunStart {
     pub fn take(layout: &Layout) -> Self {
         let head = |repository: &Repository| {
             let (root, checkout) =

@@ -7,12 +7,12 @@ use crate::sys::dir::Dir;
 
 /// What is needed to read a change set.
 #[derive(Clone, Copy)]
-pub struct Own<'a> {
+pub struct GitFiles<'a> {
     pub layout: &'a Layout,
     pub contents: &'a Dir,
 }
 
-impl Own<'_> {
+impl GitFiles<'_> {
     /// The tree's own repository, with the number of the root that holds it.
     pub(super) fn checkout(&self, changes: &ChangeSet) -> Option<(usize, Checkout)> {
         self.layout.started_in.as_ref().and_then(|repository| locate(changes, repository))

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::refs::Checkout;
 use super::resolve::resolve;
-use super::role::folded;
+use super::role::fold_case;
 use super::view::{View, origin};
 use crate::change::{Body, RelPath, RootChanges, above};
 use crate::git::dirs::{candidates, is_git_dir};
@@ -19,12 +19,12 @@ pub struct GitDir {
     /// Its path in the tree or, if it is new, that of whatever it replaces.
     pub was: RelPath,
     /// Whether it is a git directory both before and after. If not, only its hooks and config are treated.
-    pub lasts: bool,
+    pub persists: bool,
 }
 
 impl GitDir {
     pub fn stays(&self) -> bool {
-        self.lasts && self.at == self.was
+        self.persists && self.at == self.was
     }
 
     /// Its refs and index, as `view` shows the way to them.
@@ -41,14 +41,14 @@ fn may_serve_git(dir: &RelPath, kind_at: impl Fn(&RelPath) -> Option<Kind>, resp
         let path = dir.join(name.as_bytes());
         respelled.contains(&path) || kind_at(&path).is_some()
     };
-    (*folded(dir.name()) == *b".git" && kind_at(dir) == Some(Kind::Dir))
+    (*fold_case(dir.name()) == *b".git" && kind_at(dir) == Some(Kind::Dir))
         || (has("HEAD") && (has("objects") && has("refs") || has("commondir")))
 }
 
 /// The files that mark a git directory and that the changes make in another case, by their usual names.
 fn respelled(changes: &RootChanges) -> BTreeSet<RelPath> {
     let usual = |path: &RelPath| {
-        let given = folded(path.name());
+        let given = fold_case(path.name());
         let name = ["HEAD", "objects", "refs", "commondir"]
             .into_iter()
             .map(str::as_bytes)
@@ -59,7 +59,7 @@ fn respelled(changes: &RootChanges) -> BTreeSet<RelPath> {
 }
 
 /// Outer ones come first.
-pub fn survey(changes: &RootChanges, tree: &Dir, contents: &Dir) -> Vec<GitDir> {
+pub fn discover(changes: &RootChanges, tree: &Dir, contents: &Dir) -> Vec<GitDir> {
     let before = |path: &RelPath| Some(tree.stat(path).ok()??.kind());
     let after = |path: &RelPath| match changes.after.get(path) {
         Some(node) => Some(node.kind()),
@@ -74,24 +74,24 @@ pub fn survey(changes: &RootChanges, tree: &Dir, contents: &Dir) -> Vec<GitDir> 
     };
     let made = |at: &RelPath| {
         let moved = above(&changes.after, at).find_map(|(dir, node)| Some(node.existing()?.join(at.strip(dir)?)));
-        GitDir { at: at.clone(), was: moved.unwrap_or_else(|| at.clone()), lasts: false }
+        GitDir { at: at.clone(), was: moved.unwrap_or_else(|| at.clone()), persists: false }
     };
 
     let (mut found, respelled) = (BTreeMap::new(), respelled(changes));
     for (path, _) in candidates(changes).into_iter().filter(|(_, is_dir)| *is_dir) {
         let is_new = changes.after.get(&path).is_some_and(|node| node.body == Body::Dir);
         if let Some(at) = destination(&path).filter(|at| !(is_new && *at == path) && is_git_dir(&path, before)) {
-            found.insert(at.clone(), GitDir { lasts: is_git_dir(&at, after), at, was: path.clone() });
+            found.insert(at.clone(), GitDir { persists: is_git_dir(&at, after), at, was: path.clone() });
         }
         if !found.contains_key(&path) && may_serve_git(&path, after, &respelled) {
             let was = origin(changes, &path).filter(|was| is_git_dir(was, before) && is_git_dir(&path, after));
-            let git_dir = was.map_or_else(|| made(&path), |was| GitDir { at: path.clone(), was, lasts: true });
+            let git_dir = was.map_or_else(|| made(&path), |was| GitDir { at: path.clone(), was, persists: true });
             found.insert(path, git_dir);
         }
     }
     // Git takes hooks and config from a common directory even if that has no `HEAD`.
     let view = View::after(tree, changes, contents);
-    let fresh = found.values().filter(|git_dir| !git_dir.lasts);
+    let fresh = found.values().filter(|git_dir| !git_dir.persists);
     for common in fresh.map(|git_dir| git_dir.checkout(changes.root.path(), &view).common).collect::<Vec<_>>() {
         found.entry(common).or_insert_with_key(made);
     }

@@ -28,7 +28,7 @@ impl Edit<'_> {
     }
 
     /// Restates each move that `matters`, given its two ends, as a removal and a copy, so that either can land alone.
-    pub fn undo_moves(&mut self, matters: impl Fn(&RelPath, &RelPath) -> bool) -> io::Result<()> {
+    pub fn split_moves(&mut self, matters: impl Fn(&RelPath, &RelPath) -> bool) -> io::Result<()> {
         loop {
             let moves = self.changes.after.iter().filter_map(|(to, node)| Some((node.existing()?, to)));
             let moves = moves.filter(|(from, to)| matters(from, to) && !is_in_place(self.changes, to));
@@ -73,15 +73,15 @@ impl Edit<'_> {
     }
 
     /// Leaves the final `path`, and all beneath it, as the tree has it. No move may lead in or out.
-    pub fn leave(&mut self, path: &RelPath) {
+    pub fn discard(&mut self, path: &RelPath) {
         if let Some(place) = self.changes.place_in_tree(path) {
-            self.leave_in_tree(&place);
+            self.discard_removal(&place);
         }
         remove_all(&mut self.changes.after, path);
     }
 
     /// Takes back the removal of the tree's `path` and all beneath it. The caller sees to the directories above.
-    pub fn leave_in_tree(&mut self, path: &RelPath) {
+    pub fn discard_removal(&mut self, path: &RelPath) {
         remove_all(&mut self.changes.before, path);
     }
 
@@ -92,7 +92,7 @@ impl Edit<'_> {
     }
 
     /// Whether the tree is still, at `path`, what a change there was made against. No directory above it may move.
-    pub fn is_undisturbed(&self, path: &RelPath) -> bool {
+    pub fn is_unchanged_outside(&self, path: &RelPath) -> bool {
         let (found, now) = (self.tree.stat(path).ok().flatten(), View::now(self.tree));
         match (self.changes.before.get(path), found) {
             (Some(base), Some(found)) if base.version.matches(&found) => true,
@@ -148,7 +148,7 @@ impl Edit<'_> {
         Some(())
     }
 
-    pub fn treat(&mut self, path: &RelPath, phase: Phase, policy: Policy) {
+    pub fn set_treatment(&mut self, path: &RelPath, phase: Phase, policy: Policy) {
         self.changes.rules.treatments.insert(path.clone(), Treatment { phase, policy });
     }
 }
@@ -169,7 +169,7 @@ pub fn lock(changes: &mut RootChanges, path: &RelPath) {
 }
 
 /// Makes `path` a conflict, by a guard that no node meets.
-pub fn conflict(changes: &mut RootChanges, path: &RelPath) {
+pub fn mark_conflict(changes: &mut RootChanges, path: &RelPath) {
     changes.rules.guards.insert(path.clone(), Some(Version::default()));
 }
 
@@ -179,19 +179,19 @@ fn is_in_place(changes: &RootChanges, path: &RelPath) -> bool {
 }
 
 /// Whether the node at the final `path` is in the changes for its times alone.
-pub fn is_retimed(changes: &RootChanges, path: &RelPath) -> bool {
+pub fn only_times_changed(changes: &RootChanges, path: &RelPath) -> bool {
     let body = changes.after.get(path).map(|node| &node.body);
     matches!(body, Some(Body::Existing { altered }) if !altered.beyond_times()) && is_in_place(changes, path)
 }
 
 pub fn is_changed(changes: &RootChanges, path: &RelPath) -> bool {
-    (changes.before.contains_key(path) || changes.after.contains_key(path)) && !is_retimed(changes, path)
+    (changes.before.contains_key(path) || changes.after.contains_key(path)) && !only_times_changed(changes, path)
 }
 
 /// The changed paths beneath `dir`, some of them twice.
 pub fn changed_beneath<'a>(changes: &'a RootChanges, dir: &'a RelPath) -> impl Iterator<Item = &'a RelPath> {
     let before = beneath(&changes.before, dir).map(|(path, _)| path);
-    before.chain(beneath(&changes.after, dir).map(|(path, _)| path)).filter(|path| !is_retimed(changes, path))
+    before.chain(beneath(&changes.after, dir).map(|(path, _)| path)).filter(|path| !only_times_changed(changes, path))
 }
 
 fn remove_all<T>(map: &mut BTreeMap<RelPath, T>, top: &RelPath) {

@@ -21,8 +21,8 @@ mod summary;
 pub(super) mod view;
 
 pub use self::config::damage::{GitDamage, damage};
-pub use self::context::Own;
+pub use self::context::GitFiles;
 pub use self::portable_pointers::portable_pointers;
-pub use self::preconditions::Notes;
-pub use self::rewrite::Held;
+pub use self::preconditions::Preconditions;
+pub use self::rewrite::HeldBack;
 pub use self::role::{is_index, is_named_after_contents};

@@ -9,7 +9,7 @@ use std::path::{Component, Path, PathBuf};
 
 use super::config::{Key, read};
 use crate::error::{Error, Result};
-use crate::git::layout::{Layout, way};
+use crate::git::layout::{Layout, relative_path};
 
 /// Each file that such a mount has to show with other contents, and those contents. Fails where that is not enough.
 pub fn portable_pointers(layout: &Layout) -> Result<Vec<(PathBuf, Vec<u8>)>> {
@@ -21,17 +21,17 @@ pub fn portable_pointers(layout: &Layout) -> Result<Vec<(PathBuf, Vec<u8>)>> {
         return refuse(why.into(), format!("leave out --tree, to cover all of {}", work_tree.display()));
     }
     let dot_git = work_tree.join(".git");
-    if dot_git.read_link().is_ok_and(|target| !leads(work_tree, &target, git_dir)) {
-        let hint = format!("make it point to {}", way(work_tree, git_dir).display());
+    if dot_git.read_link().is_ok_and(|target| !is_shortest_path(work_tree, &target, git_dir)) {
+        let hint = format!("make it point to {}", relative_path(work_tree, git_dir).display());
         return refuse(format!("follow the symlink {}, which is not relative", dot_git.display()), hint);
     }
     // A linked worktree takes this setting from its own file alone.
     for file in ["config", "config.worktree"].map(|name| git_dir.join(name)) {
         let Some(config) = read(&file) else { continue };
         let named = config.last(&Key::new("core", "worktree")).map(|named| Path::new(OsStr::from_bytes(named)));
-        if named.is_some_and(|named| !leads(git_dir, named, work_tree)) {
+        if named.is_some_and(|named| !is_shortest_path(git_dir, named, work_tree)) {
             let why = format!("be used while core.worktree in {} is no relative path to the tree", file.display());
-            return refuse(why, format!("set it to {}", way(git_dir, work_tree).display()));
+            return refuse(why, format!("set it to {}", relative_path(git_dir, work_tree).display()));
         }
     }
 
@@ -39,14 +39,14 @@ pub fn portable_pointers(layout: &Layout) -> Result<Vec<(PathBuf, Vec<u8>)>> {
     let rewritten = pointers.into_iter().filter(|(file, ..)| file.is_file()).filter_map(|(file, prefix, target)| {
         let (text, dir) = (std::fs::read(&file).ok()?, file.parent()?);
         let named = Path::new(OsStr::from_bytes(text.strip_prefix(prefix)?.trim_ascii_end()));
-        let portable = [prefix, way(dir, target).as_os_str().as_bytes(), b"\n"].concat();
-        (!leads(dir, named, target)).then_some((file, portable))
+        let portable = [prefix, relative_path(dir, target).as_os_str().as_bytes(), b"\n"].concat();
+        (!is_shortest_path(dir, named, target)).then_some((file, portable))
     });
     Ok(rewritten.collect())
 }
 
 /// Whether `path` is the shortest way from one directory to the other, which passes through nothing else.
-fn leads(from: &Path, path: &Path, to: &Path) -> bool {
+fn is_shortest_path(from: &Path, path: &Path, to: &Path) -> bool {
     let steps = |path| Path::components(path).filter(|step| *step != Component::CurDir);
-    steps(path).eq(steps(&way(from, to)))
+    steps(path).eq(steps(&relative_path(from, to)))
 }

@@ -7,10 +7,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::baseline::Baseline;
-use super::context::{Own, locate};
-use super::discover::survey;
-use super::edit::{changed_beneath, conflict, is_changed, lock, rebase};
-use super::refs::updates::{Subject, Updates};
+use super::context::{GitFiles, locate};
+use super::discover::discover;
+use super::edit::{changed_beneath, is_changed, lock, mark_conflict, rebase};
+use super::refs::updates::{GitDirChanges, Updates};
 use super::refs::{Checkout, Head};
 use super::view::{View, walk};
 use crate::change::{ChangeSet, Known, Opened, RelPath, RootChanges, Version, digest};
@@ -22,26 +22,31 @@ use crate::sys::stat::{Kind, Time};
 /// What must still hold for some changes to land. It is stored as JSON, to which fields can be added.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Notes {
-    marks: Vec<Mark>,
+pub struct Preconditions {
+    #[serde(rename = "marks")]
+    conditions: Vec<Condition>,
     /// The roots that were away when a run ended, each with the start of the first such run.
     missed: BTreeMap<usize, Time>,
     /// For a git directory that has these, no mark watches `packed-refs` or the loose refs as a whole.
     updates: Vec<Updates>,
 }
 
+/// The value that one part of a repository's state must still have.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Mark {
+struct Condition {
     root: usize,
     checkout: Checkout,
-    watch: Watch,
+    #[serde(rename = "watch")]
+    state: State,
     /// `None` if it had already changed when it was noted.
-    print: Option<String>,
+    #[serde(rename = "print")]
+    fingerprint: Option<String>,
 }
 
+/// A part of a repository's state that a condition can be about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-enum Watch {
+enum State {
     Branch,
     Commit,
     Index,
@@ -49,11 +54,11 @@ enum Watch {
     LooseRefs,
 }
 
-impl Watch {
-    fn print(self, checkout: &Checkout, view: &View) -> String {
+impl State {
+    fn fingerprint(self, checkout: &Checkout, view: &View) -> String {
         match self {
-            Self::Branch | Self::Commit => self.print_of_head(checkout.head(view)),
-            Self::Index => print_of_index(view.read(&checkout.index()), checkout, view),
+            Self::Branch | Self::Commit => self.fingerprint_of_head(checkout.head(view)),
+            Self::Index => fingerprint_of_index(view.read(&checkout.index()), checkout, view),
             Self::PackedRefs => format!("{:x}", digest(&view.read(&checkout.packed_refs()).unwrap_or_default())),
             Self::LooseRefs => {
                 let paths = view.paths_beneath(&checkout.common.join(b"refs"));
@@ -64,7 +69,7 @@ impl Watch {
         }
     }
 
-    fn print_of_head(self, Head { branch, commit }: Head) -> String {
+    fn fingerprint_of_head(self, Head { branch, commit }: Head) -> String {
         if self == Self::Branch { branch.map(|name| name.escape_ascii().to_string()) } else { commit }
             .unwrap_or_default()
     }
@@ -81,10 +86,10 @@ impl Watch {
     }
 
     /// Its fingerprint at `time`, if none of its files is newer.
-    fn print_since(self, time: Time, checkout: &Checkout, tree: &Dir) -> Option<String> {
-        let print = self.print(checkout, &View::now(tree));
+    fn fingerprint_since(self, time: Time, checkout: &Checkout, tree: &Dir) -> Option<String> {
+        let fingerprint = self.fingerprint(checkout, &View::now(tree));
         let is_newer = |path: &RelPath| tree.stat(path).ok().flatten().is_some_and(|found| found.ctime > time);
-        (!self.paths(checkout, tree).iter().any(is_newer)).then_some(print)
+        (!self.paths(checkout, tree).iter().any(is_newer)).then_some(fingerprint)
     }
 
     /// Those on which `changes` to the refs of `checkout` rest, where they cannot be compared by value.
@@ -92,29 +97,29 @@ impl Watch {
         let is_shared = checkout.own == checkout.common;
         let loose = changed_beneath(changes, &checkout.common.join(b"refs")).any(|path| !path.ends_with(b".lock"));
         let packed = is_changed(changes, &checkout.packed_refs());
-        let watches = [(loose && !packed).then_some(Self::PackedRefs), packed.then_some(Self::LooseRefs)];
-        watches.into_iter().flatten().filter(move |_| is_shared)
+        let states = [(loose && !packed).then_some(Self::PackedRefs), packed.then_some(Self::LooseRefs)];
+        states.into_iter().flatten().filter(move |_| is_shared)
     }
 }
 
-const CHECKED_OUT: [Watch; 3] = [Watch::Branch, Watch::Commit, Watch::Index];
+const CHECKED_OUT: [State; 3] = [State::Branch, State::Commit, State::Index];
 
 /// A missing index is an empty one. One that cannot be parsed goes by its bytes.
-fn print_of_index(bytes: Option<Vec<u8>>, checkout: &Checkout, view: &View) -> String {
+fn fingerprint_of_index(bytes: Option<Vec<u8>>, checkout: &Checkout, view: &View) -> String {
     let shared = |name: &str| view.read(&checkout.own.join(name.as_bytes()));
     format!("{:x}", bytes.map_or(0, |bytes| entries_digest(&bytes, shared).unwrap_or_else(|_| digest(&bytes))))
 }
 
-impl Own<'_> {
+impl GitFiles<'_> {
     /// Brings `notes` up to date with `changes`, and takes out of those each index that was merely refreshed.
     /// What an earlier run noted stands.
-    pub fn observe(&self, changes: &mut ChangeSet, notes: &mut Notes, baseline: &Baseline) {
+    pub fn observe(&self, changes: &mut ChangeSet, notes: &mut Preconditions, baseline: &Baseline) {
         let (start, index) = (&baseline.start, baseline.index.as_ref().map(|index| &index.file));
-        let (earlier, ours) = (std::mem::take(&mut notes.marks), self.checkout(changes));
+        let (earlier, ours) = (std::mem::take(&mut notes.conditions), self.checkout(changes));
         let earlier_updates = std::mem::take(&mut notes.updates);
         for (root, given) in changes.roots.iter_mut().enumerate() {
             let Ok(tree) = Dir::open(given.root.path()) else {
-                notes.marks.extend(earlier.iter().filter(|mark| mark.root == root).cloned());
+                notes.conditions.extend(earlier.iter().filter(|condition| condition.root == root).cloned());
                 notes.updates.extend(earlier_updates.iter().filter(|updates| updates.root == root).cloned());
                 notes.missed.entry(root).or_insert(start.time);
                 continue;
@@ -128,16 +133,21 @@ impl Own<'_> {
                     _ => None,
                 });
                 let noted = earlier_updates.iter().find(|noted| (noted.root, &noted.git_dir) == (root, &checkout.own));
-                let subject =
-                    Subject { root, git_dir: &checkout.own, changes: given, tree: &tree, contents: self.contents };
+                let input = GitDirChanges {
+                    root,
+                    git_dir: &checkout.own,
+                    changes: given,
+                    tree: &tree,
+                    contents: self.contents,
+                };
                 // An earlier run may have noted only a fingerprint of `packed-refs`. If that has changed, the old values
                 // are no longer there.
-                let is_stale = earlier.iter().any(|mark| {
-                    (mark.root, &mark.checkout, mark.watch) == (root, &checkout, Watch::PackedRefs)
-                        && mark.print != Some(mark.watch.print(&checkout, &now))
+                let is_stale = earlier.iter().any(|condition| {
+                    (condition.root, &condition.checkout, condition.state) == (root, &checkout, State::PackedRefs)
+                        && condition.fingerprint != Some(condition.state.fingerprint(&checkout, &now))
                 });
                 let since = if is_stale { Time::default() } else { missed.unwrap_or(start.time) };
-                let updates = Updates::observe(subject, noted, since);
+                let updates = Updates::observe(input, noted, since);
                 let by_value = updates.is_some();
                 notes.updates.extend(updates);
                 let old_commit = || {
@@ -146,43 +156,47 @@ impl Own<'_> {
                         notes.updates.iter().find(|noted| (noted.root, &noted.git_dir) == (root, &checkout.common));
                     String::from_utf8(updates?.old_value(&branch)?.to_vec()).ok()
                 };
-                let first_seen = |watch: Watch| match (watch, &saved) {
-                    (Watch::Index, Some(saved)) => {
-                        Some(print_of_index(Some(saved.open(self.contents).ok()?.read().ok()?), &checkout, &now))
+                let first_seen = |state: State| match (state, &saved) {
+                    (State::Index, Some(saved)) => {
+                        Some(fingerprint_of_index(Some(saved.open(self.contents).ok()?.read().ok()?), &checkout, &now))
                     }
-                    _ if missed.is_some() => watch.print_since(missed?, &checkout, &tree),
-                    (Watch::Index, None) if is_ours => {
+                    _ if missed.is_some() => state.fingerprint_since(missed?, &checkout, &tree),
+                    (State::Index, None) if is_ours => {
                         let bytes = index.map(|file| Opened::File(file.try_clone()?).read()).transpose().ok()?;
-                        Some(print_of_index(bytes, &checkout, &now))
+                        Some(fingerprint_of_index(bytes, &checkout, &now))
                     }
-                    (Watch::Branch | Watch::Commit, _) if is_ours => Some(watch.print_of_head(start.head.clone())),
-                    (Watch::Commit, _) => watch.print_since(start.time, &checkout, &tree).or_else(old_commit),
-                    _ => watch.print_since(start.time, &checkout, &tree),
+                    (State::Branch | State::Commit, _) if is_ours => {
+                        Some(state.fingerprint_of_head(start.head.clone()))
+                    }
+                    (State::Commit, _) => state.fingerprint_since(start.time, &checkout, &tree).or_else(old_commit),
+                    _ => state.fingerprint_since(start.time, &checkout, &tree),
                 };
-                let mark = |watch: Watch| {
-                    let noted =
-                        earlier.iter().find(|mark| (mark.root, &mark.checkout, mark.watch) == (root, &checkout, watch));
-                    noted.cloned().unwrap_or_else(|| Mark {
+                let condition = |state: State| {
+                    let noted = earlier.iter().find(|condition| {
+                        (condition.root, &condition.checkout, condition.state) == (root, &checkout, state)
+                    });
+                    noted.cloned().unwrap_or_else(|| Condition {
                         root,
                         checkout: checkout.clone(),
-                        watch,
-                        print: first_seen(watch),
+                        state,
+                        fingerprint: first_seen(state),
                     })
                 };
-                notes.marks.extend(Watch::for_refs(given, &checkout).filter(|_| !by_value).map(mark));
+                notes.conditions.extend(State::for_refs(given, &checkout).filter(|_| !by_value).map(condition));
 
                 let views = [View::before(&tree, given, self.contents), View::after(&tree, given, self.contents)];
                 let (moves_head, path) = (checkout.moves_head(given, &views), checkout.index());
                 if !moves_head && !is_changed(given, &path) {
                     continue;
                 }
-                let base = mark(Watch::Index);
+                let base = condition(State::Index);
                 let is_refresh = is_rewritten(given, &path) && {
-                    let print = Watch::Index.print(&checkout, &views[1]);
-                    base.print.as_ref() == Some(&print) || (!moves_head && print == Watch::Index.print(&checkout, &now))
+                    let fingerprint = State::Index.fingerprint(&checkout, &views[1]);
+                    base.fingerprint.as_ref() == Some(&fingerprint)
+                        || (!moves_head && fingerprint == State::Index.fingerprint(&checkout, &now))
                 };
                 if moves_head || !is_refresh {
-                    notes.marks.extend([mark(Watch::Branch), mark(Watch::Commit), base]);
+                    notes.conditions.extend([condition(State::Branch), condition(State::Commit), base]);
                 }
                 if is_refresh {
                     given.before.remove(&path);
@@ -193,11 +207,11 @@ impl Own<'_> {
     }
 
     /// Drops the notes on `HEAD`, its branch and the index of the tree's own repository, so that they are taken afresh.
-    pub fn forget_head(&self, changes: &ChangeSet, notes: &mut Notes) {
+    pub fn forget_head(&self, changes: &ChangeSet, notes: &mut Preconditions) {
         let Some((root, checkout)) = self.checkout(changes) else { return };
-        notes
-            .marks
-            .retain(|mark| (mark.root, &mark.checkout) != (root, &checkout) || !CHECKED_OUT.contains(&mark.watch));
+        notes.conditions.retain(|condition| {
+            (condition.root, &condition.checkout) != (root, &checkout) || !CHECKED_OUT.contains(&condition.state)
+        });
         let tree = Dir::open(changes.roots[root].root.path()).ok();
         let branch = tree.and_then(|tree| checkout.head(&View::now(&tree)).branch);
         for updates in notes.updates.iter_mut().filter(|updates| updates.root == root) {
@@ -208,18 +222,18 @@ impl Own<'_> {
     }
 
     /// What must still hold for `changes`, which are about to land, to be undone.
-    pub fn notes_for_undo(&self, changes: &ChangeSet) -> Notes {
+    pub fn notes_for_undo(&self, changes: &ChangeSet) -> Preconditions {
         let mut checked_out: BTreeSet<_> = self.checkout(changes).into_iter().collect();
         checked_out.extend(nested_repositories(changes).iter().filter_map(|repository| locate(changes, repository)));
-        let (mut marks, mut updates) = (Vec::new(), Vec::new());
+        let (mut conditions, mut updates) = (Vec::new(), Vec::new());
         for (root, given) in changes.roots.iter().enumerate() {
             let Ok(tree) = Dir::open(given.root.path()) else { continue };
             let views = [View::before(&tree, given, self.contents), View::after(&tree, given, self.contents)];
             let here =
                 || checked_out.iter().filter(|(number, _)| *number == root).map(|(_, checkout)| checkout.clone());
-            let touched = survey(given, &tree, self.contents);
+            let touched = discover(given, &tree, self.contents);
             for git_dir in touched.iter().filter(|git_dir| git_dir.stays()).map(|git_dir| &git_dir.at) {
-                updates.extend(Updates::for_undo(Subject {
+                updates.extend(Updates::for_undo(GitDirChanges {
                     root,
                     git_dir,
                     changes: given,
@@ -230,26 +244,26 @@ impl Own<'_> {
             let touched = touched.iter().map(|git_dir| git_dir.checkout(given.root.path(), &views[1]));
             for checkout in touched.chain(here()).collect::<BTreeSet<_>>() {
                 let by_value = updates.iter().any(|noted| (noted.root, &noted.git_dir) == (root, &checkout.own));
-                let mut watches: Vec<_> = Watch::for_refs(given, &checkout).filter(|_| !by_value).collect();
+                let mut states: Vec<_> = State::for_refs(given, &checkout).filter(|_| !by_value).collect();
                 if checkout.moves_head(given, &views) || is_changed(given, &checkout.index()) {
-                    watches.extend(CHECKED_OUT);
+                    states.extend(CHECKED_OUT);
                 } else if here().any(|other| other == checkout) {
-                    watches.push(Watch::Commit);
+                    states.push(State::Commit);
                 }
-                for watch in watches {
-                    let print = Some(watch.print(&checkout, &views[1]));
-                    marks.push(Mark { root, checkout: checkout.clone(), watch, print });
+                for state in states {
+                    let fingerprint = Some(state.fingerprint(&checkout, &views[1]));
+                    conditions.push(Condition { root, checkout: checkout.clone(), state, fingerprint });
                 }
             }
         }
-        Notes { marks, updates, ..Notes::default() }
+        Preconditions { conditions, updates, ..Preconditions::default() }
     }
 
     /// Those whose git directories are touched and stay where they are. A change to a branch need not touch `ours`.
     fn checkouts(&self, changes: &RootChanges, tree: &Dir, ours: Option<&Checkout>) -> BTreeSet<Checkout> {
-        let lasting = survey(changes, tree, self.contents).into_iter().filter(|git_dir| git_dir.stays());
+        let existing = discover(changes, tree, self.contents).into_iter().filter(|git_dir| git_dir.stays());
         let mut found: BTreeSet<_> =
-            lasting.map(|git_dir| git_dir.checkout(changes.root.path(), &View::now(tree))).collect();
+            existing.map(|git_dir| git_dir.checkout(changes.root.path(), &View::now(tree))).collect();
         let ours = ours.filter(|ours| !changes.before.contains_key(&ours.own));
         found.extend(ours.filter(|ours| found.iter().any(|other| other.own == ours.common)).cloned());
         found
@@ -282,9 +296,9 @@ fn nested_repositories(changes: &ChangeSet) -> Vec<Repository> {
     dirs.iter().filter_map(|dir| Repository::at(&tree.root.join(dir))).collect()
 }
 
-impl Notes {
+impl Preconditions {
     pub fn is_empty(&self) -> bool {
-        self.marks.is_empty() && self.updates.is_empty()
+        self.conditions.is_empty() && self.updates.is_empty()
     }
 
     pub(super) fn updates(&self, root: usize) -> impl Iterator<Item = &Updates> {
@@ -292,23 +306,23 @@ impl Notes {
     }
 
     /// Makes `changes` conflict where a note no longer holds, or ceases to before git's locks are taken.
-    pub fn guard(&self, changes: &mut ChangeSet) {
-        for Mark { root, checkout, watch, print } in &self.marks {
+    pub fn enforce(&self, changes: &mut ChangeSet) {
+        for Condition { root, checkout, state, fingerprint } in &self.conditions {
             let Some(changes) = changes.roots.get_mut(*root) else { continue };
             let Ok(tree) = Dir::open(changes.root.path()) else { continue };
             // The versions come first, so that an edit made while the files are read breaks a guard.
-            let paths = watch.paths(checkout, &tree);
+            let paths = state.paths(checkout, &tree);
             let found: Vec<_> = paths.iter().map(|path| (path, tree.stat(path).ok().flatten())).collect();
-            if print.as_ref() != Some(&watch.print(checkout, &View::now(&tree))) {
-                conflict(changes, paths.first().unwrap_or(&checkout.common));
+            if fingerprint.as_ref() != Some(&state.fingerprint(checkout, &View::now(&tree))) {
+                mark_conflict(changes, paths.first().unwrap_or(&checkout.common));
                 continue;
             }
             for (path, found) in found {
                 changes.rules.guards.entry(path.clone()).or_insert(found.as_ref().map(Version::from));
-                if *watch != Watch::LooseRefs {
+                if *state != State::LooseRefs {
                     lock(changes, path);
                 }
-                let is_replaced = *watch == Watch::Index && is_changed(changes, path);
+                let is_replaced = *state == State::Index && is_changed(changes, path);
                 if let Some(found) = found.filter(|found| is_replaced && found.kind() == Kind::File) {
                     rebase(changes, path, &found);
                 }

@@ -2,20 +2,20 @@
 
 use std::borrow::Cow;
 
-use super::context::Own;
-use super::discover::survey;
+use super::context::GitFiles;
+use super::discover::discover;
 use super::edit::Edit;
 use super::objects;
 use super::objects::undo;
-use super::preconditions::Notes;
+use super::preconditions::Preconditions;
 use crate::change::ChangeSet;
 use crate::error::Result;
 use crate::sys::dir::Dir;
 
-impl Own<'_> {
+impl GitFiles<'_> {
     /// Fits an attempt's `changes`, which have been treated. Refs that were also changed outside conflict, unless `force`
     /// is set. It is an error if an object that they need is gone.
-    pub fn reconcile(&self, changes: &mut Cow<ChangeSet>, notes: &Notes, force: bool) -> Result<()> {
+    pub fn reconcile(&self, changes: &mut Cow<ChangeSet>, notes: &Preconditions, force: bool) -> Result<()> {
         // Treating them made a copy if they touch a git directory.
         if matches!(changes, Cow::Borrowed(_)) && notes.is_empty() {
             return Ok(());
@@ -24,27 +24,27 @@ impl Own<'_> {
     }
 
     /// The same for the changes of an undo record.
-    pub fn reconcile_undo(&self, changes: &mut ChangeSet, notes: &Notes, force: bool) -> Result<()> {
+    pub fn reconcile_undo(&self, changes: &mut ChangeSet, notes: &Preconditions, force: bool) -> Result<()> {
         for changes in &mut changes.roots {
             let Ok(tree) = Dir::open(changes.root.path()) else { continue };
-            for git_dir in survey(changes, &tree, self.contents).iter().filter(|git_dir| git_dir.lasts) {
+            for git_dir in discover(changes, &tree, self.contents).iter().filter(|git_dir| git_dir.persists) {
                 undo::keep_objects(&mut Edit { changes, tree: &tree, contents: self.contents }, git_dir);
             }
         }
         self.fit(changes, notes, force).map_err(|error| error.because("not undone"))
     }
 
-    fn fit(&self, changes: &mut ChangeSet, notes: &Notes, force: bool) -> Result<()> {
+    fn fit(&self, changes: &mut ChangeSet, notes: &Preconditions, force: bool) -> Result<()> {
         for root in 0..changes.roots.len() {
             // A root that is gone is for the commit to report.
             let Ok(tree) = Dir::open(changes.roots[root].root.path()) else { continue };
             let mut edit = Edit { changes: &mut changes.roots[root], tree: &tree, contents: self.contents };
             notes.updates(root).for_each(|updates| updates.apply(&mut edit, force));
         }
-        notes.guard(changes);
+        notes.enforce(changes);
         for root in 0..changes.roots.len() {
             let Ok(tree) = Dir::open(changes.roots[root].root.path()) else { continue };
-            for git_dir in survey(&changes.roots[root], &tree, self.contents) {
+            for git_dir in discover(&changes.roots[root], &tree, self.contents) {
                 let mut edit = Edit { changes: &mut changes.roots[root], tree: &tree, contents: self.contents };
                 if git_dir.stays() {
                     undo::keep_shared_index(&mut edit, &git_dir.at);

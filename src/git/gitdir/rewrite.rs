@@ -6,14 +6,14 @@ use std::io;
 use std::path::PathBuf;
 
 use super::config::allowlist;
-use super::context::Own;
-use super::discover::{GitDir, survey};
-use super::edit::{Edit, conflict, file, is_changed, is_retimed, lock};
+use super::context::GitFiles;
+use super::discover::{GitDir, discover};
+use super::edit::{Edit, file, is_changed, lock, mark_conflict, only_times_changed};
 use super::objects::packs;
 use super::resolve::resolve;
-use super::role::configured_paths::Roles;
+use super::role::configured_paths::ConfiguredPaths;
 use super::role::sequencer::{Screened, screen};
-use super::role::{Role, folded};
+use super::role::{Role, fold_case};
 use super::view::View;
 use crate::change::{Body, ChangeSet, Phase, Policy, RelPath, RootChanges, beneath};
 use crate::error::{Context, Result};
@@ -26,21 +26,21 @@ const PROFILES: &[u8] = b".overlay-run.toml";
 
 /// A path whose change does not land.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Held {
+pub struct HeldBack {
     /// Absolute.
     pub path: PathBuf,
     /// If it is a config file, the keys that are held back. The others land.
     pub keys: Vec<String>,
 }
 
-impl Own<'_> {
+impl GitFiles<'_> {
     /// The changes as they are to land, and what is held back of them. With `allow`, nothing is.
-    pub fn treat<'c>(&self, changes: &'c ChangeSet, allow: bool) -> Result<(Cow<'c, ChangeSet>, Vec<Held>)> {
+    pub fn treat<'c>(&self, changes: &'c ChangeSet, allow: bool) -> Result<(Cow<'c, ChangeSet>, Vec<HeldBack>)> {
         let (mut treated, mut held) = (Cow::Borrowed(changes), Vec::new());
         for (number, given) in changes.roots.iter().enumerate() {
             // A root that is gone is for the commit to report.
             let Ok(tree) = Dir::open(given.root.path()) else { continue };
-            let git_dirs = survey(given, &tree, self.contents);
+            let git_dirs = discover(given, &tree, self.contents);
             let guarded = if allow { Vec::new() } else { guarded_in_work_tree(given, number == 0) };
             if git_dirs.is_empty() && guarded.is_empty() {
                 continue;
@@ -48,11 +48,11 @@ impl Own<'_> {
             let mut edit = Edit { changes: &mut treated.to_mut().roots[number], tree: &tree, contents: self.contents };
             let reading = || format!("cannot sort out git's own files in {}", given.root.path().display());
             for git_dir in &git_dirs {
-                Treater { edit: &mut edit, git_dir, roots: &self.layout.roots, allow, held: &mut held }
+                Rewriter { edit: &mut edit, git_dir, roots: &self.layout.roots, allow, held: &mut held }
                     .run()
                     .context(reading)?;
             }
-            treat_work_tree(&mut edit, &guarded, &mut held).context(reading)?;
+            rewrite_work_tree(&mut edit, &guarded, &mut held).context(reading)?;
         }
         held.sort();
         held.dedup();
@@ -60,12 +60,12 @@ impl Own<'_> {
     }
 }
 
-struct Treater<'a, 'b> {
+struct Rewriter<'a, 'b> {
     edit: &'a mut Edit<'b>,
     git_dir: &'a GitDir,
     roots: &'a [PathBuf],
     allow: bool,
-    held: &'a mut Vec<Held>,
+    held: &'a mut Vec<HeldBack>,
 }
 
 /// A place in the git directory: its two paths, and the kinds of node that the changes take from it and put there.
@@ -76,22 +76,24 @@ struct Place {
     new: Option<Kind>,
 }
 
-impl Treater<'_, '_> {
+impl Rewriter<'_, '_> {
     fn run(mut self) -> io::Result<()> {
-        let GitDir { at, was, lasts } = self.git_dir;
+        let GitDir { at, was, persists } = self.git_dir;
         let root = &self.edit.changes.root;
-        let roles = Roles::read(&root.join(was), self.roots.first().map_or(root.path(), |tree| tree));
-        let is_treated = |within: &[u8]| match roles.of(within) {
+        let roles = ConfiguredPaths::read(&root.join(was), self.roots.first().map_or(root.path(), |tree| tree));
+        let needs_rewrite = |within: &[u8]| match roles.of(within) {
             Role::Plain => within.starts_with(b"hooks/"),
-            role => *lasts || role.can_run_code(),
+            role => *persists || role.can_run_code(),
         };
-        self.edit.undo_moves(|from, to| {
-            from.strip(was).is_some_and(|from| *lasts && is_treated(from)) || to.strip(at).is_some_and(is_treated)
+        self.edit.split_moves(|from, to| {
+            from.strip(was).is_some_and(|from| *persists && needs_rewrite(from))
+                || to.strip(at).is_some_and(needs_rewrite)
         })?;
         let old = beneath(&self.edit.changes.before, was).filter_map(|(path, _)| path.strip(was));
         let new = beneath(&self.edit.changes.after, at).filter_map(|(path, _)| path.strip(at));
-        let paths: BTreeSet<_> = old.chain(new).filter(|within| is_treated(within)).filter_map(RelPath::new).collect();
-        let settings = allowlist::Judge::new(self.edit, self.git_dir, self.roots, self.allow);
+        let paths: BTreeSet<_> =
+            old.chain(new).filter(|within| needs_rewrite(within)).filter_map(RelPath::new).collect();
+        let settings = allowlist::ConfigFilter::new(self.edit, self.git_dir, self.roots, self.allow);
         for within in &paths {
             match (self.place(within), roles.of(within)) {
                 (Place { old: None, new: None, .. }, _) => {}
@@ -101,11 +103,11 @@ impl Treater<'_, '_> {
                     }
                 }
                 (place, Role::Todo) if place.new.is_none_or(|kind| kind == Kind::File) => self.todo(&place),
-                (place, role) if *lasts => self.in_lasting(&place, role),
+                (place, role) if *persists => self.in_existing(&place, role),
                 (place, role) => self.in_new(&place, role),
             }
         }
-        for within in paths.iter().rev().filter(|_| *lasts) {
+        for within in paths.iter().rev().filter(|_| *persists) {
             self.keep_if_not_emptied(&self.place(within));
         }
         Ok(())
@@ -118,17 +120,17 @@ impl Treater<'_, '_> {
     }
 
     fn is_file_or_nothing(&self, place: &Place) -> bool {
-        !self.git_dir.lasts || place.old.is_none_or(|kind| kind == Kind::File)
+        !self.git_dir.persists || place.old.is_none_or(|kind| kind == Kind::File)
     }
 
-    fn in_lasting(&mut self, place: &Place, role: Role) {
+    fn in_existing(&mut self, place: &Place, role: Role) {
         let Place { was, at, old, new } = place;
         let is_dir_or_nothing = |kind: &Option<Kind>| kind.is_none_or(|kind| kind == Kind::Dir);
         let only_dirs = is_dir_or_nothing(old) && is_dir_or_nothing(new);
         let is_remade = old.is_some() && self.edit.changes.after.get(at).is_some_and(|node| node.body == Body::Dir);
-        if is_retimed(self.edit.changes, at) || (only_dirs && is_remade) {
+        if only_times_changed(self.edit.changes, at) || (only_dirs && is_remade) {
             if role == Role::Object && packs::is_lost(self.edit.tree, was) {
-                conflict(self.edit.changes, was);
+                mark_conflict(self.edit.changes, was);
             }
             self.edit.changes.before.remove(was);
             self.edit.changes.after.remove(at);
@@ -141,21 +143,21 @@ impl Treater<'_, '_> {
                 if old.is_some_and(|kind| kind != Kind::Dir) {
                     self.edit.changes.before.remove(was);
                 }
-                self.edit.treat(at, Phase::First, Policy::AddForGood);
+                self.edit.set_treatment(at, Phase::First, Policy::AddForGood);
             }
-            Role::Object | Role::Derived => self.edit.leave(at),
+            Role::Object | Role::Derived => self.edit.discard(at),
             Role::ObjectDir if only_dirs && new.is_none() => drop(self.edit.changes.before.remove(was)),
             Role::ObjectDir | Role::HookDir if only_dirs => {}
             Role::Lock if is_staged_for_hook(self.edit.changes, at) => {
-                self.edit.treat(at, Phase::Last, Policy::Conflict)
+                self.edit.set_treatment(at, Phase::Last, Policy::Conflict)
             }
             // Removing one that was there is a repair.
-            Role::Lock if *new == Some(Kind::File) => self.edit.leave(at),
+            Role::Lock if *new == Some(Kind::File) => self.edit.discard(at),
             Role::Scratch => {
-                [was, at].into_iter().for_each(|path| self.edit.treat(path, Phase::Main, Policy::Overwrite))
+                [was, at].into_iter().for_each(|path| self.edit.set_treatment(path, Phase::Main, Policy::Overwrite))
             }
             Role::Index => {
-                self.edit.treat(at, Phase::Last, Policy::Conflict);
+                self.edit.set_treatment(at, Phase::Last, Policy::Conflict);
                 lock(self.edit.changes, was);
             }
             Role::Ref if !only_dirs => self.reference(place),
@@ -173,7 +175,7 @@ impl Treater<'_, '_> {
         }
         let Some(new) = self.edit.after().read(&place.at) else { return self.hold(place) };
         let old = self.edit.before().read(&place.was).unwrap_or_default();
-        match screen(&folded(place.at.name()), &old, &new) {
+        match screen(&fold_case(place.at.name()), &old, &new) {
             Screened::All => {}
             Screened::Part(kept, held) => {
                 if let Some(node) = self.edit.changes.after.get_mut(&place.at) {
@@ -190,7 +192,7 @@ impl Treater<'_, '_> {
         let is_table = within.starts_with(b"reftable/") && within != b"reftable/tables.list";
         // A table must be there before the list that names it.
         if !is_table || place.new.is_none() {
-            self.edit.treat(&place.at, Phase::Last, Policy::Conflict);
+            self.edit.set_treatment(&place.at, Phase::Last, Policy::Conflict);
         }
         if !is_table {
             lock(self.edit.changes, &self.git_dir.was.join(within.strip_prefix(b"logs/").unwrap_or(within)));
@@ -225,21 +227,21 @@ impl Treater<'_, '_> {
         if self.allow {
             return;
         }
-        self.edit.leave(&place.at);
-        if self.git_dir.lasts {
-            self.edit.leave_in_tree(&place.was);
+        self.edit.discard(&place.at);
+        if self.git_dir.persists {
+            self.edit.discard_removal(&place.was);
         }
         self.report(place, Vec::new());
     }
 
     fn report(&mut self, place: &Place, keys: Vec<String>) {
-        self.held.push(Held { path: self.edit.changes.root.join(&place.at), keys });
+        self.held.push(HeldBack { path: self.edit.changes.root.join(&place.at), keys });
     }
 }
 
 /// The final paths of the changed work-tree files that may have to be held back.
 fn guarded_in_work_tree(changes: &RootChanges, is_tree: bool) -> Vec<RelPath> {
-    let is_dot_git = |path: &RelPath| *folded(path.name()) == *b".git";
+    let is_dot_git = |path: &RelPath| *fold_case(path.name()) == *b".git";
     let is_pointer = |path: &RelPath| {
         is_dot_git(path) && changes.before.get(path).is_some_and(|base| base.version.kind() != Kind::Dir)
     };
@@ -248,12 +250,12 @@ fn guarded_in_work_tree(changes: &RootChanges, is_tree: bool) -> Vec<RelPath> {
         is_dot_git(path) && node.kind() != Kind::Dir && changes.place_in_tree(path).is_some_and(|was| is_pointer(&was))
     });
     let at_the_top = changes.before.keys().chain(changes.after.keys()).filter(|path| is_tree && !path.contains(&b'/'));
-    let at_the_top = at_the_top.filter(|path| is_pointer(path) || *folded(path) == *PROFILES).cloned();
+    let at_the_top = at_the_top.filter(|path| is_pointer(path) || *fold_case(path) == *PROFILES).cloned();
     let paths: BTreeSet<_> = rewritten.map(|(path, _)| path.clone()).chain(at_the_top).collect();
     paths.into_iter().filter(|path| is_changed(changes, path)).collect()
 }
 
-fn treat_work_tree(edit: &mut Edit, guarded: &[RelPath], held: &mut Vec<Held>) -> io::Result<()> {
+fn rewrite_work_tree(edit: &mut Edit, guarded: &[RelPath], held: &mut Vec<HeldBack>) -> io::Result<()> {
     for at in guarded {
         let Some(was) = edit.changes.place_in_tree(at) else { continue };
         let target = |view: View, path: &RelPath| {
@@ -266,9 +268,9 @@ fn treat_work_tree(edit: &mut Edit, guarded: &[RelPath], held: &mut Vec<Held>) -
         if at.name() == b".git" && old.is_some() && old == target(edit.after(), at) {
             continue;
         }
-        edit.undo_moves(|from, to| from.is_within(&was) || to.is_within(at))?;
-        edit.leave(at);
-        held.push(Held { path: edit.changes.root.join(at), keys: Vec::new() });
+        edit.split_moves(|from, to| from.is_within(&was) || to.is_within(at))?;
+        edit.discard(at);
+        held.push(HeldBack { path: edit.changes.root.join(at), keys: Vec::new() });
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Summarises for a report what an attempt does to `HEAD`, the refs and the index.
 
-use super::context::Own;
+use super::context::GitFiles;
 use super::edit::is_changed;
 use super::refs::Checkout;
 use super::view::View;
@@ -15,7 +15,7 @@ pub struct Summary {
     pub index: bool,
 }
 
-impl Own<'_> {
+impl GitFiles<'_> {
     /// Sums up `changes`, which have been observed and have not landed.
     pub fn summary(&self, changes: &ChangeSet) -> Summary {
         self.sum_up(changes, false)

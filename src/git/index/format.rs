@@ -59,7 +59,7 @@ impl Entry<'_> {
     }
 
     /// A digest of its mode, id and flags.
-    pub fn meaning(&self) -> u128 {
+    pub fn digest_of_fields(&self) -> u128 {
         let flags = self.flags.map(u16::to_be_bytes);
         digest(&[&self.status_and_id[MODE], self.id(), flags.as_flattened()].concat())
     }

@@ -20,7 +20,7 @@ use parking_lot::Mutex;
 use self::format::{damaged, is_set, parse, with_either_id_size};
 pub(super) use self::format::{hex, unhex, varint};
 pub(super) use self::objects::{objects, shared_file};
-use self::seek_table::Outline;
+use self::seek_table::SeekTable;
 use super::layout::{self, Repository};
 use super::program;
 use crate::change::digest;
@@ -28,7 +28,7 @@ use crate::error::{Context, Result};
 use crate::sys::threads::detach;
 
 /// Reading ahead waits this long, so that the briefest commands have the machine to themselves.
-const HEAD_START: Duration = Duration::from_millis(10);
+const READ_AHEAD_DELAY: Duration = Duration::from_millis(10);
 
 /// An open index. Git replaces it by rename, so this keeps it as it was.
 #[derive(Debug)]
@@ -36,35 +36,35 @@ pub struct Index {
     pub file: File,
     git_dir: PathBuf,
     /// Its own, then that of its shared file if it is split.
-    outlines: Mutex<Option<Arc<[Outline]>>>,
+    seek_tables: Mutex<Option<Arc<[SeekTable]>>>,
 }
 
 impl Index {
     /// Reads nothing yet.
     pub fn open(repository: &Repository) -> io::Result<Self> {
         let git_dir = repository.git_dir.clone();
-        Ok(Self { file: layout::open(&git_dir.join("index"))?, git_dir, outlines: Mutex::default() })
+        Ok(Self { file: layout::open(&git_dir.join("index"))?, git_dir, seek_tables: Mutex::default() })
     }
 
     /// Makes the pass over it on another thread. Without one, the first question does.
     pub fn read_ahead(self: &Arc<Self>) {
-        if self.outlines.try_lock().is_some_and(|outlines| outlines.is_none()) {
+        if self.seek_tables.try_lock().is_some_and(|seek_tables| seek_tables.is_none()) {
             let index = Arc::downgrade(self);
             detach("index", move || {
-                std::thread::sleep(HEAD_START);
-                index.upgrade().inspect(|index| _ = index.outlines());
+                std::thread::sleep(READ_AHEAD_DELAY);
+                index.upgrade().inspect(|index| _ = index.seek_tables());
             });
         }
     }
 
     /// A failure is not remembered, since it may pass.
-    fn outlines(&self) -> io::Result<Arc<[Outline]>> {
-        let mut known = self.outlines.lock();
-        if let Some(outlines) = &*known {
-            return Ok(outlines.clone());
+    fn seek_tables(&self) -> io::Result<Arc<[SeekTable]>> {
+        let mut known = self.seek_tables.lock();
+        if let Some(seek_tables) = &*known {
+            return Ok(seek_tables.clone());
         }
-        let own = Outline::of(self.file.try_clone()?)?;
-        let shared = own.split.as_ref().map(|split| Outline::of(layout::open(&self.git_dir.join(&split.file))?));
+        let own = SeekTable::of(self.file.try_clone()?)?;
+        let shared = own.split.as_ref().map(|split| SeekTable::of(layout::open(&self.git_dir.join(&split.file))?));
         Ok(known.insert(std::iter::once(own).chain(shared.transpose()?).collect()).clone())
     }
 
@@ -77,28 +77,28 @@ impl Index {
         keys.sort_unstable();
         let reading = || format!("cannot read the index in {}", self.git_dir.display());
 
-        let outlines = self.outlines().context(reading)?;
+        let seek_tables = self.seek_tables().context(reading)?;
         let (mut found, mut deleted) = (Vec::new(), &[][..]);
         // Directories of interest that a sparse index holds as one entry, each with its tree's id.
-        let mut folded = Vec::new();
-        for outline in outlines.iter() {
+        let mut sparse_dirs = Vec::new();
+        for seek_table in seek_tables.iter() {
             let mut search = Search::new(&keys);
-            for stretch in outline.stretches() {
-                if search.is_beyond(stretch.last_name()) {
+            for block in seek_table.blocks() {
+                if search.is_beyond(block.last_name()) {
                     continue;
                 }
-                let read = stretch.read(|entry, name| {
+                let read = block.read(|entry, name| {
                     if !is_set(deleted, entry.position) {
                         search.visit(name);
-                        folded.extend(search.wants_beneath(name).then(|| (name.to_vec(), hex(entry.id()))));
+                        sparse_dirs.extend(search.wants_beneath(name).then(|| (name.to_vec(), hex(entry.id()))));
                     }
                 });
                 read.context(reading)?;
             }
             found.extend(search.found);
-            deleted = outline.split.as_ref().map_or(&[], |split| &split.deleted);
+            deleted = seek_table.split.as_ref().map_or(&[], |split| &split.deleted);
         }
-        for (dir, tree) in folded {
+        for (dir, tree) in sparse_dirs {
             let listing = program::run(repository, &["ls-tree", "-r", "-z", "--name-only", &tree], program::BUDGET)?;
             let mut search = Search::new(keys.split_at(keys.partition_point(|(key, _)| *key < dir)).1);
             listing.split(|&byte| byte == 0).for_each(|name| search.visit(&[&dir, name].concat()));
@@ -115,20 +115,21 @@ impl Index {
 pub fn entries_digest(index: &[u8], read: impl Fn(&str) -> Option<Vec<u8>>) -> io::Result<u128> {
     with_either_id_size(|id_size| {
         let mut sum = 0_u128;
-        let mut add =
-            |name: &[u8], meaning: u128| sum = sum.wrapping_add(digest(&[name, &meaning.to_be_bytes()].concat()));
+        let mut add = |name: &[u8], digest_of_fields: u128| {
+            sum = sum.wrapping_add(digest(&[name, &digest_of_fields.to_be_bytes()].concat()))
+        };
         // An entry that replaces one of the shared file's has no name.
         let mut replacements = VecDeque::new();
         let parsed = parse(index, index.len() as u64, id_size, |entry, at| match at.name.is_empty() {
-            true => replacements.push_back(entry.meaning()),
-            false => add(&at.name, entry.meaning()),
+            true => replacements.push_back(entry.digest_of_fields()),
+            false => add(&at.name, entry.digest_of_fields()),
         })?;
         if let Some(split) = parsed.split {
             let shared = read(&split.file).ok_or_else(damaged)?;
             parse(&shared[..], shared.len() as u64, id_size, |entry, at| {
                 let replacement = is_set(&split.replaced, entry.position).then(|| replacements.pop_front()).flatten();
                 if !is_set(&split.deleted, entry.position) {
-                    add(&at.name, replacement.unwrap_or_else(|| entry.meaning()));
+                    add(&at.name, replacement.unwrap_or_else(|| entry.digest_of_fields()));
                 }
             })?;
         }

@@ -8,26 +8,26 @@ use super::format::{Cursor, Entry, Parsed, Split, parse, with_either_id_size};
 use crate::sys::copy::read_range;
 
 /// How many entries lie between two cursors.
-const STRETCH: u64 = 64;
+const BLOCK_ENTRIES: u64 = 64;
 /// No cursor keeps a longer name. Version 4 can repeat a huge one in a few bytes, and the copies would fill memory.
 const LONGEST_NAME: usize = 4096;
 
 #[derive(Debug)]
-pub struct Outline {
+pub struct SeekTable {
     file: File,
     /// From before the first entry to after the last.
     cursors: Vec<Cursor>,
     pub split: Option<Split>,
 }
 
-impl Outline {
+impl SeekTable {
     /// Makes one pass over `file`.
     pub fn of(file: File) -> io::Result<Self> {
         let size = file.metadata()?.len();
         let (cursors, split) = with_either_id_size(|id_size| {
             let mut between = Vec::new();
             let Parsed { start, end, split } = parse(Positioned { file: &file, offset: 0 }, size, id_size, |_, at| {
-                if at.passed.is_multiple_of(STRETCH) && at.name.len() <= LONGEST_NAME {
+                if at.passed.is_multiple_of(BLOCK_ENTRIES) && at.name.len() <= LONGEST_NAME {
                     between.push(at.clone());
                 }
             })?;
@@ -37,19 +37,19 @@ impl Outline {
     }
 
     /// In the order of their names.
-    pub fn stretches(&self) -> impl Iterator<Item = Stretch<'_>> {
-        self.cursors.array_windows().map(|[start, end]| Stretch { file: &self.file, start, end })
+    pub fn blocks(&self) -> impl Iterator<Item = Block<'_>> {
+        self.cursors.array_windows().map(|[start, end]| Block { file: &self.file, start, end })
     }
 }
 
 /// The entries between two cursors.
-pub struct Stretch<'a> {
+pub struct Block<'a> {
     file: &'a File,
     start: &'a Cursor,
     end: &'a Cursor,
 }
 
-impl Stretch<'_> {
+impl Block<'_> {
     pub fn last_name(&self) -> &[u8] {
         &self.end.name
     }

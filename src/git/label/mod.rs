@@ -52,24 +52,24 @@ pub fn label(layout: &Layout, baseline: &Baseline, paths: &[(RelPath, bool, bool
         && let Some(prefix) = RelPath::within(&repository.work_tree, &layout.tree)
     {
         // It is asked about every path, since it may track files in a directory that later became a repository.
-        let mut questions: Vec<_> = (paths.iter().enumerate())
-            .map(|(number, (path, _, is_dir))| Question { number, path: prefix.join(path), is_dir: *is_dir })
+        let mut lookups: Vec<_> = (paths.iter().enumerate())
+            .map(|(number, (path, _, is_dir))| Lookup { number, path: prefix.join(path), is_dir: *is_dir })
             .collect();
-        mark_tracked(repository, baseline.index.as_deref(), &questions, &mut labels);
+        mark_tracked(repository, baseline.index.as_deref(), &lookups, &mut labels);
         let mut elsewhere = vec![false; paths.len()];
-        nested.values().flat_map(|(_, questions)| questions).for_each(|question| elsewhere[question.number] = true);
-        questions.retain(|question| !elsewhere[question.number]);
-        mark_ignored(repository, questions, &mut labels);
+        nested.values().flat_map(|(_, lookups)| lookups).for_each(|lookup| elsewhere[lookup.number] = true);
+        lookups.retain(|lookup| !elsewhere[lookup.number]);
+        mark_ignored(repository, lookups, &mut labels);
     }
-    for (repository, questions) in nested.into_values() {
-        mark_tracked(&repository, open_index(&repository).as_ref(), &questions, &mut labels);
-        mark_ignored(&repository, questions, &mut labels);
+    for (repository, lookups) in nested.into_values() {
+        mark_tracked(&repository, open_index(&repository).as_ref(), &lookups, &mut labels);
+        mark_ignored(&repository, lookups, &mut labels);
     }
     labels
 }
 
 /// A path within one repository's work tree, and the place of its label.
-struct Question {
+struct Lookup {
     number: usize,
     path: RelPath,
     is_dir: bool,
@@ -79,7 +79,7 @@ struct Question {
 fn nested_repositories(
     layout: &Layout,
     paths: &[(RelPath, bool, bool)],
-) -> BTreeMap<RelPath, (Repository, Vec<Question>)> {
+) -> BTreeMap<RelPath, (Repository, Vec<Lookup>)> {
     let mut nested = BTreeMap::new();
     let Ok(tree) = Dir::open(&layout.tree) else { return nested };
     let mut nearest = HashMap::from([(RelPath::root(), None)]);
@@ -102,43 +102,41 @@ fn nested_repositories(
             nearest.insert(dir, top.clone());
         }
         if let Some(top) = top
-            && let (Some((_, questions)), Some(path)) = (nested.get_mut(&top), path.strip(&top).and_then(RelPath::new))
+            && let (Some((_, lookups)), Some(path)) = (nested.get_mut(&top), path.strip(&top).and_then(RelPath::new))
         {
-            questions.push(Question { number, path, is_dir: *is_dir });
+            lookups.push(Lookup { number, path, is_dir: *is_dir });
         }
     }
-    nested.retain(|_, (_, questions)| !questions.is_empty());
+    nested.retain(|_, (_, lookups)| !lookups.is_empty());
     nested
 }
 
-fn mark_tracked(repository: &Repository, index: Option<&Index>, questions: &[Question], labels: &mut [Label]) {
+fn mark_tracked(repository: &Repository, index: Option<&Index>, lookups: &[Lookup], labels: &mut [Label]) {
     let Some(index) = index else { return };
-    let paths: Vec<&[u8]> = questions.iter().map(|question| &question.path[..]).collect();
+    let paths: Vec<&[u8]> = lookups.iter().map(|lookup| &lookup.path[..]).collect();
     match index.tracks(repository, &paths) {
         Ok(answers) => {
             // The top of the work tree has no entry of its own.
-            for (question, _) in
-                questions.iter().zip(answers).filter(|(question, yes)| *yes || question.path.is_empty())
-            {
-                labels[question.number].disposition = Disposition::Tracked;
+            for (lookup, _) in lookups.iter().zip(answers).filter(|(lookup, yes)| *yes || lookup.path.is_empty()) {
+                labels[lookup.number].disposition = Disposition::Tracked;
             }
         }
         Err(error) => tracing::warn!("tracked files are shown as untracked: {error}"),
     }
 }
 
-fn mark_ignored(repository: &Repository, mut questions: Vec<Question>, labels: &mut [Label]) {
-    questions.retain(|question| labels[question.number].disposition != Disposition::Tracked);
-    if questions.is_empty() {
+fn mark_ignored(repository: &Repository, mut lookups: Vec<Lookup>, labels: &mut [Label]) {
+    lookups.retain(|lookup| labels[lookup.number].disposition != Disposition::Tracked);
+    if lookups.is_empty() {
         return;
     }
     let work_tree = match Dir::open(&repository.work_tree) {
         Ok(dir) => dir,
         Err(error) => return tracing::warn!("cannot read ignore rules in {}: {error}", repository.work_tree.display()),
     };
-    questions.sort_by(|one, other| one.path.cmp(&other.path));
+    lookups.sort_by(|one, other| one.path.cmp(&other.path));
     let mut ignores = Ignores::new(repository, &work_tree);
-    for question in questions {
-        labels[question.number].ignored = ignores.is_ignored(&question.path, question.is_dir);
+    for lookup in lookups {
+        labels[lookup.number].ignored = ignores.is_ignored(&lookup.path, lookup.is_dir);
     }
 }

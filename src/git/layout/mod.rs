@@ -11,7 +11,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
-pub use self::visited::Encounters;
+pub use self::visited::VisitedRepositories as Encounters;
 use crate::error::{Context, Error, Result};
 
 /// The directories that an attempt covers.
@@ -82,10 +82,11 @@ pub fn find_layout(cwd: &Path, tree: Option<&Path>) -> Result<Layout> {
         Some(tree) => directory(&cwd.join(tree)).map_err(|cause| {
             Error::usage(format!("cannot use {} as the tree: {cause}", tree.display()))
                 .with_hint("give --tree a directory that exists")
+                .with_source(cause)
         })?,
         None => directory(cwd).context(|| format!("cannot use the current directory, {}", cwd.display()))?,
     };
-    let (repository, git_dirs) = discover(&start);
+    let (repository, git_dirs) = find_repository(&start);
     let chosen = match &repository {
         Some(repository) if tree.is_none() => repository.work_tree.clone(),
         _ => start,
@@ -110,7 +111,7 @@ pub fn find_layout(cwd: &Path, tree: Option<&Path>) -> Result<Layout> {
 }
 
 /// The repository around `start`, and its git directories, the common one first. A bare one has only the latter.
-fn discover(start: &Path) -> (Option<Repository>, Vec<PathBuf>) {
+fn find_repository(start: &Path) -> (Option<Repository>, Vec<PathBuf>) {
     let device = |dir: &Path| dir.metadata().ok().map(|status| status.dev());
     let start_device = device(start);
     let mut bare = Vec::new();
@@ -180,7 +181,7 @@ pub(super) fn real_paths(path: &Path) -> (Vec<PathBuf>, PathBuf) {
 }
 
 /// The relative path from one canonical path to another.
-pub(super) fn way(from: &Path, to: &Path) -> PathBuf {
+pub(super) fn relative_path(from: &Path, to: &Path) -> PathBuf {
     let shared = from.iter().zip(to).take_while(|(one, other)| one == other).count();
     from.iter().skip(shared).map(|_| OsStr::new("..")).chain(to.iter().skip(shared)).collect()
 }

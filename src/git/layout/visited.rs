@@ -17,7 +17,7 @@ use crate::git::program::{Git, Place};
 use crate::process::Control;
 use crate::sys::stat::{Kind, Stat};
 
-pub struct Encounters {
+pub struct VisitedRepositories {
     roots: Vec<PathBuf>,
     /// Those of the tree's own repository, which can have any name.
     git_dirs: Vec<PathBuf>,
@@ -27,7 +27,7 @@ pub struct Encounters {
     refused: Mutex<BTreeMap<PathBuf, bool>>,
 }
 
-impl Encounters {
+impl VisitedRepositories {
     pub fn new(layout: &Layout) -> Self {
         let own = layout.started_in.iter().map(|repository| repository.common_dir.clone());
         let git_dirs = own.chain(layout.roots.iter().filter_map(|root| common_dir(root))).collect();
@@ -38,29 +38,36 @@ impl Encounters {
     pub fn note(&self, root: &Path, dir: &RelPath, name: &[u8], stat: &Stat) {
         if name == b".git" {
             let found = Repository::at(&root.join(dir.as_path()));
-            found.into_iter().flat_map(|found| [found.common_dir, found.git_dir]).for_each(|dir| self.watch(dir));
+            found
+                .into_iter()
+                .flat_map(|found| [found.common_dir, found.git_dir])
+                .for_each(|dir| self.track_if_outside(dir));
         } else if stat.kind() == Kind::Symlink {
             let link = root.join(dir.as_path()).join(OsStr::from_bytes(name));
             if dir.names().any(|name| name.ends_with(b".git")) || self.git_dirs.iter().any(|dir| link.starts_with(dir))
             {
-                self.watch(real_path(&link));
+                self.track_if_outside(real_path(&link));
             }
         }
     }
 
-    fn watch(&self, part: PathBuf) {
+    fn track_if_outside(&self, part: PathBuf) {
         let mut outside = self.outside.lock();
         let is_device = part.starts_with("/dev") && !part.starts_with("/dev/shm");
         if !is_device && !self.roots.iter().chain(outside.keys()).any(|known| part.starts_with(known)) {
-            let print = fingerprint(&part);
-            outside.insert(part, print);
+            let first_seen = fingerprint(&part);
+            outside.insert(part, first_seen);
         }
     }
 
     /// The parts of repositories outside the roots that have changed since a step first saw the way to them.
     pub fn changed_outside(&self) -> Vec<PathBuf> {
         let outside = self.outside.lock();
-        outside.iter().filter(|(part, print)| fingerprint(part) != **print).map(|(part, _)| part.clone()).collect()
+        outside
+            .iter()
+            .filter(|(part, first_seen)| fingerprint(part) != **first_seen)
+            .map(|(part, _)| part.clone())
+            .collect()
     }
 
     /// The owner of the repository whose work tree or git directory is `top`, if git refuses it for being another

@@ -20,8 +20,8 @@ use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 use self::redact::redact;
+use super::environment::{EnvPolicy, Variables};
 use super::layout::{Layout, Repository};
-use super::{Conduct, Variables};
 use crate::error::{Context, Error, Result};
 use crate::process::{Control, Exit, Launch};
 
@@ -92,7 +92,7 @@ impl<'a> Git<'a> {
     ) -> Result<Self> {
         variables.retain(|name, _| !PATHSPEC_MODES.iter().any(|mode| name == mode));
         let inside_attempt = matches!(place, Place::Inside(_));
-        Conduct { keep_git_env: false, allow_prompts, inside_attempt }.apply(&mut variables);
+        EnvPolicy { keep_git_env: false, allow_prompts, inside_attempt }.apply(&mut variables);
         Ok(Self { repository: layout.require_repository()?, place, variables, allow_prompts, limit })
     }
 
@@ -150,12 +150,12 @@ impl<'a> Git<'a> {
             timeout: Some(budget),
             foreground: self.allow_prompts,
         };
-        let slot = Slot::wait();
+        let permit = Permit::wait();
         let exit = match self.place {
             Place::Outside(control) => interruptible(control, || run_outside(launch, budget, control).context(cannot))?,
             Place::Inside(run) => run(launch)?,
         };
-        drop(slot);
+        drop(permit);
         let [_, stdout, stderr] = files.map(contents);
         let code = match exit {
             Exit::Code(code) => code,
@@ -212,12 +212,12 @@ fn name(args: &[&str]) -> String {
 }
 
 /// The right to run one call.
-struct Slot;
+struct Permit;
 
 static RUNNING: Mutex<usize> = Mutex::new(0);
 static FREED: Condvar = Condvar::new();
 
-impl Slot {
+impl Permit {
     fn wait() -> Self {
         let mut running = RUNNING.lock();
         FREED.wait_while(&mut running, |running| *running >= AT_ONCE);
@@ -226,7 +226,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for Permit {
     fn drop(&mut self) {
         *RUNNING.lock() -= 1;
         FREED.notify_one();
@@ -245,14 +245,14 @@ fn run_outside(launch: Launch, budget: Duration, control: &Control) -> io::Resul
         command.process_group(0);
     }
     let mut child = command.spawn()?;
-    let cut_short = watch(&child, budget, control);
+    let cut_short = wait_for_exit(&child, budget, control);
     if !matches!(cut_short, Ok(None)) {
         // The child is not reaped yet, so a group of that number is still its own.
         let pid = Pid::from_child(&child);
         // Git removes its lock files on SIGTERM, so it gets that first.
         let _ = rustix::process::kill_process_group(pid, Signal::TERM);
         let _ = rustix::process::kill_process(pid, Signal::TERM);
-        let _ = watch(&child, GRACE, &Control::default());
+        let _ = wait_for_exit(&child, GRACE, &Control::default());
         let _ = rustix::process::kill_process_group(pid, Signal::KILL);
         let _ = child.kill();
     }
@@ -261,12 +261,12 @@ fn run_outside(launch: Launch, budget: Duration, control: &Control) -> io::Resul
 }
 
 /// Waits for `child` to exit, or else says why it is to be ended.
-fn watch(child: &Child, budget: Duration, control: &Control) -> io::Result<Option<Exit>> {
-    const GLANCE: Duration = Duration::from_millis(100);
+fn wait_for_exit(child: &Child, budget: Duration, control: &Control) -> io::Result<Option<Exit>> {
+    const POLL_INTERVAL: Duration = Duration::from_millis(100);
     let exited = rustix::process::pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
     let (started, earlier) = (Instant::now(), control.received());
     while let Some(left) = budget.checked_sub(started.elapsed()) {
-        let wait = Timespec::try_from(left.min(GLANCE)).ok();
+        let wait = Timespec::try_from(left.min(POLL_INTERVAL)).ok();
         if rustix::event::poll(&mut [PollFd::new(&exited, PollFlags::IN)], wait.as_ref()).is_ok_and(|ready| ready > 0) {
             return Ok(None);
         }

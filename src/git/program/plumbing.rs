@@ -74,7 +74,7 @@ impl Git<'_> {
     pub fn scratch_index(&self, head: Option<&str>) -> Result<Self> {
         let scratch = self.with("GIT_INDEX_FILE", self.scratch_index_path());
         // Relative, since the mount may be elsewhere.
-        let output = crate::git::layout::way(&self.repository.work_tree, &self.scratch_index_path());
+        let output = crate::git::layout::relative_path(&self.repository.work_tree, &self.scratch_index_path());
         let output = output.to_str().map(|path| format!("--index-output={path}"));
         match (head, output) {
             // Starting from the real index keeps what it knows of each file, so that none is hashed again.

@@ -1,3 +1,5 @@
+//! Tests which paths of a change set count as git's own files.
+
 use super::{Folder, rel};
 use crate::change::{Authors, Base, Body, Known, Meta, Node, RootChanges, Version};
 use crate::git::GitDirs;

@@ -40,7 +40,7 @@ fn name() -> impl Strategy<Value = Name> {
 enum Update {
     /// An entry's name, mode and stage, and the byte that its id repeats.
     Add(Name, u32, u8, u8),
-    /// Adds enough entries for several stretches of an outline, and several words of a split index's bitmaps.
+    /// Adds enough entries for several blocks of a seek table, and several words of a split index's bitmaps.
     AddMany(u8),
     IntentToAdd(Name),
     /// An option of `git update-index`, for one of the entries.

@@ -1,3 +1,5 @@
+//! Tests the labels of changed paths against real repositories.
+
 use std::collections::HashSet;
 use std::path::Path;
 

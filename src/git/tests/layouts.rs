@@ -1,3 +1,5 @@
+//! Tests finding the tree and its git directories.
+
 use std::path::Path;
 
 use super::Folder;

@@ -1,3 +1,5 @@
+//! Tests running git: its errors, timeouts and limit on concurrent calls.
+
 use std::time::Duration;
 
 use super::Folder;

@@ -14,7 +14,7 @@ use crate::git::gitdir::view::View;
 /// For any other scheme, git runs a program named after it.
 const SCHEMES: [&[u8]; 8] = [b"file", b"git", b"ssh", b"git+ssh", b"http", b"https", b"ftp", b"ftps"];
 
-pub struct Judge<'a> {
+pub struct ConfigFilter<'a> {
     git_dir: &'a GitDir,
     root: PathBuf,
     roots: &'a [PathBuf],
@@ -23,7 +23,7 @@ pub struct Judge<'a> {
     moved: Vec<Key>,
 }
 
-impl<'a> Judge<'a> {
+impl<'a> ConfigFilter<'a> {
     pub fn new(edit: &Edit, git_dir: &'a GitDir, roots: &'a [PathBuf], allow: bool) -> Self {
         let mut moved = Vec::new();
         if edit.changes.after.contains_key(&git_dir.at.join(b"config.worktree"))
@@ -41,7 +41,7 @@ impl<'a> Judge<'a> {
     /// Rewrites the change that puts a config file at `at`. Returns the keys that are held back, if anything is: there
     /// are none if it is the whole file.
     pub fn apply(&self, edit: &mut Edit, was: &RelPath, at: &RelPath) -> Option<Vec<String>> {
-        if self.git_dir.lasts {
+        if self.git_dir.persists {
             lock(edit.changes, was);
         }
         if edit.changes.after.get(at)?.existing().is_some() {
@@ -49,7 +49,7 @@ impl<'a> Judge<'a> {
         }
         let held = self.rewrite(edit, was, at);
         if held.is_none() && !self.allow {
-            edit.leave(at);
+            edit.discard(at);
             return Some(Vec::new());
         }
         held.filter(|keys| !keys.is_empty())
@@ -59,7 +59,7 @@ impl<'a> Judge<'a> {
     fn rewrite(&self, edit: &mut Edit, was: &RelPath, at: &RelPath) -> Option<Vec<String>> {
         let found = edit.tree.stat(was).ok()?;
         let new = Config::parse(edit.after().read(at)?)?;
-        let old = read(edit.before(), was).or_else(|| (!self.git_dir.lasts).then(Config::default))?;
+        let old = read(edit.before(), was).or_else(|| (!self.git_dir.persists).then(Config::default))?;
         let keys: BTreeSet<&Key> = old.values.keys().chain(new.values.keys()).collect();
         let changed = keys.into_iter().filter(|key| old.values.get(key) != new.values.get(key));
         let renames = Renames::between(&old, &new);
@@ -69,10 +69,10 @@ impl<'a> Judge<'a> {
         let carried = held.iter().map(|&key| (key, renames.former(key)));
         let carried = carried.filter(|(key, values)| *values != old.values.get(key));
         let landing: Vec<_> = landing.into_iter().map(|key| (key, new.values.get(key))).chain(carried).collect();
-        held.extend(moved_include(&old, &new).filter(|_| !self.allow && self.git_dir.lasts));
+        held.extend(moved_include(&old, &new).filter(|_| !self.allow && self.git_dir.persists));
         let shown = held.iter().map(|key| key.shown()).collect();
 
-        let result = if self.git_dir.lasts {
+        let result = if self.git_dir.persists {
             let now = read(View::now(edit.tree), was)?;
             let base = edit.changes.before.get(was);
             let is_current = base.is_none() == found.is_none()
@@ -82,7 +82,7 @@ impl<'a> Judge<'a> {
                 return Some(shown);
             }
             if landing.is_empty() && !held.is_empty() {
-                edit.leave(at);
+                edit.discard(at);
                 return Some(shown);
             }
             // Otherwise the base stays, and the outside edit is a conflict.
@@ -102,7 +102,7 @@ impl<'a> Judge<'a> {
     }
 
     fn is_harmless(&self, key: &Key, renames: &Renames, old: &Config, new: &Config) -> bool {
-        let is_new = !self.git_dir.lasts;
+        let is_new = !self.git_dir.persists;
         if self.moved.contains(key) || (is_new && !new.values.contains_key(key)) {
             return true;
         }

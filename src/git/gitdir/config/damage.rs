@@ -8,7 +8,7 @@ use super::{Key, read};
 use crate::git::layout::Layout;
 
 /// Domains that are reserved for tests and examples.
-const MADE_UP: [&str; 6] = ["example", "example.com", "example.net", "example.org", "invalid", "test"];
+const RESERVED_DOMAINS: [&str; 6] = ["example", "example.com", "example.net", "example.org", "invalid", "test"];
 
 /// A setting that a command meant for another repository seems to have left in the tree's.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,7 +50,9 @@ pub fn damage(layout: &Layout) -> Vec<GitDamage> {
         add("core.worktree", message, "--unset core.worktree".into());
     }
     if let Some(email) = config.last(&Key::new("user", "email")).map(String::from_utf8_lossy)
-        && MADE_UP.iter().any(|domain| email.strip_suffix(domain).is_some_and(|rest| rest.ends_with(['@', '.'])))
+        && RESERVED_DOMAINS
+            .iter()
+            .any(|domain| email.strip_suffix(domain).is_some_and(|rest| rest.ends_with(['@', '.'])))
     {
         add("user.email", format!("commits are made as {email}, a test's address"), "--remove-section user".into());
     }

@@ -30,11 +30,11 @@ const BUDGET: Duration = Duration::from_secs(30 * 60);
 /// How git exits when an object is missing.
 const FATAL: i32 = 128;
 
-pub enum Reach {
+pub enum Connectivity {
     /// With the objects that no existing ref leads to.
-    Whole(Vec<Id>),
+    Complete(Vec<Id>),
     /// With what git said.
-    Broken(String),
+    Broken(Error),
 }
 
 pub struct Walker {
@@ -52,14 +52,14 @@ impl Walker {
     }
 
     /// Walks from `tips`, each of which exists.
-    pub fn reach<'a>(&mut self, database: &Database, tips: impl Iterator<Item = &'a Id>) -> Result<Reach> {
+    pub fn reach<'a>(&mut self, database: &Database, tips: impl Iterator<Item = &'a Id>) -> Result<Connectivity> {
         let mut tips = tips.peekable();
-        let Some(id_size) = tips.peek().map(|id| id.len()) else { return Ok(Reach::Whole(Vec::new())) };
+        let Some(id_size) = tips.peek().map(|id| id.len()) else { return Ok(Connectivity::Complete(Vec::new())) };
         let trusted = database.dirs.iter().skip(self.distrusts_own_refs.into());
         let known = self.known.get_or_insert_with(|| trusted.flat_map(|objects| ref_values(objects)).collect());
         let mut input: String = tips.filter(|id| !known.contains(*id)).map(|id| hex(id) + "\n").collect();
         if input.is_empty() || !is_git_installed() {
-            return Ok(Reach::Whole(Vec::new()));
+            return Ok(Connectivity::Complete(Vec::new()));
         }
         input.extend(known.iter().filter(|id| id.len() == id_size).map(|id| format!("^{}\n", hex(id))));
         let missing = if database.is_partial() { "--missing=allow-promisor" } else { "--missing=error" };
@@ -67,8 +67,8 @@ impl Walker {
         let args = ["rev-list", "--objects", "--no-object-names", missing, "--ignore-missing", "--stdin"];
         let output = self.git(database, id_size, &args, &input)?;
         match (output.code, output.checked(&args)) {
-            (_, Ok(ids)) => Ok(Reach::Whole(ids.split(|&byte| byte == b'\n').filter_map(unhex).collect())),
-            (FATAL, Err(error)) => Ok(Reach::Broken(error.to_string())),
+            (_, Ok(ids)) => Ok(Connectivity::Complete(ids.split(|&byte| byte == b'\n').filter_map(unhex).collect())),
+            (FATAL, Err(error)) => Ok(Connectivity::Broken(error)),
             (_, Err(error)) => Err(cannot_check(error)),
         }
     }
@@ -81,7 +81,7 @@ impl Walker {
         let entries: String = ids.map(|id| format!("100644 blob {0}\t{0}\n", hex(id))).collect();
         let args = ["mktree", "--missing"];
         let tree = self.git(database, id_size, &args, &entries)?.checked(&args).map_err(cannot_check)?;
-        Ok(matches!(self.reach(database, unhex(tree.trim_ascii()).iter())?, Reach::Whole(_)))
+        Ok(matches!(self.reach(database, unhex(tree.trim_ascii()).iter())?, Connectivity::Complete(_)))
     }
 
     fn git(&mut self, database: &Database, id_size: usize, args: &[&str], input: &str) -> Result<Output> {

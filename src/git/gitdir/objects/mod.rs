@@ -19,9 +19,9 @@ use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, CWD, Timespec, Timestamps, UTIME_NOW};
 
-use self::connectivity::{Reach, Walker};
+use self::connectivity::{Connectivity, Walker};
 use self::database::Database;
-use self::references::{Id, Name, Named, Need};
+use self::references::{Id, Need, NewReferences, Reference};
 use super::discover::GitDir;
 use super::edit::{Edit, is_changed};
 use super::refs::stack;
@@ -46,7 +46,7 @@ pub fn check(changes: &mut ChangeSet, root: usize, tree: &Dir, contents: &Dir, g
     if database.dirs.is_empty() {
         return Ok(());
     }
-    let named = Named::read(given, tree, contents, git_dir);
+    let named = NewReferences::read(given, tree, contents, git_dir);
     if let Some(shared) = named.shared_index.as_ref().filter(|shared| after.open(shared).is_none()) {
         let cause = format!("the index needs {shared}, which git has deleted since");
         return Err(refusal(&cause, given.root.join(shared)));
@@ -77,8 +77,8 @@ struct Findings {
     expired: BTreeSet<Id>,
 }
 
-fn examine(names: &[Name], database: &mut Database, walker: &mut Walker, given: &RootChanges) -> Result<Findings> {
-    let refuse = |name: &Name, what: &str| {
+fn examine(names: &[Reference], database: &mut Database, walker: &mut Walker, given: &RootChanges) -> Result<Findings> {
+    let refuse = |name: &Reference, what: &str| {
         let cause = format!("{} would name {}, {what}", name.by.to_string().escape_debug(), hex(&name.id));
         refusal(&cause, given.root.join(&name.by))
     };
@@ -101,10 +101,16 @@ fn examine(names: &[Name], database: &mut Database, walker: &mut Walker, given: 
     let mut waiting = vec![&tips[..]];
     while let Some(tips) = waiting.pop() {
         match (walker.reach(database, tips.iter().map(|name| &name.id))?, tips) {
-            (Reach::Whole(ids), _) => ids.iter().for_each(|id| _ = database.find(id, &mut findings.relied_on)),
-            (Reach::Broken(_), [name]) if name.need == Need::History => drop(findings.expired.insert(name.id.clone())),
-            (Reach::Broken(said), [name]) => return Err(refuse(name, &format!("part of which is missing ({said})"))),
-            (Reach::Broken(_), _) => waiting.extend(<[_; 2]>::from(tips.split_at(tips.len() / 2))),
+            (Connectivity::Complete(ids), _) => {
+                ids.iter().for_each(|id| _ = database.find(id, &mut findings.relied_on))
+            }
+            (Connectivity::Broken(_), [name]) if name.need == Need::History => {
+                drop(findings.expired.insert(name.id.clone()))
+            }
+            (Connectivity::Broken(said), [name]) => {
+                return Err(refuse(name, &format!("part of which is missing ({said})")).with_source(said));
+            }
+            (Connectivity::Broken(_), _) => waiting.extend(<[_; 2]>::from(tips.split_at(tips.len() / 2))),
         }
     }
     Ok(findings)

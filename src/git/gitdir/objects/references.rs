@@ -43,7 +43,7 @@ pub enum Need {
     Reachable,
 }
 
-pub struct Name {
+pub struct Reference {
     pub id: Id,
     pub need: Need,
     /// The file that names it or, for a ref that has none, the one that it would have.
@@ -51,8 +51,8 @@ pub struct Name {
 }
 
 #[derive(Default)]
-pub struct Named {
-    pub names: Vec<Name>,
+pub struct NewReferences {
+    pub names: Vec<Reference>,
     /// The file that a new index needs beside it.
     pub shared_index: Option<RelPath>,
     /// Whether these are all refs, because the changes may take objects away from the unchanged ones too.
@@ -63,9 +63,9 @@ pub struct Named {
     entries: LogRecords,
 }
 
-impl Named {
+impl NewReferences {
     pub fn read(changes: &RootChanges, tree: &Dir, contents: &Dir, git_dir: &GitDir) -> Self {
-        let (GitDir { at, was, lasts }, after) = (git_dir, View::after(tree, changes, contents));
+        let (GitDir { at, was, persists }, after) = (git_dir, View::after(tree, changes, contents));
         let takes_away = |name: &str| {
             let lines = |text: Option<Vec<u8>>| {
                 BTreeSet::from_iter(text.unwrap_or_default().split(|&byte| byte == b'\n').map(<[u8]>::to_vec))
@@ -74,25 +74,25 @@ impl Named {
             is_changed(changes, &old)
                 && lines(View::now(tree).read(&old)).difference(&lines(after.read(&new))).any(|line| !line.is_empty())
         };
-        let is_everything = *lasts && ["objects/info/alternates", "shallow"].into_iter().any(takes_away);
+        let is_everything = *persists && ["objects/info/alternates", "shallow"].into_iter().any(takes_away);
         let mut paths: BTreeSet<_> = beneath(&changes.after, at).map(|(path, _)| path.clone()).collect();
         paths.retain(|path| is_changed(changes, path));
         if is_everything {
             paths.extend(all_that_names(&after, at));
         }
-        let now = Some(View::now(tree)).filter(|_| *lasts && !is_everything);
+        let now = Some(View::now(tree)).filter(|_| *persists && !is_everything);
         let mut reader =
             Reader { git_dir, now, after, named: Self { is_everything, ..Self::default() }, ids: BTreeMap::new() };
         paths.iter().for_each(|path| _ = reader.file(path));
         // Linked worktrees have a `HEAD`, an index and refs of their own, and the same objects.
         let worktrees = at.join(b"worktrees");
         for name in if is_everything { tree.list(&worktrees).unwrap_or_default() } else { Vec::new() } {
-            let git_dir = &GitDir { at: worktrees.join(&name), was: worktrees.join(&name), lasts: true };
+            let git_dir = &GitDir { at: worktrees.join(&name), was: worktrees.join(&name), persists: true };
             let mut linked = Reader { git_dir, now, after, named: Self::default(), ids: reader.ids };
             all_that_names(&after, &git_dir.at).iter().for_each(|path| _ = linked.file(path));
             reader.ids = linked.ids;
         }
-        let names = reader.ids.into_iter().map(|(id, (need, by))| Name { id, need, by }).collect();
+        let names = reader.ids.into_iter().map(|(id, (need, by))| Reference { id, need, by }).collect();
         Self { names, ..reader.named }
     }
 
@@ -136,7 +136,7 @@ struct Reader<'a> {
     /// `None` if nothing that is named now can be taken for granted.
     now: Option<View<'a>>,
     after: View<'a>,
-    named: Named,
+    named: NewReferences,
     ids: BTreeMap<Id, (Need, RelPath)>,
 }
 

@@ -28,7 +28,7 @@ pub fn keep_objects(edit: &mut Edit, git_dir: &GitDir) {
     let restored = restored
         .filter(|(path, node)| matches!(node.body, Body::File { .. }) && has_role(path, &git_dir.at, Role::Object));
     for path in restored.map(|(path, _)| path.clone()).collect::<Vec<_>>() {
-        edit.treat(&path, Phase::First, Policy::AddForGood);
+        edit.set_treatment(&path, Phase::First, Policy::AddForGood);
     }
 }
 
@@ -38,6 +38,6 @@ pub fn keep_shared_index(edit: &mut Edit, git_dir: &RelPath) -> Option<()> {
     let (index, now) = (git_dir.join(b"index"), View::now(edit.tree));
     let shared = git_dir.join(shared_file(&now.read(is_changed(edit.changes, &index).then_some(&index)?)?)?.as_bytes());
     edit.write(&shared, now.read(&shared)?)?;
-    edit.treat(&shared, Phase::First, Policy::Overwrite);
+    edit.set_treatment(&shared, Phase::First, Policy::Overwrite);
     Some(())
 }

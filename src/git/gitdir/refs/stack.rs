@@ -41,9 +41,9 @@ pub fn push(edit: &mut Edit, git_dir: &RelPath, refs: &RefRecords, logs: &LogRec
     let (table, list) = (git_dir.join(b"reftable").join(name.as_bytes()), git_dir.join(LIST));
     let names = below.iter().chain([&table]).flat_map(|table| [table.name(), b"\n"].concat()).collect();
     edit.write(&table, bytes)?;
-    edit.treat(&table, Phase::First, Policy::Conflict);
+    edit.set_treatment(&table, Phase::First, Policy::Conflict);
     edit.write(&list, names)?;
-    edit.treat(&list, Phase::Last, Policy::Conflict);
+    edit.set_treatment(&list, Phase::Last, Policy::Conflict);
     lock(edit.changes, &list);
     Some(())
 }

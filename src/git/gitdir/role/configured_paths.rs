@@ -8,7 +8,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::{Role, folded};
+use super::{Role, fold_case};
 use crate::change::RelPath;
 use crate::git::gitdir::config::Key;
 use crate::git::gitdir::config::sources::{Sources, expand};
@@ -24,12 +24,12 @@ const COMMANDS: &str = "askpass browser clean cmd command driver editor external
     process program receivepack smudge sshcommand textconv uploadpack";
 
 /// By path within the git directory, in [`folded`] form.
-pub struct Roles {
+pub struct ConfiguredPaths {
     git_dir: PathBuf,
     places: BTreeMap<RelPath, Role>,
 }
 
-impl Roles {
+impl ConfiguredPaths {
     /// `git_dir` is absolute, and `tree` may be its work tree.
     pub fn read(git_dir: &Path, tree: &Path) -> Self {
         let common = common_dir(git_dir).unwrap_or_else(|| git_dir.into());
@@ -70,7 +70,7 @@ impl Roles {
     fn add(&mut self, path: &Path, role: Role) {
         let (links, end) = real_paths(path);
         for (path, role) in links.into_iter().map(|link| (link, Role::Hook)).chain([(end, role)]) {
-            let within = RelPath::within(&self.git_dir, &path).and_then(|within| RelPath::new(folded(&within)));
+            let within = RelPath::within(&self.git_dir, &path).and_then(|within| RelPath::new(fold_case(&within)));
             if let Some(within) = within.filter(|within| !within.is_empty()) {
                 self.places.entry(within).or_insert(role);
             }
@@ -80,7 +80,7 @@ impl Roles {
     /// As [`Role::of`], with these places too.
     pub fn of(&self, within: &[u8]) -> Role {
         let role = Role::of(within);
-        let path = (role == Role::Plain).then(|| RelPath::new(folded(within))).flatten();
+        let path = (role == Role::Plain).then(|| RelPath::new(fold_case(within))).flatten();
         let Some(path) = path.filter(|path| !path.is_empty()) else { return role };
         let by_place = |(place, role): (&RelPath, &Role)| match role {
             _ if place.is_within(&path) => Some(Role::HookDir),

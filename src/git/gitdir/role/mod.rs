@@ -36,7 +36,7 @@ impl Role {
     pub fn of(within: &[u8]) -> Self {
         match Self::of_exact(within) {
             // Where the filesystem ignores case, git takes `HOOKS` for `hooks`.
-            Self::Plain => Some(Self::of_exact(&folded(within)))
+            Self::Plain => Some(Self::of_exact(&fold_case(within)))
                 .filter(|role| role.can_run_code() || *role == Self::Pointer)
                 .unwrap_or(Self::Plain),
             role => role,
@@ -84,7 +84,7 @@ impl Role {
 
 /// `path` as a filesystem that ignores case compares it. FAT also ignores dots and spaces at the end of a name, and
 /// HFS+ ignores some invisible characters.
-pub fn folded(path: &[u8]) -> Cow<'_, [u8]> {
+pub fn fold_case(path: &[u8]) -> Cow<'_, [u8]> {
     let is_folded = |name: &[u8]| {
         name.iter().all(|byte| byte.is_ascii() && !byte.is_ascii_uppercase()) && !matches!(name, [.., b'.' | b' '])
     };

@@ -6,7 +6,7 @@ use crate::git::program::Git;
 const KEYS: &str = r"^(branch\..*\.(remote|pushremote|merge)|remote\.pushdefault|remote\..*\.(push|mirror)|push\.(default|autosetupremote))$";
 
 /// The settings that choose a remote and the refs there, as keys and values in the order in which git reads them.
-pub struct Choice(Vec<(String, String)>);
+pub struct PushConfig(Vec<(String, String)>);
 
 /// Where a branch goes.
 pub struct Destination {
@@ -16,7 +16,7 @@ pub struct Destination {
     pub must_exist: bool,
 }
 
-impl Choice {
+impl PushConfig {
     pub fn read(git: &Git<'_>) -> Result<Self> {
         let listing = git.ask(&["config", "--null", "--get-regexp", KEYS])?.unwrap_or_default();
         let settings =

@@ -9,13 +9,13 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use self::destination::{Choice, Destination};
+use self::destination::{Destination, PushConfig};
 use crate::change::{ChangeSet, RelPath, beneath};
 use crate::error::{Error, Result};
 use crate::git::program::{Git, PUSH_BUDGET};
 
 /// The settings that say where a push goes and what it runs on the way.
-const ROUTE: &str = r"^(remote\..*\.(url|pushurl|receivepack|vcs|proxy)|url\..*|credential\..*|http\..*|core\.(sshcommand|gitproxy|askpass|hookspath)|hook\..*|lfs\.(customtransfer|standalone|url|pushurl).*|filter\..*)$";
+const TRANSPORT_KEYS: &str = r"^(remote\..*\.(url|pushurl|receivepack|vcs|proxy)|url\..*|credential\..*|http\..*|core\.(sshcommand|gitproxy|askpass|hookspath)|hook\..*|lfs\.(customtransfer|standalone|url|pushurl).*|filter\..*)$";
 
 /// How often to push when other pushes get in the way, and what a remote says when one did.
 const TRIES: usize = 8;
@@ -26,9 +26,9 @@ pub struct PushPlan {
     head: Option<String>,
     /// A line for each branch: its commit and its name.
     branches: String,
-    choice: Choice,
-    route: Option<String>,
-    changes_lfs_route: bool,
+    config: PushConfig,
+    transport_settings: Option<String>,
+    changes_lfs_config: bool,
     had_hook: bool,
     changes_hooks: bool,
 }
@@ -51,9 +51,9 @@ impl PushPlan {
             branches: git
                 .ask(&["for-each-ref", "--format=%(objectname) %(refname)", "refs/heads"])?
                 .unwrap_or_default(),
-            choice: Choice::read(git)?,
-            route: route(git)?,
-            changes_lfs_route: touches(changes, &git.repository.work_tree.join(".lfsconfig")),
+            config: PushConfig::read(git)?,
+            transport_settings: transport_settings(git)?,
+            changes_lfs_config: touches(changes, &git.repository.work_tree.join(".lfsconfig")),
             had_hook: hook.exists(),
             changes_hooks,
         })
@@ -68,7 +68,7 @@ impl PushPlan {
         }
         let refuse =
             |why: &str| Err(Error::failed(why).with_hint("look over the change, then run `git push` yourself"));
-        if route(git)? != self.route || self.changes_lfs_route {
+        if transport_settings(git)? != self.transport_settings || self.changes_lfs_config {
             return refuse("the attempt changed the settings that a push uses");
         }
         if self.changes_hooks && self.had_hook {
@@ -76,7 +76,7 @@ impl PushPlan {
         }
         let Some(local) = local else { return refuse("HEAD is on no branch") };
         let remotes = git.ask(&["remote"])?.unwrap_or_default();
-        let Destination { remote, refs, must_exist } = match self.choice.destination(&local, &remotes) {
+        let Destination { remote, refs, must_exist } = match self.config.destination(&local, &remotes) {
             Ok(destination) => destination,
             Err(why) => return refuse(&why),
         };
@@ -121,8 +121,8 @@ fn has_ref(git: &Git<'_>, remote: &str, name: &str) -> Result<bool> {
     Ok(true)
 }
 
-fn route(git: &Git<'_>) -> Result<Option<String>> {
-    git.ask(&["config", "--get-regexp", ROUTE])
+fn transport_settings(git: &Git<'_>) -> Result<Option<String>> {
+    git.ask(&["config", "--get-regexp", TRANSPORT_KEYS])
 }
 
 /// Whether `changes` alter anything at or beneath `place`, or move or replace a directory above it.

@@ -12,12 +12,12 @@ use crate::error::{Error, Result};
 use crate::git::program::plumbing::{Entries, Entry, Flagged, GITLINK, Updates};
 
 /// Added lines that are shorter than this in all could be in an unrelated file by chance.
-const TELLING: usize = 8;
+const MIN_DISTINCTIVE_BYTES: usize = 8;
 /// How many files are in memory at once.
 const AT_ONCE: usize = 128;
 
 /// A hidden edit to one file.
-pub struct PrivateEdit {
+pub struct HiddenEdit {
     pub path: RelPath,
     public: Entry,
     edited: Entry,
@@ -26,7 +26,7 @@ pub struct PrivateEdit {
     shared: Vec<Vec<u8>>,
 }
 
-impl PrivateEdit {
+impl HiddenEdit {
     /// `blobs` has the bytes of both entries.
     pub fn new(path: &RelPath, public: &Entry, edited: &Entry, blobs: &HashMap<String, Vec<u8>>) -> Self {
         let [old, new] = [public, edited].map(|entry| lines(blobs, Some(entry)));
@@ -39,7 +39,7 @@ impl PrivateEdit {
         let gained = || self.added.iter().filter(|line| new.contains(&line[..]) && !old.contains(&line[..]));
         let has_all = self.added.iter().all(|line| new.contains(&line[..]));
         (self.resembles(new) && gained().next().is_some())
-            || (has_all && gained().map(Vec::len).sum::<usize>() >= TELLING)
+            || (has_all && gained().map(Vec::len).sum::<usize>() >= MIN_DISTINCTIVE_BYTES)
     }
 
     /// Whether `lines` include most of the rest of the edited file.
@@ -49,7 +49,7 @@ impl PrivateEdit {
 }
 
 /// Takes the `edits` out of any of the `updates` that copied one, and fails where that cannot be done.
-pub fn leave_out(edits: &[PrivateEdit], updates: &mut Updates, committed: &Entries, merger: &mut Merger) -> Result<()> {
+pub fn leave_out(edits: &[HiddenEdit], updates: &mut Updates, committed: &Entries, merger: &mut Merger) -> Result<()> {
     if edits.is_empty() {
         return Ok(());
     }
@@ -85,7 +85,7 @@ pub fn leave_out(edits: &[PrivateEdit], updates: &mut Updates, committed: &Entri
     Ok(())
 }
 
-fn inseparable(path: &RelPath, edit: &PrivateEdit) -> Error {
+fn inseparable(path: &RelPath, edit: &HiddenEdit) -> Error {
     let source = &edit.path;
     Error::failed(format!("{path} holds your edit to {source}, which is marked assume-unchanged or skip-worktree"))
         .with_hint("land the attempt without a git commit, then commit what may be published")

@@ -9,7 +9,7 @@ mod merger;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use self::hidden_edits::PrivateEdit;
+use self::hidden_edits::HiddenEdit;
 pub(super) use self::merger::Merger;
 use crate::change::{Authors, Base, Known, RelPath, RootChanges};
 use crate::error::{Context, Error, Result};
@@ -38,7 +38,7 @@ pub struct Candidates {
 }
 
 /// How the user left the candidates.
-pub struct Standing {
+pub struct UserState {
     pub head: Option<String>,
     committed: Entries,
     staged: Entries,
@@ -48,7 +48,7 @@ pub struct Standing {
     /// The flags of those entries whose files are on disk.
     flagged: Flagged,
     /// In any file, whether or not it is a candidate.
-    private: Vec<PrivateEdit>,
+    hidden_edits: Vec<HiddenEdit>,
 }
 
 /// What to record.
@@ -124,7 +124,7 @@ impl Candidates {
     }
 
     /// `git` runs in a mount with no changes.
-    pub fn standing(&self, git: &Git<'_>) -> Result<Standing> {
+    pub fn standing(&self, git: &Git<'_>) -> Result<UserState> {
         let (head, mut paths) = (git.head()?, self.paths());
         let (mut staged, mut flagged) = git.entries_and_flags(|path| paths.contains(path))?;
         hidden_edits::keep_those_on_disk(&mut flagged, &git.repository.work_tree);
@@ -142,12 +142,12 @@ impl Candidates {
         let hidden = || edited().filter(|(path, ..)| flagged.contains_key(path));
         let ids = edited().map(|(.., new)| new).chain(hidden().map(|(_, old, _)| old));
         let blobs = git.blobs(ids.map(|entry| entry.id.as_str()).collect())?;
-        let private = hidden().map(|(path, old, new)| PrivateEdit::new(path, old, new, &blobs)).collect();
-        Ok(Standing { head, committed, staged, on_disk, blobs, flagged, private })
+        let hidden_edits = hidden().map(|(path, old, new)| HiddenEdit::new(path, old, new, &blobs)).collect();
+        Ok(UserState { head, committed, staged, on_disk, blobs, flagged, hidden_edits })
     }
 
     /// `git` runs in a mount with the attempt's changes.
-    pub fn select(&self, git: &Git<'_>, user: &Standing) -> Result<Selection> {
+    pub fn select(&self, git: &Git<'_>, user: &UserState) -> Result<Selection> {
         let (head, paths) = (git.head()?, self.paths());
         let (staged, flagged) = git.entries_and_flags(|path| paths.contains(path))?;
         let scratch = git.scratch_index(head.as_deref())?;
@@ -168,7 +168,7 @@ impl Candidates {
         let results = scratch.stage(&existing.collect(), to_clear)?;
 
         let mut merger = Merger { git, blobs: user.blobs.clone() };
-        let (mut selection, mut tangled) = (Selection { head, ..Selection::default() }, Vec::new());
+        let (mut selection, mut overlapping) = (Selection { head, ..Selection::default() }, Vec::new());
         let sources: BTreeSet<_> = files.values().filter_map(|file| file.from.as_ref()).collect();
         for (&path, file) in &files {
             let origin = file.from.as_ref().filter(|from| is_tracked(from)).unwrap_or(path);
@@ -200,7 +200,7 @@ impl Candidates {
                 selection.flagged.insert(path.clone(), flags);
             }
             let Some(entry) = merger.without_users_hunks(was_committed, was, now_committed, result)? else {
-                tangled.push(path);
+                overlapping.push(path);
                 continue;
             };
             if Some(&entry) == now_committed {
@@ -209,15 +209,15 @@ impl Candidates {
             if let Some((base, theirs)) = was_committed.zip(was_staged).filter(|(base, theirs)| base != theirs) {
                 match merger.merge(base, theirs, &entry)? {
                     Some(both) => drop(selection.restaged.insert(path.clone(), Some(both))),
-                    None => tangled.push(path),
+                    None => overlapping.push(path),
                 }
             }
             selection.entries.insert(path.clone(), Some(entry));
         }
-        if tangled.is_empty() {
-            hidden_edits::leave_out(&user.private, &mut selection.entries, &committed, &mut merger)?;
+        if overlapping.is_empty() {
+            hidden_edits::leave_out(&user.hidden_edits, &mut selection.entries, &committed, &mut merger)?;
         }
-        let still_hidden = user.private.iter().filter_map(|edit| flagged.get_key_value(&edit.path));
+        let still_hidden = user.hidden_edits.iter().filter_map(|edit| flagged.get_key_value(&edit.path));
         selection.flagged.extend(still_hidden.map(|(path, flags)| (path.clone(), *flags)));
         // A submodule's commit is recorded where a step staged it.
         for (path, _) in staged.iter().chain(&user.staged).filter(|(_, entry)| entry.mode == GITLINK) {
@@ -228,10 +228,10 @@ impl Candidates {
         }
         let outdated = selection.entries.keys().filter(|path| files.get(path).is_some_and(|file| file.is_outdated));
         selection.outdated = outdated.cloned().collect();
-        if tangled.is_empty() {
+        if overlapping.is_empty() {
             return Ok(selection);
         }
-        let names: Vec<_> = tangled.iter().map(ToString::to_string).collect();
+        let names: Vec<_> = overlapping.iter().map(ToString::to_string).collect();
         Err(Error::failed(format!(
             "the attempt's changes to {} cannot be separated from your uncommitted ones",
             names.join(", ")

@@ -7,7 +7,7 @@ use crate::sys::dir::Dir;
 
 /// A git directory that stays where it is, with the changes to its root.
 #[derive(Clone, Copy)]
-pub struct Subject<'a> {
+pub struct GitDirChanges<'a> {
     pub root: usize,
     pub git_dir: &'a RelPath,
     pub changes: &'a RootChanges,
@@ -15,7 +15,7 @@ pub struct Subject<'a> {
     pub contents: &'a Dir,
 }
 
-impl Subject<'_> {
+impl GitDirChanges<'_> {
     pub(super) fn views(&self) -> [View<'_>; 2] {
         [View::base(self.tree, self.changes, self.contents), View::after(self.tree, self.changes, self.contents)]
     }

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::changes::Subject;
+use super::changes::GitDirChanges;
 use super::reflog::{Difference, first_old_id};
 use super::values::{ByName, Plan, Text, Update};
 use crate::change::{Phase, Policy, RelPath, RootChanges, beneath, digest};
-use crate::git::gitdir::edit::{Edit, conflict, is_changed, lock};
+use crate::git::gitdir::edit::{Edit, is_changed, lock, mark_conflict};
 use crate::git::gitdir::refs::{Table, packed};
 use crate::git::gitdir::view::{View, walk};
 use crate::sys::stat::{Kind, Time};
@@ -26,8 +26,8 @@ pub struct Updates {
 }
 
 impl Updates {
-    pub fn observe(subject: Subject, earlier: Option<&Self>, start: Time) -> Option<Self> {
-        let (Subject { git_dir, changes, tree, .. }, [before, after]) = (subject, subject.views());
+    pub fn observe(input: GitDirChanges, earlier: Option<&Self>, start: Time) -> Option<Self> {
+        let (GitDirChanges { git_dir, changes, tree, .. }, [before, after]) = (input, input.views());
         let (names, logs) = (changed_files(changes, git_dir, b"refs")?, changed_files(changes, git_dir, b"logs")?);
         let path = git_dir.join(PACKED);
         let [old_text, new_text] = [before, after].map(|view| view.read(&path));
@@ -36,9 +36,10 @@ impl Updates {
             return None;
         }
         let [old_text, new_text] = [old_text, new_text].map(Option::unwrap_or_default);
-        let (print, is_older) = (digest(&old_text) as u64, tree.stat(&path).ok()?.is_none_or(|at| at.ctime <= start));
-        let first_seen = earlier.map_or(is_older.then_some(print), |earlier| earlier.packed);
-        let is_as_seen = is_rewritten || first_seen == Some(print);
+        let (fingerprint, is_older) =
+            (digest(&old_text) as u64, tree.stat(&path).ok()?.is_none_or(|at| at.ctime <= start));
+        let first_seen = earlier.map_or(is_older.then_some(fingerprint), |earlier| earlier.packed);
+        let is_as_seen = is_rewritten || first_seen == Some(fingerprint);
         let (old_packed, new_packed) = (packed(&old_text), packed(&new_text));
 
         let mut refs = ByName::new();
@@ -77,7 +78,7 @@ impl Updates {
     }
 
     /// The updates that lead from the first of `views` to the second, both of which show every ref.
-    pub fn for_undo(Subject { git_dir, changes, .. }: Subject, views: [View; 2]) -> Option<Self> {
+    pub fn for_undo(GitDirChanges { git_dir, changes, .. }: GitDirChanges, views: [View; 2]) -> Option<Self> {
         let (mut names, logs) = (changed_files(changes, git_dir, b"refs")?, changed_files(changes, git_dir, b"logs")?);
         let [old, new] = views.map(|view| packed(&view.read(&git_dir.join(PACKED)).unwrap_or_default()));
         names.extend(differing(&old, &new).filter_map(|name| RelPath::new(&name[..])));
@@ -114,13 +115,13 @@ impl Updates {
         values.extend(loose_refs);
         let plan = Plan::new(&self.refs, &values, force);
         if !plan.conflicts.is_empty() {
-            plan.conflicts.iter().for_each(|name| conflict(edit.changes, &git_dir.join(name)));
+            plan.conflicts.iter().for_each(|name| mark_conflict(edit.changes, &git_dir.join(name)));
             return Some(());
         }
         if self.refs.values().any(|update| update.old != update.new) {
             lock(edit.changes, &list);
         }
-        if paths.iter().all(|path| edit.is_undisturbed(path)) && lands_as_planned(edit, git_dir, &values, &plan) {
+        if paths.iter().all(|path| edit.is_unchanged_outside(path)) && lands_as_planned(edit, git_dir, &values, &plan) {
             return Some(());
         }
 
@@ -140,7 +141,7 @@ impl Updates {
                 Some(text) => edit.write(&path, text)?,
                 None => edit.remove_file(&path),
             }
-            edit.treat(&path, Phase::Last, Policy::Conflict);
+            edit.set_treatment(&path, Phase::Last, Policy::Conflict);
             let within = path.strip(git_dir)?;
             lock(edit.changes, &git_dir.join(within.strip_prefix(b"logs/").unwrap_or(within)));
         }
@@ -160,12 +161,12 @@ impl Updates {
             let path = git_dir.join(&log);
             let (new, now) = (edit.after().read(&path), View::now(edit.tree).read(&path));
             let text = match self.logs.get(&log[..]) {
-                Some(difference) if !edit.is_undisturbed(&path) => {
+                Some(difference) if !edit.is_unchanged_outside(&path) => {
                     let text = difference.apply(new.as_deref().unwrap_or_default(), now.as_deref().unwrap_or_default());
                     Some(text).filter(|text| !text.is_empty() || (new.is_some() && now.is_some()))
                 }
-                None if !edit.is_undisturbed(&path) => {
-                    conflict(edit.changes, &path);
+                None if !edit.is_unchanged_outside(&path) => {
+                    mark_conflict(edit.changes, &path);
                     new
                 }
                 _ => new,

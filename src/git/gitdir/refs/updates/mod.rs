@@ -12,10 +12,10 @@ mod values;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::changes::Subject;
+pub use self::changes::GitDirChanges;
 use super::stack;
 use crate::change::RelPath;
-use crate::git::gitdir::edit::{Edit, conflict};
+use crate::git::gitdir::edit::{Edit, mark_conflict};
 use crate::git::gitdir::view::View;
 use crate::sys::stat::Time;
 
@@ -36,31 +36,30 @@ enum Storage {
 impl Updates {
     /// Those of an attempt whose latest run began at `start`. The old values that an `earlier` run noted stand.
     /// `None` if there are none, or if only the files can express them.
-    pub fn observe(subject: Subject, earlier: Option<&Self>, start: Time) -> Option<Self> {
-        let storage = match (subject.changes_tables(), subject.changes_files(), earlier.map(|earlier| &earlier.storage))
-        {
-            (true, false, None) => Storage::Tables(tables::Updates::between(subject.views(), subject.git_dir, None)?),
+    pub fn observe(input: GitDirChanges, earlier: Option<&Self>, start: Time) -> Option<Self> {
+        let storage = match (input.changes_tables(), input.changes_files(), earlier.map(|earlier| &earlier.storage)) {
+            (true, false, None) => Storage::Tables(tables::Updates::between(input.views(), input.git_dir, None)?),
             (true, false, Some(Storage::Tables(earlier))) => {
-                Storage::Tables(tables::Updates::between(subject.views(), subject.git_dir, Some(earlier))?)
+                Storage::Tables(tables::Updates::between(input.views(), input.git_dir, Some(earlier))?)
             }
-            (false, true, None) => Storage::Files(files::Updates::observe(subject, None, start)?),
+            (false, true, None) => Storage::Files(files::Updates::observe(input, None, start)?),
             (false, true, Some(Storage::Files(earlier))) => {
-                Storage::Files(files::Updates::observe(subject, Some(earlier), start)?)
+                Storage::Files(files::Updates::observe(input, Some(earlier), start)?)
             }
             _ => return None,
         };
-        Some(Self { root: subject.root, git_dir: subject.git_dir.clone(), storage })
+        Some(Self { root: input.root, git_dir: input.git_dir.clone(), storage })
     }
 
     /// Those that undo changes which are about to land.
-    pub fn for_undo(subject: Subject) -> Option<Self> {
-        let views = [View::after(subject.tree, subject.changes, subject.contents), View::now(subject.tree)];
-        let storage = match (subject.changes_tables(), subject.changes_files()) {
-            (true, false) => Storage::Tables(tables::Updates::between(views, subject.git_dir, None)?),
-            (false, true) => Storage::Files(files::Updates::for_undo(subject, views)?),
+    pub fn for_undo(input: GitDirChanges) -> Option<Self> {
+        let views = [View::after(input.tree, input.changes, input.contents), View::now(input.tree)];
+        let storage = match (input.changes_tables(), input.changes_files()) {
+            (true, false) => Storage::Tables(tables::Updates::between(views, input.git_dir, None)?),
+            (false, true) => Storage::Files(files::Updates::for_undo(input, views)?),
             _ => return None,
         };
-        Some(Self { root: subject.root, git_dir: subject.git_dir.clone(), storage })
+        Some(Self { root: input.root, git_dir: input.git_dir.clone(), storage })
     }
 
     /// The value that the ref `name` had, if it is one of those updated.
@@ -89,7 +88,7 @@ impl Updates {
             _ => None,
         };
         if applied.is_none() {
-            conflict(edit.changes, &self.git_dir.join(if has_tables { stack::LIST } else { b"refs" }));
+            mark_conflict(edit.changes, &self.git_dir.join(if has_tables { stack::LIST } else { b"refs" }));
         }
     }
 }

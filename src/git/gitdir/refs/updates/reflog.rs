@@ -19,7 +19,7 @@ impl Difference {
             return Self { added: lines(appended).map(key).collect(), removed: Vec::new() };
         }
         let only_in = |one, other| {
-            let mut other = Bag::of(lines(other).map(key));
+            let mut other = Multiset::of(lines(other).map(key));
             lines(one).map(key).filter(|key| !other.take(*key)).collect()
         };
         Self { added: only_in(new, old), removed: only_in(old, new) }
@@ -27,10 +27,11 @@ impl Difference {
 
     /// Makes the same change to the log as it is `now`. `new` is the version that it led to.
     pub fn apply(&self, new: &[u8], now: &[u8]) -> Vec<u8> {
-        let (mut added, mut removed) = (Bag::of(self.added.iter().copied()), Bag::of(self.removed.iter().copied()));
+        let (mut added, mut removed) =
+            (Multiset::of(self.added.iter().copied()), Multiset::of(self.removed.iter().copied()));
         let mut merged: Vec<_> = lines(new).rev().map(|line| (line, added.take(key(line)))).collect();
         merged.reverse();
-        let mut unmatched = Bag::of(lines(now).map(key));
+        let mut unmatched = Multiset::of(lines(now).map(key));
         merged.retain(|(line, is_added)| *is_added || unmatched.take(key(line)));
         let mut outside: Vec<_> = lines(now).rev().filter(|line| unmatched.take(key(line))).collect();
         outside.retain(|line| !removed.take(key(line)));
@@ -57,9 +58,9 @@ fn key(line: &[u8]) -> u64 {
 }
 
 /// A set that counts, since a log can have the same entry twice.
-struct Bag(HashMap<u64, usize>);
+struct Multiset(HashMap<u64, usize>);
 
-impl Bag {
+impl Multiset {
     fn of(keys: impl Iterator<Item = u64>) -> Self {
         let mut counts = HashMap::new();
         keys.for_each(|key| *counts.entry(key).or_default() += 1);

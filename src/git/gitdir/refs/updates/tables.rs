@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::values::{ByName, Plan, Text, Update};
 use crate::change::RelPath;
-use crate::git::gitdir::edit::{Edit, conflict};
+use crate::git::gitdir::edit::{Edit, mark_conflict};
 use crate::git::gitdir::refs::reftable::LogRecords;
 use crate::git::gitdir::refs::stack;
 use crate::git::gitdir::view::View;
@@ -76,13 +76,13 @@ impl Updates {
     pub fn apply(&self, edit: &mut Edit, git_dir: &RelPath, force: bool) -> Option<()> {
         let (list, now) = (git_dir.join(stack::LIST), View::now(edit.tree));
         edit.guard(&list);
-        if edit.is_undisturbed(&list) {
+        if edit.is_unchanged_outside(&list) {
             return Some(());
         }
         let tables = stack::tables(&now, git_dir)?;
         let values = stack::refs(&now, &tables)?.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
         let plan = Plan::new(&self.refs, &values, force);
-        plan.conflicts.iter().for_each(|name| conflict(edit.changes, &git_dir.join(name)));
+        plan.conflicts.iter().for_each(|name| mark_conflict(edit.changes, &git_dir.join(name)));
 
         let top = stack::header(&now, &tables)?.last;
         let mut logs = LogRecords::new();
@@ -91,7 +91,7 @@ impl Updates {
             let index = above.map_or(Some(*index), |above| top.checked_add(above))?;
             logs.insert((name.to_vec(), index), entry.as_deref().map(<[u8]>::to_vec));
         }
-        edit.leave(&git_dir.join(b"reftable"));
+        edit.discard(&git_dir.join(b"reftable"));
         if plan.writes.is_empty() && logs.is_empty() {
             Some(())
         } else {
