@@ -1,7 +1,7 @@
-//! Telling git's own files from work-tree paths in a change set.
+//! Classifies each path of a change set as one of git's own files or as a work-tree path.
 //!
-//! A git directory is known by its contents, not its name: `HEAD`, with either `objects` and `refs` or `commondir`.
-//! Only directories above a changed path are examined, each once.
+//! A git directory is recognised by its contents, not its name. It has `HEAD`, and either `objects` and `refs` or
+//! `commondir`. Only the ancestors of changed paths are examined, each once.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -12,9 +12,10 @@ use crate::sys::stat::Kind;
 /// The git directories that one root's changes touch, whether they are there before the attempt, after it, or both.
 #[derive(Debug, Default)]
 pub struct GitDirs {
-    /// The nearest mark at or above a path decides what it is.
+    /// A path is classified by the nearest entry at or above it.
     classes: HashMap<Vec<u8>, PathClass>,
-    /// What a directory held before the attempt made it a git directory is still the user's, and must stay in view.
+    /// Paths that existed before the attempt turned their directory into a git directory. They are still the user's
+    /// files, so reports must show them.
     preexisting: HashSet<RelPath>,
 }
 
@@ -39,7 +40,7 @@ impl GitDirs {
                 PathClass::Git
             } else {
                 let made = is_git_dir(&path, after);
-                // Only the tree can vouch for a worktree, or an attempt could pass off `hooks` as one.
+                // Only a `.git` in the real tree counts. Otherwise an attempt could disguise `hooks` as a worktree.
                 if (made || found.contains(&path)) && before(&path.join(b".git")).is_some() {
                     PathClass::WorkTree
                 } else if made && !found.contains(&path) {
@@ -65,7 +66,7 @@ impl GitDirs {
     }
 }
 
-/// The outermost git directories with objects of their own that `changes` take from their place in `root`.
+/// Returns the repositories that `changes` delete or move: the outermost git directories with their own objects.
 pub fn lost_repositories<'a>(changes: &'a RootChanges, root: &Dir) -> Vec<&'a RelPath> {
     let mut lost: Vec<&RelPath> = Vec::new();
     for dir in changes.before.iter().filter(|(_, base)| base.version.kind() == Kind::Dir).map(|(path, _)| path) {
@@ -88,7 +89,7 @@ pub(super) fn candidates(changes: &RootChanges) -> BTreeMap<RelPath, bool> {
         if kind == Kind::Dir || path.name() == b".git" {
             *found.entry(path.clone()).or_default() |= kind == Kind::Dir;
         }
-        // Paths come in order, so most have the directory of the one before.
+        // Paths are sorted, so most have the same parent as the previous one.
         if std::mem::replace(&mut last_dir, path.parent()) == last_dir {
             continue;
         }

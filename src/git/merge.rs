@@ -1,7 +1,7 @@
-//! Three-way merging of an attempt's changes with what was done to the same files outside.
+//! Merges an attempt's changes, three ways, with edits made to the same files outside it.
 //!
-//! Only the change set is rewritten: a merged change is restated against the tree's present version, and whatever does
-//! not merge cleanly is left as it was, for the commit to refuse. So no conflict marker is ever written.
+//! Only the change set is edited. A merged change gets the tree's current file as its base. A change that does not
+//! merge cleanly is left alone, and the commit reports it as a conflict. No conflict marker is ever written.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -30,7 +30,7 @@ pub fn merge_with_tree(changes: &mut RootChanges, tree: &Dir, contents: &Dir) {
             }
         }
     }
-    // A base is replaced only if every node that depends on it has taken in the outside change.
+    // A base is replaced only if every node that depends on it was merged.
     for (path, node, source, base) in restated.into_iter().filter(|(_, _, source, _)| !unresolved.contains(source)) {
         changes.after.insert(path, node);
         changes.before.insert(source, base);
@@ -46,7 +46,7 @@ fn merge_node(
     let Some(found) = tree.stat(source)?.filter(|found| found.kind() == base.version.kind()) else { return Ok(None) };
     let mut node = node.clone();
     if found.kind() == Kind::Dir {
-        // A renamed directory takes along what was put in it meanwhile.
+        // Entries that were added to a directory outside move with it when it is renamed.
         return Ok(node.existing().is_some().then(|| (node, Base { since: Time::now(), ..base.clone() })));
     }
     if base.version.matches(&found) || node.link.is_some() || node.kind() != found.kind() {
@@ -57,7 +57,7 @@ fn merge_node(
         (old, ours, theirs) if theirs == old || theirs == ours => {}
         _ => return Ok(None),
     }
-    // Only `user.*` attributes are carried over. The rest grant rights, which the attempt may have taken away.
+    // Only `user.*` attributes are merged. The others grant permissions, which the attempt may have removed.
     for (name, value) in xattr::read_all(tree.node(source)?)?.into_iter().filter(|(name, _)| name.starts_with(b"user."))
     {
         if *node.meta.xattrs.entry(name).or_insert_with(|| value.clone()) != value {
@@ -65,7 +65,7 @@ fn merge_node(
         }
     }
     let known = match (&mut node.body, &base.known) {
-        // The attempt only moved it or changed its metadata, so the outside contents and their time stand.
+        // The attempt only moved it or changed its metadata, so the outside contents and mtime are kept.
         (Body::Existing { altered }, _) => {
             altered.times = false;
             if !(altered.owner || altered.xattrs) {
@@ -91,7 +91,7 @@ fn merge_node(
         }
         _ => return Ok(None),
     };
-    // The old ctime has the commit compare the owner and the attributes, which may have been set outside.
+    // Keeping the old ctime makes the commit compare the owner and xattrs, which may have changed outside.
     let version = Version { ctime: base.version.ctime, ..Version::from(&found) };
     Ok(Some((node, Base { version, known, ..base.clone() })))
 }
@@ -112,7 +112,7 @@ pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
         input.content(bytes);
         input
     });
-    // Any call that starts libgit2 will do; merging does not start it.
+    // `merge_file` does not initialise libgit2, so make a call that does.
     git2::Config::new().ok()?;
     let merged = git2::merge_file(&base, &ours, &theirs, None).ok()?;
     merged.is_automergeable().then(|| merged.content().to_vec())

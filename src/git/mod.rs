@@ -1,6 +1,7 @@
-//! What the tool knows of git: where the roots are, what each changed path was, and which paths are git's own.
+//! Everything that knows about git: finding repositories, labelling changed paths, landing changes to git's own files,
+//! and making git commits.
 //!
-//! Safety never depends on anything here, and nothing here writes to a repository.
+//! Rolling back never depends on this module. Only `publish` runs git commands that change a repository.
 
 pub mod dirs;
 pub mod environment;

@@ -1,4 +1,4 @@
-//! Paths chosen in the syntax of `.gitignore`, whether or not there is a repository.
+//! Matches paths against patterns in the syntax of `.gitignore`. No repository is needed.
 
 use gix_ignore::glob::pattern::Case;
 use gix_ignore::glob::{Pattern, wildmatch};
@@ -10,10 +10,11 @@ use crate::error::{Error, Result};
 pub struct Patterns(Vec<Pattern>);
 
 impl Patterns {
-    /// Refuses a line that could match nothing, since that would pass for a protection.
+    /// Parses `lines`. A pattern that can never match is an error, because the user would believe that it protects
+    /// something.
     pub fn new(lines: &[String]) -> Result<Self> {
         let parse = |line: &String| {
-            // Git would let `./src` match nothing, and anyone who writes it means the top's `src`.
+            // In git, `./src` matches nothing. The user means `/src`.
             let anchored = line.strip_prefix('.').filter(|rest| rest.starts_with('/')).unwrap_or(line);
             let climbs = anchored.split('/').any(|name| name == ".." || name == ".");
             let unclosed =
@@ -31,7 +32,7 @@ impl Patterns {
         self.0.is_empty()
     }
 
-    /// Whether the patterns take in `path`, or a directory above it.
+    /// Whether the patterns match `path` or one of its ancestors.
     pub fn matches(&self, path: &RelPath, is_dir: bool) -> bool {
         let ends = path.iter().enumerate().filter(|(_, byte)| **byte == b'/').map(|(end, _)| (end, true));
         ends.chain([(path.len(), is_dir)]).any(|(end, is_dir)| {

@@ -1,8 +1,9 @@
-//! The temporary index that `git commit -a` and `git commit PATH` name to their hooks in `GIT_INDEX_FILE`.
+//! Lets steps that run in a commit hook use the hook's temporary index. `git commit -a` and `git commit PATH` pass such
+//! an index in `GIT_INDEX_FILE`.
 //!
-//! The variable cannot be passed on, since a test's `git init` elsewhere would then stage its files there. Instead the
-//! mount shows that file at the index's own path. A change set holds what steps staged under the file's real path, and
-//! marks it by taking git's lock on that path.
+//! The variable cannot be passed to steps: a test that runs `git init` elsewhere would stage its files in that index.
+//! Instead, the mount shows the temporary index at the usual index path. The change set records what steps staged under
+//! the temporary file's real path. It marks that change by listing git's lock for the path.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -17,14 +18,14 @@ use crate::sys::stat::{Kind, Stat, Time};
 pub struct HookIndex {
     root: usize,
     path: RelPath,
-    /// The index that it stands in for.
+    /// The usual index path, at which the mount shows it.
     index: RelPath,
-    /// The attempt's own changes at the paths that the mount shows otherwise. `None` if it shows them as they are.
+    /// The attempt's earlier changes at the paths that `show` overrode. `None` if `show` overrode nothing.
     set_aside: Option<RootChanges>,
 }
 
 impl HookIndex {
-    /// The one that this process's environment names, if that lies in a git directory which `changes` leave in place.
+    /// Finds the index named by `GIT_INDEX_FILE`, if it is in a git directory that `changes` do not move or remove.
     pub fn find(layout: &Layout, changes: &ChangeSet) -> Option<Self> {
         let file = named_index(layout)?;
         common_dir(file.parent()?)?;
@@ -44,7 +45,7 @@ impl HookIndex {
         ))
     }
 
-    /// Rewrites the changes that a layer starts from, so that this file is the index and the index is not locked.
+    /// Edits a layer's initial changes so that the mount shows this file as the index, with no `index.lock`.
     pub fn show(&mut self, changes: &mut RootChanges, tree: &Dir) {
         let stat = |path: &RelPath| tree.stat(path).ok().flatten().filter(|found| found.kind() == Kind::File);
         let Some(found) = stat(&self.path) else { return };
@@ -74,7 +75,7 @@ impl HookIndex {
         self.root == root
     }
 
-    /// Turns what the layers hold into changes to the real files.
+    /// Reverses `show`: moves what steps staged back to the temporary index's real path.
     pub fn restate(&self, changes: &mut ChangeSet, contents: &Dir) {
         let changes = changes.roots.get_mut(self.root).filter(|changes| is_dir_in_place(changes, &self.path));
         let Some(changes) = changes else { return };
@@ -98,12 +99,12 @@ impl HookIndex {
         }
     }
 
-    /// The other paths that the mount does not show as they are. `git commit PATH` holds the index's lock as well.
+    /// The other paths that `show` overrides: the usual index and its lock, which `git commit PATH` also holds.
     fn covered(&self) -> impl Iterator<Item = RelPath> {
         [Some(self.index.clone()), lock_on(&self.index)].into_iter().flatten().filter(|path| *path != self.path)
     }
 
-    /// Whether steps did no more than refresh it, as `git diff` does.
+    /// Whether steps only refreshed the cached file status, as `git diff` does.
     fn has_the_same_entries(&self, changes: &RootChanges, contents: &Dir) -> bool {
         let new = match changes.after.get(&self.path) {
             Some(Node { body: Body::File { content, .. }, .. }) => content,
@@ -121,14 +122,15 @@ pub fn is_staged_for_hook(changes: &RootChanges, path: &RelPath) -> bool {
     lock_on(path).is_some_and(|lock| changes.rules.locks.contains(&lock))
 }
 
-/// Marks in `part`, which was split from `whole`, the temporary indexes that went to it.
+/// After `part` is split from `whole`, marks the temporary indexes in `part` as they were marked in `whole`.
 pub fn carry_marks(whole: &RootChanges, part: &mut RootChanges) {
     let staged = part.before.keys().filter(|path| is_staged_for_hook(whole, path));
     part.rules.locks.extend(staged.filter_map(lock_on));
 }
 
-/// Aims what a kept attempt staged under a hook at the real index, once that `git commit` has ended. It then lands if
-/// the index has the entries that the temporary one had, and is a conflict otherwise.
+/// Redirects what a kept attempt staged in a hook to the real index, once that `git commit` has ended.
+///
+/// The change lands if the real index has the entries that the temporary one had. Otherwise it is a conflict.
 pub fn retarget_after_hook(changes: &mut ChangeSet) {
     for changes in &mut changes.roots {
         for path in of_ended_hooks(changes) {
@@ -141,7 +143,7 @@ pub fn retarget_after_hook(changes: &mut ChangeSet) {
     }
 }
 
-/// Takes out of an undo the temporary indexes that are gone. One that was put back would be a stale lock.
+/// Removes from an undo the temporary indexes that no longer exist. Restoring one would leave a stale lock.
 pub fn leave_out_ended_hooks(changes: &mut ChangeSet) {
     for changes in &mut changes.roots {
         for path in of_ended_hooks(changes) {
@@ -165,14 +167,14 @@ fn take(changes: &mut RootChanges, path: &RelPath) -> (Option<Base>, Option<Node
     (changes.before.remove(path), changes.after.remove(path))
 }
 
-/// The file that `GIT_INDEX_FILE` names. Git takes a relative path from the top of the work tree.
+/// The file that `GIT_INDEX_FILE` names. Git resolves a relative path from the top of the work tree.
 fn named_index(layout: &Layout) -> Option<PathBuf> {
     let named = std::env::var_os("GIT_INDEX_FILE")?;
     let top: &Path = layout.started_in.as_ref().map_or(&layout.tree, |repository| &repository.work_tree);
     top.join(named).canonicalize().ok().filter(|file| file.is_file())
 }
 
-/// Whether the directories above `path` are the tree's own, at their own paths.
+/// Whether no ancestor of `path` was created, moved or removed.
 fn is_dir_in_place(changes: &RootChanges, path: &RelPath) -> bool {
     path.ancestors().all(|dir| match changes.after.get(&dir) {
         Some(node) => node.existing() == Some(&dir),

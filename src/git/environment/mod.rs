@@ -1,8 +1,9 @@
-//! The environment in which git runs, in a step or for us: tied to no repository, and waiting for nobody.
+//! Prepares the environment variables for git, both in steps and in our own calls. It removes those that tie git to one
+//! repository, and turns off prompts, pagers and editors.
 //!
-//! Only variables change. Nothing is read, written or started, so the result holds in whichever repository a step
-//! enters and in a sandbox. Credential helpers and the choice of ssh program are never touched, and applying the same
-//! conduct twice equals applying it once.
+//! Only variables change. No file is read and no program is started, so the result is valid in any repository that a
+//! step enters, and in a sandbox. Credential helpers and the choice of ssh program are left alone. Applying a policy
+//! twice has the same effect as applying it once.
 
 pub mod hook_index;
 
@@ -12,7 +13,7 @@ use std::ffi::{OsStr, OsString};
 /// A whole environment.
 pub type Variables = BTreeMap<OsString, OsString>;
 
-/// What git exports to hooks and aliases, or obeys, to act on one repository wherever it is started.
+/// The variables that point git at one repository, whatever its working directory. Git exports them to hooks.
 const REPOSITORY_VARIABLES: [&str; 13] = [
     "GIT_ALTERNATE_OBJECT_DIRECTORIES",
     "GIT_COMMON_DIR",
@@ -31,19 +32,20 @@ const REPOSITORY_VARIABLES: [&str; 13] = [
 
 const NO_PROMPTS: [(&str, &str); 6] = [
     ("GIT_TERMINAL_PROMPT", "0"),
-    // Outranks `core.askPass`. If `false` is not on PATH, that is a refusal too.
+    // Overrides `core.askPass`. If `false` is not on PATH, the prompt fails too.
     ("GIT_ASKPASS", "false"),
     ("SSH_ASKPASS", "false"),
-    // Sends OpenSSH's every question to the askpass instead of the terminal, however ssh came to be started.
+    // Makes OpenSSH ask the askpass program instead of the terminal, however ssh was started.
     ("SSH_ASKPASS_REQUIRE", "force"),
     ("GCM_INTERACTIVE", "never"),
-    // Outranks `core.pager` and `pager.<command>`.
+    // Overrides `core.pager` and `pager.<command>`.
     ("GIT_PAGER", "cat"),
 ];
 
-/// Settings rather than variables, so that a step's own `git -c core.editor=...` wins as well as its `GIT_EDITOR`.
+/// These are config settings, not variables, so a step can override them with either `git -c core.editor=...` or
+/// `GIT_EDITOR`.
 const NO_EDITOR: [&str; 2] = [
-    // Git takes `:` to mean that the text stands as proposed.
+    // The editor `:` tells git to accept the proposed text.
     "core.editor=:",
     // A setting cannot be unset, so this does what git does without it: use the ordinary editor.
     r#"sequence.editor=edit() { eval "$(git var GIT_EDITOR) \"\$@\""; }; edit"#,
@@ -52,21 +54,21 @@ const NO_EDITOR: [&str; 2] = [
 const REFUSING_SEQUENCE_EDITOR: &str = "echo 'overlay-run: the inherited GIT_SEQUENCE_EDITOR might wait, so it was not \
     run; set it within the command, or pass --allow-prompts' >&2; false";
 
-/// An empty `core.fsmonitor` is off in every git, whereas one before 2.36 would run `false` as a hook.
+/// An empty `core.fsmonitor` turns it off in every version. Git before 2.36 would run `false` as a hook.
 const NO_BACKGROUND_WORK: [&str; 3] = ["gc.auto=0", "maintenance.auto=false", "core.fsmonitor="];
 
-/// How git is to behave.
+/// Chooses which changes are made to git's environment.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EnvPolicy {
-    /// Leave the variables that say which repository to act on.
+    /// Keep the variables that select a repository, such as `GIT_DIR`.
     pub keep_git_env: bool,
     pub allow_prompts: bool,
-    /// Whether it runs in an attempt's mount.
+    /// Whether git runs in an attempt's mount, where background maintenance is turned off.
     pub inside_attempt: bool,
 }
 
 impl EnvPolicy {
-    /// Must come after every other source of environment.
+    /// Edits `variables`. Call it last, after every other source of variables.
     pub fn apply(self, variables: &mut Variables) {
         let mut settings = Vec::new();
         if !self.keep_git_env {
@@ -87,7 +89,8 @@ impl EnvPolicy {
 
 fn disable_editors(variables: &mut Variables) {
     variables.remove(OsStr::new("GIT_EDITOR"));
-    // This one is usually a script. Skipping it would report success for a rebase other than the one asked for.
+    // An inherited sequence editor is usually a script. Skipping it would run a different rebase and report success, so
+    // it is made to fail instead.
     if let Some(editor) = variables.get_mut(OsStr::new("GIT_SEQUENCE_EDITOR"))
         && ![":", "true", "/bin/true", "/usr/bin/true", "cat"].iter().any(|harmless| editor == harmless)
     {
@@ -95,8 +98,10 @@ fn disable_editors(variables: &mut Variables) {
     }
 }
 
-/// Adds `settings`, none of which holds a single quote, as `git -c` would. Unlike entries under `GIT_CONFIG_COUNT`,
-/// they outrank all that was inherited, survive a step that sets its own count, and leave the user's count as it is.
+/// Adds `settings` as `git -c` would. None of them may contain a single quote.
+///
+/// `GIT_CONFIG_PARAMETERS` is used instead of `GIT_CONFIG_COUNT` for three reasons. It overrides everything inherited,
+/// it survives a step that sets its own count, and it leaves the user's count unchanged.
 fn add_settings(variables: &mut Variables, settings: &[&str]) {
     if !settings.is_empty() {
         let quoted: Vec<_> = settings.iter().map(|setting| format!("'{setting}'")).collect();
@@ -104,8 +109,10 @@ fn add_settings(variables: &mut Variables, settings: &[&str]) {
     }
 }
 
-/// Extends an inherited `GIT_SSH_COMMAND`, at the place where git adds options of its own. One is never introduced: it
-/// would outrank `GIT_SSH` and every `core.sshCommand`, including those of repositories that do not exist yet.
+/// Appends a batch-mode option to an inherited `GIT_SSH_COMMAND`, where git appends its own options.
+///
+/// The variable is never created. It would override `GIT_SSH` and every `core.sshCommand`, including those of
+/// repositories that do not exist yet.
 fn put_ssh_in_batch_mode(variables: &mut Variables) {
     let variant = variables.get(OsStr::new("GIT_SSH_VARIANT")).filter(|variant| *variant != "auto").cloned();
     let Some(command) = variables.get_mut(OsStr::new("GIT_SSH_COMMAND")).filter(|command| !command.is_empty()) else {

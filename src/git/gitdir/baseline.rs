@@ -10,7 +10,7 @@ use crate::git::layout::{Layout, Repository};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
-/// Git's files as they were when the attempt began.
+/// The index and `HEAD` as they were when the attempt began.
 #[derive(Debug)]
 pub struct Baseline {
     pub index: Option<Arc<Index>>,
@@ -22,13 +22,14 @@ impl Baseline {
         Self { start: RunStart::take(layout), index: layout.repository.as_ref().and_then(open_index).map(Arc::new) }
     }
 
-    /// Has the work that grows with the tree done meanwhile, so that labelling need not wait for it.
+    /// Starts reading the index in the background, so that labelling need not wait for it.
     pub fn read_ahead(&self) {
         self.index.iter().for_each(Index::read_ahead);
     }
 }
 
-/// The tree's own repository as a run began. Of any other, it is only known whether its files are older than the run.
+/// The start time of a run, and `HEAD` of the tree's own repository then. For any other repository, only the time is
+/// available to tell whether its files changed.
 #[derive(Debug)]
 pub struct RunStart {
     pub time: Time,

@@ -1,11 +1,11 @@
-//! The value on which the operations of this module are called.
+//! Defines [`GitFiles`], the entry point for the operations on git's own files.
 
 use super::refs::Checkout;
 use crate::change::{ChangeSet, RootChanges};
 use crate::git::layout::{Layout, Repository};
 use crate::sys::dir::Dir;
 
-/// What is needed to read a change set.
+/// The layout and the stored file contents, which together are needed to read git's files from a change set.
 #[derive(Clone, Copy)]
 pub struct GitFiles<'a> {
     pub layout: &'a Layout,

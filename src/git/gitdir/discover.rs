@@ -1,5 +1,5 @@
-//! Finding the git directories that a root's changes touch, and what became of each. One that was removed is not among
-//! them: it leaves whole.
+//! Finds the git directories that a root's changes touch, with their paths before and after. A removed git directory is
+//! not listed, because its removal lands unfiltered.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -16,9 +16,9 @@ use crate::sys::stat::Kind;
 pub struct GitDir {
     /// Its path once the changes have landed.
     pub at: RelPath,
-    /// Its path in the tree or, if it is new, that of whatever it replaces.
+    /// Its path before the attempt. For a new git directory, the path of whatever it replaces.
     pub was: RelPath,
-    /// Whether it is a git directory both before and after. If not, only its hooks and config are treated.
+    /// Whether it is a git directory both before and after. If not, only its hooks and config are filtered.
     pub persists: bool,
 }
 
@@ -27,15 +27,15 @@ impl GitDir {
         self.persists && self.at == self.was
     }
 
-    /// Its refs and index, as `view` shows the way to them.
+    /// Locates its own and its common directory, by reading `commondir` from `view`.
     pub fn checkout(&self, root: &Path, view: &View) -> Checkout {
         let common = view.read(&self.at.join(b"commondir")).and_then(|text| resolve(root, &self.at, &text));
         Checkout { common: common.unwrap_or_else(|| self.at.clone()), own: self.at.clone() }
     }
 }
 
-/// Whether git may come to take hooks and settings from `dir`. `git init` adopts those that it finds in a `.git`, and
-/// git does not ask what kind of node `objects` and `refs` are.
+/// Whether git might ever read hooks and config from `dir`. `git init` adopts those in an existing `.git`, and git does
+/// not check the file types of `objects` and `refs`.
 fn may_serve_git(dir: &RelPath, kind_at: impl Fn(&RelPath) -> Option<Kind>, respelled: &BTreeSet<RelPath>) -> bool {
     let has = |name: &str| {
         let path = dir.join(name.as_bytes());
@@ -45,7 +45,7 @@ fn may_serve_git(dir: &RelPath, kind_at: impl Fn(&RelPath) -> Option<Kind>, resp
         || (has("HEAD") && (has("objects") && has("refs") || has("commondir")))
 }
 
-/// The files that mark a git directory and that the changes make in another case, by their usual names.
+/// The changed paths named `HEAD`, `objects`, `refs` or `commondir` in any letter case, in their usual spelling.
 fn respelled(changes: &RootChanges) -> BTreeSet<RelPath> {
     let usual = |path: &RelPath| {
         let given = fold_case(path.name());
@@ -58,7 +58,7 @@ fn respelled(changes: &RootChanges) -> BTreeSet<RelPath> {
     changes.after.keys().filter_map(usual).collect()
 }
 
-/// Outer ones come first.
+/// Returns the git directories that `changes` touch, outer ones first.
 pub fn discover(changes: &RootChanges, tree: &Dir, contents: &Dir) -> Vec<GitDir> {
     let before = |path: &RelPath| Some(tree.stat(path).ok()??.kind());
     let after = |path: &RelPath| match changes.after.get(path) {

@@ -1,4 +1,4 @@
-//! Edits to a root's changes that keep the invariants of a change set.
+//! Helpers for editing a root's changes without breaking the invariants of a change set.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -27,7 +27,7 @@ impl Edit<'_> {
         View::after(self.tree, self.changes, self.contents)
     }
 
-    /// Restates each move that `matters`, given its two ends, as a removal and a copy, so that either can land alone.
+    /// Rewrites each move for which `matters(from, to)` is true as a removal and a copy, so that either can land alone.
     pub fn split_moves(&mut self, matters: impl Fn(&RelPath, &RelPath) -> bool) -> io::Result<()> {
         loop {
             let moves = self.changes.after.iter().filter_map(|(to, node)| Some((node.existing()?, to)));
@@ -40,7 +40,7 @@ impl Edit<'_> {
         }
     }
 
-    /// Gives the existing node at `to` a body of its own. A directory's entries become moves.
+    /// Turns the moved node at `to` into a new copy. If it is a directory, each of its entries becomes a move.
     fn copy(&mut self, to: &RelPath) -> io::Result<()> {
         let Some(mut node) = self.changes.after.get(to).cloned() else { return Ok(()) };
         let Some(from) = node.from.take() else { return Ok(()) };
@@ -72,7 +72,7 @@ impl Edit<'_> {
         Ok(())
     }
 
-    /// Leaves the final `path`, and all beneath it, as the tree has it. No move may lead in or out.
+    /// Discards the changes at and beneath `path`, a path after the attempt. No move may lead into or out of it.
     pub fn discard(&mut self, path: &RelPath) {
         if let Some(place) = self.changes.place_in_tree(path) {
             self.discard_removal(&place);
@@ -80,7 +80,7 @@ impl Edit<'_> {
         remove_all(&mut self.changes.after, path);
     }
 
-    /// Takes back the removal of the tree's `path` and all beneath it. The caller sees to the directories above.
+    /// Discards the removal of the tree's `path` and all beneath it. The caller must keep its ancestors.
     pub fn discard_removal(&mut self, path: &RelPath) {
         remove_all(&mut self.changes.before, path);
     }
@@ -91,7 +91,7 @@ impl Edit<'_> {
         self.changes.rules.guards.entry(path.clone()).or_insert(found.as_ref().map(Version::from));
     }
 
-    /// Whether the tree is still, at `path`, what a change there was made against. No directory above it may move.
+    /// Whether the tree still has the base of the change at `path`. No ancestor of `path` may be moved.
     pub fn is_unchanged_outside(&self, path: &RelPath) -> bool {
         let (found, now) = (self.tree.stat(path).ok().flatten(), View::now(self.tree));
         match (self.changes.before.get(path), found) {
@@ -117,8 +117,8 @@ impl Edit<'_> {
         }
     }
 
-    /// Puts a file at `path`, in place of the file or the empty directories that the tree has there now. What is new
-    /// gets its owner and permissions from the directory above it, as in a shared repository.
+    /// Adds a change that writes `bytes` to `path`, replacing a file or empty directories there. New nodes take their
+    /// owner and permissions from the parent directory, as in a shared repository.
     pub fn write(&mut self, path: &RelPath, bytes: Vec<u8>) -> Option<()> {
         let status = |path: &RelPath| self.tree.stat(path).ok().flatten();
         let is_dir = |dir: &RelPath| status(dir).is_some_and(|found| found.kind() == Kind::Dir);
@@ -168,7 +168,7 @@ pub fn lock(changes: &mut RootChanges, path: &RelPath) {
     changes.rules.locks.extend(RelPath::new([path, &b".lock"[..]].concat()));
 }
 
-/// Makes `path` a conflict, by a guard that no node meets.
+/// Makes the commit report a conflict at `path`, by adding a guard that no file can satisfy.
 pub fn mark_conflict(changes: &mut RootChanges, path: &RelPath) {
     changes.rules.guards.insert(path.clone(), Some(Version::default()));
 }
@@ -178,7 +178,7 @@ fn is_in_place(changes: &RootChanges, path: &RelPath) -> bool {
     from.is_some() && from == changes.place_in_tree(path).as_ref()
 }
 
-/// Whether the node at the final `path` is in the changes for its times alone.
+/// Whether the only change at `path`, a path after the attempt, is to its timestamps.
 pub fn only_times_changed(changes: &RootChanges, path: &RelPath) -> bool {
     let body = changes.after.get(path).map(|node| &node.body);
     matches!(body, Some(Body::Existing { altered }) if !altered.beyond_times()) && is_in_place(changes, path)
@@ -188,7 +188,7 @@ pub fn is_changed(changes: &RootChanges, path: &RelPath) -> bool {
     (changes.before.contains_key(path) || changes.after.contains_key(path)) && !only_times_changed(changes, path)
 }
 
-/// The changed paths beneath `dir`, some of them twice.
+/// The changed paths beneath `dir`. A path may appear twice.
 pub fn changed_beneath<'a>(changes: &'a RootChanges, dir: &'a RelPath) -> impl Iterator<Item = &'a RelPath> {
     let before = beneath(&changes.before, dir).map(|(path, _)| path);
     before.chain(beneath(&changes.after, dir).map(|(path, _)| path)).filter(|path| !only_times_changed(changes, path))

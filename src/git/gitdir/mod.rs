@@ -1,8 +1,12 @@
-//! Git's own files: what lands of them, when, and what an outside change to them means. `docs/git.md` has the table.
+//! Decides how changes to git's own files land: which are held back, in what order the rest land, and when a change
+//! made outside is a conflict. `docs/git.md` has the table.
 //!
-//! [`Own::observe`] notes what an attempt's changes rest on, and those [`Notes`] are kept with it. Just before a commit,
-//! [`Own::treat`] rewrites a copy of the change set and [`Own::reconcile`] fits it to the repository as it is then.
-//! Only that last step runs git, on a scratch repository, and all that it writes to a root is the mtime of an object.
+//! There are three stages. After a run, [`GitFiles::observe`] records [`Preconditions`], which are stored with the
+//! attempt. Before a commit, [`GitFiles::treat`] rewrites a copy of the change set. Under the commit's lock,
+//! [`GitFiles::reconcile`] adapts that copy to the repository's current state.
+//!
+//! Only the last stage runs git, and only in a temporary repository. Its only write to a root is the mtime of an
+//! object.
 
 pub(super) mod baseline;
 pub(super) mod config;

@@ -1,7 +1,7 @@
-//! The files that tie a work tree to its git directories, for mounts that are not at the roots' own paths.
+//! Rewrites the `.git` and `commondir` files with relative paths, for mounts made with `--elsewhere`.
 //!
-//! Such mounts lie as the roots do to one another. So a relative path holds among them, and any other would lead git
-//! to the real repository, or to none.
+//! Those mounts have the same positions relative to each other as the roots do, so a relative path works among them.
+//! Any other path would lead git to the real repository, or to none.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -11,7 +11,7 @@ use super::config::{Key, read};
 use crate::error::{Error, Result};
 use crate::git::layout::{Layout, relative_path};
 
-/// Each file that such a mount has to show with other contents, and those contents. Fails where that is not enough.
+/// Returns each file that the mount must replace, with its new contents. Fails if that cannot make git work there.
 pub fn portable_pointers(layout: &Layout) -> Result<Vec<(PathBuf, Vec<u8>)>> {
     let Some(repository) = &layout.started_in else { return Ok(Vec::new()) };
     let (work_tree, git_dir, common_dir) = (&repository.work_tree, &repository.git_dir, &repository.common_dir);
@@ -45,7 +45,7 @@ pub fn portable_pointers(layout: &Layout) -> Result<Vec<(PathBuf, Vec<u8>)>> {
     Ok(rewritten.collect())
 }
 
-/// Whether `path` is the shortest way from one directory to the other, which passes through nothing else.
+/// Whether `path` is exactly the shortest relative path from `from` to `to`.
 fn is_shortest_path(from: &Path, path: &Path, to: &Path) -> bool {
     let steps = |path| Path::components(path).filter(|step| *step != Component::CurDir);
     steps(path).eq(steps(&relative_path(from, to)))

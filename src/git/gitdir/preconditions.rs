@@ -1,6 +1,7 @@
-//! What git's changes rest on beyond their own bases: `HEAD`, its branch, the index's entries and the other refs.
+//! Preconditions for landing changes to git's files: `HEAD`, its branch, the index's entries and the other refs must
+//! not have changed outside.
 //!
-//! Each is noted as a fingerprint of its meaning, so that rewriting a file to the same effect is no change.
+//! Each is stored as a fingerprint of its parsed value, so rewriting a file with the same value is no conflict.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,9 +26,9 @@ use crate::sys::stat::{Kind, Time};
 pub struct Preconditions {
     #[serde(rename = "marks")]
     conditions: Vec<Condition>,
-    /// The roots that were away when a run ended, each with the start of the first such run.
+    /// The roots that could not be opened when a run ended, each with the start time of the first such run.
     missed: BTreeMap<usize, Time>,
-    /// For a git directory that has these, no mark watches `packed-refs` or the loose refs as a whole.
+    /// Ref updates by value. A git directory that has these needs no condition on `packed-refs` or on all loose refs.
     updates: Vec<Updates>,
 }
 
@@ -38,7 +39,7 @@ struct Condition {
     checkout: Checkout,
     #[serde(rename = "watch")]
     state: State,
-    /// `None` if it had already changed when it was noted.
+    /// The expected fingerprint. `None` if the state had already changed when it was recorded, which always conflicts.
     #[serde(rename = "print")]
     fingerprint: Option<String>,
 }
@@ -92,7 +93,7 @@ impl State {
         (!self.paths(checkout, tree).iter().any(is_newer)).then_some(fingerprint)
     }
 
-    /// Those on which `changes` to the refs of `checkout` rest, where they cannot be compared by value.
+    /// The states that must not change for `changes` to the refs to land, if refs cannot be compared by value.
     fn for_refs(changes: &RootChanges, checkout: &Checkout) -> impl Iterator<Item = Self> {
         let is_shared = checkout.own == checkout.common;
         let loose = changed_beneath(changes, &checkout.common.join(b"refs")).any(|path| !path.ends_with(b".lock"));
@@ -104,15 +105,15 @@ impl State {
 
 const CHECKED_OUT: [State; 3] = [State::Branch, State::Commit, State::Index];
 
-/// A missing index is an empty one. One that cannot be parsed goes by its bytes.
+/// Fingerprints an index by its entries. A missing index counts as empty, and an invalid one is hashed as bytes.
 fn fingerprint_of_index(bytes: Option<Vec<u8>>, checkout: &Checkout, view: &View) -> String {
     let shared = |name: &str| view.read(&checkout.own.join(name.as_bytes()));
     format!("{:x}", bytes.map_or(0, |bytes| entries_digest(&bytes, shared).unwrap_or_else(|_| digest(&bytes))))
 }
 
 impl GitFiles<'_> {
-    /// Brings `notes` up to date with `changes`, and takes out of those each index that was merely refreshed.
-    /// What an earlier run noted stands.
+    /// Records the preconditions of `changes` in `notes`, keeping the values from earlier runs. Also drops the change
+    /// to any index that was only refreshed.
     pub fn observe(&self, changes: &mut ChangeSet, notes: &mut Preconditions, baseline: &Baseline) {
         let (start, index) = (&baseline.start, baseline.index.as_ref().map(|index| &index.file));
         let (earlier, ours) = (std::mem::take(&mut notes.conditions), self.checkout(changes));
@@ -140,8 +141,8 @@ impl GitFiles<'_> {
                     tree: &tree,
                     contents: self.contents,
                 };
-                // An earlier run may have noted only a fingerprint of `packed-refs`. If that has changed, the old values
-                // are no longer there.
+                // An earlier run may have recorded only a fingerprint of `packed-refs`. If the file has changed since,
+                // the old values are lost.
                 let is_stale = earlier.iter().any(|condition| {
                     (condition.root, &condition.checkout, condition.state) == (root, &checkout, State::PackedRefs)
                         && condition.fingerprint != Some(condition.state.fingerprint(&checkout, &now))
@@ -206,7 +207,8 @@ impl GitFiles<'_> {
         }
     }
 
-    /// Drops the notes on `HEAD`, its branch and the index of the tree's own repository, so that they are taken afresh.
+    /// Drops the preconditions on `HEAD`, its branch and the index of the tree's repository, so that they are recorded
+    /// again.
     pub fn forget_head(&self, changes: &ChangeSet, notes: &mut Preconditions) {
         let Some((root, checkout)) = self.checkout(changes) else { return };
         notes.conditions.retain(|condition| {
@@ -221,7 +223,7 @@ impl GitFiles<'_> {
         }
     }
 
-    /// What must still hold for `changes`, which are about to land, to be undone.
+    /// Returns the preconditions for undoing `changes`, which are about to land.
     pub fn notes_for_undo(&self, changes: &ChangeSet) -> Preconditions {
         let mut checked_out: BTreeSet<_> = self.checkout(changes).into_iter().collect();
         checked_out.extend(nested_repositories(changes).iter().filter_map(|repository| locate(changes, repository)));
@@ -259,7 +261,8 @@ impl GitFiles<'_> {
         Preconditions { conditions, updates, ..Preconditions::default() }
     }
 
-    /// Those whose git directories are touched and stay where they are. A change to a branch need not touch `ours`.
+    /// The checkouts whose git directories are changed but not moved. `ours` is included if only its common directory
+    /// changed.
     fn checkouts(&self, changes: &RootChanges, tree: &Dir, ours: Option<&Checkout>) -> BTreeSet<Checkout> {
         let existing = discover(changes, tree, self.contents).into_iter().filter(|git_dir| git_dir.stays());
         let mut found: BTreeSet<_> =
@@ -305,12 +308,13 @@ impl Preconditions {
         self.updates.iter().filter(move |updates| updates.root == root)
     }
 
-    /// Makes `changes` conflict where a note no longer holds, or ceases to before git's locks are taken.
+    /// Makes `changes` conflict if a precondition fails now. Adds guards for any that fail before git's locks are
+    /// taken.
     pub fn enforce(&self, changes: &mut ChangeSet) {
         for Condition { root, checkout, state, fingerprint } in &self.conditions {
             let Some(changes) = changes.roots.get_mut(*root) else { continue };
             let Ok(tree) = Dir::open(changes.root.path()) else { continue };
-            // The versions come first, so that an edit made while the files are read breaks a guard.
+            // Stat the files before reading them, so that a concurrent edit causes a conflict.
             let paths = state.paths(checkout, &tree);
             let found: Vec<_> = paths.iter().map(|path| (path, tree.stat(path).ok().flatten())).collect();
             if fingerprint.as_ref() != Some(&state.fingerprint(checkout, &View::now(&tree))) {

@@ -1,4 +1,5 @@
-//! The last step before changes land, taken under the commit's lock: fitting them to the repositories as they are now.
+//! Adapts changes to the current state of the repositories. This is the last stage before landing, and runs under the
+//! commit's lock.
 
 use std::borrow::Cow;
 
@@ -13,10 +14,10 @@ use crate::error::Result;
 use crate::sys::dir::Dir;
 
 impl GitFiles<'_> {
-    /// Fits an attempt's `changes`, which have been treated. Refs that were also changed outside conflict, unless `force`
-    /// is set. It is an error if an object that they need is gone.
+    /// Adapts an attempt's `changes`, which [`Self::treat`] has rewritten. A ref that also changed outside is a
+    /// conflict, unless `force` is set. Fails if a needed object is gone.
     pub fn reconcile(&self, changes: &mut Cow<ChangeSet>, notes: &Preconditions, force: bool) -> Result<()> {
-        // Treating them made a copy if they touch a git directory.
+        // Changes that touch a git directory were copied when they were rewritten, so borrowed ones touch none.
         if matches!(changes, Cow::Borrowed(_)) && notes.is_empty() {
             return Ok(());
         }
@@ -36,7 +37,7 @@ impl GitFiles<'_> {
 
     fn fit(&self, changes: &mut ChangeSet, notes: &Preconditions, force: bool) -> Result<()> {
         for root in 0..changes.roots.len() {
-            // A root that is gone is for the commit to report.
+            // The commit reports a missing root.
             let Ok(tree) = Dir::open(changes.roots[root].root.path()) else { continue };
             let mut edit = Edit { changes: &mut changes.roots[root], tree: &tree, contents: self.contents };
             notes.updates(root).for_each(|updates| updates.apply(&mut edit, force));

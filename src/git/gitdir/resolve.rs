@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::change::RelPath;
 
-/// Where `text`, a path in one of git's files in the directory `dir`, leads, going by names alone.
+/// Resolves `text`, a path read from a file in `dir`, without following symlinks. `None` if it leads out of `root`.
 pub fn resolve(root: &Path, dir: &RelPath, text: &[u8]) -> Option<RelPath> {
     let text = text.trim_ascii_end();
     let top = RelPath::within(Path::new("/"), root)?;

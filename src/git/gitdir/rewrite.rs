@@ -1,4 +1,7 @@
-//! Rewriting the changes within one git directory, path by path, and those to the few guarded work-tree files.
+//! Rewrites a change set so that git's files land safely. Hooks and other files that can run code are held back,
+//! objects land first, and refs and the index land last under git's locks.
+//!
+//! A few work-tree files are held back too: `.git` files and `.overlay-run.toml`.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -27,18 +30,18 @@ const PROFILES: &[u8] = b".overlay-run.toml";
 /// A path whose change does not land.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct HeldBack {
-    /// Absolute.
+    /// The absolute path.
     pub path: PathBuf,
     /// If it is a config file, the keys that are held back. The others land.
     pub keys: Vec<String>,
 }
 
 impl GitFiles<'_> {
-    /// The changes as they are to land, and what is held back of them. With `allow`, nothing is.
+    /// Returns the changes to land, and the paths that are held back. With `allow`, nothing is held back.
     pub fn treat<'c>(&self, changes: &'c ChangeSet, allow: bool) -> Result<(Cow<'c, ChangeSet>, Vec<HeldBack>)> {
         let (mut treated, mut held) = (Cow::Borrowed(changes), Vec::new());
         for (number, given) in changes.roots.iter().enumerate() {
-            // A root that is gone is for the commit to report.
+            // The commit reports a missing root.
             let Ok(tree) = Dir::open(given.root.path()) else { continue };
             let git_dirs = discover(given, &tree, self.contents);
             let guarded = if allow { Vec::new() } else { guarded_in_work_tree(given, number == 0) };
@@ -68,7 +71,7 @@ struct Rewriter<'a, 'b> {
     held: &'a mut Vec<HeldBack>,
 }
 
-/// A place in the git directory: its two paths, and the kinds of node that the changes take from it and put there.
+/// One changed path in the git directory: its path and its file type, before and after the attempt.
 struct Place {
     was: RelPath,
     at: RelPath,
@@ -151,7 +154,7 @@ impl Rewriter<'_, '_> {
             Role::Lock if is_staged_for_hook(self.edit.changes, at) => {
                 self.edit.set_treatment(at, Phase::Last, Policy::Conflict)
             }
-            // Removing one that was there is a repair.
+            // A lock file that a step left behind does not land. The removal of a stale one does.
             Role::Lock if *new == Some(Kind::File) => self.edit.discard(at),
             Role::Scratch => {
                 [was, at].into_iter().for_each(|path| self.edit.set_treatment(path, Phase::Main, Policy::Overwrite))
@@ -168,7 +171,7 @@ impl Rewriter<'_, '_> {
         }
     }
 
-    /// Takes out the programs that the attempt named for an operation in progress.
+    /// Removes the programs that the attempt added to the state of a rebase or a similar operation.
     fn todo(&mut self, place: &Place) {
         if self.allow || place.new.is_none() {
             return;
@@ -213,7 +216,7 @@ impl Rewriter<'_, '_> {
         }
     }
 
-    /// A removed directory stays if something in it does: what is held back, or a ref that was made outside.
+    /// Keeps a removed directory if it will not be empty, because of a held-back path or a ref made outside.
     fn keep_if_not_emptied(&mut self, place: &Place) {
         if (place.old, place.new) == (Some(Kind::Dir), None) {
             let names = self.edit.tree.list(&place.was).unwrap_or_default();
@@ -245,7 +248,8 @@ fn guarded_in_work_tree(changes: &RootChanges, is_tree: bool) -> Vec<RelPath> {
     let is_pointer = |path: &RelPath| {
         is_dot_git(path) && changes.before.get(path).is_some_and(|base| base.version.kind() != Kind::Dir)
     };
-    // Further down, a `.git` file goes with its worktree or its submodule.
+    // Below the top, only a rewritten `.git` file is held back. One may be added or removed with its worktree or
+    // submodule.
     let rewritten = changes.after.iter().filter(|(path, node)| {
         is_dot_git(path) && node.kind() != Kind::Dir && changes.place_in_tree(path).is_some_and(|was| is_pointer(&was))
     });
@@ -263,7 +267,7 @@ fn rewrite_work_tree(edit: &mut Edit, guarded: &[RelPath], held: &mut Vec<HeldBa
             let dir = RelPath::within("/".as_ref(), &top)?;
             resolve("/".as_ref(), &dir, view.read(path)?.strip_prefix(b"gitdir: ")?)
         };
-        // `git mv` of a submodule spells the same directory another way.
+        // `git mv` of a submodule rewrites the relative path, which still leads to the same git directory.
         let old = target(edit.before(), &was);
         if at.name() == b".git" && old.is_some() && old == target(edit.after(), at) {
             continue;

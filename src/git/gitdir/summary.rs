@@ -16,12 +16,12 @@ pub struct Summary {
 }
 
 impl GitFiles<'_> {
-    /// Sums up `changes`, which have been observed and have not landed.
+    /// Summarises `changes` before they land. Call [`Self::observe`] on them first.
     pub fn summary(&self, changes: &ChangeSet) -> Summary {
         self.sum_up(changes, false)
     }
 
-    /// The same against the repository as it is now, so that it names the outside work that forcing them displaces.
+    /// As [`Self::summary`], but compares with the repository's current state. It shows what `--force` would overwrite.
     pub fn summary_if_forced(&self, changes: &ChangeSet) -> Summary {
         self.sum_up(changes, true)
     }

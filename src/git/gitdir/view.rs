@@ -1,10 +1,10 @@
-//! Reading a root's files as they are now, as the attempt found them, or as they will be once its changes land.
+//! Reads a root's files at one of three times: now, before the attempt, or after its changes land.
 
 use crate::change::{Body, Known, Opened, RelPath, RootChanges, beneath};
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 
-/// No file that git wrote and that is read here is larger.
+/// The size limit for a read. None of the git files that are read here is larger.
 const LARGEST: u64 = 1 << 30;
 
 #[derive(Clone, Copy)]
@@ -26,12 +26,12 @@ impl<'a> View<'a> {
         Self { tree, when: When::Now }
     }
 
-    /// Where a base's bytes were not saved, the tree's stand in for them.
+    /// The files before the attempt. If a file's old contents were not saved, its current contents are used.
     pub fn before(tree: &'a Dir, changes: &'a RootChanges, contents: &'a Dir) -> Self {
         Self { tree, when: When::Before(changes, contents) }
     }
 
-    /// As [`Self::before`], but the tree's bytes stand in only if the file has not changed since.
+    /// As [`Self::before`], but the current contents are used only if the file has not changed since.
     pub fn base(tree: &'a Dir, changes: &'a RootChanges, contents: &'a Dir) -> Self {
         Self { tree, when: When::Base(changes, contents) }
     }
@@ -84,7 +84,7 @@ impl<'a> View<'a> {
     }
 }
 
-/// The path in the tree of the node that ends up at `path`, changed or not; `None` if it is new or nothing does.
+/// Maps a path after the attempt to the same node's path in the tree. `None` if the node is new or there is none.
 pub fn origin(changes: &RootChanges, path: &RelPath) -> Option<RelPath> {
     match changes.after.get(path) {
         Some(node) => node.existing().cloned(),

@@ -1,4 +1,4 @@
-//! The index file, as gitformat-index(5) gives it: versions 2 to 4, split or sparse, with either size of id.
+//! Parses git's index file, as gitformat-index(5) defines it: versions 2 to 4, split or sparse, SHA-1 or SHA-256.
 
 use std::ffi::CStr;
 use std::io::{self, BufRead, BufReader, Read};
@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::change::digest;
 
-/// The sizes of SHA-1 and SHA-256 ids. An index does not say which it uses, but parses to its end with only one.
+/// The sizes of SHA-1 and SHA-256 ids. An index does not record which it uses, but only the right one parses.
 const ID_SIZES: [usize; 2] = [20, 32];
 const HEADER_SIZE: u64 = 12;
 /// An entry begins with ten 32-bit fields of file status.
@@ -18,13 +18,13 @@ const LENGTH_MASK: u16 = 0x0fff;
 /// How much is read at a time.
 const CHUNK: u64 = 64 * 1024;
 
-/// What `read` makes of an index, with the size of id that fits it.
+/// Calls `read` with each id size in turn, and returns the first success.
 pub fn with_either_id_size<T>(read: impl Fn(usize) -> io::Result<T>) -> io::Result<T> {
     let [usual, other] = ID_SIZES;
     read(usual).or_else(|error| read(other).map_err(|_| error))
 }
 
-/// A place between two entries, with all that is needed to read on from there.
+/// A position between two entries, with the state needed to resume parsing there.
 #[derive(Clone, Debug)]
 pub struct Cursor {
     version: u32,
@@ -32,15 +32,15 @@ pub struct Cursor {
     /// How many entries lie before it.
     pub passed: u64,
     pub offset: u64,
-    /// That of the entry before it. Version 4 gives each name as an edit to that one.
+    /// The previous entry's name. Version 4 stores each name as an edit to the previous one.
     pub name: Vec<u8>,
 }
 
-/// An entry, but for its name.
+/// An index entry without its name, which the [`Cursor`] holds.
 pub struct Entry<'a> {
     pub position: u64,
     status_and_id: &'a [u8],
-    /// The stage and the marks that a user can set, then the extended flags.
+    /// The stage and the user-settable flags, then the extended flags.
     flags: [u16; 2],
 }
 
@@ -53,7 +53,7 @@ impl Entry<'_> {
         self.status_and_id[MODE].iter().fold(0, |mode, &byte| mode << 8 | u32::from(byte))
     }
 
-    /// Whether `git add -N` made it, so that its id stands for no contents yet.
+    /// Whether `git add -N` made it. Its id is then only a placeholder.
     pub fn is_intent_to_add(&self) -> bool {
         self.flags[1] & INTENT_TO_ADD != 0
     }
@@ -66,7 +66,7 @@ impl Entry<'_> {
 }
 
 impl Cursor {
-    /// Moves past the entry that `bytes` begin with. If they end within it, nothing moves.
+    /// Parses the entry at the start of `bytes`, and advances. If the entry is truncated, nothing advances.
     pub fn advance<'a>(&mut self, bytes: &mut &'a [u8]) -> io::Result<Entry<'a>> {
         let cut_short = || io::Error::from(io::ErrorKind::UnexpectedEof);
         let (status_and_id, mut rest) = bytes.split_at_checked(STATUS_SIZE + self.id_size).ok_or_else(cut_short)?;
@@ -89,14 +89,14 @@ impl Cursor {
     }
 }
 
-/// What a whole index gave, besides its entries.
+/// The result of parsing an index, apart from its entries.
 pub struct Parsed {
     pub start: Cursor,
     pub end: Cursor,
     pub split: Option<Split>,
 }
 
-/// Shows `visit` each entry of an index of `size` bytes, with the cursor after it.
+/// Parses an index of `size` bytes. Calls `visit` with each entry and the cursor after it.
 pub fn parse(
     input: impl Read,
     size: u64,
@@ -115,7 +115,7 @@ pub fn parse(
         match cursor.advance(&mut unread) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 window.drain(..window.len() - unread.len());
-                // Doubling, so that an endless name is not searched once for each chunk of it.
+                // The buffer doubles, so that a very long name is not rescanned for every chunk.
                 if input.by_ref().take(CHUNK.max(window.len() as u64)).read_to_end(&mut window)? == 0 {
                     return Err(damaged());
                 }
@@ -145,7 +145,7 @@ fn extensions(mut input: impl BufRead, id_size: usize) -> io::Result<Option<Spli
     Ok(split)
 }
 
-/// Where a split index keeps most of its entries, and the positions of those that it deletes or replaces.
+/// The `link` extension of a split index: its shared file, and which entries of that file it deletes or replaces.
 #[derive(Debug)]
 pub struct Split {
     /// The name of the shared file, which lies beside the index.
@@ -217,7 +217,7 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// The bytes that `digits` spell. `None` if they are anything but pairs of hex digits.
+/// Decodes hex. Returns `None` unless `digits` are pairs of hex digits.
 pub fn unhex(digits: &[u8]) -> Option<Vec<u8>> {
     let value = |digit: &u8| char::from(*digit).to_digit(16);
     let byte = |pair: &[u8]| Some((value(pair.first()?)? << 4 | value(pair.get(1)?)?) as u8);

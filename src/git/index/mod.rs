@@ -1,8 +1,8 @@
-//! Asking an index which of some paths it tracks, and whether it has the same entries as another.
+//! Reads git's index to tell which paths are tracked, and whether two indexes have the same entries.
 //!
-//! One pass over the file is the only work that grows with the tree, so it can be done while a step runs. libgit2
-//! would hash the file and allocate each entry, and it refuses split, sparse and SHA-256 indexes; `git ls-files`
-//! touches a split index's shared file.
+//! Only one pass over the file takes time in proportion to the tree, and it can run while a step does. libgit2 is not
+//! used because it hashes the file, allocates each entry, and refuses split, sparse and SHA-256 indexes. `git ls-files`
+//! is not used because it updates the mtime of a split index's shared file.
 
 pub(super) mod format;
 mod objects;
@@ -27,26 +27,26 @@ use crate::change::digest;
 use crate::error::{Context, Result};
 use crate::sys::threads::detach;
 
-/// Reading ahead waits this long, so that the briefest commands have the machine to themselves.
+/// The background read starts after this delay, so that it does not compete with very short commands.
 const READ_AHEAD_DELAY: Duration = Duration::from_millis(10);
 
-/// An open index. Git replaces it by rename, so this keeps it as it was.
+/// An open index file. Git replaces the index by rename, so the descriptor keeps the old contents.
 #[derive(Debug)]
 pub struct Index {
     pub file: File,
     git_dir: PathBuf,
-    /// Its own, then that of its shared file if it is split.
+    /// The seek table of the index, then that of its shared file if it is split.
     seek_tables: Mutex<Option<Arc<[SeekTable]>>>,
 }
 
 impl Index {
-    /// Reads nothing yet.
+    /// Opens the file without reading it.
     pub fn open(repository: &Repository) -> io::Result<Self> {
         let git_dir = repository.git_dir.clone();
         Ok(Self { file: layout::open(&git_dir.join("index"))?, git_dir, seek_tables: Mutex::default() })
     }
 
-    /// Makes the pass over it on another thread. Without one, the first question does.
+    /// Builds the seek tables on a background thread. If no thread starts, the first lookup builds them.
     pub fn read_ahead(self: &Arc<Self>) {
         if self.seek_tables.try_lock().is_some_and(|seek_tables| seek_tables.is_none()) {
             let index = Arc::downgrade(self);
@@ -57,7 +57,7 @@ impl Index {
         }
     }
 
-    /// A failure is not remembered, since it may pass.
+    /// Builds the seek tables once. A failure is not cached, because it may be temporary.
     fn seek_tables(&self) -> io::Result<Arc<[SeekTable]>> {
         let mut known = self.seek_tables.lock();
         if let Some(seek_tables) = &*known {
@@ -68,7 +68,7 @@ impl Index {
         Ok(known.insert(std::iter::once(own).chain(shared.transpose()?).collect()).clone())
     }
 
-    /// For each of `paths`, whether it has that or anything beneath it.
+    /// For each of `paths`, whether the index has that path or anything beneath it.
     pub fn tracks(&self, repository: &Repository, paths: &[&[u8]]) -> Result<Vec<bool>> {
         let mut keys = Vec::with_capacity(paths.len() * 2);
         for (number, path) in paths.iter().enumerate() {
@@ -79,7 +79,7 @@ impl Index {
 
         let seek_tables = self.seek_tables().context(reading)?;
         let (mut found, mut deleted) = (Vec::new(), &[][..]);
-        // Directories of interest that a sparse index holds as one entry, each with its tree's id.
+        // The sparse-directory entries that contain a wanted path, each with its tree id.
         let mut sparse_dirs = Vec::new();
         for seek_table in seek_tables.iter() {
             let mut search = Search::new(&keys);
@@ -110,8 +110,8 @@ impl Index {
     }
 }
 
-/// Tells indexes apart by their entries alone: not by file status, caches, format, or how they are split.
-/// `read` gives the bytes of a file beside it.
+/// Hashes the entries of an index. File status, caches, format version and splitting do not affect the result. `read`
+/// returns the contents of a file in the same directory.
 pub fn entries_digest(index: &[u8], read: impl Fn(&str) -> Option<Vec<u8>>) -> io::Result<u128> {
     with_either_id_size(|id_size| {
         let mut sum = 0_u128;
@@ -137,10 +137,10 @@ pub fn entries_digest(index: &[u8], read: impl Fn(&str) -> Option<Vec<u8>>) -> i
     })
 }
 
-/// A path, or with a final slash everything beneath one, and the number of the path that asked.
+/// A search key and the position of its path in the request. A key that ends in a slash matches all beneath it.
 type Key = (Vec<u8>, usize);
 
-/// Merges sorted keys with sorted names.
+/// A merge join of the sorted keys with the index's sorted names.
 struct Search<'a> {
     pending: &'a [Key],
     found: Vec<usize>,
@@ -162,12 +162,12 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Whether `name` is a folded directory with a key beneath it.
+    /// Whether `name` is a sparse-directory entry with a key beneath it.
     fn wants_beneath(&self, name: &[u8]) -> bool {
         name.ends_with(b"/") && self.pending.first().is_some_and(|(key, _)| key.starts_with(name))
     }
 
-    /// Whether no name up to `last` can matter any more.
+    /// Whether all names up to `last` can be skipped.
     fn is_beyond(&self, last: &[u8]) -> bool {
         self.pending.first().is_none_or(|(key, _)| key.as_slice() > last) && !self.wants_beneath(last)
     }

@@ -1,4 +1,4 @@
-//! The objects that an index names: in its entries, its cache of trees, and its record of resolved conflicts.
+//! Lists the object ids in an index: in its entries, its cache tree and its resolve-undo extension.
 
 use std::collections::HashMap;
 use std::io;
@@ -8,8 +8,8 @@ use super::format::{Entry, damaged, is_set, parse, with_either_id_size};
 const SUBMODULE: u32 = 0o160_000;
 const DIRECTORY: u32 = 0o040_000;
 
-/// Each id, and whether it is a directory that a sparse index holds as one entry. A submodule's commit is in another
-/// repository, and is left out. `read` gives the bytes of a file beside the index.
+/// Maps each id to whether it is a sparse-directory entry. A submodule's commit is in another repository, so it is left
+/// out. `read` returns the contents of a file beside the index.
 pub fn objects(index: &[u8], read: impl Fn(&str) -> Option<Vec<u8>>) -> io::Result<HashMap<Vec<u8>, bool>> {
     with_either_id_size(|id_size| {
         let mut ids = HashMap::new();

@@ -1,4 +1,5 @@
-//! An index file with a cursor after every few entries, so that a search reads only the stretches that matter to it.
+//! A table of positions in an index file, one for each block of entries, so that a search reads only the blocks it
+//! needs.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,13 +10,14 @@ use crate::sys::copy::read_range;
 
 /// How many entries lie between two cursors.
 const BLOCK_ENTRIES: u64 = 64;
-/// No cursor keeps a longer name. Version 4 can repeat a huge one in a few bytes, and the copies would fill memory.
+/// No cursor is saved at a longer name. Version 4 can repeat a huge name in a few bytes, and the copies would fill
+/// memory.
 const LONGEST_NAME: usize = 4096;
 
 #[derive(Debug)]
 pub struct SeekTable {
     file: File,
-    /// From before the first entry to after the last.
+    /// The block boundaries, from before the first entry to after the last.
     cursors: Vec<Cursor>,
     pub split: Option<Split>,
 }
@@ -36,7 +38,7 @@ impl SeekTable {
         Ok(Self { file, cursors, split })
     }
 
-    /// In the order of their names.
+    /// The blocks, sorted by name.
     pub fn blocks(&self) -> impl Iterator<Item = Block<'_>> {
         self.cursors.array_windows().map(|[start, end]| Block { file: &self.file, start, end })
     }
@@ -54,7 +56,7 @@ impl Block<'_> {
         &self.end.name
     }
 
-    /// Shows `visit` each entry, with its name.
+    /// Calls `visit` with each entry and its name.
     pub fn read(&self, mut visit: impl FnMut(&Entry, &[u8])) -> io::Result<()> {
         let bytes = read_range(self.file, self.start.offset, (self.end.offset - self.start.offset) as usize)?;
         let (mut cursor, mut unread) = (self.start.clone(), &bytes[..]);

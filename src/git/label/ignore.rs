@@ -1,4 +1,4 @@
-//! Git's ignore rules, decided once for each directory.
+//! Matches paths against git's ignore rules, reading each directory's `.gitignore` once.
 //!
 //! The patterns are matched here rather than by libgit2, which loses a `!` rule that overrides a parent directory's
 //! and stats every ignore file again for each path.
@@ -18,7 +18,7 @@ use crate::git::layout::{self, Repository};
 use crate::git::program;
 use crate::sys::dir::Dir;
 
-/// Git itself passes over a larger ignore file.
+/// Git skips an ignore file that is larger than this.
 const MAX_FILE_SIZE: u64 = 100 << 20;
 
 /// One work tree's rules, as they are on disk. Quickest when asked about paths in order.
@@ -33,7 +33,7 @@ struct Level {
     dir: RelPath,
     /// Nothing beneath an ignored directory can be included again.
     ignored: bool,
-    /// Later ones win.
+    /// A later pattern overrides an earlier one.
     patterns: Vec<Pattern>,
 }
 
@@ -121,7 +121,7 @@ struct Settings {
 }
 
 impl Settings {
-    /// Refuses reftable, SHA-256, another user's repository, and settings that only git would read correctly.
+    /// Fails for reftable, SHA-256, another user's repository, and settings that only git reads correctly.
     fn from_libgit2(repository: &Repository) -> Result<Self, git2::Error> {
         let flags = Open::NO_SEARCH | Open::NO_DOTGIT | Open::BARE;
         let config = git2::Repository::open_ext(&repository.git_dir, flags, [] as [&Path; 0])?.config()?;

@@ -1,6 +1,6 @@
-//! Saying what each changed path was before the attempt.
+//! Labels each changed path with its git status before the attempt: tracked, untracked or new, and whether ignored.
 //!
-//! Labels inform and never protect, so labelling cannot fail: a path that git cannot vouch for counts as untracked.
+//! Labels are only for reports, so labelling never fails. If the index cannot be read, a path counts as untracked.
 
 mod ignore;
 
@@ -20,7 +20,7 @@ use crate::sys::dir::Dir;
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Disposition {
-    /// Git's index had it, or something beneath it.
+    /// The path, or something beneath it, was in git's index.
     Tracked,
     /// It was on disk but not in the index, so git could not bring it back.
     UntrackedExisting,
@@ -28,17 +28,18 @@ pub enum Disposition {
     New,
 }
 
-/// What git makes of a changed path.
+/// The git status of a changed path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Label {
     pub disposition: Disposition,
-    /// By the tree's rules, not the attempt's. A tracked path is never ignored.
+    /// Whether the real tree's ignore rules match it, whatever the attempt did to them. A tracked path never is.
     pub ignored: bool,
 }
 
 /// Labels each of `paths`, given as: the path in the tree, whether it was on disk, and whether it is a directory.
 ///
-/// Call it before the commit. A path in a submodule or a nested repository is judged by that repository, as it is now.
+/// Call it before the commit. A path in a submodule or a nested repository is looked up in that repository's current
+/// index.
 pub fn label(layout: &Layout, baseline: &Baseline, paths: &[(RelPath, bool, bool)]) -> Vec<Label> {
     let untracked = |existed| if existed { Disposition::UntrackedExisting } else { Disposition::New };
     let mut labels: Vec<_> =
@@ -51,7 +52,8 @@ pub fn label(layout: &Layout, baseline: &Baseline, paths: &[(RelPath, bool, bool
     if let Some(repository) = &layout.repository
         && let Some(prefix) = RelPath::within(&repository.work_tree, &layout.tree)
     {
-        // It is asked about every path, since it may track files in a directory that later became a repository.
+        // The outer repository is asked about every path. It may track files in a directory that later became a
+        // repository.
         let mut lookups: Vec<_> = (paths.iter().enumerate())
             .map(|(number, (path, _, is_dir))| Lookup { number, path: prefix.join(path), is_dir: *is_dir })
             .collect();
@@ -68,14 +70,14 @@ pub fn label(layout: &Layout, baseline: &Baseline, paths: &[(RelPath, bool, bool
     labels
 }
 
-/// A path within one repository's work tree, and the place of its label.
+/// A path within one repository's work tree, and the position of its label in the result.
 struct Lookup {
     number: usize,
     path: RelPath,
     is_dir: bool,
 }
 
-/// The repositories beneath the top of the tree, by directory, each with the paths to which it is the nearest.
+/// Finds the nested repositories, keyed by directory. Each comes with the paths for which it is the innermost one.
 fn nested_repositories(
     layout: &Layout,
     paths: &[(RelPath, bool, bool)],
@@ -92,7 +94,7 @@ fn nested_repositories(
         });
         let mut top: Option<RelPath> = known.flatten();
         for dir in unseen.into_iter().rev() {
-            // Asking the descriptor first keeps a symlink on the way from being followed.
+            // Checking through the directory descriptor first avoids following a symlink in the path.
             if matches!(tree.stat(&dir.join(b".git")), Ok(Some(_)))
                 && let Some(repository) = Repository::at(&layout.tree.join(dir.as_path()))
             {

@@ -1,6 +1,6 @@
-//! Finding the tree and its git directories, by reading the filesystem alone.
+//! Finds the tree and its git directories by reading the filesystem, without running git.
 //!
-//! `GIT_DIR` and its kin are never consulted: under a git hook they name a repository that the user did not choose.
+//! `GIT_DIR` and similar variables are ignored. In a git hook they name a repository that the user did not choose.
 
 mod visited;
 
@@ -18,16 +18,17 @@ use crate::error::{Context, Error, Result};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     pub tree: PathBuf,
-    /// Canonical, the tree first, and none within another.
+    /// The directories to overlay, as canonical paths. The tree is first, and none is inside another.
     pub roots: Vec<PathBuf>,
     /// The repository whose work tree is the tree or holds it.
     pub(super) repository: Option<Repository>,
-    /// The repository in which steps start. It is the same, unless the tree was widened to a git directory.
+    /// The repository in which steps start. It differs from `repository` only if the tree was widened to a git
+    /// directory.
     pub(super) started_in: Option<Repository>,
 }
 
 impl Layout {
-    /// That of the canonical directory `tree`, whatever repository is around it.
+    /// A layout of only the canonical directory `tree`, ignoring any repository around it.
     pub fn plain(tree: &Path) -> Self {
         Self { tree: tree.into(), roots: vec![tree.into()], repository: None, started_in: None }
     }
@@ -110,18 +111,19 @@ pub fn find_layout(cwd: &Path, tree: Option<&Path>) -> Result<Layout> {
     Ok(Layout { tree, roots, repository, started_in })
 }
 
-/// The repository around `start`, and its git directories, the common one first. A bare one has only the latter.
+/// Finds the repository that contains `start`, and its git directories, the common one first. For a bare repository,
+/// only the directories are returned.
 fn find_repository(start: &Path) -> (Option<Repository>, Vec<PathBuf>) {
     let device = |dir: &Path| dir.metadata().ok().map(|status| status.dev());
     let start_device = device(start);
     let mut bare = Vec::new();
     let ceilings = ceilings();
-    // Like git, stop at the edge of the filesystem, and go up into no ceiling.
+    // Like git, stop at a filesystem boundary and below any of `GIT_CEILING_DIRECTORIES`.
     let is_in_reach = |dir: &&Path| device(dir) == start_device && (*dir == start || !ceilings.contains(&dir.into()));
     for dir in start.ancestors().take_while(is_in_reach) {
         let mut found = Repository::at(dir);
         if let (None, Some(common)) = (&found, common_dir(dir)) {
-            // A linked worktree's git directory names its work tree. Any other may lie within its own.
+            // A linked worktree's git directory names its work tree. For any other, keep looking in the parents.
             let named = follow(&dir.join("gitdir"), b"").and_then(|dot_git| Repository::at(dot_git.parent()?));
             found = named.filter(|repository| repository.git_dir == dir);
             if bare.is_empty() {
@@ -152,14 +154,14 @@ fn ceilings() -> Vec<PathBuf> {
     std::env::split_paths(&list).filter_map(ceiling).collect()
 }
 
-/// Where the absolute `path` leads, even if nothing is there yet.
+/// Resolves the symlinks in the absolute `path`, which need not exist.
 pub(super) fn real_path(path: &Path) -> PathBuf {
     real_paths(path).1
 }
 
 /// The symlinks that are followed on the way to [`real_path`], and that path.
 pub(super) fn real_paths(path: &Path) -> (Vec<PathBuf>, PathBuf) {
-    /// As many as the kernel follows.
+    /// The kernel's limit on symlinks in one lookup.
     const MAX_LINKS: usize = 40;
     fn walk(path: &Path, reached: &mut PathBuf, links: &mut Vec<PathBuf>) {
         for part in path.components() {
@@ -199,7 +201,7 @@ pub(super) fn common_dir(dir: &Path) -> Option<PathBuf> {
     (common.join("objects").is_dir() && common.join("refs").is_dir()).then_some(common)
 }
 
-/// The path that `file` holds after `prefix`, which may be relative to the file's directory.
+/// Reads a pointer file such as `.git` or `commondir`, and resolves the path after `prefix` from the file's directory.
 pub(super) fn follow(file: &Path, prefix: &[u8]) -> Option<PathBuf> {
     let mut text = Vec::new();
     open(file).ok()?.take(libc::PATH_MAX as u64).read_to_end(&mut text).ok()?;

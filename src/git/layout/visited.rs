@@ -1,7 +1,7 @@
-//! The repositories that steps come upon, found as the mount shows them so that the tree is never searched.
+//! Tracks the repositories that steps look up through the mount. This avoids searching the tree for them.
 //!
-//! Two things are noted. A part of a repository can lie outside the roots, where the attempt cannot roll a change back.
-//! And a repository can belong to another user, so that git must go on refusing it.
+//! Two cases matter. Part of a repository can lie outside the roots, where a change cannot be rolled back. A repository
+//! can also belong to another user, and git must still refuse it inside the mount.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -19,9 +19,9 @@ use crate::sys::stat::{Kind, Stat};
 
 pub struct VisitedRepositories {
     roots: Vec<PathBuf>,
-    /// Those of the tree's own repository, which can have any name.
+    /// The git directories of the tree's own repository, which can have any name.
     git_dirs: Vec<PathBuf>,
-    /// The parts outside the roots, each with its fingerprint when it was first seen.
+    /// The parts of repositories outside the roots, each with its fingerprint when it was first seen.
     outside: Mutex<BTreeMap<PathBuf, u128>>,
     /// Whether git refuses each repository of another owner.
     refused: Mutex<BTreeMap<PathBuf, bool>>,
@@ -34,7 +34,8 @@ impl VisitedRepositories {
         Self { roots: layout.roots.clone(), git_dirs, outside: Mutex::default(), refused: Mutex::default() }
     }
 
-    /// Notes where the entry `name` of the directory `dir` in `root` leads, if it is one of git's.
+    /// Called for each entry that the mount shows. If it is a `.git`, or a symlink in a git directory, records its
+    /// target.
     pub fn note(&self, root: &Path, dir: &RelPath, name: &[u8], stat: &Stat) {
         if name == b".git" {
             let found = Repository::at(&root.join(dir.as_path()));
@@ -60,7 +61,7 @@ impl VisitedRepositories {
         }
     }
 
-    /// The parts of repositories outside the roots that have changed since a step first saw the way to them.
+    /// The parts of repositories outside the roots that have changed since a step first looked them up.
     pub fn changed_outside(&self) -> Vec<PathBuf> {
         let outside = self.outside.lock();
         outside
@@ -91,7 +92,7 @@ impl VisitedRepositories {
     }
 }
 
-/// `git rev-parse` runs nothing that the repository names.
+/// Asks git whether it refuses `repository`. This is safe because `git rev-parse` runs no configured program.
 fn is_refused(repository: Repository) -> bool {
     let (mut layout, control) = (Layout::plain(&repository.work_tree), Control::default());
     layout.repository = Some(repository);
@@ -99,7 +100,8 @@ fn is_refused(repository: Repository) -> bool {
     git.and_then(|git| git.run(&["rev-parse", "--git-dir"])).is_err()
 }
 
-/// Changes whenever something at or beneath `top` does. Loose objects count by their directories, since they are many.
+/// Hashes the status of everything at or beneath `top`. For loose objects, which are many, only their directories
+/// count.
 fn fingerprint(top: &Path) -> u128 {
     let (mut waiting, mut sum) = (vec![top.to_owned()], 0_u128);
     while let Some(path) = waiting.pop() {

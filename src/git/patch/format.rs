@@ -1,4 +1,4 @@
-//! What a patch must look like for one repository: which hash names its blobs, and how its files are converted.
+//! Finds a repository's hash algorithm and content conversions, which a patch must match.
 //!
 //! `git apply` runs a file through the clean filter, `ident`, `working-tree-encoding` and line-ending conversion before
 //! it looks for a hunk. So the patch has to be between the converted forms. Only git itself can produce those.
@@ -31,7 +31,7 @@ pub struct Format {
 }
 
 impl Format {
-    /// For the files at `paths`. Without a repository, or without git, they are taken as they are.
+    /// Asks git about the files at `paths`. Without a repository, or without git, no file is converted.
     pub fn of<'p>(layout: &Layout, paths: impl Iterator<Item = &'p RelPath>) -> Self {
         let (layout, control) = (layout.clone(), Control::default());
         let mut format = Self { layout, control, is_sha256: false, converted: BTreeMap::new(), filters: Vec::new() };
@@ -64,7 +64,8 @@ impl Format {
         let is_set = |value: &[u8]| !matches!(value, b"unspecified" | b"unset");
         let is_converted = |values: &[&[u8]]| {
             let &[filter, ident, encoding, text, eol] = values else { return false };
-            // Where git would not put the CRs back, the bytes as they are make the more exact patch, and it applies.
+            // Convert line endings only if git would restore the CRs. Otherwise the raw bytes give a more exact patch,
+            // which also applies.
             let gets_crlf = eol == b"crlf" || (eol != b"lf" && (autocrlf == "true" || (is_set(text) && eol_is_crlf)));
             [filter, ident, encoding].into_iter().any(is_set) || (text != b"unset" && gets_crlf)
         };
@@ -82,7 +83,7 @@ impl Format {
         Ok(listing.split_terminator('\0').map(setting).collect())
     }
 
-    /// Whether the same bytes are the same to git at both paths.
+    /// Whether git applies the same conversions at both paths.
     pub fn converts_alike(&self, one: &RelPath, other: &RelPath) -> bool {
         self.converted.get(one) == self.converted.get(other)
     }
@@ -104,7 +105,8 @@ impl Format {
         self.convert_with(&self.git()?.with("GIT_OBJECT_DIRECTORY", objects.path()), path, bytes).map(Some)
     }
 
-    /// The same for any file. Git shows a converted file only by storing it, so `git` must not reach the real objects.
+    /// As [`Self::convert`], but may run a filter. Git converts a file only by storing it, so `git` must not be able to
+    /// write to the real object directory.
     pub fn convert_with(&self, git: &Git<'_>, path: &RelPath, bytes: &[u8]) -> Result<Vec<u8>> {
         let name = self.in_work_tree(git, path).unwrap_or_else(|| path.clone());
         let mut args: Vec<_> = self.filters.iter().flat_map(|setting| ["-c", setting]).collect();

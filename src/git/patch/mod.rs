@@ -1,4 +1,4 @@
-//! One file's part of a patch, in the form that `git apply` takes.
+//! Writes one file's part of a patch, in the form that `git apply` takes.
 //!
 //! libgit2 supplies the hunks and the binary encoding. It knows nothing of modes or renames between bare buffers, so
 //! the header is written here.

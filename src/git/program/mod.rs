@@ -1,8 +1,8 @@
-//! The one place that starts the `git` program, outside an attempt or in its mount.
+//! Runs the `git` program, outside an attempt or in its mount. No other code starts git.
 //!
-//! Only a few calls run at once. Each has a time budget that starts when it is admitted, and is then ended with its
-//! process group. Output goes to memory files rather than pipes, so a descendant that outlives a call cannot keep us
-//! waiting. No error shows a credential.
+//! Only a few calls run at once. Each has a timeout that starts when it gets its turn, and then its process group is
+//! killed. Output goes to memory files rather than pipes, so a descendant that outlives the call cannot block us.
+//! Credentials are redacted from errors.
 
 pub(super) mod plumbing;
 mod redact;
@@ -28,7 +28,7 @@ use crate::process::{Control, Exit, Launch};
 /// How long a call may take, unless it is a push.
 pub const BUDGET: Duration = Duration::from_secs(30);
 pub const PUSH_BUDGET: Duration = Duration::from_secs(5 * 60);
-/// How long a call that is cut short has to clear up.
+/// The time between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 /// How many calls run at once in this process.
 pub const AT_ONCE: usize = 4;
@@ -44,7 +44,7 @@ const PATHSPEC_MODES: [&str; 4] =
 pub enum Place<'a> {
     /// On the real repository, until it ends or the control receives a signal.
     Outside(&'a Control),
-    /// In an attempt's mount, by this way of running a step.
+    /// In an attempt's mount, through this function that runs a step.
     Inside(&'a dyn Fn(Launch) -> Result<Exit>),
 }
 
@@ -55,7 +55,7 @@ pub struct Git<'a> {
     place: Place<'a>,
     variables: Variables,
     allow_prompts: bool,
-    /// Shortens every budget.
+    /// An upper limit on the timeout of every call.
     limit: Option<Duration>,
 }
 
@@ -66,7 +66,7 @@ pub struct Output {
     stderr: Vec<u8>,
 }
 
-/// Asks the real `repository` something, without writing to it, fetching or running its fsmonitor.
+/// Runs a read-only command on the real `repository`. It takes no locks, fetches nothing and runs no fsmonitor.
 pub fn run(repository: &Repository, args: &[&str], budget: Duration) -> Result<Vec<u8>> {
     let layout = Layout {
         tree: repository.work_tree.clone(),
@@ -82,7 +82,7 @@ pub fn run(repository: &Repository, args: &[&str], budget: Duration) -> Result<V
 }
 
 impl<'a> Git<'a> {
-    /// Git finds the repository from its directory, so that no hook inherits a `GIT_DIR` from us.
+    /// `GIT_DIR` is not set, so that no hook inherits it. Git finds the repository from its working directory.
     pub fn new(
         layout: &'a Layout,
         place: Place<'a>,
@@ -175,7 +175,8 @@ impl Output {
         String::from_utf8_lossy(&self.stderr).contains(text)
     }
 
-    /// Its stdout, or an error with what git said: the gist in the message, and the end of the rest in the hint.
+    /// Returns stdout on success. Otherwise the error has git's main message, and the hint has the last lines of its
+    /// output.
     pub fn checked(self, args: &[&str]) -> Result<Vec<u8>> {
         if self.code == 0 {
             return Ok(self.stdout);
@@ -190,7 +191,7 @@ impl Output {
     }
 }
 
-/// Runs git by `run`, and fails if `control` gets a signal meanwhile, whatever git and its hooks make of that.
+/// Calls `run`, and fails if `control` receives a signal meanwhile, even if git and its hooks ignore it.
 pub fn interruptible(control: &Control, run: impl FnOnce() -> Result<Exit>) -> Result<Exit> {
     let earlier = control.received();
     let exit = run()?;
@@ -211,7 +212,7 @@ fn name(args: &[&str]) -> String {
     format!("`git {}`", subcommand.unwrap_or(&""))
 }
 
-/// The right to run one call.
+/// A semaphore permit for one call.
 struct Permit;
 
 static RUNNING: Mutex<usize> = Mutex::new(0);
@@ -247,7 +248,7 @@ fn run_outside(launch: Launch, budget: Duration, control: &Control) -> io::Resul
     let mut child = command.spawn()?;
     let cut_short = wait_for_exit(&child, budget, control);
     if !matches!(cut_short, Ok(None)) {
-        // The child is not reaped yet, so a group of that number is still its own.
+        // The child is not reaped yet, so its process group id cannot have been reused.
         let pid = Pid::from_child(&child);
         // Git removes its lock files on SIGTERM, so it gets that first.
         let _ = rustix::process::kill_process_group(pid, Signal::TERM);
@@ -260,7 +261,7 @@ fn run_outside(launch: Launch, budget: Duration, control: &Control) -> io::Resul
     Ok(cut_short?.unwrap_or(status.code().map_or(Exit::Signal(status.signal().unwrap_or(0)), Exit::Code)))
 }
 
-/// Waits for `child` to exit, or else says why it is to be ended.
+/// Waits for `child` to exit, and returns `None`. Returns the reason instead if it times out or a signal arrives.
 fn wait_for_exit(child: &Child, budget: Duration, control: &Control) -> io::Result<Option<Exit>> {
     const POLL_INTERVAL: Duration = Duration::from_millis(100);
     let exited = rustix::process::pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;

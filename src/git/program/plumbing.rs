@@ -1,4 +1,6 @@
-//! What `HEAD`, the index and the work tree hold, as git itself sees it: after filters, and in any repository format.
+//! Wraps git's plumbing commands for reading and writing `HEAD`, the index and blobs.
+//!
+//! Asking git itself means that filters apply and that every repository format works.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
@@ -17,10 +19,10 @@ pub struct Entry {
     pub id: String,
 }
 
-/// By path within the work tree.
+/// Index entries, keyed by path within the work tree.
 pub type Entries = BTreeMap<RelPath, Entry>;
 
-/// The bits of an index entry that make git overlook the file on disk.
+/// The flags of an index entry that make git ignore changes to the file on disk.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags {
     pub assume_unchanged: bool,
@@ -70,14 +72,14 @@ impl Git<'_> {
         self.repository.git_dir.join("overlay-run-index")
     }
 
-    /// Git with an index of its own, which holds `head`.
+    /// Returns a `Git` that uses a temporary index, filled from the commit `head`.
     pub fn scratch_index(&self, head: Option<&str>) -> Result<Self> {
         let scratch = self.with("GIT_INDEX_FILE", self.scratch_index_path());
-        // Relative, since the mount may be elsewhere.
+        // The path is relative because, with `--elsewhere`, the mount is not at the tree's own path.
         let output = crate::git::layout::relative_path(&self.repository.work_tree, &self.scratch_index_path());
         let output = output.to_str().map(|path| format!("--index-output={path}"));
         match (head, output) {
-            // Starting from the real index keeps what it knows of each file, so that none is hashed again.
+            // Starting from the real index keeps its cached file status, so no file is hashed again.
             (Some(head), Some(output)) => self.run(&["read-tree", "--reset", "-i", &output, head]),
             (head, _) => scratch.run(&["read-tree", head.unwrap_or("--empty")]),
         }?;
@@ -149,10 +151,10 @@ impl Git<'_> {
         Ok(())
     }
 
-    /// Sets or removes entries of the index. `like` is any id of this repository.
+    /// Sets or removes index entries. `like` is any object id of this repository, and gives the length of an id.
     pub fn set_entries(&self, entries: &Updates, like: &str) -> Result<()> {
         let none = Entry { mode: 0, id: "0".repeat(like.len()) };
-        // Removals first, since a file may give way to a directory.
+        // Removals come first, because a directory may replace a file.
         let ordered = entries
             .iter()
             .filter(|(_, entry)| entry.is_none())
@@ -164,7 +166,7 @@ impl Git<'_> {
         self.feed(&["update-index", "-z", "--index-info"], &Vec::from_iter(lines)).map(drop)
     }
 
-    /// What `commit` changed.
+    /// Returns the entries that `commit` changed from its parent.
     pub fn changed_by(&self, commit: &str) -> Result<Updates> {
         let listing = self.run(&[
             "diff-tree",
@@ -188,7 +190,7 @@ impl Git<'_> {
 
     /// Those of `paths` that git ignores.
     pub fn ignored<'p>(&self, paths: impl Iterator<Item = &'p RelPath>) -> Result<BTreeSet<RelPath>> {
-        // The prefix keeps a name that starts with a colon from being read as magic.
+        // The prefix stops git from reading a leading colon as pathspec magic.
         let (args, input) = (["check-ignore", "-z", "--stdin"], joined(paths, b"./"));
         if input.is_empty() {
             return Ok(BTreeSet::new());

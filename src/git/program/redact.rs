@@ -1,8 +1,8 @@
-//! Taking credentials out of what git, a helper or a server said.
+//! Removes credentials from the output of git, a credential helper or a server.
 
 const HIDDEN: &str = "***";
 
-/// `text` without the user part and the query of any URL, nor what follows a header or a key that names a secret.
+/// Masks the user part and the query of each URL, and whatever follows a header or a key that names a secret.
 pub fn redact(text: &str) -> String {
     let lines = text.lines().map(|line| {
         let lower = line.to_ascii_lowercase();

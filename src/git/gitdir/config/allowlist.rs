@@ -1,4 +1,5 @@
-//! Deciding which of an attempt's changes to a git config file land. Only keys on a list do, with values that run nothing.
+//! Decides which of an attempt's changes to a git config file land. A key lands only if it is on the allowlist and its
+//! value cannot make git run a program.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -11,7 +12,7 @@ use crate::git::gitdir::edit::{Edit, file, lock, rebase};
 use crate::git::gitdir::resolve::resolve;
 use crate::git::gitdir::view::View;
 
-/// For any other scheme, git runs a program named after it.
+/// The URL schemes that are allowed. For any other, git runs a helper program named after it.
 const SCHEMES: [&[u8]; 8] = [b"file", b"git", b"ssh", b"git+ssh", b"http", b"https", b"ftp", b"ftps"];
 
 pub struct ConfigFilter<'a> {
@@ -38,8 +39,8 @@ impl<'a> ConfigFilter<'a> {
         Self { git_dir, root: edit.changes.root.path().into(), roots, allow, moved }
     }
 
-    /// Rewrites the change that puts a config file at `at`. Returns the keys that are held back, if anything is: there
-    /// are none if it is the whole file.
+    /// Filters the change to the config file at `at`. Returns `None` if nothing is held back. Otherwise returns the
+    /// held-back keys, or an empty list if the whole file is held back.
     pub fn apply(&self, edit: &mut Edit, was: &RelPath, at: &RelPath) -> Option<Vec<String>> {
         if self.git_dir.persists {
             lock(edit.changes, was);
@@ -55,7 +56,7 @@ impl<'a> ConfigFilter<'a> {
         held.filter(|keys| !keys.is_empty())
     }
 
-    /// `None` if a side cannot be parsed.
+    /// Returns the held-back keys, or `None` if a version of the file cannot be parsed.
     fn rewrite(&self, edit: &mut Edit, was: &RelPath, at: &RelPath) -> Option<Vec<String>> {
         let found = edit.tree.stat(was).ok()?;
         let new = Config::parse(edit.after().read(at)?)?;
@@ -85,7 +86,7 @@ impl<'a> ConfigFilter<'a> {
                 edit.discard(at);
                 return Some(shown);
             }
-            // Otherwise the base stays, and the outside edit is a conflict.
+            // Merge with an outside edit if it changed other keys. If not, the old base stays and the commit conflicts.
             let merges = |(key, values): &(&Key, _)| [old.values.get(key), *values].contains(&now.values.get(key));
             if let Some(found) = found.filter(|_| is_known && landing.iter().all(merges)) {
                 rebase(edit.changes, was, &found);
@@ -163,8 +164,8 @@ impl<'a> ConfigFilter<'a> {
     }
 }
 
-/// An include that has other entries before it than it had. The last value of a key counts, so moving an include or an
-/// entry past one changes which settings apply, with no key changed.
+/// Finds an include whose position among the entries changed. The last value of a key wins, so reordering can change
+/// the effective settings without changing any key.
 fn moved_include<'a>(old: &'a Config, new: &'a Config) -> Option<&'a Key> {
     let earlier_entries = |config: &'a Config| {
         let (mut seen, mut includes) = (Vec::new(), Vec::new());
@@ -180,7 +181,7 @@ fn moved_include<'a>(old: &'a Config, new: &'a Config) -> Option<&'a Key> {
     earlier_entries(old).into_iter().zip(earlier_entries(new)).find(|(old, new)| old != new).map(|((key, _), _)| key)
 }
 
-/// A missing file is an empty one.
+/// Parses the config file at `path`. A missing file counts as empty.
 fn read(view: View, path: &RelPath) -> Option<Config> {
     Config::parse(view.read(path).unwrap_or_default())
 }

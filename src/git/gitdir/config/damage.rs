@@ -1,4 +1,4 @@
-//! Finding what a leaked `GIT_DIR` has already done to a repository's config.
+//! Detects settings that a leaked `GIT_DIR` left in a repository's config, such as a test's `user.email`.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;

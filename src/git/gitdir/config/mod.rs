@@ -1,6 +1,6 @@
-//! Reading and editing one git config file, as git-config(1) gives its syntax. Includes are keys like any other.
+//! Parses and edits one git config file, in the syntax of git-config(1). Includes are not followed.
 //!
-//! An edit keeps every byte that is not part of an entry that it changes.
+//! An edit preserves every byte outside the entries that it changes.
 
 pub(super) mod allowlist;
 pub(super) mod damage;
@@ -22,7 +22,7 @@ pub struct Key {
     pub name: String,
 }
 
-/// A key's values, in order. One that is given with no `=` is `None`, which means true.
+/// A key's values, in order. A key with no `=` has the value `None`, which means true.
 pub type Values = Vec<Option<Vec<u8>>>;
 
 #[derive(Clone, Default)]
@@ -77,7 +77,7 @@ fn escaped(text: &[u8], is_value: bool) -> Vec<u8> {
 }
 
 impl Config {
-    /// `None` if git would refuse it.
+    /// Parses `text`. Returns `None` if git would refuse it.
     pub fn parse(text: Vec<u8>) -> Option<Self> {
         let mut input = Input { text: &text, at: if text.starts_with(b"\xef\xbb\xbf") { 3 } else { 0 } };
         let (mut section, mut entries, mut values) = (Key::default(), Vec::new(), BTreeMap::<Key, Values>::new());
@@ -107,7 +107,7 @@ impl Config {
         self.entries.iter().map(|(key, _)| key)
     }
 
-    /// The value that counts.
+    /// The effective value of `key`, which is the last one.
     pub fn last(&self, key: &Key) -> Option<&[u8]> {
         Some(self.values.get(key)?.last()?.as_deref().unwrap_or(b"true"))
     }
@@ -116,7 +116,8 @@ impl Config {
         self.last(key).is_some_and(|value| matches!(&value.to_ascii_lowercase()[..], b"true" | b"yes" | b"on" | b"1"))
     }
 
-    /// The same file, with `values` for `key`. `None` if the result would not say just that.
+    /// Returns a copy with `key` set to `values`. Returns `None` if the edited text does not parse back to exactly
+    /// that.
     pub fn with(&self, key: &Key, values: Option<&Values>) -> Option<Self> {
         let mut lines: Vec<u8> = values.into_iter().flatten().flat_map(|value| key.line(value.as_deref())).collect();
         let last = |wanted: &dyn Fn(&Key) -> bool| self.entries.iter().rfind(|(other, _)| wanted(other));
@@ -205,9 +206,9 @@ impl Input<'_> {
         })
     }
 
-    /// What follows a key's name, to the end of its line.
+    /// Parses the rest of the line after a key's name.
     fn assignment(&mut self) -> Option<Option<Vec<u8>>> {
-        // Git takes a lone carriage return for a blank everywhere but here.
+        // Git treats a lone carriage return as whitespace everywhere but here.
         while matches!(self.peek(), b' ' | b'\t') {
             self.next();
         }
@@ -216,7 +217,7 @@ impl Input<'_> {
             b'=' => {}
             _ => return None,
         }
-        // Blanks count only if something follows them.
+        // Trailing whitespace is dropped. `length` is the length of the value without it.
         let (mut value, mut length, mut quoted, mut comment) = (Vec::new(), 0, false, false);
         loop {
             match self.next() {

@@ -1,7 +1,7 @@
-//! Following a remote, a branch or a submodule that an attempt renamed or removed.
+//! Detects config sections of a remote, a branch or a submodule that an attempt renamed or removed.
 //!
-//! The keys of such a section are the user's own, so they go with it even if they could not have been added. Otherwise
-//! a renamed remote would lose its `pushurl`, and the next push would go to the wrong place.
+//! The user wrote the keys of such a section, so they follow the rename even if they are not on the allowlist.
+//! Otherwise a renamed remote would lose its `pushurl`, and the next push would go to the wrong place.
 
 use std::collections::{BTreeMap, BTreeSet};
 

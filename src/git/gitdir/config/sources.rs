@@ -1,4 +1,4 @@
-//! Where git takes a repository's settings from, and how it reads a path in them.
+//! Collects a repository's settings from every config file and from the environment, and expands paths in them.
 
 use std::collections::BTreeSet;
 use std::env::{var, var_os};
@@ -11,7 +11,8 @@ use nix::unistd::User;
 use super::{Config, Key, read};
 use crate::git::layout::real_path;
 
-/// Every setting that may apply to a repository. A condition on an include can come true later, so all count.
+/// Every setting that may apply to a repository. Conditional includes all count, because a condition can become true
+/// later.
 #[derive(Default)]
 pub struct Sources {
     /// The paths by which git reaches the files, which need not exist.
@@ -63,7 +64,7 @@ fn prefix() -> Option<PathBuf> {
     Some(program.canonicalize().ok()?.parent()?.parent()?.into())
 }
 
-/// The system's and the user's files. The usual ones count even where a variable replaces them for now.
+/// The system and global config files. The default paths count even while a variable overrides them.
 fn shared_files() -> impl Iterator<Item = PathBuf> {
     let named = ["GIT_CONFIG_SYSTEM", "GIT_CONFIG_GLOBAL"].map(|name| var_os(name).map(PathBuf::from));
     let xdg = var_os("XDG_CONFIG_HOME").map(|dir| Path::new(&dir).join("git/config"));

@@ -1,8 +1,8 @@
-//! Asking git whether all that some objects lead to is there.
+//! Runs `git rev-list` to check that every object reachable from some tips exists.
 //!
-//! Git runs in a scratch repository that only borrows the objects, with no settings but ours and no remote. So nothing
-//! that a repository or its user has configured can run. The walk stops at what existing refs lead to, as the one after
-//! a fetch does, and so costs only what is new.
+//! Git runs in a temporary repository that borrows the objects as alternates. It has only our settings and no remote,
+//! so no program that the repository or the user configured can run. As in git's own check after a fetch, the walk
+//! stops at existing refs, so it visits only new objects.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -31,14 +31,14 @@ const BUDGET: Duration = Duration::from_secs(30 * 60);
 const FATAL: i32 = 128;
 
 pub enum Connectivity {
-    /// With the objects that no existing ref leads to.
+    /// Nothing is missing. Holds the objects that no existing ref reaches.
     Complete(Vec<Id>),
-    /// With what git said.
+    /// Something is missing. Holds git's error.
     Broken(Error),
 }
 
 pub struct Walker {
-    /// The files that say where history ends, by name.
+    /// The names and contents of `shallow` and `info/grafts`, which say where history ends.
     history: [(&'static str, Option<Vec<u8>>); 2],
     distrusts_own_refs: bool,
     /// The values of the existing refs.
@@ -63,7 +63,7 @@ impl Walker {
         }
         input.extend(known.iter().filter(|id| id.len() == id_size).map(|id| format!("^{}\n", hex(id))));
         let missing = if database.is_partial() { "--missing=allow-promisor" } else { "--missing=error" };
-        // An existing ref may be broken already, which is not ours to refuse.
+        // `--ignore-missing`: an existing ref that is already broken must not stop the commit.
         let args = ["rev-list", "--objects", "--no-object-names", missing, "--ignore-missing", "--stdin"];
         let output = self.git(database, id_size, &args, &input)?;
         match (output.code, output.checked(&args)) {
@@ -77,7 +77,7 @@ impl Walker {
     pub fn are_promised<'a>(&mut self, database: &Database, ids: impl Iterator<Item = &'a Id>) -> Result<bool> {
         let mut ids = ids.peekable();
         let Some(id_size) = ids.peek().map(|id| id.len()).filter(|_| is_git_installed()) else { return Ok(true) };
-        // Git only says so of objects that it meets on a walk.
+        // Git tells this only for objects that it meets on a walk, so put them in a tree and walk that.
         let entries: String = ids.map(|id| format!("100644 blob {0}\t{0}\n", hex(id))).collect();
         let args = ["mktree", "--missing"];
         let tree = self.git(database, id_size, &args, &entries)?.checked(&args).map_err(cannot_check)?;
@@ -123,7 +123,7 @@ impl Walker {
                 symlink(dir, borrowed)?;
                 continue;
             }
-            // Without its `info`, which would lead git to the alternates that it has now.
+            // Leave out `info`, so that git does not follow the directory's current alternates.
             fs::create_dir(&borrowed)?;
             let mut names = (0..=u8::MAX).map(|fan| hex(&[fan])).chain(["pack".into()]);
             names.try_for_each(|name| symlink(dir.join(&name), borrowed.join(&name)))?;

@@ -1,4 +1,4 @@
-//! The objects that a repository will have once some changes land: those on disk, its alternates', and the new ones.
+//! Looks up objects as a repository will have them after a commit: on disk, in its alternates, or added by the changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -38,7 +38,7 @@ pub enum Source<'a> {
 }
 
 impl<'a> Database<'a> {
-    /// That of the object directory which will be at `objects`.
+    /// Opens the object directory that will be at `objects`, and its alternates.
     pub fn open(changes: &'a ChangeSet, contents: &'a Dir, objects: PathBuf) -> Self {
         let mut database =
             Self { dirs: Vec::new(), added: BTreeMap::new(), contents, indexes: Vec::new(), listed: None };
@@ -57,7 +57,7 @@ impl<'a> Database<'a> {
         database
     }
 
-    /// Takes in one object directory, and returns its list of alternates.
+    /// Adds one object directory, and returns the text of its list of alternates.
     fn add(&mut self, changes: &'a ChangeSet, dir: &Path) -> Option<Vec<u8>> {
         let within = changes.roots.iter().find_map(|root| Some((root, RelPath::within(root.root.path(), dir)?)));
         let on_disk = |dir: &Path| Opened::File(layout::open(&dir.join("info/alternates")).ok()?).read().ok();
@@ -82,12 +82,12 @@ impl<'a> Database<'a> {
         }
     }
 
-    /// Whether the object `id` will be there. If that rests on an existing file, this adds it to `relied_on`.
+    /// Whether the object `id` will exist. If an existing file holds it, that file is added to `relied_on`.
     pub fn find(&mut self, id: &[u8], relied_on: &mut BTreeSet<PathBuf>) -> bool {
         let digits = hex(id);
         let Some((fan, rest)) = digits.split_at_checked(2) else { return false };
         let name = Path::new(fan).join(rest);
-        // `git gc` may be moving it from a loose file to a pack, from one pack to another, or back.
+        // Retry while the set of packs changes: `git gc` may be moving the object between a loose file and packs.
         loop {
             if let Some(path) = self.dirs.iter().map(|dir| dir.join(&name)).find(|path| path.exists()) {
                 relied_on.insert(path);
@@ -120,7 +120,7 @@ impl<'a> Database<'a> {
         paths
     }
 
-    /// Opens the indexes of the packs, unless those are the same as last time. Says whether it did.
+    /// Reopens the pack indexes if the set of packs has changed. Returns whether it had.
     fn read_indexes(&mut self) -> bool {
         let files = self.pack_files();
         if self.listed.as_ref() == Some(&files) {

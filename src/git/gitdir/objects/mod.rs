@@ -1,11 +1,11 @@
-//! Making sure that no ref, stash or index that lands names a missing object.
+//! Checks that no ref, stash or index that lands refers to a missing object.
 //!
-//! Git outside sees neither an attempt's refs nor an undo record's, so it may prune what only they lead to. Before they
-//! land, all that they newly name is looked for. A reflog entry whose objects are gone is dropped, as `git gc` would have
-//! dropped it. Anything else that is missing stops the commit, even a forced one.
+//! Git outside the attempt cannot see the refs in an attempt or an undo record, so it may prune objects that only they
+//! reach. Before such refs land, every object that they newly refer to is looked up. A reflog entry whose objects are
+//! gone is dropped, as `git gc` would drop it. Any other missing object stops the commit, even with `--force`.
 //!
-//! A `git gc` that runs meanwhile spares recent objects, so those relied on get a new mtime, as git itself gives them.
-//! The commit also checks that their files are still there once the refs are in place.
+//! A concurrent `git gc` spares recent objects, so the needed ones get a new mtime, as git itself does. The commit also
+//! checks that their files still exist once the refs are in place.
 
 mod connectivity;
 mod database;
@@ -42,7 +42,7 @@ pub fn check(changes: &mut ChangeSet, root: usize, tree: &Dir, contents: &Dir, g
     let after = View::after(tree, given, contents);
     let common = git_dir.checkout(given.root.path(), &after).common;
     let mut database = Database::open(changes, contents, given.root.join(&common.join(b"objects")));
-    // A repository that lands whole brings all its objects along.
+    // A new repository lands with all its objects, so there is nothing to check.
     if database.dirs.is_empty() {
         return Ok(());
     }
@@ -51,7 +51,7 @@ pub fn check(changes: &mut ChangeSet, root: usize, tree: &Dir, contents: &Dir, g
         let cause = format!("the index needs {shared}, which git has deleted since");
         return Err(refusal(&cause, given.root.join(shared)));
     }
-    // Where refs could not be compared by value, as in a record of version 0.1, the list lands as a plain file.
+    // If refs could not be compared by value, as in a record of version 0.1, `tables.list` lands as a plain file.
     let tables = stack::tables(&after, &git_dir.at).filter(|_| is_changed(given, &git_dir.at.join(stack::LIST)));
     if let Some(table) = tables.iter().flatten().find(|table| after.open(table).is_none()) {
         let cause = format!("the refs would need {table}, which git has merged into another table since");
@@ -73,7 +73,7 @@ pub fn check(changes: &mut ChangeSet, root: usize, tree: &Dir, contents: &Dir, g
 struct Findings {
     /// The existing files that hold objects which are needed.
     relied_on: BTreeSet<PathBuf>,
-    /// The ids that only reflogs name, and that are not whole.
+    /// The ids that only reflogs refer to, and that are missing or reach a missing object.
     expired: BTreeSet<Id>,
 }
 
@@ -97,7 +97,7 @@ fn examine(names: &[Reference], database: &mut Database, walker: &mut Walker, gi
     {
         return Err(refuse(name, "or another object that is missing and that no remote has promised"));
     }
-    // One walk usually settles it. Otherwise, halving finds the tips that are at fault.
+    // One walk over all tips usually succeeds. If it fails, bisect to find the broken tips.
     let mut waiting = vec![&tips[..]];
     while let Some(tips) = waiting.pop() {
         match (walker.reach(database, tips.iter().map(|name| &name.id))?, tips) {
@@ -128,7 +128,7 @@ fn retain(changes: &mut ChangeSet, path: &Path) {
     let age = path.metadata().and_then(|found| found.modified()).map(|at| SystemTime::now().duration_since(at));
     if age.is_ok_and(|age| age.is_ok_and(|age| age > RECENT)) {
         let now = Timespec { tv_sec: 0, tv_nsec: UTIME_NOW };
-        // It may belong to someone else, as it can for git.
+        // This fails if another user owns the file, as it does for git.
         let _ = rustix::fs::utimensat(
             CWD,
             path,
@@ -149,7 +149,7 @@ fn retain(changes: &mut ChangeSet, path: &Path) {
     }
 }
 
-/// Gives the objects that land the present time. Those of an attempt that was kept for weeks would be pruned at once.
+/// Sets the mtime of the landing objects to now. Otherwise `git gc` could at once prune those of an old attempt.
 pub fn freshen_new(changes: &mut RootChanges, git_dir: &GitDir) {
     let (now, long_ago) = (Time::now(), Time::from(SystemTime::now() - RECENT));
     let nodes =

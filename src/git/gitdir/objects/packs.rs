@@ -1,4 +1,4 @@
-//! Telling packs by their names, and asking their indexes for an object. The format is that of gitformat-pack(5).
+//! Recognises pack files by name, and looks up objects in pack indexes. The format is in gitformat-pack(5).
 
 use std::cmp::Ordering;
 use std::io;
@@ -8,9 +8,9 @@ use crate::change::{Opened, RelPath};
 use crate::git::index::unhex;
 use crate::sys::dir::Dir;
 
-/// That of version 2. Version 1 has none.
+/// The header of a version 2 index. Version 1 has none.
 const HEADER: &[u8; 8] = b"\xfftOc\0\0\0\x02";
-/// After the header come 256 running counts, one for each first byte, and then the sorted ids.
+/// The size of the fan-out table: 256 running counts, one for each first byte. The sorted ids follow it.
 const COUNTS: u64 = 256 * 4;
 
 /// Whether the file `name` in `objects/pack` is a pack or describes one. Git goes by the ending alone: `git maintenance`
@@ -21,8 +21,8 @@ pub fn is_part_of_a_pack(name: &[u8]) -> bool {
 
 /// Whether `path` names a loose object that is gone, and that no pack beside it holds.
 ///
-/// Where git would write an object that exists already, it only renews the file's times, to keep it from being pruned.
-/// Inside an attempt, those times reach no other git.
+/// When git would write an object that exists already, it only updates the file's mtime, to keep it from being pruned.
+/// Git outside the attempt does not see that mtime, and may prune the object.
 pub fn is_lost(tree: &Dir, path: &RelPath) -> bool {
     let Some((objects, id)) = loose_object(path).filter(|_| matches!(tree.stat(path), Ok(None))) else { return false };
     let packs = objects.join(b"pack");
@@ -32,7 +32,7 @@ pub fn is_lost(tree: &Dir, path: &RelPath) -> bool {
         .any(|name| tree.file(&packs.join(name)).and_then(|index| holds(&Opened::File(index), &id)).unwrap_or(false))
 }
 
-/// The object directory and the id.
+/// Splits the path of a loose object into its object directory and its id.
 fn loose_object(path: &RelPath) -> Option<(RelPath, Vec<u8>)> {
     let (fan, rest) = path.split()?;
     Some((fan.parent()?, unhex(&[fan.name(), rest].concat())?))

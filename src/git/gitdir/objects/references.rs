@@ -1,4 +1,4 @@
-//! The objects that a git directory will name once some changes land, and does not name now.
+//! Collects the object ids that changed refs, reflogs and indexes newly refer to.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -11,7 +11,7 @@ use crate::git::gitdir::view::View;
 use crate::git::index::{self, unhex};
 use crate::sys::dir::Dir;
 
-/// What an operation in progress needs in order to go on. `ORIG_HEAD`, `FETCH_HEAD` and the like are mere reminders.
+/// The files whose objects an operation in progress needs. Git can do without `ORIG_HEAD`, `FETCH_HEAD` and the like.
 const IN_PROGRESS: [&str; 13] = [
     "MERGE_HEAD",
     "MERGE_AUTOSTASH",
@@ -32,7 +32,7 @@ const STASH: &[u8] = b"refs/stash";
 
 pub type Id = Vec<u8>;
 
-/// From the weakest to the strongest.
+/// How much of an object must exist, from the weakest requirement to the strongest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     /// Only a reflog names it.
@@ -46,16 +46,16 @@ pub enum Need {
 pub struct Reference {
     pub id: Id,
     pub need: Need,
-    /// The file that names it or, for a ref that has none, the one that it would have.
+    /// The file that refers to it. For a packed or reftable ref, this is the path that its loose file would have.
     pub by: RelPath,
 }
 
 #[derive(Default)]
 pub struct NewReferences {
     pub names: Vec<Reference>,
-    /// The file that a new index needs beside it.
+    /// The shared file that a new split index needs.
     pub shared_index: Option<RelPath>,
-    /// Whether these are all refs, because the changes may take objects away from the unchanged ones too.
+    /// Whether unchanged refs are included too, because the changes remove an alternate or a `shallow` entry.
     pub is_everything: bool,
     /// The changed reflog files.
     logs: Vec<RelPath>,
@@ -96,7 +96,7 @@ impl NewReferences {
         Self { names, ..reader.named }
     }
 
-    /// Takes the entries that name one of `ids` out of the reflogs that land.
+    /// Removes the entries that refer to one of `ids` from the reflogs that land.
     pub fn drop_log_entries(&self, edit: &mut Edit, git_dir: &GitDir, ids: &BTreeSet<Id>) {
         let Some(id_size) = ids.first().map(Vec::len) else { return };
         for path in &self.logs {
@@ -108,7 +108,7 @@ impl NewReferences {
                 };
                 match (is_gone(0), is_gone(1)) {
                     (_, true) => {}
-                    // The entry still tells what the ref became.
+                    // Only the old id is gone. Zero it, and keep the entry for its new id.
                     (true, _) => {
                         kept.extend(std::iter::repeat_n(&b'0', 2 * id_size).chain(line.iter().skip(2 * id_size)))
                     }
@@ -133,7 +133,7 @@ impl NewReferences {
 
 struct Reader<'a> {
     git_dir: &'a GitDir,
-    /// `None` if nothing that is named now can be taken for granted.
+    /// The current files, whose ids need no check. `None` if every id must be checked.
     now: Option<View<'a>>,
     after: View<'a>,
     named: NewReferences,
@@ -236,7 +236,7 @@ fn all_that_names(view: &View, at: &RelPath) -> Vec<RelPath> {
     names.chain([stack::LIST]).map(|name| at.join(name)).chain(view.paths_beneath(&at.join(b"refs"))).collect()
 }
 
-/// Whether git needs what the ref or the file `name` names.
+/// Whether git needs the object that the ref or file `name` refers to.
 fn is_needed(name: &[u8]) -> bool {
     name == b"HEAD" || name.starts_with(b"refs/") || IN_PROGRESS.iter().any(|file| file.as_bytes() == name)
 }

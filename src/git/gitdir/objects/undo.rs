@@ -1,4 +1,4 @@
-//! What an undo may do to objects, and what its record must keep of them.
+//! Keeps an undo from deleting objects, and keeps a split index's shared file in the undo record.
 
 use std::collections::BTreeSet;
 
@@ -9,8 +9,10 @@ use crate::git::gitdir::role::Role;
 use crate::git::gitdir::view::View;
 use crate::git::index::shared_file;
 
-/// Takes the removal of objects and packs out of an undo, since git may have no other copy of them by now. Those that
-/// it restores are added for good. Records of version 0.1 list a pack as an ordinary file unless it is named `pack-*`.
+/// Drops the removal of objects and packs from an undo, because git may have no other copy by now. Objects that the
+/// undo restores are added permanently.
+///
+/// Records of version 0.1 list a pack as an ordinary file unless it is named `pack-*`.
 pub fn keep_objects(edit: &mut Edit, git_dir: &GitDir) {
     let has_role = |path: &RelPath, dir, role| path.strip(dir).is_some_and(|within| Role::of(within) == role);
     let removed = beneath(&edit.changes.before, &git_dir.was).map(|(path, _)| path);

@@ -1,4 +1,4 @@
-//! Reading refs, whether loose, packed or in reftables, from any view of a root.
+//! Reads loose, packed and reftable refs from a [`View`] of a root.
 
 pub(super) mod reftable;
 pub(super) mod stack;
@@ -20,7 +20,7 @@ use crate::git::layout::Repository;
 /// How many symbolic refs git follows, counting `HEAD`.
 const MAX_HOPS: usize = 4;
 
-/// Each ref's value as a loose file has it: an id in hex, or `ref: ` and a name.
+/// Maps each ref to its value, in the form of a loose ref file: a hex id, or `ref: ` and a name.
 pub type Table = BTreeMap<Vec<u8>, Vec<u8>>;
 
 /// The git directories of one work tree, within a root.
@@ -32,7 +32,7 @@ pub struct Checkout {
     pub common: RelPath,
 }
 
-/// Where `HEAD` leads.
+/// The branch and the commit that `HEAD` resolves to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Head {
     /// `None` if it is detached.
@@ -47,7 +47,7 @@ impl Checkout {
         Some(Self { common: RelPath::within(root, &repository.common_dir).unwrap_or_else(|| own.clone()), own })
     }
 
-    /// What `git init` makes.
+    /// The layout that `git init` makes: `.git` at the top of the root.
     pub fn at_the_top() -> Self {
         let own = RelPath::root().join(b".git");
         Self { common: own.clone(), own }
@@ -114,7 +114,7 @@ impl Checkout {
         files.any(|file| is_changed(changes, &file)) && self.head(before) != self.head(after)
     }
 
-    /// The names of the refs to which `changes` give another value. Packing one does not.
+    /// The names of the refs whose values `changes` alter. A ref that was only packed is not among them.
     pub fn changed_refs(&self, changes: &RootChanges, views: &[View; 2]) -> Vec<String> {
         let [before, after] = views.each_ref().map(|view| Refs::new(self, view));
         let mut names = BTreeSet::new();
@@ -155,7 +155,7 @@ impl<'a> Refs<'a> {
         loose.map(|text| text.trim_ascii().to_vec()).or_else(|| self.listed().get(name).cloned())
     }
 
-    /// The refs that have no file of their own.
+    /// The refs in `packed-refs` or in reftables.
     fn listed(&self) -> &Table {
         self.listed.get_or_init(|| {
             let Checkout { own, common } = self.checkout;
@@ -182,7 +182,8 @@ impl<'a> Refs<'a> {
     }
 }
 
-/// Whether `path` may hold many refs or a reflog. Their old bytes tell which refs an attempt changed, whatever their size.
+/// Whether `path` may be `packed-refs`, a reftable or the reflog of `HEAD`. The old contents of these are saved
+/// whatever their size, to tell which refs an attempt changed.
 pub fn may_hold_refs(path: &RelPath) -> bool {
     let is_table = path.ends_with(b".ref") && path.parent().is_some_and(|dir| dir.name() == b"reftable");
     is_table || path.name() == b"packed-refs" || path.ends_with(b"logs/HEAD")

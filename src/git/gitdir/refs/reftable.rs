@@ -1,5 +1,5 @@
-//! Reading and writing one reftable file, versions 1 and 2, as git's Documentation/technical/reftable gives the format.
-//! Its indexes are optional, and are neither read nor written.
+//! Reads and writes one reftable file, version 1 or 2, as git's Documentation/technical/reftable defines it. The
+//! format's index blocks are optional, and are neither read nor written.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
@@ -62,7 +62,7 @@ pub fn read_refs(bytes: &[u8], refs: &mut RefRecords) -> Option<()> {
     Some(())
 }
 
-/// The same for its reflog entries.
+/// As [`read_refs`], for reflog entries.
 pub fn read_logs(bytes: &[u8], logs: &mut LogRecords) -> Option<()> {
     let Header { id_size, size, .. } = Header::read(bytes)?;
     let position = bytes.get(bytes.len().checked_sub(FOOTER)? + 8 * LOG_POSITION..)?.first_chunk()?;
@@ -81,7 +81,7 @@ pub fn read_logs(bytes: &[u8], logs: &mut LogRecords) -> Option<()> {
     Some(())
 }
 
-/// Shows `visit` each record's key and type. It takes the record's value from the input.
+/// Calls `visit` with each record's key and type. `visit` must consume the record's value from the input.
 fn each_record(block: &[u8], mut visit: impl FnMut(&[u8], usize, &mut &[u8]) -> Option<()>) -> Option<()> {
     let (records, restarts) = block.split_last_chunk()?;
     let mut input = &records[..records.len().checked_sub(3 * usize::from(u16::from_be_bytes(*restarts)))?];
@@ -143,7 +143,8 @@ pub fn write(id_size: usize, [first, last]: [u64; 2], refs: &RefRecords, logs: &
     Some([&table[..], &footer, &checksum.sum().to_be_bytes()].concat())
 }
 
-/// A block of keys with their types and values, whose offsets count from `offset` bytes before it. Empty if they are.
+/// Encodes records (key, type, value) as a block. Offsets count from `offset` bytes before it. No records give no
+/// bytes.
 fn block(kind: u8, offset: usize, mut records: Vec<(Vec<u8>, u64, Vec<u8>)>) -> Option<Vec<u8>> {
     if records.is_empty() {
         return Some(Vec::new());

@@ -1,4 +1,4 @@
-//! A git directory's stack of reftables: the files that `tables.list` names, of which each overrules those before it.
+//! Reads and extends a stack of reftables: the files listed in `tables.list`, where a later one overrides earlier ones.
 
 use super::reftable::{self, Header, LogRecords, RefRecords};
 use crate::change::{Phase, Policy, RelPath, digest};
@@ -14,7 +14,7 @@ pub fn tables(view: &View, git_dir: &RelPath) -> Option<Vec<RelPath>> {
     Some(names.map(|name| git_dir.join(b"reftable").join(&name)).collect())
 }
 
-/// `None` if one of `tables` cannot be read.
+/// Merges the refs of `tables`. Returns `None` if one cannot be read.
 pub fn refs(view: &View, tables: &[RelPath]) -> Option<RefRecords> {
     let mut refs = RefRecords::new();
     tables.iter().try_for_each(|table| reftable::read_refs(&view.read(table)?, &mut refs)).map(|()| refs)
@@ -25,12 +25,12 @@ pub fn logs(view: &View, tables: &[RelPath]) -> Option<LogRecords> {
     tables.iter().try_for_each(|table| reftable::read_logs(&view.read(table)?, &mut logs)).map(|()| logs)
 }
 
-/// That of the newest of `tables`.
+/// The header of the newest of `tables`.
 pub fn header(view: &View, tables: &[RelPath]) -> Option<Header> {
     Header::read(&view.read(tables.last()?)?)
 }
 
-/// Adds a table to the stack that the changes leave. `None` if it cannot be written.
+/// Adds a change that puts a new table on top of the stack. Returns `None` if the table cannot be written.
 pub fn push(edit: &mut Edit, git_dir: &RelPath, refs: &RefRecords, logs: &LogRecords) -> Option<()> {
     let below = tables(&edit.after(), git_dir)?;
     let header = header(&edit.after(), &below)?;

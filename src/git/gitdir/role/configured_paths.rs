@@ -1,5 +1,5 @@
-//! The places in a git directory to which settings or symlinks give a role: included config files, `core.hooksPath`
-//! and the programs that settings name.
+//! Finds the paths in a git directory that config or symlinks make significant: included config files, `core.hooksPath`
+//! and programs named in settings.
 //!
 //! They are read from the real files, since an attempt's changes to those settings are held back.
 
@@ -19,11 +19,11 @@ const HOOKS: &str = "applypatch-msg pre-applypatch post-applypatch pre-commit pr
     commit-msg post-commit pre-rebase post-checkout post-merge pre-push pre-receive update proc-receive post-receive \
     post-update reference-transaction push-to-checkout pre-auto-gc post-rewrite sendemail-validate post-index-change";
 
-/// The last names of the keys whose values are commands.
+/// The final components of the config keys whose values are commands.
 const COMMANDS: &str = "askpass browser clean cmd command driver editor external fsmonitor gitproxy helper pager \
     process program receivepack smudge sshcommand textconv uploadpack";
 
-/// By path within the git directory, in [`folded`] form.
+/// The role of each configured path. Paths are relative to the git directory, in [`fold_case`] form.
 pub struct ConfiguredPaths {
     git_dir: PathBuf,
     places: BTreeMap<RelPath, Role>,
@@ -66,7 +66,7 @@ impl ConfiguredPaths {
         roles
     }
 
-    /// Gives `role` to what `path` leads to, and guards each symlink on the way.
+    /// Gives `role` to the target of `path`. Each symlink on the way counts as a hook, so changes to it are held back.
     fn add(&mut self, path: &Path, role: Role) {
         let (links, end) = real_paths(path);
         for (path, role) in links.into_iter().map(|link| (link, Role::Hook)).chain([(end, role)]) {
@@ -77,7 +77,7 @@ impl ConfiguredPaths {
         }
     }
 
-    /// As [`Role::of`], with these places too.
+    /// As [`Role::of`], but also considers the configured paths.
     pub fn of(&self, within: &[u8]) -> Role {
         let role = Role::of(within);
         let path = (role == Role::Plain).then(|| RelPath::new(fold_case(within))).flatten();

@@ -1,4 +1,4 @@
-//! What a path within a git directory is for, going by its name.
+//! Classifies a path within a git directory by its name: object, ref, hook, config and so on.
 
 pub mod configured_paths;
 pub mod sequencer;
@@ -9,25 +9,25 @@ use crate::change::RelPath;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
-    /// Named after its contents.
+    /// A content-addressed file: a loose object, part of a pack, an LFS object or a shared index.
     Object,
     /// A directory that holds such files.
     ObjectDir,
     /// A cache that git can do without.
     Derived,
     Lock,
-    /// Overwritten by every command of its kind.
+    /// A file such as `FETCH_HEAD`, which git overwrites each time it runs the command that writes it.
     Scratch,
     Index,
     /// A ref, a log, a list of refs, or a directory of them.
     Ref,
-    /// Sends git to another directory.
+    /// `commondir` or a list of alternates, which redirects git to another directory.
     Pointer,
     /// A directory that holds hooks, or something else that git may run.
     HookDir,
     Hook,
     Config,
-    /// What a rebase or a cherry-pick has yet to do, and how. That can include programs.
+    /// The to-do list or options of a rebase or a cherry-pick in progress, which can name programs.
     Todo,
     Plain,
 }
@@ -76,13 +76,13 @@ impl Role {
         }
     }
 
-    /// Whether git may run something because of it.
+    /// Whether a change to such a path can make git run a program.
     pub fn can_run_code(self) -> bool {
         matches!(self, Self::HookDir | Self::Hook | Self::Config | Self::Todo)
     }
 }
 
-/// `path` as a filesystem that ignores case compares it. FAT also ignores dots and spaces at the end of a name, and
+/// Normalises `path` as a case-insensitive filesystem would. FAT also ignores dots and spaces at the end of a name, and
 /// HFS+ ignores some invisible characters.
 pub fn fold_case(path: &[u8]) -> Cow<'_, [u8]> {
     let is_folded = |name: &[u8]| {
@@ -92,12 +92,12 @@ pub fn fold_case(path: &[u8]) -> Cow<'_, [u8]> {
         return path.into();
     }
     let is_invisible = |letter| matches!(letter, '\u{200c}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{206a}'..='\u{206f}' | '\u{feff}');
-    // By way of upper case, so that the ligature in `conﬁg` comes apart.
+    // Converting to upper case first splits ligatures, such as the one in `conﬁg`.
     let text = String::from_utf8_lossy(path).replace(is_invisible, "").to_uppercase().to_lowercase();
     Vec::from_iter(text.split('/').map(|name| name.trim_end_matches(['.', ' ']))).join("/").into_bytes().into()
 }
 
-/// Whether `path` has the name of an object or a pack. Git never rewrites one in place, but often renews its times.
+/// Whether `path` is named like an object or a pack. Git never rewrites one in place, but often updates its mtime.
 pub fn is_named_after_contents(path: &RelPath) -> bool {
     let dir = path.ancestors().nth(2);
     let within = dir.and_then(|dir| path.strip(&dir));

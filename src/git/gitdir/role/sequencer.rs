@@ -1,10 +1,11 @@
-//! The files in which a rebase, an `am`, a cherry-pick or a revert in progress names programs to run when it continues.
+//! Filters the state files of a rebase, `am`, cherry-pick or revert in progress. They can name programs that git runs
+//! on `--continue`.
 //!
-//! Only those names are taken out. The rest has to land, since a rebase without its list would drop commits.
+//! Only the programs are removed. The rest must land, because a rebase without its to-do list would drop commits.
 
 use crate::git::gitdir::config::Config;
 
-/// For any other strategy, git runs the program `git-merge-NAME`.
+/// The built-in merge strategies. For any other, git runs the program `git-merge-NAME`.
 const STRATEGIES: [&[u8]; 6] = [b"ort", b"recursive", b"resolve", b"octopus", b"ours", b"subtree"];
 
 /// The options of those strategies, none of which names a program.
@@ -15,7 +16,7 @@ const STRATEGY_OPTIONS: &str = "ours theirs subtree patience histogram diff-algo
 /// What may land of a file.
 pub enum Screened {
     All,
-    /// These bytes, which lack the named parts.
+    /// The filtered contents, and the names of the parts that were removed.
     Part(Vec<u8>, Vec<String>),
     Nothing,
 }
@@ -26,7 +27,7 @@ pub fn is_screened(name: &[u8]) -> bool {
         || matches!(name, b"strategy" | b"strategy_opts" | b"gpg_sign_opt")
 }
 
-/// Screens the file `name`, which held `old` and is to hold `new`.
+/// Decides what may land of the file `name`, which changes from `old` to `new`.
 pub fn screen(name: &[u8], old: &[u8], new: &[u8]) -> Screened {
     let text = new.trim_ascii_end();
     let is_harmless = match name {
@@ -35,7 +36,7 @@ pub fn screen(name: &[u8], old: &[u8], new: &[u8]) -> Screened {
         b"opts" => return without_added_programs(old, new).unwrap_or(Screened::Nothing),
         b"strategy" => STRATEGIES.contains(&text),
         b"strategy_opts" => text.split(u8::is_ascii_whitespace).all(is_strategy_option),
-        // What follows is passed to the signing program, and chooses the key.
+        // Anything after `-S` is passed to the signing program, and chooses the key.
         b"gpg_sign_opt" => text == b"-S",
         b"author-script" => text.split(|&byte| byte == b'\n').all(is_quoted_assignment),
         _ => false,

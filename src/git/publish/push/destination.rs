@@ -1,4 +1,4 @@
-//! Where a plain `git push` sends the current branch, by the rules in git-push(1) and git-config(1).
+//! Works out where a plain `git push` sends the current branch, by the rules in git-push(1) and git-config(1).
 
 use crate::error::Result;
 use crate::git::program::Git;
@@ -57,7 +57,8 @@ impl PushConfig {
             let refs = targets(&refspecs, local);
             let is_matching = refs.is_empty() && refspecs.contains(&":");
             let refs = if is_matching { same_name() } else { refs };
-            // Git tries a negative refspec on the remote's name. One that names the local branch is taken at its word.
+            // Git matches a negative refspec against the remote ref. Here, one that matches the local branch excludes
+            // it too.
             let is_excluded = negative.any(|pattern| {
                 refs.iter()
                     .map(String::as_str)
@@ -81,7 +82,8 @@ impl PushConfig {
                 Err(format!("push.default is upstream, and {remote} is not the upstream of {branch}"))
             }
             ("simple" | "upstream" | "tracking", []) if self.is_on("push.autosetupremote") => to(same_name(), false),
-            // Git would ask for an upstream first. A branch that the remote has already is public, so that one goes.
+            // Git would ask for an upstream first. Push anyway if the remote has the branch, because it is public
+            // already.
             ("simple", []) => to(same_name(), true),
             ("simple", &[upstream]) if tracked.is_some() && upstream == local => to(same_name(), false),
             ("simple", &[upstream]) if tracked.is_some() => {

@@ -1,7 +1,7 @@
-//! Pushing the current branch once an attempt has landed.
+//! Pushes the current branch after an attempt has landed.
 //!
-//! The push runs outside the attempt, so nothing that the attempt wrote may decide what runs or where it goes. That is
-//! settled by noting those things before the commit, and comparing after it.
+//! The push runs outside the attempt, so nothing that the attempt wrote may decide what runs or where the push goes.
+//! The relevant settings and hooks are recorded before the commit, and compared after it.
 
 mod destination;
 
@@ -14,14 +14,14 @@ use crate::change::{ChangeSet, RelPath, beneath};
 use crate::error::{Error, Result};
 use crate::git::program::{Git, PUSH_BUDGET};
 
-/// The settings that say where a push goes and what it runs on the way.
+/// The config keys that decide where a push goes and which programs it runs.
 const TRANSPORT_KEYS: &str = r"^(remote\..*\.(url|pushurl|receivepack|vcs|proxy)|url\..*|credential\..*|http\..*|core\.(sshcommand|gitproxy|askpass|hookspath)|hook\..*|lfs\.(customtransfer|standalone|url|pushurl).*|filter\..*)$";
 
-/// How often to push when other pushes get in the way, and what a remote says when one did.
+/// The most pushes to try when concurrent pushes interfere, and the remote's messages that show such a race.
 const TRIES: usize = 8;
 const LOST_A_RACE: [&str; 3] = ["cannot lock ref", "failed to update ref", "incorrect old value"];
 
-/// How things stood before the commit.
+/// The refs, settings and hooks as they were before the commit.
 pub struct PushPlan {
     head: Option<String>,
     /// A line for each branch: its commit and its name.
@@ -40,7 +40,8 @@ impl PushPlan {
         hooks.pop();
         let hooks = git.repository.work_tree.join(OsString::from_vec(hooks));
         let hook = hooks.join("pre-push");
-        // Either may be a symlink to a file elsewhere in the tree, and a hook may call its neighbours' folder.
+        // The hooks directory or the hook may be a symlink into the tree. A hook in a directory named `_` may call
+        // scripts in its parent.
         let mut places = vec![hooks.clone()];
         places.extend([&hooks, &hook].into_iter().filter_map(|path| path.canonicalize().ok()));
         places.extend(hooks.parent().filter(|_| hooks.ends_with("_")).map(Path::to_owned));
@@ -91,7 +92,7 @@ impl PushPlan {
         args.extend(self.changes_hooks.then_some(["-c", "core.hooksPath=/dev/null"]).into_iter().flatten());
         args.extend(["push", "--", &remote].into_iter().chain(refspecs.iter().map(String::as_str)));
         let mut output = git.call(&args, b"", PUSH_BUDGET)?;
-        // A parallel run that pushes the same branch can get to the remote's ref first.
+        // Retry if a parallel run that pushes the same branch got to the remote's ref first.
         let mut pushed = head;
         for _ in 1..TRIES {
             if output.code == 0 {

@@ -1,4 +1,4 @@
-//! Making a git commit of a selection: on the current branch inside an attempt, or on a new branch of the real
+//! Makes a git commit from a [`Selection`]: on the current branch inside an attempt, or on a new branch of the real
 //! repository.
 
 mod pending;
@@ -19,7 +19,7 @@ use crate::git::layout::Layout;
 use crate::git::program::{self, Git, line};
 use crate::sys::dir::Dir;
 
-/// A commit that exists only inside an attempt, ready to be carried out of it.
+/// A commit made inside an attempt, with a pack of the objects that the real repository lacks.
 pub struct Packed {
     pub commit: String,
     pack: Vec<u8>,
@@ -34,7 +34,7 @@ impl Layout {
         Some(repository.work_tree.join(OsString::from_vec(path)).components().collect())
     }
 
-    /// The files that `git commit` removes or overwrites, and that wait for the user's own next commit.
+    /// The files that `git commit` removes or overwrites, but that the user's own next commit needs.
     pub fn pending_files(&self) -> Vec<PathBuf> {
         let dirs = self.checked_out().into_iter().map(|repository| &repository.git_dir);
         dirs.flat_map(|dir| pending::FILES.iter().chain(&pending::REFS).map(|name| dir.join(name))).collect()
@@ -74,7 +74,7 @@ impl Selection {
         git.set_flags(&self.flagged).map(|()| true)
     }
 
-    /// Fails if recording it would take back a change that was made outside since the attempt read the file.
+    /// Fails if the commit would revert a change that was made outside after the attempt read the file.
     pub fn check_is_current(&self) -> Result<()> {
         if self.outdated.is_empty() {
             return Ok(());
@@ -100,12 +100,12 @@ impl Selection {
         Ok(Some(Packed { commit, pack }))
     }
 
-    /// Git with an index that holds the commit to be made.
+    /// Returns a `Git` whose temporary index holds the commit to be made.
     fn staged<'a>(&self, git: &Git<'a>) -> Result<Git<'a>> {
         let scratch = git.scratch_index(self.head.as_deref())?;
         let any_id = self.head.as_ref().or(self.entries.values().flatten().map(|entry| &entry.id).next());
         scratch.set_entries(&self.entries, any_id.map_or("", String::as_str))?;
-        // A hook's `git add` must overlook what the user's would.
+        // Copy the flags, so that `git add` in a hook skips the same files as it would for the user.
         scratch.set_flags(&self.flagged).map(|()| scratch)
     }
 }
@@ -153,7 +153,7 @@ impl Packed {
     }
 }
 
-/// Git LFS keeps what its filter takes in beside git's objects, each under a name made of its hash.
+/// Copies the Git LFS objects that the clean filter stored inside the mount to the real repository.
 fn copy_lfs_objects(store: &Path, inside: &ChangeSet, contents: &Dir) -> io::Result<()> {
     for changes in &inside.roots {
         let Some(top) = RelPath::within(changes.root.path(), store) else { continue };

@@ -1,4 +1,4 @@
-//! What git keeps for the user's next commit, which our own commit must neither conclude nor use up.
+//! Protects the state that git keeps for the user's next commit, such as a merge in progress, from our own commit.
 
 use crate::error::{Error, Result};
 use crate::git::program::Git;

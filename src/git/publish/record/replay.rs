@@ -1,7 +1,7 @@
-//! Making the commits of `--git-commit` again on a branch that has moved on, as `git rebase` would.
+//! Replays the commits of `--git-commit` on a branch that has moved since, as `git rebase` would.
 //!
-//! Each keeps its message and its author, and no commit hook runs a second time. What the attempt changed in the index
-//! is then changed in today's index, so whatever the user has staged meanwhile stays.
+//! Each commit keeps its message and its author, and no commit hook runs again. The attempt's changes to the index are
+//! then applied to the current index, so whatever the user has staged meanwhile stays.
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
@@ -27,7 +27,7 @@ pub struct Recorded {
     pub commits: Vec<String>,
 }
 
-/// What to make again.
+/// The commits and index changes to replay.
 pub struct Replay<'a> {
     pub recorded: &'a Recorded,
     /// Copies of the index as the attempt found it and as it left it. A missing file is an empty index.
@@ -97,7 +97,7 @@ impl Replay<'_> {
     }
 }
 
-/// Writes a commit on the new parent that changes what `commit` changed on the old. `None` if that is there already.
+/// Cherry-picks `commit` from the old parent onto the new one. Returns `None` if its changes are there already.
 fn pick(git: &Git<'_>, commit: &str, updates: &Updates, parents: [Option<&str>; 2]) -> Result<Option<String>> {
     let ([old_parent, parent], paths) = (parents, updates.keys().collect());
     let old = git.scratch_index(old_parent)?.entries(&paths)?;
@@ -118,7 +118,7 @@ fn pick(git: &Git<'_>, commit: &str, updates: &Updates, parents: [Option<&str>; 
     let text = git.run(&["cat-file", "commit", commit])?;
     let ([name, email, date], message) =
         author_and_message(&text).ok_or_else(|| Error::failed(format!("the commit {commit} cannot be read")))?;
-    // The mark makes git read any number as seconds since the epoch.
+    // The `@` makes git read any number as seconds since the epoch.
     let date = format!("@{}", date.display());
     let as_author = git.with("GIT_AUTHOR_NAME", name).with("GIT_AUTHOR_EMAIL", email).with("GIT_AUTHOR_DATE", date);
     let made = as_author.commit_tree(&tree, parent, message)?;

@@ -1,7 +1,7 @@
-//! Keeping out of a git commit the edits that the user hides with assume-unchanged or skip-worktree.
+//! Keeps the edits that the user hides with assume-unchanged or skip-worktree out of a git commit.
 //!
-//! Such an edit is often a password. A rename is followed by the layer, but a copy is only a new file, so every file
-//! that is to be recorded is searched for the lines that the edit added.
+//! Such an edit is often a password. The layer tracks renames, but a copy looks like any new file. So every file to be
+//! committed is searched for the lines that the edit added.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -11,7 +11,7 @@ use crate::change::RelPath;
 use crate::error::{Error, Result};
 use crate::git::program::plumbing::{Entries, Entry, Flagged, GITLINK, Updates};
 
-/// Added lines that are shorter than this in all could be in an unrelated file by chance.
+/// If the added lines total fewer bytes than this, they could be in an unrelated file by chance.
 const MIN_DISTINCTIVE_BYTES: usize = 8;
 /// How many files are in memory at once.
 const AT_ONCE: usize = 128;
@@ -48,7 +48,7 @@ impl HiddenEdit {
     }
 }
 
-/// Takes the `edits` out of any of the `updates` that copied one, and fails where that cannot be done.
+/// Removes the `edits` from any of the `updates` that copied one. Fails if they cannot be separated.
 pub fn leave_out(edits: &[HiddenEdit], updates: &mut Updates, committed: &Entries, merger: &mut Merger) -> Result<()> {
     if edits.is_empty() {
         return Ok(());

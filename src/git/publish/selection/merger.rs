@@ -1,4 +1,4 @@
-//! Three-way merging of index entries.
+//! Merges index entries, three ways.
 
 use std::collections::HashMap;
 
@@ -15,8 +15,8 @@ pub struct Merger<'a> {
 }
 
 impl Merger<'_> {
-    /// `result`, less the user's edit from `committed` to `was`. `now_committed` differs from `committed` where a step
-    /// made commits of its own. `None` if the two cannot be told apart.
+    /// Returns `result` without the user's edit from `committed` to `was`, or `None` if they cannot be separated.
+    /// `now_committed` differs from `committed` if a step made commits of its own.
     pub fn without_users_hunks(
         &mut self,
         committed: Option<&Entry>,

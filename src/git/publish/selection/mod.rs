@@ -1,8 +1,10 @@
-//! Which of an attempt's changes go into a git commit, and with what contents.
+//! Selects which of an attempt's changes go into a git commit, and with what contents.
 //!
-//! A file's entry is `HEAD`'s, plus the difference between the file before the attempt and after it. So the user's own
-//! uncommitted hunks stay out, and where the two overlap there is no answer. Git is asked twice: in a mount with no
-//! changes, for how things stood, and in one with the attempt's. Neither call can write to the real repository.
+//! Each file is committed as its version in `HEAD` plus the attempt's change to it. The user's own uncommitted hunks
+//! therefore stay out. If the two overlap, selection fails.
+//!
+//! Git runs twice: in a mount with no changes, to read the user's state, and in a mount with the attempt's changes.
+//! Neither run can write to the real repository.
 
 mod hidden_edits;
 mod merger;
@@ -37,21 +39,21 @@ pub struct Candidates {
     pub nested: BTreeSet<RelPath>,
 }
 
-/// How the user left the candidates.
+/// The candidates as they were before the attempt: in `HEAD`, in the index and on disk.
 pub struct UserState {
     pub head: Option<String>,
     committed: Entries,
     staged: Entries,
     on_disk: Entries,
-    /// Of those on disk that are not as committed.
+    /// The contents of the files on disk that differ from `HEAD`, by id.
     blobs: HashMap<String, Vec<u8>>,
     /// The flags of those entries whose files are on disk.
     flagged: Flagged,
-    /// In any file, whether or not it is a candidate.
+    /// The edits hidden by assume-unchanged or skip-worktree, in any file, whether or not it is a candidate.
     hidden_edits: Vec<HiddenEdit>,
 }
 
-/// What to record.
+/// The entries to commit, and the updates to the index that follow.
 #[derive(Default)]
 pub struct Selection {
     /// The commit that it goes on top of.
@@ -63,7 +65,7 @@ pub struct Selection {
     pub outdated: Vec<RelPath>,
     /// The flags that hide the user's edits, which the index must still have afterwards.
     pub flagged: Flagged,
-    /// The edited files that are left out because the user told git to overlook them.
+    /// The edited files that are left out because they are marked assume-unchanged or skip-worktree.
     pub overlooked: Vec<RelPath>,
 }
 
@@ -90,7 +92,7 @@ impl Candidates {
             *is_repository.entry(dir.clone()).or_insert_with(|| changes.after.contains_key(&dot_git) || in_tree())
         };
         let gits = GitDirs::find(changes, tree);
-        // Whoever renames a directory renames all that it holds, whatever else was done to that and by whom.
+        // The author of a directory's rename counts as an author of every file in it, whoever else changed that file.
         let (moved_from, moved_to): (BTreeSet<_>, BTreeSet<_>) = (changes.after.iter())
             .filter(|(_, node)| node.kind() == Kind::Dir && is_author(&node.by))
             .filter_map(|(to, node)| node.existing().filter(|from| *from != to).map(|from| (from, to)))
@@ -123,7 +125,7 @@ impl Candidates {
         self.files.iter().flat_map(|(path, file)| std::iter::once(path).chain(&file.from)).collect()
     }
 
-    /// `git` runs in a mount with no changes.
+    /// Reads the user's state. `git` must run in a mount with no changes.
     pub fn standing(&self, git: &Git<'_>) -> Result<UserState> {
         let (head, mut paths) = (git.head()?, self.paths());
         let (mut staged, mut flagged) = git.entries_and_flags(|path| paths.contains(path))?;
@@ -146,7 +148,7 @@ impl Candidates {
         Ok(UserState { head, committed, staged, on_disk, blobs, flagged, hidden_edits })
     }
 
-    /// `git` runs in a mount with the attempt's changes.
+    /// Selects the entries to commit. `git` must run in a mount with the attempt's changes.
     pub fn select(&self, git: &Git<'_>, user: &UserState) -> Result<Selection> {
         let (head, paths) = (git.head()?, self.paths());
         let (staged, flagged) = git.entries_and_flags(|path| paths.contains(path))?;
@@ -157,7 +159,7 @@ impl Candidates {
         let in_submodule =
             |path: &RelPath| path.ancestors().any(|dir| staged.get(&dir).is_some_and(|entry| entry.mode == GITLINK));
         let mut files: BTreeMap<_, _> = self.files.iter().collect();
-        // What began as an untracked file is the user's, under whatever name.
+        // A file that was untracked before the attempt stays untracked, even if it was renamed.
         files.retain(|path, file| {
             (is_tracked(path) || file.from.as_ref().map_or(!file.existed, is_tracked)) && !in_submodule(path)
         });
@@ -240,7 +242,7 @@ impl Candidates {
     }
 }
 
-/// Whether the tree has `base` at `path`, if only as a file with the same bytes and mode.
+/// Whether the tree still has `base` at `path`, or a file with the same bytes and mode.
 fn still_has(tree: &Dir, path: &RelPath, base: &Base, contents: &Dir) -> bool {
     let Ok(Some(found)) = tree.stat(path) else { return false };
     let has_same_bytes = || match &base.known {

@@ -1,11 +1,11 @@
-//! The changes to one git directory, from which its ref updates are read.
+//! Defines the input from which ref updates are recorded: one git directory and the changes to its root.
 
 use crate::change::{RelPath, RootChanges};
 use crate::git::gitdir::edit::{changed_beneath, is_changed};
 use crate::git::gitdir::view::View;
 use crate::sys::dir::Dir;
 
-/// A git directory that stays where it is, with the changes to its root.
+/// A git directory that the attempt did not move, with the changes to its root.
 #[derive(Clone, Copy)]
 pub struct GitDirChanges<'a> {
     pub root: usize,

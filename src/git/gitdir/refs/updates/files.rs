@@ -1,4 +1,4 @@
-//! Ref updates where refs are kept in loose files and `packed-refs`, with a file for each reflog.
+//! Records and applies ref updates for git's `files` backend: loose refs, `packed-refs`, and a file for each reflog.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,7 +19,7 @@ const PACKED: &[u8] = b"packed-refs";
 #[serde(default)]
 pub struct Updates {
     pub refs: ByName,
-    /// By path within the git directory.
+    /// The change to each reflog, keyed by path within the git directory.
     logs: BTreeMap<Text, Difference>,
     /// A digest of the `packed-refs` that the attempt's first update saw, if that is known.
     packed: Option<u64>,
@@ -51,7 +51,7 @@ impl Updates {
                     Some(loose(&before, &path)?)
                 }
                 None if is_as_seen || is_older => old_packed.get(&name[..]).cloned(),
-                // Refs were packed outside during the run, so only the log still tells what this one was.
+                // Refs were packed outside during the run, so only the reflog still has this ref's old value.
                 None => after.read(&log).and_then(|new| first_old_id(&before.read(&log).unwrap_or_default(), &new)),
             };
             let new = loose(&after, &path).or_else(|| new_packed.get(&name[..]).filter(|_| is_as_seen).cloned());
@@ -98,7 +98,7 @@ impl Updates {
         let updated = self.refs.keys().filter_map(|name| RelPath::new(&name[..]));
         let (names, list): (BTreeSet<_>, _) = (names.into_iter().chain(updated).collect(), git_dir.join(PACKED));
         let paths: Vec<_> = names.iter().chain(&logs).map(|name| git_dir.join(name)).chain([list.clone()]).collect();
-        // The guards come first, so that a write while the files are read breaks one.
+        // Add the guards before reading, so that a concurrent write causes a conflict.
         paths.iter().for_each(|path| edit.guard(path));
 
         // As in git, loose refs are read first: one that is being packed is then seen in one place or the other.
@@ -133,7 +133,7 @@ impl Updates {
             plan.writes.iter().map(|(name, value)| (name, value.as_ref().map(|value| [value, &b"\n"[..]].concat())));
         let mut writes: Vec<_> = refs.map(|(name, text)| (git_dir.join(name), text)).chain(logs).collect();
         writes.extend(list_without_them.map(|text| (list, Some(text))));
-        // Removals come first, since one may make way for a directory.
+        // Removals come first, because a directory may replace a file.
         writes.sort_by_key(|(_, text)| text.is_some());
         for (path, text) in writes {
             edit.guard(&path);
@@ -193,7 +193,7 @@ fn lands_as_planned(edit: &Edit, git_dir: &RelPath, values: &Table, plan: &Plan)
     })
 }
 
-/// Takes out every change to a ref or a log. The removal of a stale lock file stays.
+/// Discards every change to a ref or a reflog, except the removal of a stale lock file.
 fn drop_changes(edit: &mut Edit, git_dir: &RelPath) {
     let tops = [&b"refs"[..], b"logs", PACKED].map(|name| git_dir.join(name));
     let is_dropped = |path: &RelPath| tops.iter().any(|top| path.is_within(top)) && !path.ends_with(b".lock");
@@ -223,7 +223,7 @@ fn loose(view: &View, path: &RelPath) -> Option<Vec<u8>> {
     view.read(path).map(|text| text.trim_ascii().to_vec())
 }
 
-/// The names that differ, some of them twice.
+/// The names whose values differ. A name may appear twice.
 fn differing<'a>(old: &'a Table, new: &'a Table) -> impl Iterator<Item = &'a Vec<u8>> {
     old.keys().chain(new.keys()).filter(|name| old.get(*name) != new.get(*name))
 }

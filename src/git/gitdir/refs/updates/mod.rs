@@ -1,8 +1,8 @@
-//! What a change set does to the refs of one git directory, by value.
+//! Records an attempt's ref changes as old and new values, so that they still land after `git gc` has run outside.
 //!
-//! `git gc` moves refs into `packed-refs`, rewrites reflogs and merges reftables, and no ref changes its value by that.
-//! So each ref's old and new value is noted beside the changed files. If those files have been rewritten by the time
-//! that the changes land, the changes to them are dropped, and the same updates are made to the files as they are now.
+//! `git gc` packs refs, rewrites reflogs and merges reftables without changing any ref's value. If it has rewritten the
+//! files that an attempt changed, those file changes are dropped. The recorded updates are then applied to the current
+//! files.
 
 mod changes;
 mod files;
@@ -34,8 +34,8 @@ enum Storage {
 }
 
 impl Updates {
-    /// Those of an attempt whose latest run began at `start`. The old values that an `earlier` run noted stand.
-    /// `None` if there are none, or if only the files can express them.
+    /// Records the updates of an attempt whose latest run began at `start`. Old values from an `earlier` run are kept.
+    /// Returns `None` if there are no updates, or if they cannot be expressed as values.
     pub fn observe(input: GitDirChanges, earlier: Option<&Self>, start: Time) -> Option<Self> {
         let storage = match (input.changes_tables(), input.changes_files(), earlier.map(|earlier| &earlier.storage)) {
             (true, false, None) => Storage::Tables(tables::Updates::between(input.views(), input.git_dir, None)?),
@@ -51,7 +51,7 @@ impl Updates {
         Some(Self { root: input.root, git_dir: input.git_dir.clone(), storage })
     }
 
-    /// Those that undo changes which are about to land.
+    /// Records the updates that would undo changes which are about to land.
     pub fn for_undo(input: GitDirChanges) -> Option<Self> {
         let views = [View::after(input.tree, input.changes, input.contents), View::now(input.tree)];
         let storage = match (input.changes_tables(), input.changes_files()) {
@@ -71,7 +71,7 @@ impl Updates {
         refs.get(name)?.old.as_deref()
     }
 
-    /// Lets the old value of the ref `name` be noted afresh.
+    /// Forgets the old value of the ref `name`, so that it is recorded again.
     pub fn forget(&mut self, name: &[u8]) {
         match &mut self.storage {
             Storage::Files(updates) => updates.refs.remove(name),
@@ -79,7 +79,8 @@ impl Updates {
         };
     }
 
-    /// Fits the changes to the refs as they are now. A ref that has a third value conflicts, unless `force` is set.
+    /// Adapts the changes to the current refs. A ref with neither its old nor its new value conflicts, unless `force`
+    /// is set.
     pub fn apply(&self, edit: &mut Edit, force: bool) {
         let has_tables = stack::tables(&View::now(edit.tree), &self.git_dir).is_some();
         let applied = match &self.storage {

@@ -1,4 +1,4 @@
-//! Merging a change to a reflog file with what was added to it or expired from it outside.
+//! Merges an attempt's change to a reflog file with entries that were added or expired outside.
 
 use std::collections::HashMap;
 
@@ -25,7 +25,7 @@ impl Difference {
         Self { added: only_in(new, old), removed: only_in(old, new) }
     }
 
-    /// Makes the same change to the log as it is `now`. `new` is the version that it led to.
+    /// Applies this difference to `now`, the current log. `new` is the attempt's version of the log.
     pub fn apply(&self, new: &[u8], now: &[u8]) -> Vec<u8> {
         let (mut added, mut removed) =
             (Multiset::of(self.added.iter().copied()), Multiset::of(self.removed.iter().copied()));
@@ -52,12 +52,12 @@ fn lines(log: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
     log.split_inclusive(|&byte| byte == b'\n')
 }
 
-/// Leaves out the old id, which `git stash drop` rewrites in the entry after the one that it drops.
+/// Hashes a reflog line without its old id, which `git stash drop` rewrites in the entry after the dropped one.
 fn key(line: &[u8]) -> u64 {
     digest(line.splitn(2, |&byte| byte == b' ').last().unwrap_or(line)) as u64
 }
 
-/// A set that counts, since a log can have the same entry twice.
+/// Counts each key, because a log can have the same entry twice.
 struct Multiset(HashMap<u64, usize>);
 
 impl Multiset {

@@ -1,4 +1,4 @@
-//! Ref updates where refs and their logs are kept in a stack of reftables.
+//! Records and applies ref updates for git's `reftable` backend.
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
@@ -18,7 +18,8 @@ use crate::git::index::hex;
 pub struct Updates {
     pub refs: ByName,
     logs: Vec<LogEntry>,
-    /// The highest update index before the updates. Entries above it are new, and go on top of what is there by then.
+    /// The highest update index before the attempt. Entries above it are new, and are renumbered to follow the current
+    /// stack.
     last: u64,
 }
 
@@ -31,7 +32,7 @@ struct LogEntry {
 }
 
 impl Updates {
-    /// Those that lead from `before` to `after`. The tables that both share may have been merged away outside.
+    /// Records the updates from `before` to `after`. The tables that both share may since have been compacted outside.
     pub fn between([before, after]: [View; 2], git_dir: &RelPath, earlier: Option<&Self>) -> Option<Self> {
         let (old_tables, new_tables) = (stack::tables(&before, git_dir)?, stack::tables(&after, git_dir)?);
         let shared = &old_tables[..old_tables.iter().zip(&new_tables).take_while(|(old, new)| old == new).count()];
@@ -43,7 +44,7 @@ impl Updates {
         let mut logs = Vec::new();
         for key in old_logs.keys().chain(new_logs.keys()).collect::<BTreeSet<_>>() {
             let (old, new) = (old_logs.get(key), new_logs.get(key));
-            // Without the record that deleted it, an entry of a shared table is there again.
+            // If the record that deleted an entry is gone, the entry in a shared table is visible again.
             let entry = new.or_else(|| old.filter(|old| old.is_none()).and_then(|_| shared_logs.get(key)));
             let entry = entry.cloned().flatten();
             if old != Some(&entry) {

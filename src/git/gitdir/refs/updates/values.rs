@@ -1,4 +1,4 @@
-//! The old and new values of refs, and which of them can still be applied.
+//! Compares the old and new values of refs with their current values, to find the writes to make and the conflicts.
 
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
@@ -40,7 +40,7 @@ impl Borrow<[u8]> for Text {
     }
 }
 
-/// `None` where the ref does not exist.
+/// A ref's old and new value. `None` means that the ref does not exist.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Update {
     pub old: Option<Text>,
@@ -49,7 +49,7 @@ pub struct Update {
 
 pub type ByName = BTreeMap<Text, Update>;
 
-/// What to do to refs that have the values `now`.
+/// The writes that bring the current refs to their new values, and the conflicts.
 #[derive(Default)]
 pub struct Plan {
     pub writes: RefRecords,
@@ -58,7 +58,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `now` must have the updated refs, and those whose names are a directory of theirs or lie beneath them.
+    /// `now` must include each updated ref, and every ref whose name is a path prefix or an extension of one.
     pub fn new(updates: &ByName, now: &Table, force: bool) -> Self {
         let mut plan = Self::default();
         for (name, Update { old, new }) in updates.iter().filter(|(_, update)| update.old != update.new) {
@@ -80,7 +80,7 @@ impl Plan {
     }
 }
 
-/// Whether every command of its kind overwrites it. With reftables, these are refs like any other.
+/// Whether git overwrites this ref routinely, so that it never conflicts. With reftables, these are stored as refs.
 fn is_scratch(name: &[u8]) -> bool {
     matches!(name, b"ORIG_HEAD" | b"AUTO_MERGE")
 }
