@@ -1,7 +1,7 @@
 //! Everything that knows about git: finding repositories, labelling changed paths, landing changes to git's own files,
 //! and making git commits.
 //!
-//! Rolling back never depends on this module. Only `publish` runs git commands that change a repository.
+//! Rolling back never depends on this module. Only `publish` makes commits and moves refs by running git.
 
 pub mod dirs;
 pub mod environment;

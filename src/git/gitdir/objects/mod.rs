@@ -105,7 +105,7 @@ fn examine(names: &[Reference], database: &mut Database, walker: &mut Walker, gi
                 ids.iter().for_each(|id| _ = database.find(id, &mut findings.relied_on))
             }
             (Connectivity::Broken(_), [name]) if name.need == Need::History => {
-                drop(findings.expired.insert(name.id.clone()))
+                findings.expired.insert(name.id.clone());
             }
             (Connectivity::Broken(said), [name]) => {
                 return Err(refuse(name, &format!("part of which is missing ({said})")).with_source(said));
