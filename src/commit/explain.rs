@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 
 use super::Recovered;
-use super::apply::Stop;
-use super::finish::pending_path;
 use super::journal::Site;
+use super::recovery::pending_path;
+use super::steps::apply::Stop;
 use crate::change::ChangeSet;
 use crate::error::{Error, Result};
 use crate::store::{Name, Store};

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::attr::Attr;
+use super::disk::metadata::Attr;
 use crate::change::{ChangeSet, RelPath, Root, Version};
 use crate::error::Result;
 use crate::store::format::{self, Magic};

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use super::Recovered;
 use super::disk::{Disk, RealDisk};
-use super::finish::{Pending, pending_path};
+use super::recovery::{Pending, pending_path};
 use crate::change::{ChangeSet, Root};
 use crate::error::{Context, Error, Result};
 use crate::store::{Store, validate};

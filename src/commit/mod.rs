@@ -1,40 +1,22 @@
 //! Lands a change set in its roots, whole or not at all. `docs/safety.md` argues every crash case.
 //!
 //! A commit checks the changes against the tree, stages what is new, writes a journal of invertible steps, and takes
-//! them. Renaming the journal is the commit point. [`finish`] then clears up, or before that point reverses the steps,
+//! them. Renaming the journal is the commit point. [`recovery`] then clears up, or before that point reverses the steps,
 //! going only by what is on disk: so the same code ends a commit that succeeds, one that fails and one that crashed.
 
-mod apply;
-mod area;
-mod attempt;
-mod attr;
-mod attributes;
-mod check;
-mod compare;
-mod copy_up;
-mod ctimes;
+mod conflicts;
 mod disk;
 mod explain;
-mod finish;
-mod flatten;
 mod journal;
-mod landing;
 mod lock;
-mod movable;
-mod paths;
-mod plan;
 mod records;
-mod refill;
-mod remade;
-mod removed;
-mod rescue;
-mod reverse;
-mod revert;
-mod stage;
+mod recovery;
+mod resolved;
+mod staging;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod transaction;
-mod waves;
 
 use std::path::PathBuf;
 

@@ -6,23 +6,28 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::ops::Range;
 
-use super::apply::{self, Stop};
-use super::area::{Areas, Ground, open_root};
-use super::attributes::Attributes;
-use super::check::Checker;
-use super::compare::{Writers, unexpected};
-use super::ctimes::Ctimes;
+use super::Options;
+use super::Receipt;
+use super::Recovered;
+use super::conflicts::attributes::Attributes;
+use super::conflicts::compare::{Writers, unexpected};
+use super::conflicts::ctimes::Ctimes;
+use super::conflicts::detect::Checker;
 use super::disk::{Disk, Writer};
 use super::explain::explain;
-use super::finish::Pending;
 use super::journal::{Intent, JOURNAL, Journal, LANDED, Site, Slot};
-use super::landing::Landing;
-use super::paths::{PathMap, at};
 use super::records::{self, Record, RecordInfo};
-use super::reverse::{Reverser, Sides};
-use super::stage::{Stager, stripped};
-use super::waves::{sequence, waves};
-use super::{Options, Receipt, Recovered, attempt, copy_up, plan};
+use super::recovery::Pending;
+use super::recovery::attempt_folder;
+use super::resolved::Landing;
+use super::resolved::path_map::{PathMap, at};
+use super::staging::copy_up;
+use super::staging::stage::{Stager, stripped};
+use super::staging::staging_area::{Areas, Ground, open_root};
+use super::steps::apply::{self, Stop};
+use super::steps::batches::{sequence, waves};
+use super::steps::plan;
+use super::steps::undo_plan::{Reverser, Sides};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Version};
 use crate::error::{Error, Result};
 use crate::store::{Claim, Name, PENDING, Store, pending_marker, stored_contents};
@@ -166,14 +171,14 @@ impl Transaction<'_> {
 
     fn write_remainder(&self, writer: &Writer) -> io::Result<()> {
         let Some((name, remainder)) = self.attempt().zip(self.options.remainder) else { return Ok(()) };
-        attempt::write_remainder(writer, self.store, name, remainder)
+        attempt_folder::write_remainder(writer, self.store, name, remainder)
     }
 
     fn settle_without_landing(&self, writer: &Writer) -> io::Result<()> {
         let Some(name) = self.attempt() else { return Ok(()) };
         self.write_remainder(writer)?;
         writer.sync()?;
-        attempt::settle(writer, self.store, name, self.options.remainder.is_some())
+        attempt_folder::settle(writer, self.store, name, self.options.remainder.is_some())
     }
 
     /// Stages, plans and writes the journal. Of the roots it touches only the staging folders.

@@ -3,8 +3,8 @@
 use std::fs::File;
 
 use super::crashes::{commit_point, crash_at_the_commit_point};
+use super::fixture::{Faulty, State, World};
 use super::script::{identity, rel, snapshot};
-use super::world::{Faulty, State, World};
 use crate::change::{Phase, Policy, Treatment};
 use crate::commit::Options;
 use crate::error::ErrorKind;

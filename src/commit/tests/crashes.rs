@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use super::fixture::{Fault, Faulty, STATES, State, World, as_an_ordinary_user};
 use super::script::{Snapshot, looks, run, snapshot};
-use super::world::{Fault, Faulty, STATES, State, World, as_an_ordinary_user};
 use crate::commit::disk::Call;
 use crate::commit::{Options, log};
 use crate::error::ErrorKind;

@@ -8,9 +8,9 @@ use proptest::sample::Index;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::crashes::{crash_at_the_commit_point, every_swap};
-use super::landing::seeded;
+use super::fixture::{Faulty, STATES, World};
+use super::model::seeded;
 use super::script::{identity, run, snapshot};
-use super::world::{Faulty, STATES, World};
 use crate::commit::journal::{Intent, Journal};
 use crate::commit::{Options, RecordInfo};
 use crate::store::Manifest;

@@ -3,8 +3,8 @@
 use rustix::fs::OFlags;
 
 use super::crashes::{FAULTS, crash_at_the_commit_point, fault_every_call};
+use super::fixture::{Faulty, STATES, State, World, as_an_ordinary_user};
 use super::script::{rel, run, snapshot};
-use super::world::{Faulty, STATES, State, World, as_an_ordinary_user};
 use crate::commit::Options;
 use crate::commit::disk::Call;
 use crate::sys::dir::Dir;

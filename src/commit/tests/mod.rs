@@ -4,8 +4,9 @@ mod conflicts;
 mod crashes;
 mod damage;
 mod displaced;
-mod ground;
-mod landing;
+mod filesystems;
+mod fixture;
+mod model;
 #[expect(dead_code, reason = "shared with the integration tests, which use the rest")]
 #[allow(clippy::duplicate_mod)]
 #[path = "../../../tests/it/support/needs.rs"]
@@ -13,4 +14,3 @@ mod needs;
 mod records;
 mod script;
 mod threads;
-mod world;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::crashes::crash_at_the_commit_point;
+use super::fixture::{Faulty, World};
 use super::script::rel;
-use super::world::{Faulty, World};
 use crate::change::{Base, Body, Content, Known};
 use crate::commit::{Options, Retention, lock, log, prune, record};
 use crate::error::ErrorKind;

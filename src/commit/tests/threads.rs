@@ -4,12 +4,12 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::crashes::{FAULTS, GROUNDS, commit_point};
+use super::fixture::{Faulty, STATES, State, World};
 use super::script::{run, try_run};
-use super::world::{Faulty, STATES, State, World};
 use crate::commit::Options;
 use crate::commit::disk::Call;
 use crate::commit::journal::Journal;
-use crate::commit::waves::waves;
+use crate::commit::steps::batches::waves;
 use crate::error::ErrorKind;
 use crate::sys::dir::{Dir, path_of};
 

@@ -5,9 +5,9 @@
 use std::collections::HashSet;
 use std::io;
 
-use super::area::present;
-use super::disk::Writer;
 use crate::change::Opened;
+use crate::commit::disk::Writer;
+use crate::commit::staging::staging_area::present;
 use crate::store::{CONTENTS, DISCARDED, Manifest, Name, Store, format, run_file, runs, stored_contents};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;

@@ -5,8 +5,8 @@ use std::os::unix::fs::MetadataExt;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use super::fixture::{Fault, Faulty, STATES, World, as_an_ordinary_user};
 use super::script::{rel, run, snapshot, try_run};
-use super::world::{Fault, Faulty, STATES, World, as_an_ordinary_user};
 use crate::change::{Body, Content, MAX_DEPTH};
 use crate::commit::{Options, lock, log};
 use crate::store::Manifest;

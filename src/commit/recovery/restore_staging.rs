@@ -5,11 +5,11 @@
 use std::collections::HashSet;
 use std::io;
 
-use super::area::{Ground, Spot, present};
-use super::disk::Writer;
-use super::journal::{COPIES, Departure, Journal};
-use super::stage::dress;
 use crate::change::{Body, Content, Node, RelPath, beneath};
+use crate::commit::disk::Writer;
+use crate::commit::journal::{COPIES, Departure, Journal};
+use crate::commit::staging::stage::dress;
+use crate::commit::staging::staging_area::{Ground, Spot, present};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Stat;
 

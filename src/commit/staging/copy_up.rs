@@ -4,13 +4,13 @@
 
 use std::io;
 
-use super::attr::{Attr, SET_ID};
-use super::ctimes::Ctimes;
-use super::disk::Writer;
-use super::flatten::is_on_overlayfs;
-use super::landing::Landing;
-use super::paths::at;
 use crate::change::Version;
+use crate::commit::conflicts::ctimes::Ctimes;
+use crate::commit::disk::Writer;
+use crate::commit::disk::metadata::{Attr, SET_ID};
+use crate::commit::resolved::Landing;
+use crate::commit::resolved::directory_moves::is_on_overlayfs;
+use crate::commit::resolved::path_map::at;
 use crate::store::Store;
 use crate::sys::stat::{Kind, Time};
 

@@ -1,6 +1,8 @@
 //! The one way by which a commit writes. Each call passes through a [`Disk`], where tests inject faults, and whatever
 //! it dirtied is remembered until the next [`Writer::sync`].
 
+pub mod metadata;
+
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -11,7 +13,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use serde::Serialize;
 
-use super::attr::Attr;
+use self::metadata::Attr;
 use crate::store::FEW_FILES;
 use crate::store::format::{self, Magic};
 use crate::sys::dir::{Dir, path_of};

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
-use super::area::{Ground, Spot, present};
-use super::attr::Attr;
-use super::disk::Writer;
-use super::journal::{Journal, Op, Place, Rename, Site};
-use super::paths::at;
 use crate::change::Version;
+use crate::commit::disk::Writer;
+use crate::commit::disk::metadata::Attr;
+use crate::commit::journal::{Journal, Op, Place, Rename, Site};
+use crate::commit::resolved::path_map::at;
+use crate::commit::staging::staging_area::{Ground, Spot, present};
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat};
 
@@ -73,7 +73,7 @@ pub fn release_locks(writer: &Writer, ground: &Ground, journal: &Journal) -> io:
             && spot.stat()?.is_some_and(|stat| stat.kind() == Kind::File && stat.size == text.len() as u64)
             && spot.dir.read(&spot.name).is_ok_and(|found| found == text.as_bytes())
         {
-            super::finish::remove_from_root(writer, spot.entry())?;
+            crate::commit::recovery::remove_from_root(writer, spot.entry())?;
         }
     }
     Ok(())

@@ -7,8 +7,8 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-use super::disk::Writer;
 use crate::change::Version;
+use crate::commit::disk::Writer;
 use crate::store::Store;
 use crate::store::format::{self, Magic};
 use crate::sys::dir::Dir;

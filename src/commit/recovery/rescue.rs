@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use super::area::Ground;
-use super::disk::{Entry, Writer, lacks_links};
-use super::journal::Intent;
+use crate::commit::disk::{Entry, Writer, lacks_links};
+use crate::commit::journal::Intent;
+use crate::commit::staging::staging_area::Ground;
 use crate::store::Store;
 use crate::sys::dir::Dir;
 

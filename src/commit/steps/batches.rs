@@ -6,10 +6,10 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use super::AT_ONCE;
-use super::journal::{Op, Place, Rename};
 use super::plan::Plan;
 use crate::change::Phase;
+use crate::commit::AT_ONCE;
+use crate::commit::journal::{Op, Place, Rename};
 use crate::sys::stat::Kind;
 
 /// Joins the steps of `plans`, phase by phase. Also returns where the main phase lies among them.

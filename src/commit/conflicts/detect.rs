@@ -6,11 +6,12 @@ use std::io;
 use super::attributes::Attributes;
 use super::compare::{Writers, is_base, is_coarse, is_equal};
 use super::ctimes::Ctimes;
-use super::disk::Entry;
-use super::landing::{Landing, place_after, survivors};
-use super::paths::{PathMap, at};
-use super::{movable, remade};
 use crate::change::{Altered, Base, Body, Known, MAX_DEPTH, Meta, Node, Policy, RelPath, RootChanges, Version};
+use crate::commit::disk::Entry;
+use crate::commit::resolved::movable;
+use crate::commit::resolved::path_map::{PathMap, at};
+use crate::commit::resolved::reused_directories;
+use crate::commit::resolved::{Landing, place_after, survivors};
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::threads::spread_batches;
@@ -61,7 +62,7 @@ impl Checker<'_> {
             check.overrules(&path);
         }
         if check.conflicts.changed.is_empty() {
-            remade::keep_directories(&mut check.landing)?;
+            reused_directories::keep_directories(&mut check.landing)?;
             movable::restate(&mut check.landing)?;
         }
         check.displaced_nodes()?;

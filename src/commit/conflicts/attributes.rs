@@ -10,10 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::compare::is_coarse;
 use super::ctimes::Ctimes;
-use super::journal::Site;
-use super::landing::Landing;
-use super::paths::at;
 use crate::change::{Altered, Base, Body, Meta, Node, RelPath, digest};
+use crate::commit::journal::Site;
+use crate::commit::resolved::Landing;
+use crate::commit::resolved::path_map::at;
 use crate::store::format::Magic;
 use crate::sys::stat::{Kind, Stat, Time};
 

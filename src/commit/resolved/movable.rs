@@ -3,20 +3,20 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use super::attr::merged;
-use super::flatten;
-use super::landing::Landing;
-use super::paths::at;
+use super::Landing;
+use super::directory_moves;
+use super::path_map::at;
 use crate::change::{Altered, Body, Content, Node, RelPath};
+use crate::commit::disk::metadata::merged;
 use crate::sys::stat::Kind;
 
 pub fn restate(landing: &mut Landing) -> io::Result<()> {
-    let mut moved = flatten::moved_directories(landing);
-    if flatten::is_needed(landing) {
-        flatten::spell_out_moves(landing, moved)?;
+    let mut moved = directory_moves::moved_directories(landing);
+    if directory_moves::is_needed(landing) {
+        directory_moves::spell_out_moves(landing, moved)?;
         // For the mount points among them, while the directories still count as leaving.
         visit_parents(landing)?;
-        flatten::leave_directories_in_place(landing);
+        directory_moves::leave_directories_in_place(landing);
     } else if !moved.is_empty() {
         visit_parents(landing)?;
         // A directory goes to another quota project or encryption policy entry by entry.
@@ -25,7 +25,7 @@ pub fn restate(landing: &mut Landing) -> io::Result<()> {
             landing.crosses(from, to).unwrap_or(false)
                 && mount(&from.parent().unwrap_or_default()) == mount(&landing.anchor(to))
         });
-        flatten::spell_out_moves(landing, moved)?;
+        directory_moves::spell_out_moves(landing, moved)?;
     }
     visit_parents(landing)?;
     copy_what_cannot_move(landing)

@@ -1,16 +1,24 @@
 //! Ends the pending commit, whichever way its journal says. It may be cut short at any call and run again.
 
+mod abort;
+pub mod attempt_folder;
+mod removed_directories;
+mod rescue;
+mod restore_staging;
+
 use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::area::{Ground, open_root, present};
-use super::attr::Attr;
+use self::abort::Reverter;
+use self::rescue::Rescue;
+use super::Recovered;
+use super::disk::metadata::Attr;
 use super::disk::{Disk, Entry, Writer};
 use super::journal::{INTENT, Intent, JOURNAL, Journal, LANDED, Op, SLOTS};
-use super::rescue::Rescue;
-use super::revert::Reverter;
-use super::{Recovered, apply, attempt, records, refill, removed};
+use super::records;
+use super::staging::staging_area::{Ground, open_root, present};
+use super::steps::apply;
 use crate::change::{Body, Content, Root};
 use crate::error::{Context, Result};
 use crate::store::{Name, PENDING, Store, pending_marker};
@@ -82,7 +90,7 @@ impl Pending {
         let lost_a_folder = ground.areas.iter().any(Option::is_none);
         if let Some(journal) = self.journal.as_ref().filter(|_| !self.landed) {
             // If this fails, the files are reported as missing and their copies rescued.
-            if refill::staging_folders(writer, &ground, &pending, journal).unwrap_or(true) {
+            if restore_staging::staging_folders(writer, &ground, &pending, journal).unwrap_or(true) {
                 ground = Ground::open(intent, &pending)?;
             }
         }
@@ -91,13 +99,13 @@ impl Pending {
         match &self.journal {
             Some(journal) if self.landed => {
                 apply::release_locks(writer, &ground, journal)?;
-                recovered.left = removed::delete_directories(&rescue, &pending, journal)?;
+                recovered.left = removed_directories::delete_directories(&rescue, &pending, journal)?;
                 recovered.rescued = rescue.folder();
                 recovered.left.extend(remove_staging_folders(writer, &ground, intent)?);
                 recovered.left.extend(remove_emptied(writer, &ground, journal)?);
                 close_directories(writer, &ground, journal)?;
                 tidy_record(writer, &pending, journal)?;
-                attempt.iter().try_for_each(|name| attempt::settle(writer, store, name, journal.keeps))?;
+                attempt.iter().try_for_each(|name| attempt_folder::settle(writer, store, name, journal.keeps))?;
                 writer.sync()?;
                 writer.rename((&commits, PENDING.as_bytes()), (&commits, journal.id.to_string().as_bytes()))?;
                 writer.sync()?;
@@ -133,7 +141,7 @@ impl Pending {
             Err(error) if is_full(&error) => {}
             done => done?,
         }
-        attempt.iter().try_for_each(|name| attempt::restore(writer, store, name))?;
+        attempt.iter().try_for_each(|name| attempt_folder::restore(writer, store, name))?;
         writer.sync()?;
         writer.remove((&pending, INTENT.as_bytes()))?;
         writer.remove((&commits, PENDING.as_bytes()))?;

@@ -1,5 +1,10 @@
 //! One root's changes, restated against the tree as it is now. It keeps the invariants of a change set.
 
+pub mod directory_moves;
+pub mod movable;
+pub mod path_map;
+pub mod reused_directories;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
@@ -7,7 +12,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use super::paths::PathMap;
+use self::path_map::PathMap;
 use crate::change::{Meta, Node, Phase, Policy, RelPath, RootChanges, beneath};
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};

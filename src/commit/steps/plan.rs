@@ -14,14 +14,14 @@ use std::io;
 
 use rustix::io::Errno;
 
-use super::area::Areas;
-use super::attr::{self, Attr};
-use super::disk::Writer;
-use super::journal::{Op, Place, Rename, Site, Slot};
-use super::landing::Landing;
-use super::paths::PathMap;
-use super::stage::Staged;
 use crate::change::{Body, Meta, Phase, RelPath, Version, beneath};
+use crate::commit::disk::Writer;
+use crate::commit::disk::metadata::{self, Attr};
+use crate::commit::journal::{Op, Place, Rename, Site, Slot};
+use crate::commit::resolved::Landing;
+use crate::commit::resolved::path_map::PathMap;
+use crate::commit::staging::stage::Staged;
+use crate::commit::staging::staging_area::Areas;
 use crate::sys::stat::{Kind, Stat};
 
 /// The steps for one root.
@@ -184,9 +184,9 @@ impl Planner<'_> {
             if let (Body::Existing { altered }, Some(from)) = (&node.body, &node.from) {
                 let stat = landing.before.get(from).ok_or(Errno::INVAL)?;
                 let mut old = if altered.xattrs { landing.meta(from, stat)? } else { Meta::new(stat, BTreeMap::new()) };
-                let new = attr::merged(&old, &node.meta, *altered);
+                let new = metadata::merged(&old, &node.meta, *altered);
                 old.mode |= if opened.contains_key(from) { 0o200 } else { 0 };
-                let mut own = attr::steps(&old, &new);
+                let mut own = metadata::steps(&old, &new);
                 own.extend(altered.times.then(|| (Attr::times(&old), Attr::times(&new))));
                 steps.insert(path.clone(), (stat.ino, own));
             } else if let (Body::Dir, Some(staged)) = (&node.body, self.staged.get(path)) {

@@ -8,9 +8,9 @@ use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 
 use super::crashes::{crash_at_the_commit_point, fault_every_call};
-use super::landing::{command, seeded};
+use super::fixture::{Fault, Faulty, State, World, as_an_ordinary_user, mount_tmpfs, with_mounts};
+use super::model::{command, seeded};
 use super::script::{identity, run, snapshot, try_run};
-use super::world::{Fault, Faulty, State, World, as_an_ordinary_user, mount_tmpfs, with_mounts};
 use crate::commit::{Options, log, recover};
 use crate::sys::stat::Kind;
 

@@ -7,13 +7,13 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
 
-use super::area::{Spot, present};
-use super::attr::Attr;
-use super::disk::{Entry, Writer};
-use super::journal::{Departure, Journal, SLOTS, Site};
 use super::rescue::Rescue;
-use super::reverse::labelled;
 use crate::change::{Body, Node, RelPath, beneath};
+use crate::commit::disk::metadata::Attr;
+use crate::commit::disk::{Entry, Writer};
+use crate::commit::journal::{Departure, Journal, SLOTS, Site};
+use crate::commit::staging::staging_area::{Spot, present};
+use crate::commit::steps::undo_plan::labelled;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 use crate::sys::threads::try_spread;

@@ -6,8 +6,8 @@
 
 use std::io;
 
-use super::landing::Landing;
-use super::paths::at;
+use super::Landing;
+use super::path_map::at;
 use crate::change::{Altered, Body, MAX_DEPTH, Node, RelPath};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
@@ -50,7 +50,7 @@ pub fn spell_out_moves(landing: &mut Landing, mut waiting: Vec<(RelPath, RelPath
         if let (Some(stat), Some(node)) = (landing.before.get(&from), landing.after.get(&to))
             && let Body::Existing { altered } = node.body
         {
-            let meta = super::attr::merged(&landing.meta(&from, stat)?, &node.meta, altered);
+            let meta = crate::commit::disk::metadata::merged(&landing.meta(&from, stat)?, &node.meta, altered);
             let made = Node { body: Body::Dir, meta, ..node.clone() };
             landing.after.insert(to, made);
             landing.survivors.remove(&from);

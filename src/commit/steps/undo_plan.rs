@@ -8,16 +8,16 @@ use std::io;
 
 use rustix::io::Errno;
 
-use super::attr::merged;
-use super::attributes::{Attributes, fingerprint};
-use super::disk::Writer;
-use super::journal::{COPIES, SLOTS, Site, Slot};
-use super::landing::Landing;
-use super::paths::{PathMap, at};
-use super::stage::Staged;
 use crate::change::{
     Base, Body, Content, Known, Meta, Node, Opened, Phase, Policy, RelPath, RootChanges, Rules, Treatment, Version,
 };
+use crate::commit::conflicts::attributes::{Attributes, fingerprint};
+use crate::commit::disk::Writer;
+use crate::commit::disk::metadata::merged;
+use crate::commit::journal::{COPIES, SLOTS, Site, Slot};
+use crate::commit::resolved::Landing;
+use crate::commit::resolved::path_map::{PathMap, at};
+use crate::commit::staging::stage::Staged;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};
 
@@ -68,7 +68,7 @@ pub struct Reverser<'a> {
     pending: &'a Dir,
     /// By mount and inode.
     copied: HashMap<(u64, u64), RelPath>,
-    /// See [`super::journal::Journal::aliases`].
+    /// See [`crate::commit::journal::Journal::aliases`].
     pub aliases: Vec<RelPath>,
     /// The space that the displaced files take.
     pub bytes: u64,

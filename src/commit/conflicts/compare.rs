@@ -5,9 +5,9 @@ use std::io;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use super::attr::is_stored_as;
-use super::disk::Entry;
 use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, Version, digest};
+use crate::commit::disk::Entry;
+use crate::commit::disk::metadata::is_stored_as;
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::lease;
 use crate::sys::stat::{Kind, Stat};
