@@ -2,10 +2,9 @@
 
 use std::path::PathBuf;
 
-use super::Recovered;
 use super::journal::Site;
-use super::recovery::pending_path;
-use super::steps::apply::Stop;
+use super::recovery::{Recovered, pending_path};
+use super::steps::stop::Stop;
 use crate::change::ChangeSet;
 use crate::error::{Error, Result};
 use crate::store::{Name, Store};

@@ -5,9 +5,8 @@ use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 
-use super::Recovered;
 use super::disk::{Disk, RealDisk};
-use super::recovery::{Pending, pending_path};
+use super::recovery::{Pending, Recovered, pending_path};
 use crate::change::{ChangeSet, Root};
 use crate::error::{Context, Error, Result};
 use crate::store::{Store, validate};

@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::conflicts::attributes::Attributes;
+use super::disk::errors::present;
 use super::journal::{Journal, LANDED};
-use super::staging::staging_area::present;
 use crate::change::ChangeSet;
 use crate::error::{Context, Error, Result};
 use crate::store::Store;

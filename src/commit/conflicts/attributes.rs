@@ -11,9 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::compare::is_coarse;
 use super::ctimes::Ctimes;
 use crate::change::{Altered, Base, Body, Meta, Node, RelPath, digest};
+use crate::commit::disk::errors::at;
+use crate::commit::disk::metadata::is_label;
 use crate::commit::journal::Site;
 use crate::commit::resolved::Landing;
-use crate::commit::resolved::path_map::at;
 use crate::store::format::Magic;
 use crate::sys::stat::{Kind, Stat, Time};
 
@@ -92,9 +93,4 @@ pub fn fingerprint(meta: &Meta) -> u128 {
 
 fn chosen(meta: &Meta) -> impl Iterator<Item = (&Vec<u8>, &Vec<u8>)> {
     meta.xattrs.iter().filter(|(name, _)| !is_label(name))
-}
-
-/// Whether the system gives this attribute to every node by itself.
-pub fn is_label(name: &[u8]) -> bool {
-    matches!(name, b"security.selinux" | b"security.SMACK64" | b"security.ima" | b"security.evm")
 }

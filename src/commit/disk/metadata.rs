@@ -128,3 +128,8 @@ pub fn steps(old: &Meta, new: &Meta) -> Vec<(Attr, Attr)> {
     steps.retain(|(old, new)| old != new);
     steps
 }
+
+/// Whether the system gives this attribute to every node by itself.
+pub fn is_label(name: &[u8]) -> bool {
+    matches!(name, b"security.selinux" | b"security.SMACK64" | b"security.ima" | b"security.evm")
+}

@@ -1,7 +1,9 @@
 //! The one way by which a commit writes. Each call passes through a [`Disk`], where tests inject faults, and whatever
 //! it dirtied is remembered until the next [`Writer::sync`].
 
+pub mod errors;
 pub mod metadata;
+pub mod read_only;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -13,6 +15,7 @@ use rustix::fs::{AtFlags, FileType, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 use serde::Serialize;
 
+use self::errors::is_unsupported;
 use self::metadata::Attr;
 use crate::store::FEW_FILES;
 use crate::store::format::{self, Magic};
@@ -240,14 +243,4 @@ impl<'a> Writer<'a> {
             })
         })
     }
-}
-
-/// Whether `error` is how a filesystem says that it lacks a call or a flag.
-pub fn is_unsupported(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP))
-}
-
-/// Whether `error` is how a filesystem says that it has no symlinks, or no hard links.
-pub fn lacks_links(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP))
 }

@@ -7,7 +7,7 @@ use std::io;
 
 use crate::change::Opened;
 use crate::commit::disk::Writer;
-use crate::commit::staging::staging_area::present;
+use crate::commit::disk::errors::present;
 use crate::store::{CONTENTS, DISCARDED, Manifest, Name, Store, format, run_file, runs, stored_contents};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;

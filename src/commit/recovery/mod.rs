@@ -12,18 +12,35 @@ use std::path::{Path, PathBuf};
 
 use self::abort::Reverter;
 use self::rescue::Rescue;
-use super::Recovered;
+use super::disk::errors::present;
 use super::disk::metadata::Attr;
-use super::disk::{Disk, Entry, Writer};
+use super::disk::read_only::{even_if_read_only, remove_from_root};
+use super::disk::{Disk, Writer};
 use super::journal::{INTENT, Intent, JOURNAL, Journal, LANDED, Op, SLOTS};
 use super::records;
-use super::staging::staging_area::{Ground, open_root, present};
+use super::staging::staging_area::{Ground, open_root};
 use super::steps::apply;
 use crate::change::{Body, Content, Root};
 use crate::error::{Context, Result};
 use crate::store::{Name, PENDING, Store, pending_marker};
 use crate::sys::dir::Dir;
-use crate::sys::stat::{Kind, Stat};
+use crate::sys::stat::Kind;
+
+/// How an interrupted commit ended.
+#[derive(Clone, Debug, Default)]
+pub struct Recovered {
+    pub attempt: String,
+    /// Whether the tree is the new one. If not, it is the old one and the attempt is kept.
+    pub landed: bool,
+    /// Paths that were left as they are: those changed outside since the commit began, and after a commit that
+    /// landed, those that we may not remove.
+    pub left: Vec<PathBuf>,
+    /// Paths of the old tree whose nodes were found neither in the tree nor in the staging areas.
+    pub missing: Vec<PathBuf>,
+    /// The folder of what could not go back to those paths. After a commit that landed, it has what was written into a
+    /// removed directory at the last moment.
+    pub rescued: Option<PathBuf>,
+}
 
 pub fn pending_path(store: &Store) -> PathBuf {
     store.commits_dir().join(PENDING)
@@ -212,23 +229,6 @@ fn close_directories(writer: &Writer, ground: &Ground, journal: &Journal) -> io:
         }
     }
     Ok(())
-}
-
-/// Removes something of ours from a directory that may be read-only by now.
-pub fn remove_from_root(writer: &Writer, at: Entry) -> io::Result<()> {
-    even_if_read_only(writer, at.0, || writer.remove(at))
-}
-
-fn even_if_read_only(writer: &Writer, dir: &Dir, remove: impl Fn() -> io::Result<()>) -> io::Result<()> {
-    match remove() {
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-            let mode = Stat::of(dir)?.mode;
-            writer.set(dir, &Attr::Mode(mode | 0o300))?;
-            let removed = remove();
-            writer.set(dir, &Attr::Mode(mode)).and(removed)
-        }
-        done => done,
-    }
 }
 
 /// Parts the record from files that have other names, and makes the rest readable. It notes their real modes itself.

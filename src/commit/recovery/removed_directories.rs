@@ -9,10 +9,11 @@ use std::path::PathBuf;
 
 use super::rescue::Rescue;
 use crate::change::{Body, Node, RelPath, beneath};
+use crate::commit::disk::errors::present;
 use crate::commit::disk::metadata::Attr;
 use crate::commit::disk::{Entry, Writer};
 use crate::commit::journal::{Departure, Journal, SLOTS, Site};
-use crate::commit::staging::staging_area::{Spot, present};
+use crate::commit::staging::staging_area::Spot;
 use crate::commit::steps::undo_plan::labelled;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};

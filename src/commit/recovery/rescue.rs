@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use crate::commit::disk::{Entry, Writer, lacks_links};
+use crate::commit::disk::errors::lacks_links;
+use crate::commit::disk::{Entry, Writer};
 use crate::commit::journal::Intent;
 use crate::commit::staging::staging_area::Ground;
 use crate::store::Store;

@@ -7,9 +7,10 @@ use std::io;
 
 use crate::change::{Body, Content, Node, RelPath, beneath};
 use crate::commit::disk::Writer;
+use crate::commit::disk::errors::present;
 use crate::commit::journal::{COPIES, Departure, Journal};
 use crate::commit::staging::stage::dress;
-use crate::commit::staging::staging_area::{Ground, Spot, present};
+use crate::commit::staging::staging_area::{Ground, Spot};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Stat;
 

@@ -7,8 +7,8 @@
 use std::io;
 
 use super::Landing;
-use super::path_map::at;
 use crate::change::{Altered, Body, MAX_DEPTH, Node, RelPath};
+use crate::commit::disk::errors::at;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
 

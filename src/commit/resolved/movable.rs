@@ -5,8 +5,8 @@ use std::io;
 
 use super::Landing;
 use super::directory_moves;
-use super::path_map::at;
 use crate::change::{Altered, Body, Content, Node, RelPath};
+use crate::commit::disk::errors::at;
 use crate::commit::disk::metadata::merged;
 use crate::sys::stat::Kind;
 

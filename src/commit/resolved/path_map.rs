@@ -1,7 +1,6 @@
 //! A map of paths that finds the nearest entry above a path in one pass over it, however deep it lies.
 
 use std::collections::{BTreeMap, HashSet};
-use std::io;
 use std::ops::Deref;
 
 use crate::change::RelPath;
@@ -60,9 +59,4 @@ impl<T> FromIterator<(RelPath, T)> for PathMap<T> {
         entries.into_iter().for_each(|(path, value)| map.insert(path, value));
         map
     }
-}
-
-/// Adds the path to an error.
-pub fn at(path: &RelPath) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{path:?}: {error}"))
 }

@@ -3,9 +3,9 @@
 use std::io;
 
 use super::Landing;
-use super::path_map::at;
 use crate::change::{Altered, Body, Node};
-use crate::commit::conflicts::attributes::is_label;
+use crate::commit::disk::errors::at;
+use crate::commit::disk::metadata::is_label;
 use crate::sys::stat::Kind;
 
 /// Has each removed directory serve as the new one in its place. Its entries then change one by one.

@@ -7,10 +7,10 @@ use std::io;
 use crate::change::Version;
 use crate::commit::conflicts::ctimes::Ctimes;
 use crate::commit::disk::Writer;
+use crate::commit::disk::errors::at;
 use crate::commit::disk::metadata::{Attr, SET_ID};
 use crate::commit::resolved::Landing;
 use crate::commit::resolved::directory_moves::is_on_overlayfs;
-use crate::commit::resolved::path_map::at;
 use crate::store::Store;
 use crate::sys::stat::{Kind, Time};
 

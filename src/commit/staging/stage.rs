@@ -13,13 +13,13 @@ use rustix::io::Errno;
 
 use super::staging_area::{Areas, Spot};
 use crate::change::{Body, Content, Known, Meta, Node, Opened, RelPath, Version, digest};
-use crate::commit::AT_ONCE;
 use crate::commit::conflicts::compare::DIGEST_LIMIT;
+use crate::commit::disk::errors::{at, lacks_links};
 use crate::commit::disk::metadata::{Attr, SET_ID};
-use crate::commit::disk::{Entry, Writer, lacks_links};
+use crate::commit::disk::{Entry, Writer};
 use crate::commit::journal::Slot;
+use crate::commit::options::AT_ONCE;
 use crate::commit::resolved::Landing;
-use crate::commit::resolved::path_map::at;
 use crate::sys::copy::read_range;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};

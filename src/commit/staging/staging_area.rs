@@ -8,11 +8,11 @@ use rustix::fs::Access;
 use rustix::io::Errno;
 
 use crate::change::{RelPath, Root};
+use crate::commit::disk::errors::{at, is_unsupported, lacks_links, present};
 use crate::commit::disk::metadata::Attr;
-use crate::commit::disk::{Entry, Writer, is_unsupported, lacks_links};
+use crate::commit::disk::{Entry, Writer};
 use crate::commit::journal::{INTENT, Intent, Place, SLOTS, Site, Slot};
 use crate::commit::resolved::directory_moves::is_on_overlayfs;
-use crate::commit::resolved::path_map::at;
 use crate::commit::resolved::{Domain, Landing};
 use crate::error::{Error, Result};
 use crate::sys::dir::{Dir, is_absent, path_of};
@@ -93,14 +93,6 @@ impl Ground {
                 _ => Ok(None),
             },
         }
-    }
-}
-
-/// Turns "nothing is there" into `None`.
-pub fn present<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
-    match opened {
-        Err(error) if is_absent(&error) => Ok(None),
-        opened => opened.map(Some),
     }
 }
 

@@ -6,47 +6,19 @@ use std::time::{Duration, Instant};
 
 use rustix::io::Errno;
 
+use super::stop::Stop;
 use crate::change::Version;
 use crate::commit::disk::Writer;
+use crate::commit::disk::errors::{at, present};
 use crate::commit::disk::metadata::Attr;
+use crate::commit::disk::read_only::remove_from_root;
 use crate::commit::journal::{Journal, Op, Place, Rename, Site};
-use crate::commit::resolved::path_map::at;
-use crate::commit::staging::staging_area::{Ground, Spot, present};
+use crate::commit::staging::staging_area::{Ground, Spot};
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat};
 
 /// How long to wait for lock files that others hold.
 const LOCK_PATIENCE: Duration = Duration::from_secs(1);
-
-/// Why a commit stopped short.
-pub enum Stop {
-    Conflict {
-        changed: Vec<Site>,
-        open: Vec<Site>,
-    },
-    /// A step found the tree changed since the check.
-    Changed(Site),
-    LockHeld(Site),
-    /// The new versions of these could not be given the owner, group or inode flags of the old.
-    Attributes(Vec<Site>),
-    Failed(io::Error),
-}
-
-impl Stop {
-    pub fn unless_clear(changed: Vec<Site>, open: Vec<Site>) -> Result<(), Self> {
-        if changed.is_empty() && open.is_empty() { Ok(()) } else { Err(Self::Conflict { changed, open }) }
-    }
-
-    fn changed(site: &Site) -> Self {
-        Self::Changed(site.clone())
-    }
-}
-
-impl From<io::Error> for Stop {
-    fn from(error: io::Error) -> Self {
-        Self::Failed(error)
-    }
-}
 
 pub fn take_locks(writer: &Writer, ground: &Ground, journal: &Journal) -> Result<(), Stop> {
     let deadline = Instant::now() + LOCK_PATIENCE;
@@ -73,7 +45,7 @@ pub fn release_locks(writer: &Writer, ground: &Ground, journal: &Journal) -> io:
             && spot.stat()?.is_some_and(|stat| stat.kind() == Kind::File && stat.size == text.len() as u64)
             && spot.dir.read(&spot.name).is_ok_and(|found| found == text.as_bytes())
         {
-            crate::commit::recovery::remove_from_root(writer, spot.entry())?;
+            remove_from_root(writer, spot.entry())?;
         }
     }
     Ok(())

@@ -8,8 +8,8 @@ use std::ops::Range;
 
 use super::plan::Plan;
 use crate::change::Phase;
-use crate::commit::AT_ONCE;
 use crate::commit::journal::{Op, Place, Rename};
+use crate::commit::options::AT_ONCE;
 use crate::sys::stat::Kind;
 
 /// Joins the steps of `plans`, phase by phase. Also returns where the main phase lies among them.

@@ -3,4 +3,5 @@
 pub mod apply;
 pub mod batches;
 pub mod plan;
+pub mod stop;
 pub mod undo_plan;

@@ -13,10 +13,11 @@ use crate::change::{
 };
 use crate::commit::conflicts::attributes::{Attributes, fingerprint};
 use crate::commit::disk::Writer;
+use crate::commit::disk::errors::at;
 use crate::commit::disk::metadata::merged;
 use crate::commit::journal::{COPIES, SLOTS, Site, Slot};
 use crate::commit::resolved::Landing;
-use crate::commit::resolved::path_map::{PathMap, at};
+use crate::commit::resolved::path_map::PathMap;
 use crate::commit::staging::stage::Staged;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};

@@ -1,0 +1,31 @@
+//! Classifies the errors of filesystem calls, and adds paths to them.
+
+use std::io;
+
+use rustix::io::Errno;
+
+use crate::change::RelPath;
+use crate::sys::dir::is_absent;
+
+/// Adds the path to an error.
+pub fn at(path: &RelPath) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("{path:?}: {error}"))
+}
+
+/// Turns "nothing is there" into `None`.
+pub fn present<T>(opened: io::Result<T>) -> io::Result<Option<T>> {
+    match opened {
+        Err(error) if is_absent(&error) => Ok(None),
+        opened => opened.map(Some),
+    }
+}
+
+/// Whether `error` is how a filesystem says that it lacks a call or a flag.
+pub fn is_unsupported(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP))
+}
+
+/// Whether `error` is how a filesystem says that it has no symlinks, or no hard links.
+pub fn lacks_links(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP))
+}
