@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::disk::metadata::Attr;
-use crate::change::{ChangeSet, RelPath, Root, Version};
+use crate::change::{ChangeSet, RelPath, Root, Version, beneath};
 use crate::error::Result;
 use crate::store::format::{self, Magic};
 use crate::store::{Store, relocate, validate};
@@ -148,6 +148,24 @@ pub struct Departure<'a> {
 
 impl Journal {
     pub const MAGIC: &Magic = b"OVRUNJNL";
+
+    /// Drops the steps that add something for good, so that they are not reversed. These are the steps that an undo
+    /// would leave alone. Since an interruption, git may have come to rely on the objects that they brought.
+    pub fn keep_additions(&mut self) {
+        self.ops.retain(|op| {
+            let Op::Rename(Rename { from: Place::Slot(slot), to: Place::Tree { site, .. }, displaced: None, .. }) = op
+            else {
+                return true;
+            };
+            let Some(undo) = self.undo.roots.get(site.root) else { return true };
+            let stays = |dir: RelPath| match undo.after.get(&dir) {
+                Some(node) => node.existing() == Some(&dir),
+                None => !undo.before.contains_key(&dir),
+            };
+            let is_undone = undo.before.contains_key(&site.path) || beneath(&undo.before, &site.path).next().is_some();
+            is_undone || !self.staged.contains_key(slot) || !site.path.ancestors().all(stays)
+        });
+    }
 
     pub fn read(path: &Path, store: &Store) -> Result<Option<Self>> {
         let Some(mut journal) = format::read::<Self>(path, Self::MAGIC)? else { return Ok(None) };

@@ -6,6 +6,7 @@ use std::io;
 use std::path::PathBuf;
 
 use super::disk::{Disk, RealDisk};
+use super::journal::Journal;
 use super::recovery::{Pending, Recovered, pending_path};
 use crate::change::{ChangeSet, Root};
 use crate::error::{Context, Error, Result};
@@ -40,9 +41,10 @@ pub(super) fn lock_on(disk: &dyn Disk, store: &Store, roots: &[Root]) -> Result<
         });
         let files = files.collect::<Result<_>>()?;
         let mut locked = Locked { store: store.clone(), roots: wanted.clone(), files, recovered: None };
-        let Some(pending) = Pending::read(store)? else { return Ok(locked) };
+        let Some(mut pending) = Pending::read(store)? else { return Ok(locked) };
         wanted.extend(pending.roots().iter().map(|root| root.path().into()));
         if wanted == locked.roots {
+            pending.journal.iter_mut().for_each(Journal::keep_additions);
             let _deferred = DeferredSignals::new();
             locked.recovered = Some(pending.finish(store, disk)?);
             return Ok(locked);

@@ -72,8 +72,12 @@ impl Checker<'_> {
 
     pub fn broken_guards(&self, landing: &Landing) -> io::Result<Vec<RelPath>> {
         let mut broken = self.missing(landing)?;
-        let is_compared = |path: &RelPath| !self.force && landing.policy(path) != Policy::AddForGood;
-        for (path, guard) in landing.given.rules.guards.iter().filter(|(path, _)| is_compared(path)) {
+        // `force` overrules a known conflict, which is a guard that no node meets. Any other guard breaks only by a race,
+        // after which the changes must be made ready again.
+        let is_compared = |(path, guard): &(&RelPath, &Option<Version>)| {
+            landing.policy(path) != Policy::AddForGood && !(self.force && **guard == Some(Version::default()))
+        };
+        for (path, guard) in landing.given.rules.guards.iter().filter(is_compared) {
             let holds = match (guard, landing.dir.stat(path).map_err(at(path))?) {
                 (Some(version), Some(found)) => self.is_version(version, &found),
                 (guard, found) => guard.is_none() && found.is_none(),

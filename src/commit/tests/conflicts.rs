@@ -163,12 +163,26 @@ fn a_guard_that_breaks_before_the_locks_are_held_conflicts() {
         world
     };
     assert!(commit_point(make) > 0);
-    let world = make();
-    let before = |number| world.outside(if number == 0 { "write f mine; write x mine" } else { "" });
-    let error =
-        world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default()).unwrap_err();
-    assert_eq!(error.conflicts().len(), 2);
-    assert_conflicts(&world, "f x");
+    for force in [false, true] {
+        let world = make();
+        let before = |number| world.outside(if number == 0 { "write f mine; write x mine" } else { "" });
+        let error = world
+            .commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options { force, ..Options::default() })
+            .unwrap_err();
+        assert_eq!(error.conflicts().len(), 2);
+        assert_conflicts(&world, "f x");
+    }
+}
+
+#[test]
+fn recovery_leaves_what_was_added_for_good() {
+    let mut world = World::new("write f old", "write f new; write n new; mkdir z; write z/o object; write z2 object");
+    let for_good = Treatment { phase: Phase::First, policy: Policy::AddForGood };
+    world.changes.roots[0].rules.treatments = [(rel("z/o"), for_good), (rel("z2"), for_good)].into();
+    crash_at_the_commit_point(&world, false, false, &Options::default());
+    world.recover();
+    assert_eq!(["f", "z/o", "z2"].map(|path| world.read(path)), ["old", "object", "object"]);
+    assert!(!world.tree.join("n").exists());
 }
 
 #[test]
