@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
 
-use super::channel::{Channel, Order};
+use super::child::channel::{Channel, Order};
 use crate::error::{Context, Error, Result};
 use crate::sys::signal::{self, Caught, Handler};
 

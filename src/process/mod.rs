@@ -18,26 +18,16 @@
 //! or logs. It works from data prepared before the fork, and reports a failure as a stage and an errno, which the host
 //! puts into words.
 
-mod channel;
+mod child;
 mod control;
-mod descendants;
-mod descriptors;
 mod elsewhere;
-mod failure;
-mod job_control;
-mod keeper;
-mod launcher;
+mod helper_pool;
+mod mount_holder;
 mod namespace;
-mod program;
-mod proxy;
 mod sandbox;
 mod step;
-mod supervisor;
-mod terminal;
 #[cfg(test)]
 mod tests;
-mod text;
-mod title;
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
@@ -46,10 +36,10 @@ use std::time::Duration;
 
 pub use control::{Control, SignalGuard, forward_signals};
 pub use elsewhere::{Elsewhere, sweep_sites, try_landlock};
-pub use launcher::try_fresh_proc;
+pub use helper_pool::{Answer, Proxy};
 pub use namespace::{Namespace, check_kernel, try_device, try_user_namespace};
-pub use proxy::{Answer, Proxy};
 pub use sandbox::{Place, Walls};
+pub use step::launcher::try_fresh_proc;
 
 /// Where to mount.
 #[derive(Clone, Debug)]

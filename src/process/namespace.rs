@@ -16,13 +16,13 @@ use nix::unistd::{Pid, getegid, geteuid};
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 
-use super::channel::{Channel, Report};
-use super::failure::{At, Failure, Stage};
-use super::keeper::{Keeper, MountPoint};
-use super::launcher::Entrance;
+use super::child::channel::{Channel, Report};
+use super::child::failure::{At, Failure, Stage};
+use super::mount_holder::{Keeper, MountPoint};
 use super::sandbox::Enclosure;
 use super::step::Step;
-use super::{Control, Exit, Launch, MountPlan, Walls, proxy};
+use super::step::launcher::Entrance;
+use super::{Control, Exit, Launch, MountPlan, Walls, helper_pool};
 use crate::error::{Context, Error, Result};
 use crate::sys::fork;
 
@@ -102,7 +102,7 @@ impl Namespace {
 
     /// Sends a mount's dirty pages to its server.
     pub fn sync(&self, index: usize) -> io::Result<()> {
-        proxy::sync(self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.as_fd())
+        helper_pool::sync(self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.as_fd())
     }
 
     /// Runs one step to its end. On return no process of the step exists.
@@ -212,7 +212,7 @@ pub fn check_kernel() -> Result<()> {
 }
 
 pub fn try_device() -> Result<()> {
-    super::keeper::open_device().map(drop).map_err(|failure| failure.explain(Path::new("/")))
+    super::mount_holder::open_device().map(drop).map_err(|failure| failure.explain(Path::new("/")))
 }
 
 /// Fails unless a user namespace can be made, and gives the right to mount. AppArmor may allow the one alone.

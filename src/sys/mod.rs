@@ -1,11 +1,11 @@
 //! Safe wrappers over system calls. This is the only module that may use `unsafe`.
 
-pub mod confine;
 pub mod copy;
 pub mod dir;
 pub mod exec;
 pub mod fork;
 pub mod heap;
+pub mod isolation;
 pub mod lease;
 pub mod mounts;
 pub mod remove;

@@ -8,9 +8,9 @@
 //!       └─ the command   behind the fence: Landlock refuses its writes to the real roots
 //! ```
 
-mod fence;
+mod landlock;
+mod mount_dir;
 mod mounter;
-mod site;
 
 use std::ffi::{CString, OsString};
 use std::io;
@@ -20,14 +20,14 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-pub(super) use self::fence::enforce;
-pub use self::fence::try_landlock;
+pub(super) use self::landlock::enforce;
+pub use self::landlock::try_landlock;
+use self::mount_dir::Site;
+pub use self::mount_dir::sweep_sites;
 use self::mounter::Fusermount;
-use self::site::Site;
-pub use self::site::sweep_sites;
 use super::namespace::{KeeperHandle, maps_one_user, resolve};
 use super::step::Step;
-use super::{Control, Exit, Launch, MountPlan, keeper, proxy};
+use super::{Control, Exit, Launch, MountPlan, helper_pool, mount_holder};
 use crate::error::{Error, Result};
 use crate::sys::fork;
 
@@ -45,7 +45,7 @@ impl Elsewhere {
     /// Mounts each point of `plan` elsewhere, and returns the mounts' devices in the same order. `records` is the
     /// folder, within `state_dir`, from which [`sweep_sites`] learns of them.
     pub fn create(plan: &MountPlan, state_dir: &Path, records: &Path) -> Result<(Self, Vec<OwnedFd>)> {
-        fence::check_supported()?;
+        landlock::check_supported()?;
         let fusermount = Fusermount::find()?;
         let roots = resolve(&plan.points)?;
         let fenced = [&roots[..], &[state_dir.into()]].concat();
@@ -62,7 +62,7 @@ impl Elsewhere {
 
     /// Whether the mounter can fail the requests of processes that still hold a mount.
     pub fn can_abort(&self) -> bool {
-        self.mounts.iter().all(keeper::has_abort_file)
+        self.mounts.iter().all(mount_holder::has_abort_file)
     }
 
     /// An `O_PATH` descriptor of a mount's root.
@@ -72,14 +72,14 @@ impl Elsewhere {
 
     /// Sends a mount's dirty pages to its server.
     pub fn sync(&self, index: usize) -> io::Result<()> {
-        proxy::sync(self.root(index)?)
+        helper_pool::sync(self.root(index)?)
     }
 
     /// Replaces the contents of the file at `path` in a mount.
     pub fn write(&self, index: usize, path: &[u8], contents: &[u8]) -> io::Result<()> {
         let path = CString::new(path)?;
         let root = self.root(index)?;
-        proxy::once(Some(root), || {
+        helper_pool::once(Some(root), || {
             let (flags, resolve) = (OFlags::WRONLY | OFlags::TRUNC, ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS);
             let file = rustix::fs::openat2(root, &*path, flags, Mode::empty(), resolve)?;
             if rustix::io::write(&file, contents)? == contents.len() { rustix::fs::fsync(file) } else { Err(Errno::IO) }
@@ -97,7 +97,7 @@ impl Elsewhere {
                 .with_hint("from there every path leads to the real tree; change into the tree first")
         })?;
         self.redirect(&mut launch);
-        let fence = fence::prepare(&self.fenced, self.site.path(), &launch)?;
+        let fence = landlock::prepare(&self.fenced, self.site.path(), &launch)?;
         let step = Step::start(None, None, Some(fence), launch, control)?;
         let launcher = step.launcher();
         let exit = step.finish();

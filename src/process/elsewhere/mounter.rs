@@ -16,12 +16,12 @@ use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{AccessFlags, access};
 use rustix::fs::{MemfdFlags, Mode, OFlags};
 
-use super::site::Site;
+use super::mount_dir::Site;
 use crate::error::{Context, Error, Result};
-use crate::process::channel::{Channel, Report};
-use crate::process::descriptors::above_stdio;
-use crate::process::failure::{At, Failure, Stage};
-use crate::process::keeper;
+use crate::process::child::channel::{Channel, Report};
+use crate::process::child::descriptors::above_stdio;
+use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::mount_holder;
 use crate::process::namespace::KeeperHandle;
 use crate::sys::exec::Image;
 use crate::sys::fork;
@@ -107,7 +107,7 @@ struct Mounter {
 pub fn start(program: &Fusermount, site: &Site, source: &str) -> Result<(KeeperHandle, Vec<OwnedFd>, Vec<OwnedFd>)> {
     let preparing = || format!("cannot prepare to run {PROGRAM}");
     // The program opens it as the user too, but would explain less.
-    keeper::open_device().map_err(|failure| failure.explain(Path::new("/")))?;
+    mount_holder::open_device().map_err(|failure| failure.explain(Path::new("/")))?;
     let (channel, mounters_end) = Channel::pair().context(preparing)?;
     let mut output = File::from(rustix::fs::memfd_create(PROGRAM, MemfdFlags::CLOEXEC).context(preparing)?);
     let point = |(root, point): (&PathBuf, &PathBuf)| {
@@ -142,9 +142,9 @@ impl Mounter {
         let mut own = [self.channel.as_fd().as_raw_fd(), self.output.as_raw_fd(), self.lock.as_raw_fd()];
         own.sort_unstable();
         fork::close_all_but(&own);
-        let set_up = keeper::stand_apart().and_then(|host_died| self.mount_all().map(|()| host_died));
-        keeper::wait_for_host(&self.channel, set_up);
-        self.mounts.drain(..).for_each(|root| keeper::abort(&root));
+        let set_up = mount_holder::stand_apart().and_then(|host_died| self.mount_all().map(|()| host_died));
+        mount_holder::wait_for_host(&self.channel, set_up);
+        self.mounts.drain(..).for_each(|root| mount_holder::abort(&root));
         for point in &self.points {
             let _ = point.unmount.run(&[]);
         }

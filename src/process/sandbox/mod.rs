@@ -4,10 +4,10 @@
 //! each step (`cell`), with a seccomp program (`filter`) and a Landlock ruleset (`rules`) that the host prepares. A wall
 //! that cannot be raised is an error, and the command does not start.
 
-mod cell;
-mod filter;
+mod confine;
+mod landlock;
 mod root;
-mod rules;
+mod seccomp;
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
@@ -19,12 +19,12 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 
-pub use self::cell::Cell;
-use self::rules::Grant;
+pub use self::confine::Cell;
+use self::landlock::Grant;
 use super::Launch;
-use super::launcher::Entrance;
-use super::proxy::{Answer, Proxy};
+use super::helper_pool::{Answer, Proxy};
 use crate::error::{Context, Error, Result};
+use crate::process::step::launcher::Entrance;
 
 /// Where steps find, read-only, the files that the host posts to them.
 const POSTBOX: &str = "/.overlay-run";
@@ -74,8 +74,8 @@ pub struct Enclosure {
 impl Enclosure {
     /// Builds the root directory from the namespace behind `outer`, whose `mounts` are being served.
     pub fn build(outer: &Entrance, mounts: &[OwnedFd], walls: &Walls) -> Result<Self> {
-        rules::check_not_forbidden()?;
-        let filter = filter::compile(rules::scopes_signals())?;
+        landlock::check_not_forbidden()?;
+        let filter = seccomp::compile(landlock::scopes_signals())?;
         let (entrance, postbox) = root::build(outer, mounts, walls)?;
         let opener = Proxy::new(entrance.root.try_clone().context(|| "cannot open a descriptor")?, open_in_root);
         let granted = walls.places.iter().filter_map(|(path, place)| match place {
@@ -98,12 +98,12 @@ impl Enclosure {
         for (slot, given) in stdio.iter_mut().zip(&launch.stdio) {
             *slot = given.as_ref().map_or(*slot, AsFd::as_fd);
         }
-        if stdio.iter().any(|&fd| rules::is_directory(fd)) {
+        if stdio.iter().any(|&fd| landlock::is_directory(fd)) {
             return Err(Error::failed("a directory as stdin, stdout or stderr would lead out of the sandbox")
                 .with_hint("redirect it to a file, or to /dev/null"));
         }
         let grants = self.grants.iter().map(|(_, place, grant)| (place.as_fd(), *grant));
-        let ruleset = rules::prepare(self.entrance.root.as_fd(), grants, stdio);
+        let ruleset = landlock::prepare(self.entrance.root.as_fd(), grants, stdio);
         Ok(Cell::new(&self.filter, ruleset.context(|| "cannot prepare the sandbox's Landlock rules")?, self.net, stdio))
     }
 

@@ -20,11 +20,11 @@ use rustix::mount::{
 
 use super::{POSTBOX, Place, Walls};
 use crate::error::{Context, Error, Result};
-use crate::process::channel::{Channel, Report};
-use crate::process::failure::{At, Failure, Stage};
-use crate::process::launcher::Entrance;
-use crate::sys::confine::restrict_mounts;
+use crate::process::child::channel::{Channel, Report};
+use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::step::launcher::Entrance;
 use crate::sys::fork;
+use crate::sys::isolation::restrict_mounts;
 
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -243,7 +243,7 @@ fn enter(root: &OwnedFd) -> rustix::io::Result<()> {
 
 /// Returns a second mount of it, which stays writable and detached.
 fn make_postbox() -> rustix::io::Result<OwnedFd> {
-    let path = crate::process::text::Text::new(format_args!("{POSTBOX}"));
+    let path = crate::process::child::stack_string::Text::new(format_args!("{POSTBOX}"));
     attach(&fresh(c"tmpfs", &[(c"mode", c"0755")])?, path.as_c_str())?;
     let writable = detach(CWD, path.as_c_str(), OpenTreeFlags::empty())?;
     make_read_only(path.as_c_str()).map(|()| writable)

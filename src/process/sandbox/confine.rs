@@ -15,10 +15,10 @@ use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::BpfProgramRef;
 
-use crate::process::failure::{At, Failure, Stage};
-use crate::process::program::limit_bounding_set;
-use crate::process::text::Text;
-use crate::sys::{confine, fork};
+use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::child::stack_string::Text;
+use crate::process::step::program::limit_bounding_set;
+use crate::sys::{fork, isolation};
 
 /// How many processes and threads a step may have at once.
 const MAX_PROCESSES: libc::rlim_t = 8192;
@@ -69,7 +69,7 @@ impl<'a> Cell<'a> {
     pub fn furnish(&self) -> Result<(), Failure> {
         unshare(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS).at(Stage::Isolate)?;
         if !self.net {
-            unshare(CloneFlags::CLONE_NEWNET).and_then(|()| confine::raise_loopback()).at(Stage::Network)?;
+            unshare(CloneFlags::CLONE_NEWNET).and_then(|()| isolation::raise_loopback()).at(Stage::Network)?;
         }
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         mount(c"proc", c"/proc", c"proc", flags, c"hidepid=ptraceable").at(Stage::Proc)?;
@@ -101,7 +101,7 @@ impl<'a> Cell<'a> {
         rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
             .at(Stage::Privileges)?;
         prctl::set_no_new_privs().at(Stage::Privileges)?;
-        self.descriptor().map_or(Ok(()), confine::enforce_ruleset).at(Stage::Landlock)?;
+        self.descriptor().map_or(Ok(()), isolation::enforce_ruleset).at(Stage::Landlock)?;
         seccompiler::apply_filter(self.filter).map_err(|_| Failure::new(Stage::Seccomp, Errno::last()))
     }
 }

@@ -14,15 +14,15 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{Pid, chroot, fchdir, getppid, setsid};
 
-use super::channel::{Channel, Report};
 use super::descendants::Descendants;
-use super::descriptors::Descriptors;
-use super::failure::{At, Failure, Stage};
 use super::program::Program;
-use super::sandbox::Cell;
 use super::supervisor::supervise;
-use super::title;
 use crate::error::Context;
+use crate::process::child::channel::{Channel, Report};
+use crate::process::child::descriptors::Descriptors;
+use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::child::title;
+use crate::process::sandbox::Cell;
 use crate::sys::{fork, signal};
 
 /// The way into an attempt's namespaces.

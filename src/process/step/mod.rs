@@ -1,5 +1,12 @@
 //! The host's side of one step: fork its launcher, keep its time limit, and learn how it ended.
 
+mod descendants;
+mod job_control;
+pub mod launcher;
+pub mod program;
+mod supervisor;
+mod terminal;
+
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,17 +16,17 @@ use nix::sched::CloneFlags;
 use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::channel::{Channel, Order, Report};
-use super::control::Attachment;
-use super::descriptors::Descriptors;
-use super::failure::{At, Failure, Stage};
-use super::job_control::JobControl;
-use super::launcher::{Entrance, Launcher};
-use super::program::Program;
-use super::sandbox::Cell;
-use super::terminal::{Terminal, names_its_first_group};
-use super::{Control, Exit, Launch};
+use self::job_control::JobControl;
+use self::launcher::{Entrance, Launcher};
+use self::program::Program;
+use self::terminal::{Terminal, names_its_first_group};
 use crate::error::{Context, Error, Result};
+use crate::process::child::channel::{Channel, Order, Report};
+use crate::process::child::descriptors::Descriptors;
+use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::control::Attachment;
+use crate::process::sandbox::Cell;
+use crate::process::{Control, Exit, Launch};
 use crate::sys::fork;
 
 /// How long a step that has timed out gets between `SIGTERM` and `SIGKILL`.

@@ -18,16 +18,16 @@ use rustix::fs::{FileType, Mode, OFlags};
 
 use crate::error::{Context, Error, Result};
 use crate::process::Launch;
-use crate::process::channel::Channel;
-use crate::process::descriptors::above_stdio;
-use crate::sys::{confine, fork, mounts};
+use crate::process::child::channel::Channel;
+use crate::process::child::descriptors::above_stdio;
+use crate::sys::{fork, isolation, mounts};
 
 /// The first version that can refuse truncation.
 const NEEDED: ABI = ABI::V3;
 const PREPARING: &str = "cannot prepare the Landlock rules that protect the real tree";
 
 pub fn check_supported() -> Result<()> {
-    let (why, remedy) = match confine::probe_landlock() {
+    let (why, remedy) = match isolation::probe_landlock() {
         Ok(()) if empty_ruleset().is_ok() => return Ok(()),
         Ok(()) => ("this kernel's cannot refuse truncation".into(), "use Linux 6.2 or later"),
         Err(Errno::EOPNOTSUPP) => ("it is switched off".into(), "add `landlock` to the kernel's `lsm=` boot parameter"),
@@ -85,7 +85,7 @@ pub fn prepare(fenced: &[PathBuf], site: &Path, launch: &Launch) -> Result<Owned
 /// Puts this forked process behind the fence.
 pub fn enforce(ruleset: &OwnedFd) -> nix::Result<()> {
     nix::sys::prctl::set_no_new_privs()?;
-    confine::enforce_ruleset(ruleset.as_fd())
+    isolation::enforce_ruleset(ruleset.as_fd())
 }
 
 fn grant(path: &Path) -> Option<(OwnedFd, BitFlags<AccessFs>)> {

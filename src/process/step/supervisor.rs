@@ -11,12 +11,12 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpid, getppid};
 use rustix::process::{WaitId, WaitIdOptions, waitid};
 
-use super::channel::{Channel, Order, Report};
 use super::descendants::Descendants;
-use super::descriptors::Descriptors;
-use super::failure::{At, Failure, Stage};
 use super::program::Program;
-use super::sandbox::Cell;
+use crate::process::child::channel::{Channel, Order, Report};
+use crate::process::child::descriptors::Descriptors;
+use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::sandbox::Cell;
 use crate::sys::{fork, signal};
 
 /// How often [`Report::Wake`] is repeated. One that comes just before the host stops does not wake it.

@@ -8,7 +8,7 @@ use nix::sys::prctl;
 use nix::unistd::{Pid, getpid};
 use rustix::fs::{Mode, OFlags, RawDir};
 
-use super::text::Text;
+use crate::process::child::stack_string::Text;
 use crate::sys::{fork, signal};
 
 /// Bounds a walk up the process tree, which changes while it is being read.

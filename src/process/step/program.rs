@@ -11,12 +11,13 @@ use nix::sys::signal::SigSet;
 use nix::unistd::{AccessFlags, access, chdir, geteuid, setsid};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-use super::Launch;
-use super::descriptors::Descriptors;
-use super::failure::{At, Failure, Stage};
-use super::sandbox::Cell;
-use super::{elsewhere, terminal};
+use super::terminal;
 use crate::error::{Context, Error, Result};
+use crate::process::Launch;
+use crate::process::child::descriptors::Descriptors;
+use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::elsewhere;
+use crate::process::sandbox::Cell;
 use crate::sys::exec::Image;
 use crate::sys::signal;
 

@@ -15,7 +15,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::channel::Channel;
+use super::child::channel::Channel;
 use crate::sys::{fork, signal};
 
 /// What a call in a proxy gives: at most a descriptor.

@@ -15,9 +15,9 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Gid, Pid, Uid, setpgid};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 
-use super::channel::{Channel, Report};
-use super::failure::{At, Failure, Stage};
-use super::text::Text;
+use crate::process::child::channel::{Channel, Report};
+use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::child::stack_string::Text;
 use crate::sys::fork;
 
 const HOST_DIED: Signal = Signal::SIGUSR1;

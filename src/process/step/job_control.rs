@@ -8,9 +8,9 @@ use std::os::fd::AsFd;
 use nix::sys::signal::Signal;
 use nix::unistd::{Pid, getpgid, getpgrp, getppid, getsid};
 
-use super::channel::{Channel, Order};
 use super::descendants::descends_from;
 use super::terminal::Terminal;
+use crate::process::child::channel::{Channel, Order};
 use crate::sys::stop::{self, CtrlZ};
 
 pub struct JobControl {

@@ -15,9 +15,9 @@ use nix::errno::Errno;
 use rustix::fs::{FileType, OFlags};
 
 use crate::error::Result;
-use crate::process::failure::{Failure, Stage};
-use crate::process::proxy;
-use crate::sys::confine;
+use crate::process::child::failure::{Failure, Stage};
+use crate::process::helper_pool;
+use crate::sys::isolation;
 
 const KNOWN: ABI = ABI::V9;
 
@@ -44,7 +44,7 @@ impl Grant {
 
 /// Only a kernel that lacks Landlock excuses this wall. The `landlock` crate takes any refusal for that.
 pub fn check_not_forbidden() -> Result<()> {
-    match confine::probe_landlock() {
+    match isolation::probe_landlock() {
         Ok(()) | Err(Errno::ENOSYS | Errno::EOPNOTSUPP) => Ok(()),
         Err(errno) => Err(Failure::new(Stage::Landlock, errno).explain(Path::new("/"))),
     }
@@ -68,7 +68,7 @@ pub fn prepare<'a>(
     let mut ruleset =
         handled.and_then(|handled| handled.scope(Scope::from_all(KNOWN))?.create()).map_err(io::Error::other)?;
     // Adding a rule reads the status of its place, which may be in our own mount. The proxy shares the kernel's ruleset.
-    proxy::once(None, || {
+    helper_pool::once(None, || {
         let mut allow = |place, access| {
             let added = (&mut ruleset).add_rule(PathBeneath::new(place, access));
             added.map(drop).map_err(|_| rustix::io::Errno::from_raw_os_error(Errno::last_raw().max(1)))
