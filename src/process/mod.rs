@@ -22,53 +22,21 @@ mod child;
 mod control;
 mod elsewhere;
 mod helper_pool;
+mod launch;
 mod mount_holder;
+mod mount_plan;
 mod namespace;
+mod probe;
 mod sandbox;
 mod step;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::OsString;
-use std::os::fd::OwnedFd;
-use std::path::PathBuf;
-use std::time::Duration;
-
 pub use control::{Control, SignalGuard, forward_signals};
 pub use elsewhere::{Elsewhere, sweep_sites, try_landlock};
 pub use helper_pool::{Answer, Proxy};
-pub use namespace::{Namespace, check_kernel, try_device, try_user_namespace};
+pub use launch::{Exit, Launch};
+pub use mount_plan::MountPlan;
+pub use namespace::Namespace;
+pub use probe::{check_kernel, try_device, try_fresh_proc, try_user_namespace};
 pub use sandbox::{Place, Walls};
-pub use step::launcher::try_fresh_proc;
-
-/// Where to mount.
-#[derive(Clone, Debug)]
-pub struct MountPlan {
-    /// Directories, none inside another.
-    pub points: Vec<PathBuf>,
-    /// Shown as the source in `mountinfo`, beside the type `fuse.overlay-run`.
-    pub source: String,
-}
-
-/// What to run as a step. The umask, resource limits, ignored signals, signal mask and inheritable descriptors are
-/// those of the calling thread.
-#[derive(Debug)]
-pub struct Launch {
-    pub argv: Vec<OsString>,
-    /// The whole environment. Its `PATH` is searched, inside the mounts, as by `execvp`.
-    pub env: Vec<(OsString, OsString)>,
-    pub cwd: PathBuf,
-    /// `None` inherits.
-    pub stdio: [Option<OwnedFd>; 3],
-    pub timeout: Option<Duration>,
-    /// Whether the step shares the caller's process group and terminal. If not, it has a session of its own.
-    pub foreground: bool,
-}
-
-/// How a step ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Exit {
-    Code(i32),
-    Signal(i32),
-    TimedOut,
-}

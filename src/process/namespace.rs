@@ -4,26 +4,22 @@ use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
-use std::thread::{self, JoinHandle};
-use std::{fs, io, mem};
+use std::{io, mem};
 
-use nix::errno::Errno;
 use nix::mount::MsFlags;
-use nix::sched::CloneFlags;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{Pid, getegid, geteuid};
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 
-use super::child::channel::{Channel, Report};
-use super::child::failure::{At, Failure, Stage};
-use super::mount_holder::{Keeper, MountPoint};
-use super::sandbox::Enclosure;
+use super::child::channel::Channel;
+use super::child::namespace_fds::Entrance;
+use super::mount_holder::{Keeper, KeeperHandle, MountPoint, out_of_descriptors};
+use super::mount_plan::resolve;
+use super::probe::maps_one_user;
+use super::sandbox::{Enclosure, Walls};
 use super::step::Step;
-use super::step::launcher::Entrance;
-use super::{Control, Exit, Launch, MountPlan, Walls, helper_pool};
-use crate::error::{Context, Error, Result};
+use super::{Control, Exit, Launch, MountPlan, helper_pool};
+use crate::error::{Context, Result};
 use crate::sys::fork;
 
 /// A private mount namespace with a FUSE mount over each root.
@@ -54,7 +50,7 @@ impl Namespace {
             uid: geteuid(),
             gid: getegid(),
         };
-        let (keeper, own_user_namespace) = KeeperHandle::start(channel, move || fork_keeper(&mut keeper))?;
+        let (keeper, own_user_namespace) = KeeperHandle::start(channel, move || keeper.spawn())?;
         let rootless = own_user_namespace || maps_one_user();
 
         let (mounts, root, users) = keeper.receive(Path::new("/"))?;
@@ -138,127 +134,6 @@ impl Drop for SpentLaunchers {
     fn drop(&mut self) {
         self.reap();
     }
-}
-
-/// The keeper, and the thread that is its parent. The kernel tells a child of its parent *thread's* death, so that
-/// thread lives exactly as long as the keeper is wanted, whichever threads create and use the namespace.
-pub struct KeeperHandle {
-    channel: Channel,
-    parent: Option<JoinHandle<()>>,
-}
-
-impl KeeperHandle {
-    /// Calls `fork` on the new thread, and passes on what that returns beside the child's pid.
-    pub fn start<T: Copy + Send + 'static>(
-        channel: Channel,
-        fork: impl FnOnce() -> Result<(Pid, T), Failure> + Send + 'static,
-    ) -> Result<(Self, T)> {
-        let (tell, told) = mpsc::channel();
-        let parent = thread::Builder::new().name("keeper".into()).spawn(move || {
-            let forked = fork();
-            let _ = tell.send(forked);
-            if let Ok((pid, _)) = forked {
-                fork::reap(pid);
-            }
-        });
-        let handle = Self { channel, parent: Some(parent.context(|| "cannot start a thread")?) };
-        let forked = told.recv().context(|| "cannot start the process that mounts")?;
-        let (_, told) = forked.map_err(|failure| failure.explain(Path::new("/")))?;
-        Ok((handle, told))
-    }
-
-    /// The descriptors of the keeper's next report, which is about `subject`.
-    pub fn receive(&self, subject: &Path) -> Result<(OwnedFd, OwnedFd, Option<OwnedFd>)> {
-        match self.channel.receive_with() {
-            Some((Report::Failed(failure), _)) => Err(failure.explain(subject)),
-            Some((_, [Some(first), Some(second), third])) => Ok((first, second, third)),
-            Some(_) => Err(out_of_descriptors()),
-            None => Err(Error::failed("the process that mounts was killed")),
-        }
-    }
-}
-
-impl Drop for KeeperHandle {
-    fn drop(&mut self) {
-        self.channel.hang_up();
-        if let Some(parent) = self.parent.take() {
-            let _ = parent.join();
-        }
-    }
-}
-
-/// The kernel drops the descriptors of a message that the receiver has no room for.
-fn out_of_descriptors() -> Error {
-    Failure::new(Stage::Handover, Errno::EMFILE).explain(Path::new("/"))
-}
-
-/// Fails on a kernel before 5.8, the first whose `statx` tells mounts apart, and where `openat2` is filtered out.
-pub fn check_kernel() -> Result<()> {
-    let status = rustix::fs::statx(rustix::fs::CWD, c"/", AtFlags::STATX_DONT_SYNC, StatxFlags::MNT_ID);
-    let opened = rustix::fs::openat2(
-        rustix::fs::CWD,
-        c"/",
-        OFlags::PATH | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    );
-    let lacking = match opened {
-        Err(rustix::io::Errno::NOSYS | rustix::io::Errno::PERM) => "openat2",
-        _ if !status.is_ok_and(|status| status.stx_mask & StatxFlags::MNT_ID.bits() != 0) => "mount ids in statx",
-        _ => return Ok(()),
-    };
-    Err(Error::failed(format!("the kernel lacks {lacking}"))
-        .with_hint("overlay-run needs Linux 5.8 or later, and a container's seccomp profile that is no older"))
-}
-
-pub fn try_device() -> Result<()> {
-    super::mount_holder::open_device().map(drop).map_err(|failure| failure.explain(Path::new("/")))
-}
-
-/// Fails unless a user namespace can be made, and gives the right to mount. AppArmor may allow the one alone.
-pub fn try_user_namespace() -> Result<()> {
-    let (channel, keepers_end) = Channel::pair().context(|| "cannot create a socket")?;
-    let (source, points, mounts) = Default::default();
-    let mut keeper = Keeper { channel: keepers_end, source, points, mounts, uid: geteuid(), gid: getegid() };
-    let (keeper, _) = KeeperHandle::start(channel, move || fork_rootless_keeper(&mut keeper))?;
-    keeper.receive(Path::new("/")).map(drop)
-}
-
-/// Also says whether the keeper needed a user namespace. Trying is the only sure test of privilege: uid 0 may lack the
-/// capability, and another user may hold it.
-fn fork_keeper(keeper: &mut Keeper) -> Result<(Pid, bool), Failure> {
-    match fork::spawn(CloneFlags::CLONE_NEWNS, &mut || keeper.live(false)) {
-        Err(Errno::EPERM) => fork_rootless_keeper(keeper),
-        result => Ok((result.at(Stage::MountNamespace)?, false)),
-    }
-}
-
-fn fork_rootless_keeper(keeper: &mut Keeper) -> Result<(Pid, bool), Failure> {
-    let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS;
-    Ok((fork::spawn(namespaces, &mut || keeper.live(true)).at(Stage::UserNamespace)?, true))
-}
-
-/// Whether the caller is already in a user namespace of one user, as under `unshare -r`.
-pub fn maps_one_user() -> bool {
-    fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.split_whitespace().skip(2).eq(["1"]))
-}
-
-pub fn resolve(points: &[PathBuf]) -> Result<Vec<PathBuf>> {
-    let mut resolved: Vec<PathBuf> = Vec::new();
-    for point in points {
-        let point = fs::canonicalize(point).context(|| format!("cannot mount over {}", point.display()))?;
-        // Paths start beneath a mount over the root directory, so it would capture nothing.
-        if point.parent().is_none() {
-            return Err(Error::usage("the root directory cannot be the tree")
-                .with_hint("run from the project's directory, or name it with `--tree`"));
-        }
-        if let Some(other) = resolved.iter().find(|other| other.starts_with(&point) || point.starts_with(other)) {
-            let (one, other) = (point.display(), other.display());
-            return Err(Error::failed(format!("cannot mount over both {other} and {one}: one holds the other")));
-        }
-        resolved.push(point);
-    }
-    Ok(resolved)
 }
 
 fn mount_point(path: &Path, shares_flags: bool) -> Result<MountPoint> {

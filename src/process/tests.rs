@@ -1,14 +1,15 @@
 //! Steps in real namespaces, over a filesystem that is one empty directory.
 
+use std::ffi::OsString;
 use std::fs;
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, UNIX_EPOCH};
 
 use fuser::{FileAttr, FileHandle, FileType, INodeNo, ReplyAttr, ReplyEntry, Request, Session, SessionACL};
 use nix::unistd::{getegid, geteuid};

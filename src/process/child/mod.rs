@@ -3,5 +3,7 @@
 pub mod channel;
 pub mod descriptors;
 pub mod failure;
+pub mod namespace_fds;
+pub mod privileges;
 pub mod stack_string;
 pub mod title;

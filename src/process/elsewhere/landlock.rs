@@ -20,6 +20,7 @@ use crate::error::{Context, Error, Result};
 use crate::process::Launch;
 use crate::process::child::channel::Channel;
 use crate::process::child::descriptors::above_stdio;
+use crate::process::child::privileges::enforce_landlock;
 use crate::sys::{fork, isolation, mounts};
 
 /// The first version that can refuse truncation.
@@ -45,7 +46,7 @@ pub fn try_landlock() -> Result<()> {
     let ruleset = finish(empty_ruleset().context(|| PREPARING)?)?;
     let (channel, childs_end) = Channel::pair().context(|| "cannot create a socket")?;
     let mut write = || {
-        let opened = enforce(&ruleset).map(|()| rustix::fs::open(c"/dev/null", OFlags::WRONLY, Mode::empty()));
+        let opened = enforce_landlock(&ruleset).map(|()| rustix::fs::open(c"/dev/null", OFlags::WRONLY, Mode::empty()));
         childs_end.send(matches!(opened, Ok(Err(rustix::io::Errno::ACCESS))));
     };
     fork::reap(fork::spawn(CloneFlags::empty(), &mut write).context(|| "cannot start a process")?);
@@ -80,12 +81,6 @@ pub fn prepare(fenced: &[PathBuf], site: &Path, launch: &Launch) -> Result<Owned
         }
     }
     finish(ruleset)
-}
-
-/// Puts this forked process behind the fence.
-pub fn enforce(ruleset: &OwnedFd) -> nix::Result<()> {
-    nix::sys::prctl::set_no_new_privs()?;
-    isolation::enforce_ruleset(ruleset.as_fd())
 }
 
 fn grant(path: &Path) -> Option<(OwnedFd, BitFlags<AccessFs>)> {

@@ -8,6 +8,7 @@
 //!       └─ the command   behind the fence: Landlock refuses its writes to the real roots
 //! ```
 
+mod fusermount;
 mod landlock;
 mod mount_dir;
 mod mounter;
@@ -20,12 +21,13 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-pub(super) use self::landlock::enforce;
+use self::fusermount::Fusermount;
 pub use self::landlock::try_landlock;
 use self::mount_dir::Site;
 pub use self::mount_dir::sweep_sites;
-use self::mounter::Fusermount;
-use super::namespace::{KeeperHandle, maps_one_user, resolve};
+use super::mount_holder::KeeperHandle;
+use super::mount_plan::resolve;
+use super::probe::maps_one_user;
 use super::step::Step;
 use super::{Control, Exit, Launch, MountPlan, helper_pool, mount_holder};
 use crate::error::{Error, Result};

@@ -9,7 +9,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::mounter::Fusermount;
+use super::fusermount::Fusermount;
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
 use crate::sys::mounts;

@@ -3,85 +3,24 @@
 //! It does for these mounts what the keeper and its namespace do for the others. `auto_unmount` would not: it waits for
 //! the host's descriptors to close, which they never do while one of the host's own threads waits on the mount.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{Read, Seek};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
-use nix::sys::statvfs::{FsFlags, statvfs};
-use nix::unistd::{AccessFlags, access};
 use rustix::fs::{MemfdFlags, Mode, OFlags};
 
+use super::fusermount::{Call, Fusermount, PROGRAM, c_string};
 use super::mount_dir::Site;
 use crate::error::{Context, Error, Result};
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::descriptors::above_stdio;
 use crate::process::child::failure::{At, Failure, Stage};
-use crate::process::mount_holder;
-use crate::process::namespace::KeeperHandle;
-use crate::sys::exec::Image;
+use crate::process::mount_holder::{self, KeeperHandle};
 use crate::sys::fork;
-
-const PROGRAM: &str = "fusermount3";
-
-/// The installed program.
-pub struct Fusermount(PathBuf);
-
-impl Fusermount {
-    pub fn find() -> Result<Self> {
-        let path = std::env::var_os("PATH").unwrap_or_default();
-        let dirs = std::env::split_paths(&path).filter(|dir| dir.is_absolute()).chain(["/usr/bin".into()]);
-        let mut found = dirs.map(|dir| dir.join(PROGRAM));
-        found.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok()).map(Self).ok_or_else(|| {
-            Error::failed(format!("--elsewhere needs {PROGRAM}, which is not installed"))
-                .with_hint("install the package `fuse3`")
-        })
-    }
-
-    pub fn unmount(&self, point: &Path) -> Result<()> {
-        self.unmounting(point)?.run(&[]).context(|| format!("cannot unmount {}", point.display()))
-    }
-
-    fn unmounting(&self, point: &Path) -> Result<Call> {
-        self.call(&["-u", "-z", "-q"], point)
-    }
-
-    /// Asks for no flag that is not needed: an AppArmor profile for the program lists those that it may use.
-    fn mounting(&self, root: &Path, point: &Path, source: &str) -> Result<Call> {
-        let beneath = statvfs(root).context(|| format!("cannot mount {}", root.display()))?.flags();
-        let exec = if beneath.contains(FsFlags::ST_NOEXEC) { ",noexec" } else { "" };
-        self.call(&["-o", &format!("fsname={source},subtype=overlay-run,default_permissions{exec}")], point)
-    }
-
-    fn call(&self, options: &[&str], point: &Path) -> Result<Call> {
-        let args = [PROGRAM].iter().chain(options).chain(&["--"]).map(OsStr::new).chain([point.as_os_str()]);
-        let image = Image::new(args.map(c_string).collect::<Result<_>>()?, vec![c"_FUSE_COMMFD=0".into()]);
-        Ok(Call { path: c_string(&self.0)?, image })
-    }
-}
-
-/// One run of the program, ready for a forked process.
-struct Call {
-    path: CString,
-    image: Image,
-}
-
-impl Call {
-    /// Runs it to its end with these as its first descriptors, and no others.
-    fn run(&self, stdio: &[BorrowedFd<'_>]) -> nix::Result<()> {
-        let mut exec = || {
-            if (0..).zip(stdio).all(|(number, fd)| fork::install(*fd, number).is_ok()) {
-                fork::close_all_but([0, 1, 2].get(..stdio.len()).unwrap_or_default());
-                self.image.exec(&self.path);
-            }
-        };
-        fork::spawn(CloneFlags::empty(), &mut exec).map(fork::reap)
-    }
-}
 
 struct Point {
     path: CString,
@@ -178,8 +117,4 @@ impl Mounter {
             let _ = rustix::fs::unlink(&*self.record);
         }
     }
-}
-
-fn c_string(text: impl AsRef<OsStr>) -> Result<CString> {
-    CString::new(text.as_ref().as_bytes()).context(|| format!("cannot prepare to run {PROGRAM}"))
 }

@@ -4,17 +4,22 @@
 //! closed and everything in the mount hangs. The keeper therefore watches for the death of the one thread that forked
 //! it, which waits on nothing else, and then aborts the connections from outside.
 
+mod handle;
+
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
+use nix::errno::Errno;
 use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::CloneFlags;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Gid, Pid, Uid, setpgid};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 
+pub use self::handle::{KeeperHandle, out_of_descriptors};
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::failure::{At, Failure, Stage};
 use crate::process::child::stack_string::Text;
@@ -40,8 +45,24 @@ pub struct Keeper {
 }
 
 impl Keeper {
+    /// Forks the mount holder, and says whether it needed a user namespace.
+    ///
+    /// Trying is the only sure test of privilege: uid 0 may lack the capability, and another user may hold it.
+    pub fn spawn(&mut self) -> Result<(Pid, bool), Failure> {
+        match fork::spawn(CloneFlags::CLONE_NEWNS, &mut || self.live(false)) {
+            Err(Errno::EPERM) => self.spawn_rootless(),
+            result => Ok((result.at(Stage::MountNamespace)?, false)),
+        }
+    }
+
+    /// As [`Self::spawn`], but always in a new user namespace.
+    pub fn spawn_rootless(&mut self) -> Result<(Pid, bool), Failure> {
+        let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS;
+        Ok((fork::spawn(namespaces, &mut || self.live(true)).at(Stage::UserNamespace)?, true))
+    }
+
     /// The whole life of the process, which starts in its new namespaces with every signal blocked.
-    pub fn live(&mut self, own_user_namespace: bool) {
+    fn live(&mut self, own_user_namespace: bool) {
         fork::close_all_but(&[self.channel.as_fd().as_raw_fd()]);
         let set_up = stand_apart().and_then(|host_died| self.set_up(own_user_namespace).map(|()| host_died));
         wait_for_host(&self.channel, set_up);

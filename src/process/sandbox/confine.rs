@@ -16,8 +16,8 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::BpfProgramRef;
 
 use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::child::privileges::limit_bounding_set;
 use crate::process::child::stack_string::Text;
-use crate::process::step::program::limit_bounding_set;
 use crate::sys::{fork, isolation};
 
 /// How many processes and threads a step may have at once.

@@ -5,11 +5,11 @@
 //! that cannot be raised is an error, and the command does not start.
 
 mod confine;
+mod confinement;
 mod landlock;
 mod root;
 mod seccomp;
 
-use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::fs::File;
 use std::io;
@@ -20,44 +20,13 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 
 pub use self::confine::Cell;
+pub use self::confinement::{Place, Walls};
 use self::landlock::Grant;
+use self::root::POSTBOX;
 use super::Launch;
 use super::helper_pool::{Answer, Proxy};
 use crate::error::{Context, Error, Result};
-use crate::process::step::launcher::Entrance;
-
-/// Where steps find, read-only, the files that the host posts to them.
-const POSTBOX: &str = "/.overlay-run";
-
-/// The world of a sandboxed step.
-#[derive(Debug, Default)]
-pub struct Walls {
-    /// What is at each path, none of which leads through a symlink. `/dev` and `/proc` are always there.
-    pub places: BTreeMap<PathBuf, Place>,
-    /// Symlinks outside the places, with their targets.
-    pub links: BTreeMap<PathBuf, PathBuf>,
-    /// Whether steps share the host's network.
-    pub net: bool,
-    /// How many bytes the private places hold together.
-    pub max_size: u64,
-    /// How many files they hold together.
-    pub max_files: u64,
-}
-
-/// What a step finds at a path.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
-    /// The whole of the namespace's mount with this index.
-    Mount(usize),
-    /// The same path within the mount with this index, which shows the host's root directory.
-    View { mount: usize, writable: bool },
-    /// The host's own file or directory.
-    Host { writable: bool },
-    /// An empty directory in memory.
-    Private,
-    /// Something that cannot be opened, over a part of a [`Place::Host`].
-    Mask,
-}
+use crate::process::child::namespace_fds::Entrance;
 
 /// An attempt's sandbox, ready for steps.
 pub struct Enclosure {

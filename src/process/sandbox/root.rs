@@ -18,13 +18,16 @@ use rustix::mount::{
     UnmountFlags,
 };
 
-use super::{POSTBOX, Place, Walls};
+use super::confinement::{Place, Walls};
 use crate::error::{Context, Error, Result};
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::failure::{At, Failure, Stage};
-use crate::process::step::launcher::Entrance;
+use crate::process::child::namespace_fds::Entrance;
 use crate::sys::fork;
 use crate::sys::isolation::restrict_mounts;
+
+/// Where steps find, read-only, the files that the host posts to them.
+pub const POSTBOX: &str = "/.overlay-run";
 
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [

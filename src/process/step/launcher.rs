@@ -4,50 +4,25 @@
 //! The thread that forked it waits for the step, so that thread's death is the host's.
 
 use std::ffi::CStr;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, AsRawFd};
 
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, setns};
+use nix::sched::CloneFlags;
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{Pid, chroot, fchdir, getppid, setsid};
+use nix::unistd::{Pid, getppid, setsid};
 
 use super::descendants::Descendants;
 use super::program::Program;
 use super::supervisor::supervise;
-use crate::error::Context;
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::child::namespace_fds::Entrance;
 use crate::process::child::title;
 use crate::process::sandbox::Cell;
 use crate::sys::{fork, signal};
-
-/// The way into an attempt's namespaces.
-pub struct Entrance {
-    /// `None` where it is the host's own.
-    pub users: Option<OwnedFd>,
-    pub mounts: OwnedFd,
-    pub root: OwnedFd,
-}
-
-impl Entrance {
-    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.users.iter().chain([&self.mounts, &self.root]).map(AsFd::as_fd)
-    }
-
-    pub fn join(&self) -> nix::Result<()> {
-        if let Some(users) = &self.users {
-            setns(users, CloneFlags::CLONE_NEWUSER)?;
-        }
-        setns(&self.mounts, CloneFlags::CLONE_NEWNS)?;
-        // Joining moves a process to the namespace's own root, which would take it out of the host's chroot.
-        fchdir(&self.root)?;
-        chroot(c".")
-    }
-}
 
 pub struct Launcher<'a> {
     /// `None` where the mounts are in the host's own namespace.
@@ -153,25 +128,8 @@ fn wait_for_either_end(host: Pid, supervisor: Pid) {
     }
 }
 
-/// Fails unless a PID namespace can be given a `/proc` of its own, as a sandbox needs.
-pub fn try_fresh_proc() -> crate::error::Result<()> {
-    let (channel, childs_end) = Channel::pair().context(|| "cannot create a socket")?;
-    let mut attempt = || {
-        let private = mount(None::<&CStr>, c"/", None::<&CStr>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&CStr>);
-        childs_end.send(private.at(Stage::Propagation).and_then(|()| mount_proc().at(Stage::Proc)));
-    };
-    let namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS;
-    let child = fork::spawn(namespaces, &mut attempt)
-        .or_else(|_| fork::spawn(namespaces | CloneFlags::CLONE_NEWUSER, &mut attempt));
-    let tried = child.at(Stage::Isolate).and_then(|child| {
-        fork::reap(child);
-        channel.hang_up();
-        channel.receive().unwrap_or(Err(Failure::new(Stage::Proc, Errno::ESRCH)))
-    });
-    tried.map_err(|failure| failure.explain(Path::new("/")))
-}
-
-fn mount_proc() -> nix::Result<()> {
+/// Mounts a `/proc` for the PID namespace of this process.
+pub fn mount_proc() -> nix::Result<()> {
     let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
     mount(Some(c"proc"), c"/proc", Some(c"proc"), flags, None::<&CStr>)
 }

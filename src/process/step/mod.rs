@@ -2,8 +2,8 @@
 
 mod descendants;
 mod job_control;
-pub mod launcher;
-pub mod program;
+mod launcher;
+mod program;
 mod supervisor;
 mod terminal;
 
@@ -17,13 +17,15 @@ use nix::unistd::Pid;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::job_control::JobControl;
-use self::launcher::{Entrance, Launcher};
+use self::launcher::Launcher;
+pub use self::launcher::mount_proc;
 use self::program::Program;
 use self::terminal::{Terminal, names_its_first_group};
 use crate::error::{Context, Error, Result};
 use crate::process::child::channel::{Channel, Order, Report};
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
+use crate::process::child::namespace_fds::Entrance;
 use crate::process::control::Attachment;
 use crate::process::sandbox::Cell;
 use crate::process::{Control, Exit, Launch};

@@ -8,15 +8,15 @@ use std::os::unix::ffi::OsStrExt;
 
 use nix::errno::Errno;
 use nix::sys::signal::SigSet;
-use nix::unistd::{AccessFlags, access, chdir, geteuid, setsid};
-use rustix::thread::{CapabilitySet, CapabilitySets};
+use nix::unistd::{AccessFlags, access, chdir, setsid};
+use rustix::thread::CapabilitySets;
 
 use super::terminal;
 use crate::error::{Context, Error, Result};
 use crate::process::Launch;
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
-use crate::process::elsewhere;
+use crate::process::child::privileges::{enforce_landlock, limit_capabilities};
 use crate::process::sandbox::Cell;
 use crate::sys::exec::Image;
 use crate::sys::signal;
@@ -73,7 +73,7 @@ impl Program {
         } else if let Some(capabilities) = self.capabilities {
             limit_capabilities(capabilities).at(Stage::Privileges)?;
         }
-        self.fence.as_ref().map_or(Ok(()), elsewhere::enforce).at(Stage::Fence)?;
+        self.fence.as_ref().map_or(Ok(()), enforce_landlock).at(Stage::Fence)?;
         signal::reset_for_exec();
         signal::set_ignored(libc::SIGCHLD, self.ignores_children);
         self.mask.thread_set_mask().at(Stage::Supervise)?;
@@ -98,26 +98,6 @@ impl Program {
         }
         failure
     }
-}
-
-/// Leaves no more than the host has: for an ordinary user, nothing.
-fn limit_capabilities(host: CapabilitySets) -> rustix::io::Result<()> {
-    // Exec gives uid 0 its whole bounding set.
-    if geteuid().is_root() {
-        limit_bounding_set(host.permitted)?;
-    }
-    rustix::thread::set_capabilities(None, CapabilitySets { inheritable: CapabilitySet::empty(), ..host })
-}
-
-pub fn limit_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
-    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
-    for capability in all.filter(|&capability| !kept.contains(capability)) {
-        match rustix::thread::remove_capability_from_bounding_set(capability) {
-            Err(rustix::io::Errno::INVAL) => break,
-            result => result?,
-        }
-    }
-    Ok(())
 }
 
 fn candidates(name: &[u8], path: &[u8]) -> Result<Vec<CString>> {

@@ -1,0 +1,34 @@
+//! Drops a forked child's privileges before it executes the command.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use nix::unistd::geteuid;
+use rustix::thread::{CapabilitySet, CapabilitySets};
+
+use crate::sys::isolation;
+
+/// Leaves no more than the host has: for an ordinary user, nothing.
+pub fn limit_capabilities(host: CapabilitySets) -> rustix::io::Result<()> {
+    // Exec gives uid 0 its whole bounding set.
+    if geteuid().is_root() {
+        limit_bounding_set(host.permitted)?;
+    }
+    rustix::thread::set_capabilities(None, CapabilitySets { inheritable: CapabilitySet::empty(), ..host })
+}
+
+pub fn limit_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
+    let all = (0..u64::BITS).map(|bit| CapabilitySet::from_bits_retain(1 << bit));
+    for capability in all.filter(|&capability| !kept.contains(capability)) {
+        match rustix::thread::remove_capability_from_bounding_set(capability) {
+            Err(rustix::io::Errno::INVAL) => break,
+            result => result?,
+        }
+    }
+    Ok(())
+}
+
+/// Puts this forked process behind the fence.
+pub fn enforce_landlock(ruleset: &OwnedFd) -> nix::Result<()> {
+    nix::sys::prctl::set_no_new_privs()?;
+    isolation::enforce_ruleset(ruleset.as_fd())
+}

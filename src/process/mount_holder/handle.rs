@@ -1,0 +1,66 @@
+//! The host's handle on a mount holder.
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread::{self, JoinHandle};
+
+use nix::errno::Errno;
+use nix::unistd::Pid;
+
+use crate::error::{Context, Error, Result};
+use crate::process::child::channel::{Channel, Report};
+use crate::process::child::failure::{Failure, Stage};
+use crate::sys::fork;
+
+/// The keeper, and the thread that is its parent. The kernel tells a child of its parent *thread's* death, so that
+/// thread lives exactly as long as the keeper is wanted, whichever threads create and use the namespace.
+pub struct KeeperHandle {
+    channel: Channel,
+    parent: Option<JoinHandle<()>>,
+}
+
+impl KeeperHandle {
+    /// Calls `fork` on the new thread, and passes on what that returns beside the child's pid.
+    pub fn start<T: Copy + Send + 'static>(
+        channel: Channel,
+        fork: impl FnOnce() -> Result<(Pid, T), Failure> + Send + 'static,
+    ) -> Result<(Self, T)> {
+        let (tell, told) = mpsc::channel();
+        let parent = thread::Builder::new().name("keeper".into()).spawn(move || {
+            let forked = fork();
+            let _ = tell.send(forked);
+            if let Ok((pid, _)) = forked {
+                fork::reap(pid);
+            }
+        });
+        let handle = Self { channel, parent: Some(parent.context(|| "cannot start a thread")?) };
+        let forked = told.recv().context(|| "cannot start the process that mounts")?;
+        let (_, told) = forked.map_err(|failure| failure.explain(Path::new("/")))?;
+        Ok((handle, told))
+    }
+
+    /// The descriptors of the keeper's next report, which is about `subject`.
+    pub fn receive(&self, subject: &Path) -> Result<(OwnedFd, OwnedFd, Option<OwnedFd>)> {
+        match self.channel.receive_with() {
+            Some((Report::Failed(failure), _)) => Err(failure.explain(subject)),
+            Some((_, [Some(first), Some(second), third])) => Ok((first, second, third)),
+            Some(_) => Err(out_of_descriptors()),
+            None => Err(Error::failed("the process that mounts was killed")),
+        }
+    }
+}
+
+impl Drop for KeeperHandle {
+    fn drop(&mut self) {
+        self.channel.hang_up();
+        if let Some(parent) = self.parent.take() {
+            let _ = parent.join();
+        }
+    }
+}
+
+/// The kernel drops the descriptors of a message that the receiver has no room for.
+pub fn out_of_descriptors() -> Error {
+    Failure::new(Stage::Handover, Errno::EMFILE).explain(Path::new("/"))
+}
