@@ -19,15 +19,17 @@ impl RootChanges {
     /// The changes at the paths that are `wanted`, and the rest. A node is asked about by both its old and new path.
     pub fn split(&self, wanted: impl Fn(&RelPath) -> bool) -> (Self, Self) {
         let whole = self.with_remade_directories_kept();
-        let links = Links::of(&whole);
-        let before =
-            whole.before.keys().filter(|path| wanted(path) || links.place_after(path).is_some_and(|to| wanted(&to)));
+        let dependencies = Dependencies::of(&whole);
+        let before = whole
+            .before
+            .keys()
+            .filter(|path| wanted(path) || dependencies.place_after(path).is_some_and(|to| wanted(&to)));
         let after = whole.after.keys().filter(|path| wanted(path));
         let mut waiting: Vec<_> = before.map(Key::Before).chain(after.map(Key::After)).collect();
         let mut chosen = BTreeSet::new();
         while let Some(key) = waiting.pop() {
             if chosen.insert(key) {
-                links.needs(key, &mut waiting);
+                dependencies.needs(key, &mut waiting);
             }
         }
 
@@ -36,7 +38,7 @@ impl RootChanges {
         let is_chosen = |path| chosen.contains(&Key::Before(path));
         let restated = |path: &RelPath| {
             let moved = |dir: RelPath| {
-                let (dir, to) = links.survivors.get_key_value(&dir).filter(|(dir, _)| is_chosen(dir))?;
+                let (dir, to) = dependencies.survivors.get_key_value(&dir).filter(|(dir, _)| is_chosen(dir))?;
                 Some(to.join(path.strip(dir)?))
             };
             path.ancestors().find_map(moved).unwrap_or_else(|| path.clone())
@@ -75,7 +77,7 @@ impl RootChanges {
 }
 
 /// How the entries depend on one another.
-struct Links<'a> {
+struct Dependencies<'a> {
     changes: &'a RootChanges,
     /// Where each existing node goes.
     survivors: BTreeMap<&'a RelPath, &'a RelPath>,
@@ -84,21 +86,21 @@ struct Links<'a> {
     hard_links: HashMap<u64, Vec<&'a RelPath>>,
 }
 
-impl<'a> Links<'a> {
+impl<'a> Dependencies<'a> {
     fn of(changes: &'a RootChanges) -> Self {
         let survivors = changes.after.iter().filter_map(|(path, node)| Some((node.existing()?, path))).collect();
-        let mut links = Self { changes, survivors, successors: BTreeMap::new(), hard_links: HashMap::new() };
+        let mut dependencies = Self { changes, survivors, successors: BTreeMap::new(), hard_links: HashMap::new() };
         for (path, node) in &changes.after {
             if let Some(link) = node.link {
-                links.hard_links.entry(link).or_default().push(path);
+                dependencies.hard_links.entry(link).or_default().push(path);
             }
             if let Some(from) = node.from.as_ref().filter(|from| changes.before.contains_key(from))
-                && links.place_after(from).is_none_or(|place| !changes.after.contains_key(&place))
+                && dependencies.place_after(from).is_none_or(|place| !changes.after.contains_key(&place))
             {
-                links.successors.insert(from, path);
+                dependencies.successors.insert(from, path);
             }
         }
-        links
+        dependencies
     }
 
     /// What the tree's place `path` will be called; `None` inside a removed directory.

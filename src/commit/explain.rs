@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::journal::Site;
+use super::journal::TreePath;
 use super::recovery::{Recovered, pending_path};
 use super::steps::stop::Stop;
 use crate::change::ChangeSet;
@@ -20,37 +20,40 @@ pub fn explain(
     stop: Stop,
     reversed: Result<Recovered>,
 ) -> Error {
-    let absolute =
-        |site: &Site| changes.roots.get(site.root).map(|root| root.root.join(&site.path)).unwrap_or_default();
-    let list = |sites: &[Site]| {
-        let shown =
-            |site: &Site| if site.root == 0 { site.path.to_string() } else { absolute(site).display().to_string() };
-        let named: Vec<_> = sites.iter().take(NAMED).map(|site| shown(site).escape_debug().to_string()).collect();
-        let more = sites.len().checked_sub(NAMED).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
+    let absolute = |tree_path: &TreePath| {
+        changes.roots.get(tree_path.root).map(|root| root.root.join(&tree_path.path)).unwrap_or_default()
+    };
+    let list = |tree_paths: &[TreePath]| {
+        let shown = |tree_path: &TreePath| {
+            if tree_path.root == 0 { tree_path.path.to_string() } else { absolute(tree_path).display().to_string() }
+        };
+        let named: Vec<_> =
+            tree_paths.iter().take(NAMED).map(|tree_path| shown(tree_path).escape_debug().to_string()).collect();
+        let more = tree_paths.len().checked_sub(NAMED).filter(|&more| more > 0).map(|more| format!(" and {more} more"));
         named.join(", ") + &more.unwrap_or_default()
     };
     let (verb, elsewhere, again) = match attempt {
         Some(name) => ("committed", "outside the attempt", format!("overlay-run commit {name}")),
         None => ("undone", "since that commit", "overlay-run undo".into()),
     };
-    let (cause, hint, sites) = match stop {
+    let (cause, hint, tree_paths) = match stop {
         Stop::Failed(error) => (error.to_string(), format!("remove the cause, then run `{again}`"), Vec::new()),
-        Stop::Changed(site) => {
+        Stop::Changed(tree_path) => {
             return explain(
                 store,
                 attempt,
                 changes,
-                Stop::Conflict { changed: vec![site], open: Vec::new() },
+                Stop::Conflict { changed: vec![tree_path], open: Vec::new() },
                 reversed,
             );
         }
-        Stop::LockHeld(site) => {
+        Stop::LockHeld(tree_path) => {
             let hint = format!("wait for the program that holds it, or remove it if there is none; then run `{again}`");
-            (format!("the lock file {} is held", list(std::slice::from_ref(&site))), hint, vec![site])
+            (format!("the lock file {} is held", list(std::slice::from_ref(&tree_path))), hint, vec![tree_path])
         }
-        Stop::Attributes(sites) => {
+        Stop::Attributes(tree_paths) => {
             let hint = format!("`{again} --force` goes ahead, and makes such a file your own");
-            (format!("{} would lose its owner, group or inode flags", list(&sites)), hint, sites)
+            (format!("{} would lose its owner, group or inode flags", list(&tree_paths)), hint, tree_paths)
         }
         Stop::Conflict { changed, open } if changed.is_empty() => {
             let hint = format!("stop that program, then run `{again}`; with `--force` its later writes are lost");
@@ -64,7 +67,7 @@ pub fn explain(
             (format!("{} also changed {elsewhere}", list(&changed)), hint, [changed, open].concat())
         }
     };
-    let conflicts: Vec<_> = sites.iter().map(absolute).collect();
+    let conflicts: Vec<_> = tree_paths.iter().map(absolute).collect();
     let is_news = |path: &PathBuf| !conflicts.iter().any(|conflict| path.starts_with(conflict));
     let state = match reversed {
         Ok(Recovered { missing, rescued, .. }) if missing.iter().any(is_news) => format!(
@@ -88,5 +91,5 @@ pub fn explain(
         }
     };
     let message = format!("not {verb}: {cause}. {state}");
-    if sites.is_empty() { Error::failed(message) } else { Error::conflict(message, conflicts) }.with_hint(hint)
+    if tree_paths.is_empty() { Error::failed(message) } else { Error::conflict(message, conflicts) }.with_hint(hint)
 }

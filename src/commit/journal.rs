@@ -25,7 +25,7 @@ pub const COPIES: &str = "copies";
 
 /// A path in one of the roots.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Site {
+pub struct TreePath {
     pub root: usize,
     pub path: RelPath,
 }
@@ -50,7 +50,7 @@ pub enum Place {
     Slot(Slot),
     /// The inode of the parent says which directory is meant, since a path's meaning changes as directories move.
     Tree {
-        site: Site,
+        tree_path: TreePath,
         parent: u64,
     },
 }
@@ -59,7 +59,7 @@ pub enum Place {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Op {
     Rename(Rename),
-    Set { site: Site, ino: u64, old: Attr, new: Attr },
+    Set { tree_path: TreePath, ino: u64, old: Attr, new: Attr },
 }
 
 /// Moves `node`. If it displaces another, the two are exchanged.
@@ -78,7 +78,7 @@ pub struct Intent {
     pub token: u64,
     pub roots: Vec<Root>,
     /// The directories that hold a staging folder.
-    pub hosts: Vec<Site>,
+    pub hosts: Vec<TreePath>,
 }
 
 impl Intent {
@@ -107,8 +107,8 @@ impl Intent {
         format!("overlay-run {:016x}\n", self.token)
     }
 
-    pub fn absolute(&self, site: &Site) -> std::path::PathBuf {
-        self.roots.get(site.root).map(|root| root.join(&site.path)).unwrap_or_default()
+    pub fn absolute(&self, tree_path: &TreePath) -> std::path::PathBuf {
+        self.roots.get(tree_path.root).map(|root| root.join(&tree_path.path)).unwrap_or_default()
     }
 }
 
@@ -121,16 +121,16 @@ pub struct Journal {
     /// Whether the attempt stays kept, with a remainder.
     pub keeps: bool,
     /// Lock files, each with the slot in which it was staged.
-    pub locks: Vec<(Slot, Site)>,
+    pub locks: Vec<(Slot, TreePath)>,
     pub ops: Vec<Op>,
     /// What we made in each slot, by path within it. Nothing else in a slot is ever deleted before the commit point.
     pub staged: BTreeMap<Slot, BTreeMap<RelPath, Version>>,
     /// The nodes of the old tree whose ctime the steps move.
-    pub touched: Vec<(Site, Version)>,
+    pub touched: Vec<(TreePath, Version)>,
     /// Displaced files in the record that have other names too. It holds copies, so these go once the commit lands.
     pub aliases: Vec<RelPath>,
     /// Directories to remove once the commit lands, if they are empty: parents first, each with its inode.
-    pub emptied: Vec<(Site, u64)>,
+    pub emptied: Vec<(TreePath, u64)>,
     /// The changes that undo this commit.
     pub undo: ChangeSet,
     pub note: ByteBuf,
@@ -139,7 +139,7 @@ pub struct Journal {
 /// A step that leaves a node of the old tree in a slot.
 pub struct Departure<'a> {
     /// The node's path in the old tree.
-    pub site: &'a Site,
+    pub tree_path: &'a TreePath,
     /// Where the step finds it.
     pub place: &'a Place,
     pub slot: Slot,
@@ -153,17 +153,20 @@ impl Journal {
     /// would leave alone. Since an interruption, git may have come to rely on the objects that they brought.
     pub fn keep_additions(&mut self) {
         self.ops.retain(|op| {
-            let Op::Rename(Rename { from: Place::Slot(slot), to: Place::Tree { site, .. }, displaced: None, .. }) = op
+            let Op::Rename(Rename {
+                from: Place::Slot(slot), to: Place::Tree { tree_path, .. }, displaced: None, ..
+            }) = op
             else {
                 return true;
             };
-            let Some(undo) = self.undo.roots.get(site.root) else { return true };
+            let Some(undo) = self.undo.roots.get(tree_path.root) else { return true };
             let stays = |dir: RelPath| match undo.after.get(&dir) {
                 Some(node) => node.existing() == Some(&dir),
                 None => !undo.before.contains_key(&dir),
             };
-            let is_undone = undo.before.contains_key(&site.path) || beneath(&undo.before, &site.path).next().is_some();
-            is_undone || !self.staged.contains_key(slot) || !site.path.ancestors().all(stays)
+            let is_undone =
+                undo.before.contains_key(&tree_path.path) || beneath(&undo.before, &tree_path.path).next().is_some();
+            is_undone || !self.staged.contains_key(slot) || !tree_path.path.ancestors().all(stays)
         });
     }
 
@@ -177,16 +180,17 @@ impl Journal {
     }
 
     pub fn departures(&self) -> Vec<Departure<'_>> {
-        let key = |site: &Site, version: &Version| (site.root, version.ino, version.mtime);
-        let sites: HashMap<_, _> = self.touched.iter().map(|(site, version)| (key(site, version), site)).collect();
+        let key = |tree_path: &TreePath, version: &Version| (tree_path.root, version.ino, version.mtime);
+        let tree_paths: HashMap<_, _> =
+            self.touched.iter().map(|(tree_path, version)| (key(tree_path, version), tree_path)).collect();
         let departures = self.ops.iter().filter_map(|op| {
             let (place, slot, version) = match op {
                 Op::Rename(Rename { from, to: Place::Slot(slot), node, .. }) => (from, slot, node),
                 Op::Rename(Rename { from: Place::Slot(slot), to, displaced: Some(node), .. }) => (to, slot, node),
                 _ => return None,
             };
-            let Place::Tree { site, .. } = place else { return None };
-            Some(Departure { site: sites.get(&key(site, version))?, place, slot: *slot, version })
+            let Place::Tree { tree_path, .. } = place else { return None };
+            Some(Departure { tree_path: tree_paths.get(&key(tree_path, version))?, place, slot: *slot, version })
         });
         departures.collect()
     }

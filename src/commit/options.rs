@@ -3,7 +3,7 @@
 use crate::store::Manifest;
 
 /// How many files are worked on between two reports of progress.
-pub const AT_ONCE: usize = 4096;
+pub const BATCH_SIZE: usize = 4096;
 
 /// How to commit.
 #[derive(Default)]

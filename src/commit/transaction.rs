@@ -7,27 +7,27 @@ use std::io::{self, Write};
 use std::ops::Range;
 
 use super::conflicts::attributes::Attributes;
-use super::conflicts::compare::{Writers, unexpected};
+use super::conflicts::compare::{WriterProbe, changed_nodes};
 use super::conflicts::ctimes::Ctimes;
-use super::conflicts::detect::Checker;
+use super::conflicts::detect::ConflictDetector;
 use super::disk::errors::at;
 use super::disk::{Disk, Writer};
 use super::explain::explain;
-use super::journal::{Intent, JOURNAL, Journal, LANDED, Site, Slot};
+use super::journal::{Intent, JOURNAL, Journal, LANDED, Slot, TreePath};
 use super::options::{Options, Receipt};
 use super::records::{self, Record, RecordInfo};
 use super::recovery::attempt_folder;
 use super::recovery::{Pending, Recovered};
-use super::resolved::Landing;
+use super::resolved::ResolvedRoot;
 use super::resolved::path_map::PathMap;
 use super::staging::copy_up;
-use super::staging::stage::{Stager, stripped};
-use super::staging::staging_area::{Areas, Ground, open_root};
+use super::staging::stage::{Stager, lost_attributes};
+use super::staging::staging_area::{OpenDirs, StagingAreas, open_root};
 use super::steps::apply::{self};
-use super::steps::batches::{sequence, waves};
+use super::steps::batches::{batches, sequence};
 use super::steps::plan;
 use super::steps::stop::Stop;
-use super::steps::undo_plan::{Reverser, Sides};
+use super::steps::undo_plan::{UndoInputs, UndoPlanner};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Version};
 use crate::error::{Error, Result};
 use crate::store::{Claim, Name, PENDING, Store, pending_marker, stored_contents};
@@ -64,7 +64,7 @@ struct Prepared {
     journal: Journal,
     /// Where the main phase lies among its steps.
     main: Range<usize>,
-    ground: Ground,
+    open_dirs: OpenDirs,
     pending: Dir,
     /// For each root, [`plan::Plan::displaced`].
     displaced: Vec<PathMap<Slot>>,
@@ -80,25 +80,25 @@ impl Transaction<'_> {
         let (ctimes, none) = (Ctimes::load(self.store), Attributes::default());
         let attributes = if let Source::Record(record) = self.source { &record.attributes } else { &none };
         let (contents, force) = (self.contents(), self.options.force);
-        let checker = Checker { contents, ctimes: &ctimes, attributes, force, writers: Writers::new() };
+        let detector = ConflictDetector { contents, ctimes: &ctimes, attributes, force, writers: WriterProbe::new() };
         let untouched = |stop| self.explain(changes, stop, Ok(Recovered::default()));
-        let landings = self.check(&checker, changes, dirs).map_err(untouched)?;
+        let resolved_roots = self.check(&detector, changes, dirs).map_err(untouched)?;
         let writer = Writer::new(self.disk);
-        let copy_up = || copy_up::linked_files(&writer, self.store, &landings, &ctimes);
+        let copy_up = || copy_up::linked_files(&writer, self.store, &resolved_roots, &ctimes);
         if !fallbacks.copied_up && copy_up().map_err(|error| untouched(error.into()))? {
             return self.run_on(changes, Fallbacks { copied_up: true, ..fallbacks });
         }
         let wait = || self.options.before_swapping.inspect(|call| call());
-        if landings.iter().all(Landing::is_empty) {
+        if resolved_roots.iter().all(ResolvedRoot::is_empty) {
             wait();
             self.settle_without_landing(&writer).map_err(|error| untouched(error.into()))?;
             return Ok(Receipt { unfinished: None });
         }
-        let prepared = self.prepare(&writer, &landings, &checker, fallbacks.in_roots);
+        let prepared = self.prepare(&writer, &resolved_roots, &detector, fallbacks.in_roots);
         wait();
         let _deferred = DeferredSignals::new();
         let landed = prepared.and_then(|prepared| {
-            self.swap(&writer, &checker, &landings, &prepared)?;
+            self.swap(&writer, &detector, &resolved_roots, &prepared)?;
             Ok(prepared.journal)
         });
         match landed {
@@ -120,7 +120,7 @@ impl Transaction<'_> {
                 let finish = |mut pending: Pending| {
                     // The new ctime of a file that conflicts is the user's doing, and must not be put down to us.
                     if let (Some(journal), Stop::Changed(changed)) = (&mut pending.journal, &stop) {
-                        journal.touched.retain(|(site, _)| site != changed);
+                        journal.touched.retain(|(tree_path, _)| tree_path != changed);
                     }
                     pending.finish(self.store, self.disk)
                 };
@@ -152,21 +152,26 @@ impl Transaction<'_> {
         if let Source::Attempt(claim) = self.source { Some(claim.name()) } else { None }
     }
 
-    fn check<'a>(&self, checker: &Checker, changes: &'a ChangeSet, dirs: Vec<Dir>) -> Result<Vec<Landing<'a>>, Stop> {
-        let (mut landings, mut changed, mut open) = (Vec::new(), Vec::new(), Vec::new());
+    fn check<'a>(
+        &self,
+        detector: &ConflictDetector,
+        changes: &'a ChangeSet,
+        dirs: Vec<Dir>,
+    ) -> Result<Vec<ResolvedRoot<'a>>, Stop> {
+        let (mut resolved_roots, mut changed, mut open) = (Vec::new(), Vec::new(), Vec::new());
         for (root, (given, dir)) in changes.roots.iter().zip(dirs).enumerate() {
-            let (landing, conflicts) = checker.check(root, given, dir)?;
+            let (resolved, conflicts) = detector.check(root, given, dir)?;
             if let Some(state) = RelPath::within(given.root.path(), self.store.folder())
                 && let Some(dir) =
-                    state.ancestors().find(|dir| !landing.stays(dir) || landing.emptied.contains_key(dir))
+                    state.ancestors().find(|dir| !resolved.stays(dir) || resolved.emptied.contains_key(dir))
             {
                 return Err(at(&dir)(io::Error::other("it holds the state directory, so it cannot move")).into());
             }
-            changed.extend(conflicts.changed.into_iter().map(|path| Site { root, path }));
-            open.extend(conflicts.open.into_iter().map(|path| Site { root, path }));
-            landings.push(landing);
+            changed.extend(conflicts.changed.into_iter().map(|path| TreePath { root, path }));
+            open.extend(conflicts.open.into_iter().map(|path| TreePath { root, path }));
+            resolved_roots.push(resolved);
         }
-        Stop::unless_clear(changed, open).map(|()| landings)
+        Stop::if_conflicts(changed, open).map(|()| resolved_roots)
     }
 
     fn write_remainder(&self, writer: &Writer) -> io::Result<()> {
@@ -185,8 +190,8 @@ impl Transaction<'_> {
     fn prepare(
         &self,
         writer: &Writer,
-        landings: &[Landing],
-        checker: &Checker,
+        resolved_roots: &[ResolvedRoot],
+        detector: &ConflictDetector,
         in_roots: bool,
     ) -> Result<Prepared, Stop> {
         let id = records::next_id(self.store)?;
@@ -197,65 +202,72 @@ impl Transaction<'_> {
         if let Some(name) = self.attempt() {
             writer.create((&pending, pending_marker(name).as_bytes()), |_| Ok(()))?;
         }
-        let roots = landings.iter().map(|landing| landing.given.root.clone()).collect();
+        let roots = resolved_roots.iter().map(|resolved| resolved.given.root.clone()).collect();
         let mut intent = Intent { token: RandomState::new().hash_one(id), roots, hosts: Vec::new() };
-        let mut areas = Areas::make(writer, &pending, &mut intent, landings, in_roots)?;
+        let mut areas = StagingAreas::make(writer, &pending, &mut intent, resolved_roots, in_roots)?;
 
-        let (built, new_nodes) = (Cell::new(0), new_nodes(landings));
+        let (built, new_nodes) = (Cell::new(0), new_nodes(resolved_roots));
         let advance = || self.report(built.replace(built.get() + 1) + 1, 2 * new_nodes);
         let kept = self
             .attempt()
             .map(|_| self.options.remainder.iter().flat_map(|rest| stored_contents(&rest.changes)).collect());
         let stager = Stager { writer, contents: self.contents(), kept, taken: Default::default() };
-        let mut reverser = Reverser::new(writer, &pending);
+        let mut undo_planner = UndoPlanner::new(writer, &pending);
         let (mut plans, mut undo, mut locks) = (Vec::new(), ChangeSet::default(), Vec::new());
         let mut staged: BTreeMap<Slot, BTreeMap<RelPath, Version>> = BTreeMap::new();
         let mut attributes = Attributes::default();
-        for (root, landing) in landings.iter().enumerate() {
+        for (root, resolved) in resolved_roots.iter().enumerate() {
             let former_flags =
-                |path: &RelPath| checker.attributes.flags.get(&Site { root, path: path.clone() }).copied();
-            let nodes = stager.stage(landing, &mut areas, former_flags, advance)?;
-            let stripped = Vec::from_iter(stripped(landing, &nodes).map(|path| Site { root, path: path.clone() }));
-            if !stripped.is_empty() && !self.options.force {
-                return Err(Stop::Attributes(stripped));
+                |path: &RelPath| detector.attributes.flags.get(&TreePath { root, path: path.clone() }).copied();
+            let nodes = stager.stage(resolved, &mut areas, former_flags, advance)?;
+            let lost_attributes =
+                Vec::from_iter(lost_attributes(resolved, &nodes).map(|path| TreePath { root, path: path.clone() }));
+            if !lost_attributes.is_empty() && !self.options.force {
+                return Err(Stop::Attributes(lost_attributes));
             }
-            let plan = || plan::plan(root, landing, &nodes, &mut areas, writer);
-            let (sides, plan) = beside(landing.before.len(), || Sides::of(landing, &nodes), plan);
-            let (sides, plan) = (sides?, plan?);
-            sides.note(&mut attributes, root, landing, &nodes);
-            undo.roots.push(reverser.reverse(landing, sides, &plan.displaced)?);
+            let plan = || plan::plan(root, resolved, &nodes, &mut areas, writer);
+            let (undo_inputs, plan) = beside(resolved.before.len(), || UndoInputs::of(resolved, &nodes), plan);
+            let (undo_inputs, plan) = (undo_inputs?, plan?);
+            undo_inputs.note(&mut attributes, root, resolved, &nodes);
+            undo.roots.push(undo_planner.plan(resolved, undo_inputs, &plan.displaced)?);
             plans.push(plan);
             for node in nodes.into_values() {
                 staged.entry(node.slot).or_default().insert(node.within, node.version);
             }
-            for (path, dir) in landing.locks() {
-                let slot = areas.slot_for(landing, &dir)?;
-                writer.create(areas.spot(slot)?.entry(), |mut file| file.write_all(intent.lock_text().as_bytes()))?;
-                locks.push((slot, Site { root, path: path.clone() }));
+            for (path, dir) in resolved.locks() {
+                let slot = areas.slot_for(resolved, &dir)?;
+                writer.create(areas.open_entry(slot)?.entry(), |mut file| {
+                    file.write_all(intent.lock_text().as_bytes())
+                })?;
+                locks.push((slot, TreePath { root, path: path.clone() }));
             }
         }
         // A journal that recovery would refuse must never be acted on.
         crate::store::validate(&undo, self.store.tree()).map_err(io::Error::other)?;
 
-        let Reverser { aliases, bytes, .. } = reverser;
-        writer.store((&pending, RecordInfo::FILE.as_bytes()), RecordInfo::MAGIC, &self.info(id, landings, bytes))?;
+        let UndoPlanner { aliases, bytes, .. } = undo_planner;
+        writer.store(
+            (&pending, RecordInfo::FILE.as_bytes()),
+            RecordInfo::MAGIC,
+            &self.info(id, resolved_roots, bytes),
+        )?;
         if !attributes.is_empty() {
             writer.store((&pending, Attributes::FILE.as_bytes()), Attributes::MAGIC, &attributes)?;
         }
         self.write_remainder(writer)?;
-        let ((ops, main), touched) = (sequence(&mut plans), touched(landings, checker.ctimes));
+        let ((ops, main), touched) = (sequence(&mut plans), touched(resolved_roots, detector.ctimes));
         let (keeps, note) = (self.options.remainder.is_some(), self.options.note.clone().into());
-        let emptied = landings.iter().enumerate().flat_map(|(root, landing)| {
-            landing.emptied.iter().map(move |(path, stat)| (Site { root, path: path.clone() }, stat.ino))
+        let emptied = resolved_roots.iter().enumerate().flat_map(|(root, resolved)| {
+            resolved.emptied.iter().map(move |(path, stat)| (TreePath { root, path: path.clone() }, stat.ino))
         });
         let emptied = emptied.collect();
         let journal = Journal { intent, id, keeps, locks, ops, staged, touched, aliases, emptied, undo, note };
         writer.publish((&pending, JOURNAL.as_bytes()), Journal::MAGIC, &journal)?;
         let displaced = plans.into_iter().map(|plan| plan.displaced).collect();
-        Ok(Prepared { journal, main, ground: areas.ground, pending, displaced })
+        Ok(Prepared { journal, main, open_dirs: areas.open_dirs, pending, displaced })
     }
 
-    fn info(&self, id: u64, landings: &[Landing], bytes: u64) -> RecordInfo {
+    fn info(&self, id: u64, resolved_roots: &[ResolvedRoot], bytes: u64) -> RecordInfo {
         let (name, undoes) = match self.source {
             Source::Attempt(claim) => (claim.name().to_string(), None),
             Source::Record(record) => (record.info.name.clone(), Some(record.info.id)),
@@ -264,7 +276,7 @@ impl Transaction<'_> {
             id,
             name,
             at: Time::now(),
-            changes: landings.iter().map(count).sum(),
+            changes: resolved_roots.iter().map(count).sum(),
             bytes,
             undoes,
             undone: false,
@@ -272,47 +284,53 @@ impl Transaction<'_> {
     }
 
     /// Takes the steps, up to and including the commit point.
-    fn swap(&self, writer: &Writer, checker: &Checker, landings: &[Landing], prepared: &Prepared) -> Result<(), Stop> {
-        let Prepared { journal, main, ground, pending, .. } = prepared;
-        apply::take_locks(writer, ground, journal)?;
+    fn swap(
+        &self,
+        writer: &Writer,
+        detector: &ConflictDetector,
+        resolved_roots: &[ResolvedRoot],
+        prepared: &Prepared,
+    ) -> Result<(), Stop> {
+        let Prepared { journal, main, open_dirs, pending, .. } = prepared;
+        apply::take_locks(writer, open_dirs, journal)?;
         let mut broken = Vec::new();
-        for (root, landing) in landings.iter().enumerate() {
-            broken.extend(checker.broken_guards(landing)?.into_iter().map(|path| Site { root, path }));
+        for (root, resolved) in resolved_roots.iter().enumerate() {
+            broken.extend(detector.broken_guards(resolved)?.into_iter().map(|path| TreePath { root, path }));
         }
-        Stop::unless_clear(broken, Vec::new())?;
-        let (new_nodes, steps) = (new_nodes(landings), journal.ops.len() as u64);
+        Stop::if_conflicts(broken, Vec::new())?;
+        let (new_nodes, steps) = (new_nodes(resolved_roots), journal.ops.len() as u64);
         let mut done = 0;
-        for wave in waves(&journal.ops, main.clone()) {
-            try_spread(wave, |op| apply::apply(writer, ground, op))?;
-            done += wave.len() as u64;
+        for batch in batches(&journal.ops, main.clone()) {
+            try_spread(batch, |op| apply::apply(writer, open_dirs, op))?;
+            done += batch.len() as u64;
             self.report(new_nodes + new_nodes * done / steps, 2 * new_nodes);
         }
         // A sync can be long, so the last look comes after it.
         writer.sync()?;
-        self.confirm(landings, prepared)?;
+        self.confirm(resolved_roots, prepared)?;
         let mut missing = Vec::new();
-        for (root, landing) in landings.iter().enumerate() {
-            missing.extend(checker.missing(landing)?.into_iter().map(|path| Site { root, path }));
+        for (root, resolved) in resolved_roots.iter().enumerate() {
+            missing.extend(detector.missing(resolved)?.into_iter().map(|path| TreePath { root, path }));
         }
-        Stop::unless_clear(missing, Vec::new())?;
+        Stop::if_conflicts(missing, Vec::new())?;
         Ok(writer.replace((pending, JOURNAL.as_bytes()), (pending, LANDED.as_bytes()))?)
     }
 
     /// Looks once more at all that was displaced, now that no path leads to it.
-    fn confirm(&self, landings: &[Landing], prepared: &Prepared) -> Result<(), Stop> {
-        let (writers, mut changed) = (Writers::new(), Vec::new());
-        for (root, (landing, displaced)) in landings.iter().zip(&prepared.displaced).enumerate() {
+    fn confirm(&self, resolved_roots: &[ResolvedRoot], prepared: &Prepared) -> Result<(), Stop> {
+        let (writers, mut changed) = (WriterProbe::new(), Vec::new());
+        for (root, (resolved, displaced)) in resolved_roots.iter().zip(&prepared.displaced).enumerate() {
             let force = self.options.force;
             let found = try_spread(&Vec::from_iter(displaced.iter()), |&(top, &slot)| {
-                let spot = prepared.ground.slot(slot).ok_or(io::ErrorKind::NotFound)?;
-                let writers = Some(&writers).filter(|_| !force && landing.policy(top) != Policy::Overwrite);
-                let expected = |within: &RelPath| landing.before.get(&top.join(within)).map(Version::from);
-                let found = unexpected(spot.entry(), expected, writers).map_err(at(top))?;
-                io::Result::Ok(found.iter().map(|within| Site { root, path: top.join(within) }).collect::<Vec<_>>())
+                let open_entry = prepared.open_dirs.slot(slot).ok_or(io::ErrorKind::NotFound)?;
+                let writers = Some(&writers).filter(|_| !force && resolved.policy(top) != Policy::Overwrite);
+                let expected = |within: &RelPath| resolved.before.get(&top.join(within)).map(Version::from);
+                let found = changed_nodes(open_entry.entry(), expected, writers).map_err(at(top))?;
+                io::Result::Ok(found.iter().map(|within| TreePath { root, path: top.join(within) }).collect::<Vec<_>>())
             });
             changed.extend(found?.into_iter().flatten());
         }
-        Stop::unless_clear(changed, Vec::new())
+        Stop::if_conflicts(changed, Vec::new())
     }
 
     fn report(&self, done: u64, total: u64) {
@@ -325,35 +343,39 @@ impl Transaction<'_> {
 }
 
 /// The measure of progress: half of it is staging these, and half is the steps.
-fn new_nodes(landings: &[Landing]) -> u64 {
-    landings.iter().flat_map(|landing| landing.after.values()).filter(|node| node.existing().is_none()).count().max(1)
-        as u64
+fn new_nodes(resolved_roots: &[ResolvedRoot]) -> u64 {
+    resolved_roots
+        .iter()
+        .flat_map(|resolved| resolved.after.values())
+        .filter(|node| node.existing().is_none())
+        .count()
+        .max(1) as u64
 }
 
 /// How many paths change. New times alone are no change.
-fn count(landing: &Landing) -> u64 {
-    let made = landing.after.values().filter(|node| match (&node.body, &node.from) {
-        (Body::Existing { altered }, Some(from)) => altered.beyond_times() || !landing.stays(from),
+fn count(resolved: &ResolvedRoot) -> u64 {
+    let made = resolved.after.values().filter(|node| match (&node.body, &node.from) {
+        (Body::Existing { altered }, Some(from)) => altered.beyond_times() || !resolved.stays(from),
         _ => true,
     });
     let gone = |path: &&RelPath| {
-        !landing.survivors.contains_key(path)
-            && !landing.after.contains_key(&landing.place_after(path).unwrap_or((*path).clone()))
+        !resolved.survivors.contains_key(path)
+            && !resolved.after.contains_key(&resolved.place_after(path).unwrap_or((*path).clone()))
     };
-    (made.count() + landing.before.keys().filter(gone).count() + landing.emptied.len()) as u64
+    (made.count() + resolved.before.keys().filter(gone).count() + resolved.emptied.len()) as u64
 }
 
 /// See [`Journal::touched`].
-fn touched(landings: &[Landing], ctimes: &Ctimes) -> Vec<(Site, Version)> {
+fn touched(resolved_roots: &[ResolvedRoot], ctimes: &Ctimes) -> Vec<(TreePath, Version)> {
     let mut touched = Vec::new();
-    for (root, landing) in landings.iter().enumerate() {
-        let named = landing
+    for (root, resolved) in resolved_roots.iter().enumerate() {
+        let named = resolved
             .before
             .iter()
-            .filter(|(path, _)| landing.survivors.contains_key(path) || landing.place_after(path).is_some());
+            .filter(|(path, _)| resolved.survivors.contains_key(path) || resolved.place_after(path).is_some());
         let version = |stat| Version::from(&ctimes.original(stat));
         touched.extend(
-            named.chain(&landing.parents).map(|(path, stat)| (Site { root, path: path.clone() }, version(stat))),
+            named.chain(&resolved.parents).map(|(path, stat)| (TreePath { root, path: path.clone() }, version(stat))),
         );
     }
     touched

@@ -22,18 +22,18 @@ use crate::sys::remove::remove_all;
 use crate::sys::xattr::{DEFAULT_ACL, has_default_acl};
 
 const SCRATCH: &str = "scratch";
-const UNNAMED: &str = "manifest.new";
+const NEW_MANIFEST: &str = "manifest.new";
 /// Starts the name of a folder that is being removed. No attempt's name can start so.
 pub const DISCARDED: &str = ".discarded.";
 /// Listing and sweeping hold a lock for a moment, which must not pass for use.
-const PATIENCE: u32 = 20;
+const LOCK_RETRIES: u32 = 20;
 
 /// An attempt's folder, which nobody else can use until this is dropped.
 #[derive(Debug)]
 pub struct Claim {
     store: Store,
     name: Name,
-    held: Held,
+    locked: LockedFolder,
     contents: Dir,
     finished: bool,
 }
@@ -50,7 +50,7 @@ impl Store {
                 Ok(()) | Err(Errno::EXIST) => {}
                 Err(error) => return Err(self.unwritable(error.into())),
             }
-            if let Some(claim) = self.hold(chosen)? {
+            if let Some(claim) = self.lock_attempt(chosen)? {
                 return Ok(claim);
             }
         }
@@ -58,8 +58,8 @@ impl Store {
 
     /// Claims an attempt that was kept.
     pub fn claim_kept(&self, name: &Name) -> Result<Claim> {
-        let claim = self.hold(name.clone())?.ok_or_else(|| not_kept(name))?;
-        let kept = !claim.held.runs().context(|| format!("cannot read the attempt {name}"))?.is_empty();
+        let claim = self.lock_attempt(name.clone())?.ok_or_else(|| not_kept(name))?;
+        let kept = !claim.locked.runs().context(|| format!("cannot read the attempt {name}"))?.is_empty();
         if kept { Ok(claim) } else { Err(not_kept(name)) }
     }
 
@@ -71,10 +71,10 @@ impl Store {
             let mut sweep = || -> io::Result<()> {
                 let dead = || Ok::<_, io::Error>(entry.starts_with(DISCARDED) || runs(&Dir::open(&path)?)?.is_empty());
                 if dead()?
-                    && let Some(held) = Held::take(&path, 0)?
+                    && let Some(locked) = LockedFolder::take(&path, 0)?
                     && dead()?
                 {
-                    held.remove()?;
+                    locked.remove()?;
                     swept += 1;
                 }
                 Ok(())
@@ -89,9 +89,9 @@ impl Store {
     }
 
     /// `None` if the folder is not there, or went while we waited.
-    fn hold(&self, name: Name) -> Result<Option<Claim>> {
-        let held = match Held::take(&self.attempts_dir().join(name.as_str()), PATIENCE) {
-            Ok(Some(held)) => held,
+    fn lock_attempt(&self, name: Name) -> Result<Option<Claim>> {
+        let locked = match LockedFolder::take(&self.attempts_dir().join(name.as_str()), LOCK_RETRIES) {
+            Ok(Some(locked)) => locked,
             Ok(None) => return Ok(None),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 return Err(Error::failed(format!("the attempt {name} is in use by another overlay-run"))
@@ -103,8 +103,8 @@ impl Store {
             return Err(Error::failed(format!("a commit of the attempt {name} has not finished"))
                 .with_hint("run `overlay-run recover`, then try again"));
         }
-        let contents = open_contents(&held.path.join(CONTENTS)).map_err(|error| self.unwritable(error))?;
-        Ok(Some(Claim { store: self.clone(), name, held, contents, finished: false }))
+        let contents = open_contents(&locked.path.join(CONTENTS)).map_err(|error| self.unwritable(error))?;
+        Ok(Some(Claim { store: self.clone(), name, locked, contents, finished: false }))
     }
 
     fn is_committing(&self, name: &Name) -> bool {
@@ -139,7 +139,7 @@ impl Claim {
 
     /// A private folder for logs and the like, which goes when the claim does.
     pub fn scratch(&self) -> Result<PathBuf> {
-        let path = self.held.path.join(SCRATCH);
+        let path = self.locked.path.join(SCRATCH);
         make_private(&path).map_err(|error| self.store.unwritable(error))?;
         Ok(path)
     }
@@ -153,8 +153,8 @@ impl Claim {
 
     /// The latest run; `None` if the attempt has not been kept.
     pub fn load(&self) -> Result<Option<Manifest>> {
-        let present = self.held.has_its_name().context(|| format!("cannot read the attempt {}", self.name))?;
-        if present { manifest::latest(&self.held.path, &self.store.tree) } else { Ok(None) }
+        let present = self.locked.is_at_its_path().context(|| format!("cannot read the attempt {}", self.name))?;
+        if present { manifest::latest(&self.locked.path, &self.store.tree) } else { Ok(None) }
     }
 
     /// Adds a run. Once this returns, it survives a power cut.
@@ -169,7 +169,7 @@ impl Claim {
 
     /// The `count`th run, counting from 1; `None` if there are fewer.
     pub fn load_run(&self, count: usize) -> Result<Option<Manifest>> {
-        self.number_of(count)?.map_or(Ok(None), |run| manifest::read(&self.held.path, run, &self.store.tree))
+        self.number_of(count)?.map_or(Ok(None), |run| manifest::read(&self.locked.path, run, &self.store.tree))
     }
 
     /// Puts `manifest` in the place of the `count`th run, in one step.
@@ -178,18 +178,18 @@ impl Claim {
     }
 
     fn number_of(&self, count: usize) -> Result<Option<u64>> {
-        let runs = self.held.runs().context(|| format!("cannot read the attempt {}", self.name))?;
+        let runs = self.locked.runs().context(|| format!("cannot read the attempt {}", self.name))?;
         Ok(count.checked_sub(1).and_then(|index| runs.get(index).copied()))
     }
 
     /// Writes the run with this number, or else a new last one.
     fn write(&self, manifest: &Manifest, run: Option<u64>) -> io::Result<()> {
-        let Held { path, lock } = &self.held;
-        if !self.held.has_its_name()? {
+        let LockedFolder { path, lock } = &self.locked;
+        if !self.locked.is_at_its_path()? {
             return Err(Errno::NOENT.into());
         }
         let file = File::from(
-            Dir::open(path)?.open_with(UNNAMED.as_bytes(), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?,
+            Dir::open(path)?.open_with(NEW_MANIFEST.as_bytes(), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?,
         );
         format::write(&file, Manifest::MAGIC, manifest)?;
         let stored: Vec<_> = stored_contents(&manifest.changes).take(FEW_FILES + 1).collect();
@@ -200,8 +200,8 @@ impl Claim {
             self.contents.file(b"")?.sync_all()?;
         }
         file.sync_all()?;
-        let last = self.held.runs()?.last().copied();
-        fs::rename(path.join(UNNAMED), path.join(run_file(run.unwrap_or(last.unwrap_or(0).saturating_add(1)))))?;
+        let last = self.locked.runs()?.last().copied();
+        fs::rename(path.join(NEW_MANIFEST), path.join(run_file(run.unwrap_or(last.unwrap_or(0).saturating_add(1)))))?;
         lock.sync_all()?;
         if last.is_none() {
             // Claiming synced nothing, so the folders on the way here may be new as well.
@@ -212,57 +212,57 @@ impl Claim {
 
     /// Returns the attempt to the end of its `count`th run.
     pub fn truncate_runs(&self, count: usize) -> Result<()> {
-        let runs = self.held.runs().context(|| format!("cannot read the attempt {}", self.name))?;
+        let runs = self.locked.runs().context(|| format!("cannot read the attempt {}", self.name))?;
         let Some(later) = runs.get(count..) else {
             return Err(Error::usage(format!("the attempt {} has no run {count}", self.name))
                 .with_hint(format!("its last is run {}", runs.len())));
         };
         // Latest first, so that a crash leaves the end of some run.
-        let removed = later.iter().rev().try_for_each(|&run| fs::remove_file(self.held.path.join(run_file(run))));
-        removed.and_then(|()| self.held.lock.sync_all()).map_err(|error| self.store.unwritable(error))
+        let removed = later.iter().rev().try_for_each(|&run| fs::remove_file(self.locked.path.join(run_file(run))));
+        removed.and_then(|()| self.locked.lock.sync_all()).map_err(|error| self.store.unwritable(error))
     }
 
     /// Lets go, removing whatever no manifest names.
     pub fn release(mut self) -> Result<()> {
         self.finished = true;
-        self.tidy()
+        self.clean_up()
     }
 
     /// Removes the attempt.
     pub fn discard(mut self) -> Result<()> {
         self.finished = true;
-        self.held.remove().context(|| format!("cannot remove the attempt {}", self.name))
+        self.locked.remove().context(|| format!("cannot remove the attempt {}", self.name))
     }
 
-    fn tidy(&self) -> Result<()> {
+    fn clean_up(&self) -> Result<()> {
         let doing = || format!("cannot clean up after the attempt {}", self.name);
-        if !self.held.has_its_name().context(doing)? || self.store.is_committing(&self.name) {
+        if !self.locked.is_at_its_path().context(doing)? || self.store.is_committing(&self.name) {
             return Ok(());
         }
-        let runs = self.held.runs().context(doing)?;
+        let runs = self.locked.runs().context(doing)?;
         if runs.is_empty() {
-            return self.held.remove().context(doing);
+            return self.locked.remove().context(doing);
         }
-        let folder = Dir::open(&self.held.path).context(doing)?;
-        [SCRATCH, UNNAMED].iter().try_for_each(|name| remove_all(&folder, name.as_bytes())).context(doing)?;
-        let mut unnamed: HashSet<_> = self.contents.list(b"").context(doing)?.into_iter().collect();
+        let folder = Dir::open(&self.locked.path).context(doing)?;
+        [SCRATCH, NEW_MANIFEST].iter().try_for_each(|name| remove_all(&folder, name.as_bytes())).context(doing)?;
+        let mut unreferenced: HashSet<_> = self.contents.list(b"").context(doing)?.into_iter().collect();
         for &run in runs.iter().rev() {
-            if unnamed.is_empty() {
+            if unreferenced.is_empty() {
                 break;
             }
-            let manifest = manifest::read(&self.held.path, run, &self.store.tree)?.unwrap_or_default();
+            let manifest = manifest::read(&self.locked.path, run, &self.store.tree)?.unwrap_or_default();
             for content in stored_contents(&manifest.changes) {
-                unnamed.remove(&content[..]);
+                unreferenced.remove(&content[..]);
             }
         }
-        unnamed.iter().try_for_each(|name| remove_all(&self.contents, name)).context(doing)
+        unreferenced.iter().try_for_each(|name| remove_all(&self.contents, name)).context(doing)
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
         if !self.finished
-            && let Err(error) = self.tidy()
+            && let Err(error) = self.clean_up()
         {
             tracing::debug!(%error, "left for a later sweep");
         }
@@ -271,12 +271,12 @@ impl Drop for Claim {
 
 /// A locked folder.
 #[derive(Debug)]
-struct Held {
+struct LockedFolder {
     path: PathBuf,
     lock: File,
 }
 
-impl Held {
+impl LockedFolder {
     fn take(path: &Path, mut retries: u32) -> io::Result<Option<Self>> {
         let lock = match rustix::fs::open(path, OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) {
             Err(Errno::NOENT) => return Ok(None),
@@ -289,11 +289,11 @@ impl Held {
             retries -= 1;
             std::thread::sleep(Duration::from_millis(5));
         }
-        let held = Self { path: path.into(), lock };
-        Ok(held.has_its_name()?.then_some(held))
+        let locked = Self { path: path.into(), lock };
+        Ok(locked.is_at_its_path()?.then_some(locked))
     }
 
-    fn has_its_name(&self) -> io::Result<bool> {
+    fn is_at_its_path(&self) -> io::Result<bool> {
         match fs::symlink_metadata(&self.path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
             found => Ok(found?.ino() == self.lock.metadata()?.ino()),
@@ -301,11 +301,11 @@ impl Held {
     }
 
     fn runs(&self) -> io::Result<Vec<u64>> {
-        if self.has_its_name()? { runs(&Dir::open(&self.path)?) } else { Ok(Vec::new()) }
+        if self.is_at_its_path()? { runs(&Dir::open(&self.path)?) } else { Ok(Vec::new()) }
     }
 
     fn remove(&self) -> io::Result<()> {
-        if !self.has_its_name()? {
+        if !self.is_at_its_path()? {
             return Ok(());
         }
         let was_kept = !self.runs()?.is_empty();
@@ -319,7 +319,7 @@ impl Held {
     }
 }
 
-impl Drop for Held {
+impl Drop for LockedFolder {
     fn drop(&mut self) {
         // Closing is not enough while a child that another thread forked still shares the descriptor.
         let _ = self.lock.unlock();

@@ -18,14 +18,14 @@ pub type Magic = [u8; 8];
 
 /// Writes `value` as it is encoded, never holding the whole in memory.
 pub fn write(out: impl Write, magic: &Magic, value: &impl Serialize) -> io::Result<()> {
-    let mut buffered = BufWriter::with_capacity(128 * 1024, Summed { out, sum: Xxh3::new(), failure: None });
+    let mut buffered = BufWriter::with_capacity(128 * 1024, ChecksumWriter { out, sum: Xxh3::new(), failure: None });
     buffered.write_all(magic)?;
     buffered.write_all(&VERSION.to_le_bytes())?;
     if let Err(error) = postcard::to_io(value, &mut buffered) {
         return Err(buffered.get_mut().failure.take().unwrap_or_else(|| io::Error::other(error)));
     }
     buffered.flush()?;
-    let Summed { out, sum, .. } = buffered.get_mut();
+    let ChecksumWriter { out, sum, .. } = buffered.get_mut();
     out.write_all(&sum.digest().to_le_bytes())
 }
 
@@ -63,14 +63,14 @@ pub fn damaged(path: &Path, why: impl Display) -> Error {
     ))
 }
 
-struct Summed<W> {
+struct ChecksumWriter<W> {
     out: W,
     sum: Xxh3,
     /// postcard reports every failure to write as a full buffer, so the real one is kept here.
     failure: Option<io::Error>,
 }
 
-impl<W: Write> Write for Summed<W> {
+impl<W: Write> Write for ChecksumWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if let Err(error) = self.out.write_all(bytes) {
             self.failure = error.raw_os_error().map(io::Error::from_raw_os_error);

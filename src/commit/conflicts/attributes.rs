@@ -12,9 +12,9 @@ use super::compare::is_coarse;
 use super::ctimes::Ctimes;
 use crate::change::{Altered, Base, Body, Meta, Node, RelPath, digest};
 use crate::commit::disk::errors::at;
-use crate::commit::disk::metadata::is_label;
-use crate::commit::journal::Site;
-use crate::commit::resolved::Landing;
+use crate::commit::disk::metadata::is_security_label;
+use crate::commit::journal::TreePath;
+use crate::commit::resolved::ResolvedRoot;
 use crate::store::format::Magic;
 use crate::sys::stat::{Kind, Stat, Time};
 
@@ -22,9 +22,9 @@ use crate::sys::stat::{Kind, Stat, Time};
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Attributes {
     /// The [`fingerprint`] of each node that the commit left with another than it found.
-    pub left: BTreeMap<Site, u128>,
+    pub left: BTreeMap<TreePath, u128>,
     /// The inode flags of the displaced nodes that had any.
-    pub flags: BTreeMap<Site, u32>,
+    pub flags: BTreeMap<TreePath, u32>,
     /// When the commit ended. A node with no later ctime is as the commit left it.
     #[serde(skip)]
     pub landed_at: Option<Time>,
@@ -38,12 +38,12 @@ impl Attributes {
         self.left.is_empty() && self.flags.is_empty()
     }
 
-    /// The paths in the tree at which `landing` would drop an owner or an attribute that may have been set outside.
-    pub fn overwritten(&self, root: usize, landing: &Landing, ctimes: &Ctimes) -> io::Result<Vec<RelPath>> {
+    /// The paths in the tree at which `resolved` would drop an owner or an attribute that may have been set outside.
+    pub fn overwritten(&self, root: usize, resolved: &ResolvedRoot, ctimes: &Ctimes) -> io::Result<Vec<RelPath>> {
         let mut paths = Vec::new();
-        for (to, node) in landing.after.iter() {
-            let Some((path, found)) = landing.predecessor(to, node) else { continue };
-            let Some(base) = landing.given.before.get(path) else { continue };
+        for (to, node) in resolved.after.iter() {
+            let Some((path, found)) = resolved.predecessor(to, node) else { continue };
+            let Some(base) = resolved.given.before.get(path) else { continue };
             let altered = match node.body {
                 Body::Existing { altered } => altered,
                 _ => Altered { mode: true, owner: true, xattrs: true, times: true },
@@ -51,11 +51,11 @@ impl Attributes {
             if !(altered.owner || altered.xattrs) || is_unchanged(base, &ctimes.original(found)) {
                 continue;
             }
-            let left = self.left.get(&Site { root, path: path.clone() });
+            let left = self.left.get(&TreePath { root, path: path.clone() });
             if left.is_none() && self.landed_at.is_some_and(|landed| found.ctime <= landed) {
                 continue;
             }
-            let real = landing.meta(path, found).map_err(at(path))?;
+            let real = resolved.meta(path, found).map_err(at(path))?;
             let other_mode = node.body == Body::Dir && ![base.version.mode, node.meta.mode].contains(&found.mode);
             if other_mode || (left != Some(&fingerprint(&real)) && drops(node, altered, &real, found)) {
                 paths.push(path.clone());
@@ -78,19 +78,19 @@ fn drops(node: &Node, altered: Altered, real: &Meta, found: &Stat) -> bool {
     }
     let only_entries_changed = found.kind() == Kind::Dir && found.ctime == found.mtime;
     (altered.owner && !only_entries_changed && (real.uid, real.gid) != (node.meta.uid, node.meta.gid))
-        || (altered.xattrs && chosen(real).any(|(name, value)| node.meta.xattrs.get(name) != Some(value)))
+        || (altered.xattrs && without_labels(real).any(|(name, value)| node.meta.xattrs.get(name) != Some(value)))
 }
 
 /// Tells apart the owners, groups and extended attributes of nodes.
 pub fn fingerprint(meta: &Meta) -> u128 {
     let mut bytes = [meta.uid.to_le_bytes(), meta.gid.to_le_bytes()].concat();
-    for part in chosen(meta).flat_map(|(name, value)| [name, value]) {
+    for part in without_labels(meta).flat_map(|(name, value)| [name, value]) {
         bytes.extend((part.len() as u64).to_le_bytes());
         bytes.extend(part);
     }
     digest(&bytes)
 }
 
-fn chosen(meta: &Meta) -> impl Iterator<Item = (&Vec<u8>, &Vec<u8>)> {
-    meta.xattrs.iter().filter(|(name, _)| !is_label(name))
+fn without_labels(meta: &Meta) -> impl Iterator<Item = (&Vec<u8>, &Vec<u8>)> {
+    meta.xattrs.iter().filter(|(name, _)| !is_security_label(name))
 }

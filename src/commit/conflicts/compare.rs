@@ -14,7 +14,7 @@ use crate::sys::stat::{Kind, Stat};
 
 /// The largest file that an undo record recognises by its bytes.
 pub const DIGEST_LIMIT: u64 = 1 << 20;
-const PATIENCE: Duration = Duration::from_millis(50);
+const WRITER_TIMEOUT: Duration = Duration::from_millis(50);
 
 /// Whether the node at `at`, whose status is `found`, is `base` or as good as it.
 pub fn is_base(at: Entry, found: &Stat, base: &Base, contents: &Dir) -> io::Result<bool> {
@@ -71,22 +71,22 @@ fn bytes_of((dir, path): Entry, found: &Stat) -> io::Result<Option<Opened>> {
 }
 
 /// Finds files that are open for writing. It waits a little for a save to end: in all, and not for each file.
-pub struct Writers {
+pub struct WriterProbe {
     deadline: OnceLock<Instant>,
 }
 
-impl Writers {
+impl WriterProbe {
     pub fn new() -> Self {
         Self { deadline: OnceLock::new() }
     }
 
-    pub fn hold(&self, (dir, path): Entry) -> bool {
-        dir.file(path).is_ok_and(|file| self.hold_open(&file))
+    pub fn has_writer_at(&self, (dir, path): Entry) -> bool {
+        dir.file(path).is_ok_and(|file| self.has_writer(&file))
     }
 
-    pub fn hold_open(&self, file: &File) -> bool {
+    pub fn has_writer(&self, file: &File) -> bool {
         while lease::has_writer(file) {
-            if Instant::now() > *self.deadline.get_or_init(|| Instant::now() + PATIENCE) {
+            if Instant::now() > *self.deadline.get_or_init(|| Instant::now() + WRITER_TIMEOUT) {
                 return true;
             }
             std::thread::sleep(Duration::from_millis(5));
@@ -97,27 +97,27 @@ impl Writers {
 
 /// The nodes at and beneath `at`, by path within it, that are not the `expected` version or that one of `writers`
 /// holds. A node that is missing is not among them, since nothing is lost with it.
-pub fn unexpected(
+pub fn changed_nodes(
     (dir, name): Entry,
     expected: impl Fn(&RelPath) -> Option<Version>,
-    writers: Option<&Writers>,
+    writers: Option<&WriterProbe>,
 ) -> io::Result<Vec<RelPath>> {
-    let (mut waiting, mut unexpected) = (vec![RelPath::root()], Vec::new());
+    let (mut waiting, mut changed_nodes) = (vec![RelPath::root()], Vec::new());
     while let Some(within) = waiting.pop() {
         let path = RelPath::root().join(name).join(&within);
         let version = expected(&within);
-        let held = || writers.is_some_and(|writers| writers.hold((dir, &path)));
+        let held = || writers.is_some_and(|writers| writers.has_writer_at((dir, &path)));
         // Writers come before the status that counts, so that one who closes in between is seen by one or the other.
         if version.is_some_and(|version| version.kind() == Kind::File) && held() {
-            unexpected.push(within);
+            changed_nodes.push(within);
             continue;
         }
         let Some(found) = dir.stat(&path)? else { continue };
         if !version.is_some_and(|version| version.matches_but_for_ctime(&found)) {
-            unexpected.push(within);
+            changed_nodes.push(within);
         } else if found.kind() == Kind::Dir {
             waiting.extend(dir.list(&path)?.iter().map(|entry| within.join(entry)));
         }
     }
-    Ok(unexpected)
+    Ok(changed_nodes)
 }

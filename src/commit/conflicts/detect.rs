@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 
 use super::attributes::Attributes;
-use super::compare::{Writers, is_base, is_coarse, is_equal};
+use super::compare::{WriterProbe, is_base, is_coarse, is_equal};
 use super::ctimes::Ctimes;
 use crate::change::{Altered, Base, Body, Known, MAX_DEPTH, Meta, Node, Policy, RelPath, RootChanges, Version};
 use crate::commit::disk::Entry;
@@ -12,20 +12,20 @@ use crate::commit::disk::errors::at;
 use crate::commit::resolved::movable;
 use crate::commit::resolved::path_map::PathMap;
 use crate::commit::resolved::reused_directories;
-use crate::commit::resolved::{Landing, place_after, survivors};
+use crate::commit::resolved::{ResolvedRoot, place_after, survivors};
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::threads::spread_batches;
 use crate::sys::xattr::{self, CHOSEN_FLAGS, PROTECTING_FLAGS};
 
 /// What holds for all the roots of one check.
-pub struct Checker<'a> {
+pub struct ConflictDetector<'a> {
     pub contents: &'a Dir,
     pub ctimes: &'a Ctimes,
     /// Empty unless this is an undo.
     pub attributes: &'a Attributes,
     pub force: bool,
-    pub writers: Writers,
+    pub writers: WriterProbe,
 }
 
 /// The paths of a root that stand in the way.
@@ -36,49 +36,54 @@ pub struct Conflicts {
     pub open: BTreeSet<RelPath>,
 }
 
-impl Checker<'_> {
+impl ConflictDetector<'_> {
     /// The landing is only fit for use if there are no conflicts.
-    pub fn check<'a>(&self, root: usize, given: &'a RootChanges, dir: Dir) -> io::Result<(Landing<'a>, Conflicts)> {
-        let mut check = Check {
-            with: self,
+    pub fn check<'a>(
+        &self,
+        root: usize,
+        given: &'a RootChanges,
+        dir: Dir,
+    ) -> io::Result<(ResolvedRoot<'a>, Conflicts)> {
+        let mut check = RootCheck {
+            detector: self,
             given,
             given_before: given.before.keys().map(|path| (path.clone(), ())).collect(),
             given_survivors: survivors(&given.after),
-            landing: Landing::new(given, dir),
+            resolved: ResolvedRoot::new(given, dir),
             amended: HashMap::new(),
             conflicts: Conflicts::default(),
         };
         let found =
-            visit_all(&check.landing.dir, &Vec::from_iter(given.before.keys()), |_, (dir, name)| dir.stat(name));
+            visit_all(&check.resolved.dir, &Vec::from_iter(given.before.keys()), |_, (dir, name)| dir.stat(name));
         for (found, (path, base)) in found.into_iter().zip(&given.before) {
             found.and_then(|found| check.base(path, base, found)).map_err(at(path))?;
         }
         for (path, node) in &given.after {
             check.node(path, node).map_err(at(path))?;
         }
-        check.landing.survivors = survivors(&check.landing.after);
+        check.resolved.survivors = survivors(&check.resolved.after);
         check.removed_directories()?;
-        check.conflicts.changed.extend(self.broken_guards(&check.landing)?);
-        for path in self.attributes.overwritten(root, &check.landing, self.ctimes)? {
-            check.overrules(&path);
+        check.conflicts.changed.extend(self.broken_guards(&check.resolved)?);
+        for path in self.attributes.overwritten(root, &check.resolved, self.ctimes)? {
+            check.forces_or_conflicts(&path);
         }
         if check.conflicts.changed.is_empty() {
-            reused_directories::keep_directories(&mut check.landing)?;
-            movable::restate(&mut check.landing)?;
+            reused_directories::keep_directories(&mut check.resolved)?;
+            movable::rewrite_for_rename(&mut check.resolved)?;
         }
         check.displaced_nodes()?;
-        Ok((check.landing, check.conflicts))
+        Ok((check.resolved, check.conflicts))
     }
 
-    pub fn broken_guards(&self, landing: &Landing) -> io::Result<Vec<RelPath>> {
-        let mut broken = self.missing(landing)?;
+    pub fn broken_guards(&self, resolved: &ResolvedRoot) -> io::Result<Vec<RelPath>> {
+        let mut broken = self.missing(resolved)?;
         // `force` overrules a known conflict, which is a guard that no node meets. Any other guard breaks only by a race,
         // after which the changes must be made ready again.
         let is_compared = |(path, guard): &(&RelPath, &Option<Version>)| {
-            landing.policy(path) != Policy::AddForGood && !(self.force && **guard == Some(Version::default()))
+            resolved.policy(path) != Policy::AddForGood && !(self.force && **guard == Some(Version::default()))
         };
-        for (path, guard) in landing.given.rules.guards.iter().filter(is_compared) {
-            let holds = match (guard, landing.dir.stat(path).map_err(at(path))?) {
+        for (path, guard) in resolved.given.rules.guards.iter().filter(is_compared) {
+            let holds = match (guard, resolved.dir.stat(path).map_err(at(path))?) {
                 (Some(version), Some(found)) => self.is_version(version, &found),
                 (guard, found) => guard.is_none() && found.is_none(),
             };
@@ -88,10 +93,10 @@ impl Checker<'_> {
     }
 
     /// The files that the changes depend on and that are gone. `force` cannot make up for one.
-    pub fn missing(&self, landing: &Landing) -> io::Result<Vec<RelPath>> {
+    pub fn missing(&self, resolved: &ResolvedRoot) -> io::Result<Vec<RelPath>> {
         let mut missing = Vec::new();
-        for path in landing.given.rules.guards.keys().filter(|path| landing.policy(path) == Policy::AddForGood) {
-            missing.extend(landing.dir.stat(path).map_err(at(path))?.is_none().then(|| path.clone()));
+        for path in resolved.given.rules.guards.keys().filter(|path| resolved.policy(path) == Policy::AddForGood) {
+            missing.extend(resolved.dir.stat(path).map_err(at(path))?.is_none().then(|| path.clone()));
         }
         Ok(missing)
     }
@@ -101,40 +106,40 @@ impl Checker<'_> {
     }
 }
 
-struct Check<'a, 'b> {
-    with: &'b Checker<'b>,
+struct RootCheck<'a, 'b> {
+    detector: &'b ConflictDetector<'b>,
     given: &'a RootChanges,
     given_before: PathMap<()>,
     given_survivors: BTreeMap<RelPath, RelPath>,
-    landing: Landing<'a>,
+    resolved: ResolvedRoot<'a>,
     /// Existing nodes of `after` that are dropped, or that get a body of their own.
     amended: HashMap<RelPath, Option<Body>>,
     conflicts: Conflicts,
 }
 
-impl Check<'_, '_> {
+impl RootCheck<'_, '_> {
     /// Whether the attempt's side lands at `path` regardless. If it does not, `path` conflicts.
-    fn overrules(&mut self, path: &RelPath) -> bool {
-        let overrules = self.is_forced(path);
-        self.conflicts.changed.extend((!overrules).then(|| path.clone()));
-        overrules
+    fn forces_or_conflicts(&mut self, path: &RelPath) -> bool {
+        let is_forced = self.is_forced(path);
+        self.conflicts.changed.extend((!is_forced).then(|| path.clone()));
+        is_forced
     }
 
     fn is_forced(&self, path: &RelPath) -> bool {
-        self.with.force || self.landing.policy(path) == Policy::Overwrite
+        self.detector.force || self.resolved.policy(path) == Policy::Overwrite
     }
 
     fn is_base(&self, path: &RelPath, found: &Stat, base: &Base) -> io::Result<bool> {
-        let is_ours = self.with.ctimes.explains(&base.version, found);
+        let is_ours = self.detector.ctimes.explains(&base.version, found);
         Ok((is_ours && (!is_coarse(found) || base.known == Known::Nothing))
-            || is_base((&self.landing.dir, path), found, base, self.with.contents)?)
+            || is_base((&self.resolved.dir, path), found, base, self.detector.contents)?)
     }
 
     /// Whether the attempt puts at `path` just what is there.
     fn is_equal_after(&self, path: &RelPath, found: &Stat) -> io::Result<bool> {
         self.given.after.get(path).map_or(Ok(false), |node| {
             let both_dirs = node.body == Body::Dir && found.kind() == Kind::Dir;
-            Ok(both_dirs || is_equal((&self.landing.dir, path), found, node, self.with.contents)?)
+            Ok(both_dirs || is_equal((&self.resolved.dir, path), found, node, self.detector.contents)?)
         })
     }
 
@@ -145,7 +150,7 @@ impl Check<'_, '_> {
             None => self.removed_base(path, base, found.as_ref(), place.as_ref())?,
         };
         if let Some(found) = found.filter(|_| stays_in_before) {
-            self.landing.before.insert(path.clone(), found);
+            self.resolved.before.insert(path.clone(), found);
         }
         Ok(())
     }
@@ -160,7 +165,7 @@ impl Check<'_, '_> {
         let replaced = place.is_some_and(|place| self.given.after.contains_key(place));
         let Some(found) = found else {
             if replaced || self.is_behind_a_non_directory(path)? {
-                self.overrules(path);
+                self.forces_or_conflicts(path);
             }
             return Ok(false);
         };
@@ -169,13 +174,13 @@ impl Check<'_, '_> {
             return Ok(true);
         }
         // What replaces it will find its place taken, just as when both sides create a name.
-        Ok(!replaced && (self.is_equal_after(path, found)? || self.overrules(path)))
+        Ok(!replaced && (self.is_equal_after(path, found)? || self.forces_or_conflicts(path)))
     }
 
     /// Whether `path` only seems to be gone, because something else has taken the name of a directory above it.
     fn is_behind_a_non_directory(&self, path: &RelPath) -> io::Result<bool> {
         for dir in path.ancestors() {
-            if let Some(found) = self.landing.dir.stat(&dir)? {
+            if let Some(found) = self.resolved.dir.stat(&dir)? {
                 return Ok(found.kind() != Kind::Dir && !self.given.before.contains_key(&dir));
             }
         }
@@ -213,7 +218,7 @@ impl Check<'_, '_> {
             self.amended.insert(to.clone(), None);
             return Ok(false);
         }
-        if self.overrules(path) && found.is_none() {
+        if self.forces_or_conflicts(path) && found.is_none() {
             match self.remake(base)? {
                 Some(body) => drop(self.amended.insert(to.clone(), Some(body))),
                 None => drop(self.conflicts.changed.insert(path.clone())),
@@ -228,7 +233,7 @@ impl Check<'_, '_> {
         let Some(place) = place.filter(|_| base.version.kind() != Kind::Dir && !altered.beyond_times()) else {
             return Ok(false);
         };
-        let Some(found) = self.landing.dir.stat(&place)? else { return Ok(false) };
+        let Some(found) = self.resolved.dir.stat(&place)? else { return Ok(false) };
         Ok(base.version.matches_but_for_ctime(&found) || self.is_base(&place, &found, base)?)
     }
 
@@ -240,7 +245,7 @@ impl Check<'_, '_> {
                 Some(Body::File { content: content.clone(), size: base.version.size })
             }
             (Kind::Symlink, Known::Bytes(content)) => {
-                Some(Body::Symlink { target: content.open(self.with.contents)?.read()? })
+                Some(Body::Symlink { target: content.open(self.detector.contents)?.read()? })
             }
             _ => None,
         })
@@ -249,16 +254,16 @@ impl Check<'_, '_> {
     fn renamed_directory(&mut self, top: &RelPath, found: &Stat, since: Time) -> io::Result<()> {
         let mut waiting = vec![(top.clone(), *found)];
         while let Some((path, found)) = waiting.pop() {
-            if self.with.ctimes.original(&found).ctime > since {
+            if self.detector.ctimes.original(&found).ctime > since {
                 self.conflicts.changed.insert(path.clone());
             }
-            let names = match (found.kind() == Kind::Dir).then(|| self.landing.dir.list(&path)) {
+            let names = match (found.kind() == Kind::Dir).then(|| self.resolved.dir.list(&path)) {
                 Some(Err(error)) if is_absent(&error) || error.kind() == io::ErrorKind::PermissionDenied => continue,
                 Some(names) => names?,
                 None => continue,
             };
             for entry in names.iter().map(|name| path.join(name)) {
-                let Some(found) = self.landing.dir.stat(&entry)? else { continue };
+                let Some(found) = self.resolved.dir.stat(&entry)? else { continue };
                 let stays = |to| place_after(&self.given_before, &self.given_survivors, &entry).as_ref() == Some(to);
                 let comes_along = found.kind() == Kind::Dir && self.given_survivors.get(&entry).is_some_and(stays);
                 if comes_along || !self.given.before.contains_key(&entry) {
@@ -275,50 +280,50 @@ impl Check<'_, '_> {
             Some(Some(body)) => Node { body, ..node.clone() },
             None => node.clone(),
         };
-        let for_good = self.landing.policy(path) == Policy::AddForGood;
-        if let Some(parent) = self.landing.place_in_tree(path).and_then(|place| place.parent())
-            && self.landing.visit(&parent)?.is_none()
-            && (for_good || self.overrules(path))
+        let for_good = self.resolved.policy(path) == Policy::AddForGood;
+        if let Some(parent) = self.resolved.place_in_tree(path).and_then(|place| place.parent())
+            && self.resolved.visit(&parent)?.is_none()
+            && (for_good || self.forces_or_conflicts(path))
         {
             self.make_parents(path, &node.meta)?;
         }
-        if let Some(place) = self.landing.place_in_tree(path).filter(|place| !self.landing.before.contains_key(place))
-            && let Some(found) = self.landing.dir.stat(&place)?
+        if let Some(place) = self.resolved.place_in_tree(path).filter(|place| !self.resolved.before.contains_key(place))
+            && let Some(found) = self.resolved.dir.stat(&place)?
         {
             let needless = match node.body {
                 Body::Existing { .. } => false,
                 Body::Dir => found.kind() == Kind::Dir,
-                _ => for_good || is_equal((&self.landing.dir, &place), &found, &node, self.with.contents)?,
+                _ => for_good || is_equal((&self.resolved.dir, &place), &found, &node, self.detector.contents)?,
             };
             if needless {
                 return Ok(());
             }
-            if for_good || self.overrules(path) {
-                self.landing.before.insert(place, found);
+            if for_good || self.forces_or_conflicts(path) {
+                self.resolved.before.insert(place, found);
             }
         }
-        self.landing.after.insert(path.clone(), node);
+        self.resolved.after.insert(path.clone(), node);
         Ok(())
     }
 
     fn make_parents(&mut self, path: &RelPath, like: &Meta) -> io::Result<()> {
         let (mut mode, now) = (libc::S_IFDIR | 0o755, Time::now());
         for dir in path.ancestors().collect::<Vec<_>>().into_iter().rev() {
-            if let Some(place) = self.landing.origin(&dir) {
-                if let Some(found) = self.landing.visit(&place)? {
+            if let Some(place) = self.resolved.origin(&dir) {
+                if let Some(found) = self.resolved.visit(&place)? {
                     mode = found.mode | 0o700;
                     continue;
                 }
-                if let Some(found) = self.landing.dir.stat(&place)?
-                    && self.overrules(&dir)
+                if let Some(found) = self.resolved.dir.stat(&place)?
+                    && self.forces_or_conflicts(&dir)
                 {
-                    self.landing.before.insert(place, found);
+                    self.resolved.before.insert(place, found);
                 }
             }
             let meta = Meta { mode, uid: like.uid, gid: like.gid, atime: now, mtime: now, ..Meta::default() };
             let made = Node { body: Body::Dir, meta, from: None, link: None, by: Default::default() };
-            if !self.landing.after.contains_key(&dir) {
-                self.landing.after.insert(dir, made);
+            if !self.resolved.after.contains_key(&dir) {
+                self.resolved.after.insert(dir, made);
             }
         }
         Ok(())
@@ -326,7 +331,7 @@ impl Check<'_, '_> {
 
     /// Every entry of a removed directory must be one that the attempt removed or moved.
     fn removed_directories(&mut self) -> io::Result<()> {
-        let Landing { before, survivors, .. } = &self.landing;
+        let ResolvedRoot { before, survivors, .. } = &self.resolved;
         let removed = before.iter().filter(|(path, stat)| stat.kind() == Kind::Dir && !survivors.contains_key(path));
         let mut waiting: Vec<_> = removed.map(|(path, _)| path.clone()).collect();
         waiting.retain(|path| !self.conflicts.changed.contains(path) && !self.given_survivors.contains_key(path));
@@ -334,13 +339,13 @@ impl Check<'_, '_> {
             if dir.names().count() > MAX_DEPTH {
                 return Err(at(&dir)(io::Error::other(format!("it lies over {MAX_DEPTH} directories deep"))));
             }
-            for path in self.landing.dir.list(&dir).map_err(at(&dir))?.iter().map(|name| dir.join(name)) {
-                if !self.landing.before.contains_key(&path)
-                    && let Some(found) = self.landing.dir.stat(&path).map_err(at(&path))?
-                    && (self.is_equal_after(&path, &found)? || self.overrules(&path))
+            for path in self.resolved.dir.list(&dir).map_err(at(&dir))?.iter().map(|name| dir.join(name)) {
+                if !self.resolved.before.contains_key(&path)
+                    && let Some(found) = self.resolved.dir.stat(&path).map_err(at(&path))?
+                    && (self.is_equal_after(&path, &found)? || self.forces_or_conflicts(&path))
                 {
                     waiting.extend((found.kind() == Kind::Dir).then(|| path.clone()));
-                    self.landing.before.insert(path, found);
+                    self.resolved.before.insert(path, found);
                 }
             }
         }
@@ -349,15 +354,15 @@ impl Check<'_, '_> {
 
     /// Opens each node that will be displaced, to learn its inode flags and whether it has a writer.
     fn displaced_nodes(&mut self) -> io::Result<()> {
-        let Landing { dir, before, survivors, .. } = &self.landing;
+        let ResolvedRoot { dir, before, survivors, .. } = &self.resolved;
         let can_open = before.iter().filter(|(_, stat)| matches!(stat.kind(), Kind::File | Kind::Dir));
         let paths: Vec<_> = can_open.map(|(path, _)| path).filter(|path| !survivors.contains_key(path)).collect();
-        let (writers, force) = (&self.with.writers, self.with.force);
+        let (writers, force) = (&self.detector.writers, self.detector.force);
         let found = visit_all(dir, &paths, |path, (dir, name)| {
             let Ok(file) = dir.file(name) else { return (0, false) };
             let is_file = before.get(path).is_some_and(|stat| stat.kind() == Kind::File);
-            let minds_writers = is_file && !force && self.landing.policy(path) != Policy::Overwrite;
-            (xattr::flags(&file), minds_writers && writers.hold_open(&file))
+            let minds_writers = is_file && !force && self.resolved.policy(path) != Policy::Overwrite;
+            (xattr::flags(&file), minds_writers && writers.has_writer(&file))
         });
         let mut all_flags = HashMap::new();
         for (path, (flags, held)) in paths.into_iter().zip(found) {
@@ -367,7 +372,7 @@ impl Check<'_, '_> {
             all_flags.extend((flags & CHOSEN_FLAGS != 0).then(|| (path.clone(), flags & CHOSEN_FLAGS)));
             self.conflicts.open.extend(held.then(|| path.clone()));
         }
-        self.landing.flags = all_flags;
+        self.resolved.flags = all_flags;
         Ok(())
     }
 }

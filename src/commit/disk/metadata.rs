@@ -130,6 +130,6 @@ pub fn steps(old: &Meta, new: &Meta) -> Vec<(Attr, Attr)> {
 }
 
 /// Whether the system gives this attribute to every node by itself.
-pub fn is_label(name: &[u8]) -> bool {
+pub fn is_security_label(name: &[u8]) -> bool {
     matches!(name, b"security.selinux" | b"security.SMACK64" | b"security.ima" | b"security.evm")
 }

@@ -9,43 +9,47 @@ use std::os::fd::AsFd;
 
 use super::rescue::Rescue;
 use crate::change::{RelPath, Version};
-use crate::commit::conflicts::compare::{Writers, unexpected};
+use crate::commit::conflicts::compare::{WriterProbe, changed_nodes};
 use crate::commit::conflicts::ctimes::Ctimes;
 use crate::commit::disk::Writer;
-use crate::commit::journal::{COPIES, Journal, Op, Place, Rename, Site, Slot};
-use crate::commit::staging::staging_area::{Ground, Spot};
+use crate::commit::journal::{COPIES, Journal, Op, Place, Rename, Slot, TreePath};
+use crate::commit::staging::staging_area::{OpenDirs, OpenEntry};
 use crate::commit::steps::apply::find;
-use crate::commit::steps::undo_plan::labelled;
+use crate::commit::steps::undo_plan::numbered_name;
 use crate::store::Store;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Stat;
 
-pub struct Reverter<'a> {
+pub struct Aborter<'a> {
     writer: &'a Writer<'a>,
-    ground: &'a Ground,
+    open_dirs: &'a OpenDirs,
     journal: &'a Journal,
-    writers: Writers,
+    writers: WriterProbe,
     /// Places whose node belongs to a step that stands, and so must not be sent where an earlier step took from.
-    spoken_for: HashSet<&'a Place>,
-    pub left: BTreeSet<&'a Site>,
+    reserved: HashSet<&'a Place>,
+    pub left: BTreeSet<&'a TreePath>,
     /// Steps that stand because what they displaced is no longer in its slot.
-    emptied: Vec<(Slot, &'a Site)>,
+    emptied: Vec<(Slot, &'a TreePath)>,
 }
 
-impl<'a> Reverter<'a> {
-    pub fn new(writer: &'a Writer<'a>, ground: &'a Ground, journal: &'a Journal) -> Self {
-        let (spoken_for, left, emptied) = Default::default();
-        Self { writer, ground, journal, writers: Writers::new(), spoken_for, left, emptied }
+impl<'a> Aborter<'a> {
+    pub fn new(writer: &'a Writer<'a>, open_dirs: &'a OpenDirs, journal: &'a Journal) -> Self {
+        let (reserved, left, emptied) = Default::default();
+        Self { writer, open_dirs, journal, writers: WriterProbe::new(), reserved, left, emptied }
     }
 
-    pub fn revert(&mut self) -> io::Result<()> {
+    pub fn abort(&mut self) -> io::Result<()> {
         for op in self.journal.ops.iter().rev() {
             match op {
-                Op::Rename(step @ Rename { to: Place::Tree { site, .. }, .. }) => self.take_back(step, site)?,
-                Op::Rename(step @ Rename { from: Place::Tree { site, .. }, .. }) => self.put_back(step, site)?,
+                Op::Rename(step @ Rename { to: Place::Tree { tree_path, .. }, .. }) => {
+                    self.reverse_arrival(step, tree_path)?
+                }
+                Op::Rename(step @ Rename { from: Place::Tree { tree_path, .. }, .. }) => {
+                    self.reverse_departure(step, tree_path)?
+                }
                 Op::Rename(_) => {}
-                Op::Set { site, ino, old, new } => {
-                    let Some((node, stat)) = find(self.ground, site, *ino)? else { continue };
+                Op::Set { tree_path, ino, old, new } => {
+                    let Some((node, stat)) = find(self.open_dirs, tree_path, *ino)? else { continue };
                     self.writer.dirtied(&node)?;
                     if new.holds(node.as_fd(), &stat)? {
                         self.writer.set(&node, old)?;
@@ -53,38 +57,38 @@ impl<'a> Reverter<'a> {
                 }
             }
         }
-        self.ground.areas.iter().flatten().try_for_each(|area| self.writer.dirtied_filesystem(area))
+        self.open_dirs.areas.iter().flatten().try_for_each(|area| self.writer.dirtied_filesystem(area))
     }
 
-    fn look(&self, place: &Place) -> io::Result<(Option<Spot>, Option<Stat>)> {
-        let spot = self.ground.place(place)?;
-        let stat = spot.as_ref().map_or(Ok(None), Spot::stat)?;
-        Ok((spot, stat))
+    fn look(&self, place: &Place) -> io::Result<(Option<OpenEntry>, Option<Stat>)> {
+        let open_entry = self.open_dirs.place(place)?;
+        let stat = open_entry.as_ref().map_or(Ok(None), OpenEntry::stat)?;
+        Ok((open_entry, stat))
     }
 
-    /// Reverses a step that took a node from `site` to a slot. Even a stranger that was taken by mistake goes back.
-    fn put_back(&mut self, step: &'a Rename, site: &'a Site) -> io::Result<()> {
+    /// Reverses a step that took a node from `tree_path` to a slot. Even a stranger that was taken by mistake goes back.
+    fn reverse_departure(&mut self, step: &'a Rename, tree_path: &'a TreePath) -> io::Result<()> {
         let ((origin, at_origin), (slot, in_slot)) = (self.look(&step.from)?, self.look(&step.to)?);
         if let Place::Slot(from) = step.to
             && slot.is_none()
             && origin.is_some()
             && !is(at_origin, Some(step.node))
         {
-            self.emptied.push((from, site));
+            self.emptied.push((from, tree_path));
         }
         if in_slot.is_none() && (slot.is_some() || at_origin.is_some()) {
             return Ok(());
         }
-        let belongs = is(in_slot, Some(step.node)) || !self.spoken_for.contains(&step.to);
+        let belongs = is(in_slot, Some(step.node)) || !self.reserved.contains(&step.to);
         match slot.zip(origin) {
             Some((slot, origin)) if belongs && self.try_rename(&slot, &origin)? => {}
-            _ => drop(self.left.insert(site)),
+            _ => drop(self.left.insert(tree_path)),
         }
         Ok(())
     }
 
-    /// Reverses a step that brought a node to `site`.
-    fn take_back(&mut self, step: &'a Rename, site: &'a Site) -> io::Result<()> {
+    /// Reverses a step that brought a node to `tree_path`.
+    fn reverse_arrival(&mut self, step: &'a Rename, tree_path: &'a TreePath) -> io::Result<()> {
         let ((from, at_from), (to, at_to)) = (self.look(&step.from)?, self.look(&step.to)?);
         let made_in = match step.from {
             Place::Slot(slot) => self.made_in(slot).filter(|made| made.ino == step.node.ino).map(|_| slot),
@@ -95,23 +99,23 @@ impl<'a> Reverter<'a> {
             return Ok(());
         }
         if let (Place::Slot(slot), Some(_), None) = (&step.from, step.displaced, at_from)
-            && !self.spoken_for.contains(&step.from)
+            && !self.reserved.contains(&step.from)
             && (made_in.is_some() || from.is_none() || is(at_to, Some(step.node)))
         {
-            self.emptied.push((*slot, site));
+            self.emptied.push((*slot, tree_path));
         }
         if !is(at_to, Some(step.node)) {
-            self.spoken_for.extend(step.displaced.map(|_| &step.from));
+            self.reserved.extend(step.displaced.map(|_| &step.from));
             let area_is_gone = from.is_none() && step.displaced.is_some() && matches!(step.from, Place::Slot(_));
             if area_is_gone
                 || is(at_from, step.displaced)
                 || (made_in.is_some() && at_from.is_none() && at_to.is_some())
             {
-                self.left.insert(site);
+                self.left.insert(tree_path);
             }
             return Ok(());
         }
-        let stranger_came_out = matches!(step.from, Place::Slot(_)) && !self.spoken_for.contains(&step.from);
+        let stranger_came_out = matches!(step.from, Place::Slot(_)) && !self.reserved.contains(&step.from);
         let can_return =
             step.displaced.is_none() || is(at_from, step.displaced) || (at_from.is_some() && stranger_came_out);
         let reversed = match from.zip(to) {
@@ -119,18 +123,18 @@ impl<'a> Reverter<'a> {
             _ => false,
         };
         if !reversed {
-            self.spoken_for.insert(&step.from);
-            self.left.insert(site);
+            self.reserved.insert(&step.from);
+            self.left.insert(tree_path);
         }
         Ok(())
     }
 
-    fn withdraw(&self, step: &Rename, from: &Spot, to: &Spot, made_in: Option<Slot>) -> io::Result<bool> {
-        let is_as_brought = |spot: &Spot| match made_in {
-            Some(slot) => self.is_untouched(slot, spot),
-            None => Ok(is(spot.stat()?, Some(step.node))),
+    fn withdraw(&self, step: &Rename, from: &OpenEntry, to: &OpenEntry, made_in: Option<Slot>) -> io::Result<bool> {
+        let is_as_brought = |open_entry: &OpenEntry| match made_in {
+            Some(slot) => self.is_untouched(slot, open_entry),
+            None => Ok(is(open_entry.stat()?, Some(step.node))),
         };
-        let carry = |from: &Spot, to: &Spot| match step.displaced {
+        let carry = |from: &OpenEntry, to: &OpenEntry| match step.displaced {
             Some(_) => self.writer.exchange(from.entry(), to.entry()).map(|()| true),
             None => self.try_rename(from, to),
         };
@@ -145,7 +149,7 @@ impl<'a> Reverter<'a> {
         Ok(confirmed)
     }
 
-    fn try_rename(&self, from: &Spot, to: &Spot) -> io::Result<bool> {
+    fn try_rename(&self, from: &OpenEntry, to: &OpenEntry) -> io::Result<bool> {
         match self.writer.rename(from.entry(), to.entry()) {
             Err(error) if matches!(error.kind(), io::ErrorKind::AlreadyExists | io::ErrorKind::NotFound) => Ok(false),
             done => done.map(|()| true),
@@ -156,10 +160,10 @@ impl<'a> Reverter<'a> {
         self.journal.staged.get(&slot)?.values().next()
     }
 
-    /// Whether `spot` holds nothing but what we made in `slot`, as we made it.
-    fn is_untouched(&self, slot: Slot, spot: &Spot) -> io::Result<bool> {
+    /// Whether `open_entry` holds nothing but what we made in `slot`, as we made it.
+    fn is_untouched(&self, slot: Slot, open_entry: &OpenEntry) -> io::Result<bool> {
         let Some(made) = self.journal.staged.get(&slot) else { return Ok(false) };
-        match unexpected(spot.entry(), |within| made.get(within).copied(), Some(&self.writers)) {
+        match changed_nodes(open_entry.entry(), |within| made.get(within).copied(), Some(&self.writers)) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
             found => Ok(found?.is_empty()),
         }
@@ -168,8 +172,8 @@ impl<'a> Reverter<'a> {
     /// Notes the ctimes that the steps and their reversal moved, on nodes that are otherwise as they were.
     pub fn record_ctimes(&self, store: &Store) -> io::Result<()> {
         let mut moved = Vec::new();
-        for (site, version) in &self.journal.touched {
-            let found = self.ground.root(site).and_then(|root| root.stat(&site.path).ok()?);
+        for (tree_path, version) in &self.journal.touched {
+            let found = self.open_dirs.root(tree_path).and_then(|root| root.stat(&tree_path.path).ok()?);
             let found = found.filter(|found| version.matches_but_for_ctime(found) && found.ctime != version.ctime);
             moved.extend(found.map(|found| (found, version.ctime)));
         }
@@ -177,27 +181,30 @@ impl<'a> Reverter<'a> {
     }
 
     /// The paths of the old tree whose nodes are neither back, nor about to be rescued.
-    pub fn missing(&self, rescue: &Rescue) -> io::Result<BTreeSet<Site>> {
+    pub fn missing(&self, rescue: &Rescue) -> io::Result<BTreeSet<TreePath>> {
         // An earlier recovery may have emptied a slot.
         let rescued = rescue.folder().map_or(Ok(Vec::new()), |folder| Dir::open(&folder)?.list(b""))?;
         let rescued: HashSet<_> = rescued.into_iter().collect();
-        let lost = self.emptied.iter().filter(|(slot, site)| !rescued.contains(&labelled(slot.number, &site.path)));
-        let mut missing: BTreeSet<Site> = lost.map(|(_, site)| (*site).clone()).collect();
+        let lost = self
+            .emptied
+            .iter()
+            .filter(|(slot, tree_path)| !rescued.contains(&numbered_name(slot.number, &tree_path.path)));
+        let mut missing: BTreeSet<TreePath> = lost.map(|(_, tree_path)| (*tree_path).clone()).collect();
         let rescued_names: HashSet<_> =
             rescued.iter().filter_map(|name| name.splitn(2, |&byte| byte == b'-').nth(1)).collect();
-        for (root, (undo, dir)) in self.journal.undo.roots.iter().zip(&self.ground.roots).enumerate() {
+        for (root, (undo, dir)) in self.journal.undo.roots.iter().zip(&self.open_dirs.roots).enumerate() {
             let is_absent = |path: &RelPath| dir.as_ref().is_some_and(|dir| matches!(dir.stat(path), Ok(None)));
             let is_named = |path: RelPath| {
                 let was_rescued = rescued_names.contains(path.name());
-                let site = Site { root, path };
-                was_rescued || self.left.contains(&site)
+                let tree_path = TreePath { root, path };
+                was_rescued || self.left.contains(&tree_path)
             };
             for (path, node) in &undo.after {
                 if is_absent(path)
                     && node.existing().is_none_or(is_absent)
                     && !std::iter::once(path.clone()).chain(path.ancestors()).any(is_named)
                 {
-                    missing.insert(Site { root, path: path.clone() });
+                    missing.insert(TreePath { root, path: path.clone() });
                 }
             }
         }
@@ -206,10 +213,10 @@ impl<'a> Reverter<'a> {
 
     /// Moves whatever is not ours out of the slots. With `copies`, the copies of displaced files go there too.
     pub fn rescue(&self, rescue: &Rescue, pending: &Dir, copies: bool) -> io::Result<()> {
-        for (slot, site) in self.slots_that_met_the_tree() {
-            let Some(spot) = self.ground.slot(slot) else { continue };
-            if spot.stat()?.is_some() && !self.is_untouched(slot, &spot)? {
-                rescue.take(slot.area, spot.entry(), &labelled(slot.number, &site.path))?;
+        for (slot, tree_path) in self.slots_used_by_steps() {
+            let Some(open_entry) = self.open_dirs.slot(slot) else { continue };
+            if open_entry.stat()?.is_some() && !self.is_untouched(slot, &open_entry)? {
+                rescue.take(slot.area, open_entry.entry(), &numbered_name(slot.number, &tree_path.path))?;
             }
         }
         if copies && pending.stat(COPIES.as_bytes())?.is_some() {
@@ -219,18 +226,18 @@ impl<'a> Reverter<'a> {
     }
 
     /// Each slot that a step uses, with the path whose node it most likely holds.
-    fn slots_that_met_the_tree(&self) -> HashMap<Slot, &'a Site> {
+    fn slots_used_by_steps(&self) -> HashMap<Slot, &'a TreePath> {
         let mut slots = HashMap::new();
         for op in &self.journal.ops {
             let Op::Rename(step) = op else { continue };
-            let ((Place::Slot(slot), Place::Tree { site, .. }) | (Place::Tree { site, .. }, Place::Slot(slot))) =
-                (&step.from, &step.to)
+            let ((Place::Slot(slot), Place::Tree { tree_path, .. })
+            | (Place::Tree { tree_path, .. }, Place::Slot(slot))) = (&step.from, &step.to)
             else {
                 continue;
             };
-            let in_slot = self.ground.slot(*slot).and_then(|spot| spot.stat().ok()?);
+            let in_slot = self.open_dirs.slot(*slot).and_then(|open_entry| open_entry.stat().ok()?);
             if !slots.contains_key(slot) || is(in_slot, step.displaced) {
-                slots.insert(*slot, site);
+                slots.insert(*slot, tree_path);
             }
         }
         slots

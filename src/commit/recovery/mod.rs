@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use self::abort::Reverter;
+use self::abort::Aborter;
 use self::rescue::Rescue;
 use super::disk::errors::present;
 use super::disk::metadata::Attr;
@@ -18,7 +18,7 @@ use super::disk::read_only::{even_if_read_only, remove_from_root};
 use super::disk::{Disk, Writer};
 use super::journal::{INTENT, Intent, JOURNAL, Journal, LANDED, Op, SLOTS};
 use super::records;
-use super::staging::staging_area::{Ground, open_root};
+use super::staging::staging_area::{OpenDirs, open_root};
 use super::steps::apply;
 use crate::change::{Body, Content, Root};
 use crate::error::{Context, Result};
@@ -100,28 +100,28 @@ impl Pending {
             Recovered { attempt: name.unwrap_or_default(), landed: self.landed, ..Recovered::default() };
         let no_intent = Intent::default();
         let intent = self.intent().unwrap_or(&no_intent);
-        let mut ground = Ground::open(intent, &pending)?;
+        let mut open_dirs = OpenDirs::open(intent, &pending)?;
         // Which way we go must be durable before we set out.
         writer.dirtied(&pending)?;
         writer.sync()?;
-        let lost_a_folder = ground.areas.iter().any(Option::is_none);
+        let lost_a_folder = open_dirs.areas.iter().any(Option::is_none);
         if let Some(journal) = self.journal.as_ref().filter(|_| !self.landed) {
             // If this fails, the files are reported as missing and their copies rescued.
-            if restore_staging::staging_folders(writer, &ground, &pending, journal).unwrap_or(true) {
-                ground = Ground::open(intent, &pending)?;
+            if restore_staging::staging_folders(writer, &open_dirs, &pending, journal).unwrap_or(true) {
+                open_dirs = OpenDirs::open(intent, &pending)?;
             }
         }
-        let rescue = Rescue { writer, ground: &ground, intent, store };
+        let rescue = Rescue { writer, open_dirs: &open_dirs, intent, store };
         let mut short_of_space = None;
         match &self.journal {
             Some(journal) if self.landed => {
-                apply::release_locks(writer, &ground, journal)?;
+                apply::release_locks(writer, &open_dirs, journal)?;
                 recovered.left = removed_directories::delete_directories(&rescue, &pending, journal)?;
                 recovered.rescued = rescue.folder();
-                recovered.left.extend(remove_staging_folders(writer, &ground, intent)?);
-                recovered.left.extend(remove_emptied(writer, &ground, journal)?);
-                close_directories(writer, &ground, journal)?;
-                tidy_record(writer, &pending, journal)?;
+                recovered.left.extend(remove_staging_folders(writer, &open_dirs, intent)?);
+                recovered.left.extend(remove_emptied(writer, &open_dirs, journal)?);
+                close_directories(writer, &open_dirs, journal)?;
+                detach_record(writer, &pending, journal)?;
                 attempt.iter().try_for_each(|name| attempt_folder::settle(writer, store, name, journal.keeps))?;
                 writer.sync()?;
                 writer.rename((&commits, PENDING.as_bytes()), (&commits, journal.id.to_string().as_bytes()))?;
@@ -129,20 +129,20 @@ impl Pending {
                 return Ok(recovered);
             }
             Some(journal) => {
-                let mut reverter = Reverter::new(writer, &ground, journal);
-                reverter.revert()?;
-                apply::release_locks(writer, &ground, journal)?;
-                let missing = reverter.missing(&rescue)?;
-                let left = reverter.left.iter().filter(|site| !missing.contains(site));
-                recovered.left = left.map(|site| intent.absolute(site)).collect();
-                recovered.missing = missing.iter().map(|site| intent.absolute(site)).collect();
-                let needs_copies = !missing.is_empty() || (lost_a_folder && !reverter.left.is_empty());
-                reverter.rescue(&rescue, &pending, needs_copies)?;
+                let mut aborter = Aborter::new(writer, &open_dirs, journal);
+                aborter.abort()?;
+                apply::release_locks(writer, &open_dirs, journal)?;
+                let missing = aborter.missing(&rescue)?;
+                let left = aborter.left.iter().filter(|tree_path| !missing.contains(tree_path));
+                recovered.left = left.map(|tree_path| intent.absolute(tree_path)).collect();
+                recovered.missing = missing.iter().map(|tree_path| intent.absolute(tree_path)).collect();
+                let needs_copies = !missing.is_empty() || (lost_a_folder && !aborter.left.is_empty());
+                aborter.rescue(&rescue, &pending, needs_copies)?;
                 recovered.rescued = rescue.folder();
                 writer.sync()?;
                 // Unlinking a second name moves a ctime too, but only of our own content files.
-                match reverter.record_ctimes(store) {
-                    Err(error) if is_full(&error) => short_of_space = Some(reverter),
+                match aborter.record_ctimes(store) {
+                    Err(error) if is_full(&error) => short_of_space = Some(aborter),
                     done => done?,
                 }
                 writer.remove((&pending, JOURNAL.as_bytes()))?;
@@ -151,10 +151,10 @@ impl Pending {
             None => {}
         }
         // With no journal, the slots hold only what we made.
-        recovered.left.extend(remove_staging_folders(writer, &ground, intent)?);
+        recovered.left.extend(remove_staging_folders(writer, &open_dirs, intent)?);
         writer.remove((&pending, SLOTS.as_bytes()))?;
         // Now that the journal and the slots have made room. A false conflict is better than a commit that cannot end.
-        match short_of_space.map_or(Ok(()), |reverter| reverter.record_ctimes(store)) {
+        match short_of_space.map_or(Ok(()), |aborter| aborter.record_ctimes(store)) {
             Err(error) if is_full(&error) => {}
             done => done?,
         }
@@ -187,10 +187,10 @@ fn is_refused(removed: io::Result<()>) -> io::Result<bool> {
 }
 
 /// Returns those that have to stay.
-fn remove_staging_folders(writer: &Writer, ground: &Ground, intent: &Intent) -> io::Result<Vec<PathBuf>> {
+fn remove_staging_folders(writer: &Writer, open_dirs: &OpenDirs, intent: &Intent) -> io::Result<Vec<PathBuf>> {
     let (name, mut left) = (intent.folder_name(), Vec::new());
     for host in &intent.hosts {
-        if let Some(dir) = ground.dir(host)?
+        if let Some(dir) = open_dirs.dir(host)?
             && is_refused(remove_from_root(writer, (&dir, name.as_bytes())))?
         {
             left.push(intent.absolute(host).join(&name));
@@ -200,28 +200,28 @@ fn remove_staging_folders(writer: &Writer, ground: &Ground, intent: &Intent) -> 
 }
 
 /// Returns those that have to stay.
-fn remove_emptied(writer: &Writer, ground: &Ground, journal: &Journal) -> io::Result<Vec<PathBuf>> {
+fn remove_emptied(writer: &Writer, open_dirs: &OpenDirs, journal: &Journal) -> io::Result<Vec<PathBuf>> {
     let mut left = Vec::new();
-    for (site, ino) in journal.emptied.iter().rev() {
-        if let Some(spot) = ground.site(site)?
-            && spot.stat()?.is_some_and(|stat| stat.kind() == Kind::Dir && stat.ino == *ino)
-            && is_refused(even_if_read_only(writer, &spot.dir, || writer.remove_dir(spot.entry())))?
+    for (tree_path, ino) in journal.emptied.iter().rev() {
+        if let Some(open_entry) = open_dirs.tree_path(tree_path)?
+            && open_entry.stat()?.is_some_and(|stat| stat.kind() == Kind::Dir && stat.ino == *ino)
+            && is_refused(even_if_read_only(writer, &open_entry.dir, || writer.remove_dir(open_entry.entry())))?
         {
-            left.push(journal.intent.absolute(site));
+            left.push(journal.intent.absolute(tree_path));
         }
     }
     Ok(left)
 }
 
 /// Takes back the permission that an [`even_if_read_only`] gave, if it was cut short.
-fn close_directories(writer: &Writer, ground: &Ground, journal: &Journal) -> io::Result<()> {
+fn close_directories(writer: &Writer, open_dirs: &OpenDirs, journal: &Journal) -> io::Result<()> {
     let mut seen = HashSet::new();
     for op in journal.ops.iter().rev() {
-        if let Op::Set { site, ino, new: last @ Attr::Mode(mode), .. } = op
-            && seen.insert((site.root, ino))
+        if let Op::Set { tree_path, ino, new: last @ Attr::Mode(mode), .. } = op
+            && seen.insert((tree_path.root, ino))
             && Kind::of(*mode) == Kind::Dir
             && mode & 0o300 != 0o300
-            && let Ok(Some((dir, stat))) = apply::find(ground, site, *ino)
+            && let Ok(Some((dir, stat))) = apply::find(open_dirs, tree_path, *ino)
             && stat.mode == mode | 0o300
         {
             writer.dirtied(&dir)?;
@@ -232,7 +232,7 @@ fn close_directories(writer: &Writer, ground: &Ground, journal: &Journal) -> io:
 }
 
 /// Parts the record from files that have other names, and makes the rest readable. It notes their real modes itself.
-fn tidy_record(writer: &Writer, pending: &Dir, journal: &Journal) -> io::Result<()> {
+fn detach_record(writer: &Writer, pending: &Dir, journal: &Journal) -> io::Result<()> {
     let unless_not_ours = |done: io::Result<()>| match done {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),
         done => done,

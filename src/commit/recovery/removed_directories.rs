@@ -12,9 +12,9 @@ use crate::change::{Body, Node, RelPath, beneath};
 use crate::commit::disk::errors::present;
 use crate::commit::disk::metadata::Attr;
 use crate::commit::disk::{Entry, Writer};
-use crate::commit::journal::{Departure, Journal, SLOTS, Site};
-use crate::commit::staging::staging_area::Spot;
-use crate::commit::steps::undo_plan::labelled;
+use crate::commit::journal::{Departure, Journal, SLOTS, TreePath};
+use crate::commit::staging::staging_area::OpenEntry;
+use crate::commit::steps::undo_plan::numbered_name;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 use crate::sys::threads::try_spread;
@@ -27,9 +27,9 @@ const TRIES: usize = 8;
 /// A displaced directory, with all that is beneath it.
 struct Removed<'a> {
     area: usize,
-    slot: Spot,
+    slot: OpenEntry,
     /// Where the tree had it.
-    site: &'a Site,
+    tree_path: &'a TreePath,
     /// What the commit displaced, by path in the tree.
     nodes: &'a BTreeMap<RelPath, Node>,
 }
@@ -86,12 +86,12 @@ fn find<'a>(rescue: &Rescue, journal: &'a Journal) -> io::Result<Vec<Removed<'a>
     if !journal.undo.roots.iter().any(|undo| undo.after.values().any(is_dir)) {
         return Ok(all);
     }
-    for Departure { site, slot, version, .. } in journal.departures() {
+    for Departure { tree_path, slot, version, .. } in journal.departures() {
         if version.kind() == Kind::Dir
-            && let Some((spot, undo)) = rescue.ground.slot(slot).zip(journal.undo.roots.get(site.root))
-            && spot.stat()?.is_some_and(|found| version.matches(&found))
+            && let Some((open_entry, undo)) = rescue.open_dirs.slot(slot).zip(journal.undo.roots.get(tree_path.root))
+            && open_entry.stat()?.is_some_and(|found| version.matches(&found))
         {
-            all.push(Removed { area: slot.area, slot: spot, site, nodes: &undo.after });
+            all.push(Removed { area: slot.area, slot: open_entry, tree_path, nodes: &undo.after });
         }
     }
     Ok(all)
@@ -105,7 +105,7 @@ impl Removed<'_> {
 
     /// Its directories, parents first: each by its path in the tree and in the staging area.
     fn directories(&self) -> Vec<(&RelPath, RelPath)> {
-        let (top, slot) = (&self.site.path, RelPath::root().join(&self.slot.name));
+        let (top, slot) = (&self.tree_path.path, RelPath::root().join(&self.slot.name));
         let within = beneath(self.nodes, top).filter(|(_, node)| node.body == Body::Dir).map(|(path, _)| path);
         std::iter::once(top).chain(within).map(|path| (path, slot.join(path.strip(top).unwrap_or_default()))).collect()
     }
@@ -164,7 +164,7 @@ impl Removed<'_> {
             (Some((_, mtime)), _) if mtime == found.mtime => return rescue.writer.remove(entry),
             _ => {}
         }
-        rescue.take(self.area, entry, &labelled(found.ino, path))
+        rescue.take(self.area, entry, &numbered_name(found.ino, path))
     }
 
     /// Gives up, and returns the files that have moved to where the record names them.

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use crate::commit::disk::errors::lacks_links;
 use crate::commit::disk::{Entry, Writer};
 use crate::commit::journal::Intent;
-use crate::commit::staging::staging_area::Ground;
+use crate::commit::staging::staging_area::OpenDirs;
 use crate::store::Store;
 use crate::sys::dir::Dir;
 
@@ -16,7 +16,7 @@ const RESCUED: &str = "rescued";
 
 pub struct Rescue<'a> {
     pub writer: &'a Writer<'a>,
-    pub ground: &'a Ground,
+    pub open_dirs: &'a OpenDirs,
     pub intent: &'a Intent,
     pub store: &'a Store,
 }
@@ -40,7 +40,7 @@ impl Rescue<'_> {
                 done => done?,
             }
         }
-        let host = self.ground.dir(host)?.ok_or(io::ErrorKind::NotFound)?;
+        let host = self.open_dirs.dir(host)?.ok_or(io::ErrorKind::NotFound)?;
         writer.rename(entry, (&writer.ensure_dir((&host, beside.as_bytes()))?, name))
     }
 

@@ -9,23 +9,23 @@ use crate::change::{Body, Content, Node, RelPath, beneath};
 use crate::commit::disk::Writer;
 use crate::commit::disk::errors::present;
 use crate::commit::journal::{COPIES, Departure, Journal};
-use crate::commit::staging::stage::dress;
-use crate::commit::staging::staging_area::{Ground, Spot};
+use crate::commit::staging::stage::apply_metadata;
+use crate::commit::staging::staging_area::{OpenDirs, OpenEntry};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Stat;
 
-/// Says whether any folder was missing. If so, `ground` is out of date.
-pub fn staging_folders(writer: &Writer, ground: &Ground, pending: &Dir, journal: &Journal) -> io::Result<bool> {
+/// Says whether any folder was missing. If so, `open_dirs` is out of date.
+pub fn staging_folders(writer: &Writer, open_dirs: &OpenDirs, pending: &Dir, journal: &Journal) -> io::Result<bool> {
     let (intent, mut any) = (&journal.intent, false);
-    for (area, host) in (1..).zip(&intent.hosts).filter(|(area, _)| matches!(ground.areas.get(*area), Some(None))) {
-        let Some(host) = ground.dir(host)? else { continue };
+    for (area, host) in (1..).zip(&intent.hosts).filter(|(area, _)| matches!(open_dirs.areas.get(*area), Some(None))) {
+        let Some(host) = open_dirs.dir(host)? else { continue };
         let folder = writer.make_dir((&host, intent.folder_name().as_bytes()))?;
         let made: HashSet<_> = journal.staged.values().flat_map(|nodes| nodes.values()).map(|made| made.ino).collect();
         let mut built = Vec::new();
         for departure in journal.departures().into_iter().filter(|departure| departure.slot.area == area) {
-            let Some(undo) = journal.undo.roots.get(departure.site.root) else { continue };
-            let Some(top) = undo.after.get_key_value(&departure.site.path) else { continue };
-            if top.1.existing().is_none() && was_taken(ground, &departure, &made)? {
+            let Some(undo) = journal.undo.roots.get(departure.tree_path.root) else { continue };
+            let Some(top) = undo.after.get_key_value(&departure.tree_path.path) else { continue };
+            if top.1.existing().is_none() && was_taken(open_dirs, &departure, &made)? {
                 let unnamed = format!("{}.new", departure.slot.name());
                 let nodes = std::iter::once(top).chain(beneath(&undo.after, top.0));
                 let within = |path: &RelPath| {
@@ -47,8 +47,8 @@ pub fn staging_folders(writer: &Writer, ground: &Ground, pending: &Dir, journal:
 }
 
 /// Whether the node has left its place: that is gone, or empty, or holds one of the inodes that the commit `made`.
-fn was_taken(ground: &Ground, departure: &Departure, made: &HashSet<u64>) -> io::Result<bool> {
-    let found = ground.place(departure.place)?.as_ref().map_or(Ok(None), Spot::stat)?;
+fn was_taken(open_dirs: &OpenDirs, departure: &Departure, made: &HashSet<u64>) -> io::Result<bool> {
+    let found = open_dirs.place(departure.place)?.as_ref().map_or(Ok(None), OpenEntry::stat)?;
     Ok(found.is_none_or(|found| made.contains(&found.ino)))
 }
 
@@ -74,7 +74,7 @@ fn build(writer: &Writer, folder: &Dir, pending: &Dir, nodes: Vec<(RelPath, &Nod
         // A directory cannot be moved without write permission.
         let mut meta = node.meta.clone();
         meta.mode |= if index == 0 && node.body == Body::Dir { 0o200 } else { 0 };
-        dress(writer, &made, &Stat::of(&made)?, &meta)?;
+        apply_metadata(writer, &made, &Stat::of(&made)?, &meta)?;
     }
     Ok(())
 }

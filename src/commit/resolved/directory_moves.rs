@@ -6,7 +6,7 @@
 
 use std::io;
 
-use super::Landing;
+use super::ResolvedRoot;
 use crate::change::{Altered, Body, MAX_DEPTH, Node, RelPath};
 use crate::commit::disk::errors::at;
 use crate::sys::dir::Dir;
@@ -16,69 +16,69 @@ pub fn is_on_overlayfs(dir: &Dir) -> bool {
     rustix::fs::fstatfs(dir).is_ok_and(|found| found.f_type == libc::OVERLAYFS_SUPER_MAGIC)
 }
 
-pub fn is_needed(landing: &Landing) -> bool {
-    let mut dirs = landing.departures().filter(|(_, stat)| stat.kind() == Kind::Dir);
-    dirs.any(|(path, _)| landing.dir.dir(path).is_ok_and(|dir| is_on_overlayfs(&dir)))
+pub fn is_needed(resolved: &ResolvedRoot) -> bool {
+    let mut dirs = resolved.departures().filter(|(_, stat)| stat.kind() == Kind::Dir);
+    dirs.any(|(path, _)| resolved.dir.dir(path).is_ok_and(|dir| is_on_overlayfs(&dir)))
 }
 
 /// The old and new path of each directory whose path changes.
-pub fn moved_directories(landing: &Landing) -> Vec<(RelPath, RelPath)> {
-    let is_dir = |path| landing.before.get(path).is_some_and(|stat| stat.kind() == Kind::Dir);
-    let moved = landing.survivors.iter().filter(|(from, to)| from != to && is_dir(*from));
+pub fn moved_directories(resolved: &ResolvedRoot) -> Vec<(RelPath, RelPath)> {
+    let is_dir = |path| resolved.before.get(path).is_some_and(|stat| stat.kind() == Kind::Dir);
+    let moved = resolved.survivors.iter().filter(|(from, to)| from != to && is_dir(*from));
     moved.map(|(from, to)| (from.clone(), to.clone())).collect()
 }
 
 /// Turns the move of a directory into its removal, the making of another, and a move of each entry.
-pub fn spell_out_moves(landing: &mut Landing, mut waiting: Vec<(RelPath, RelPath)>) -> io::Result<()> {
+pub fn expand_to_entry_moves(resolved: &mut ResolvedRoot, mut waiting: Vec<(RelPath, RelPath)>) -> io::Result<()> {
     while let Some((from, to)) = waiting.pop() {
         if from.names().count() > MAX_DEPTH {
             return Err(at(&from)(io::Error::other(format!("it lies over {MAX_DEPTH} directories deep"))));
         }
-        for name in landing.dir.list(&from).map_err(at(&from))? {
+        for name in resolved.dir.list(&from).map_err(at(&from))? {
             let (from, to) = (from.join(&name), to.join(&name));
-            if !landing.before.contains_key(&from)
-                && let Some(stat) = landing.dir.stat(&from).map_err(at(&from))?
+            if !resolved.before.contains_key(&from)
+                && let Some(stat) = resolved.dir.stat(&from).map_err(at(&from))?
             {
-                let (body, meta) = (Body::Existing { altered: Altered::default() }, landing.meta(&from, &stat)?);
+                let (body, meta) = (Body::Existing { altered: Altered::default() }, resolved.meta(&from, &stat)?);
                 let node = Node { body, meta, from: Some(from.clone()), link: None, by: Default::default() };
-                landing.before.insert(from.clone(), stat);
-                landing.after.insert(to.clone(), node);
-                landing.survivors.insert(from.clone(), to.clone());
+                resolved.before.insert(from.clone(), stat);
+                resolved.after.insert(to.clone(), node);
+                resolved.survivors.insert(from.clone(), to.clone());
                 waiting.extend((stat.kind() == Kind::Dir).then_some((from, to)));
             }
         }
-        if let (Some(stat), Some(node)) = (landing.before.get(&from), landing.after.get(&to))
+        if let (Some(stat), Some(node)) = (resolved.before.get(&from), resolved.after.get(&to))
             && let Body::Existing { altered } = node.body
         {
-            let meta = crate::commit::disk::metadata::merged(&landing.meta(&from, stat)?, &node.meta, altered);
+            let meta = crate::commit::disk::metadata::merged(&resolved.meta(&from, stat)?, &node.meta, altered);
             let made = Node { body: Body::Dir, meta, ..node.clone() };
-            landing.after.insert(to, made);
-            landing.survivors.remove(&from);
+            resolved.after.insert(to, made);
+            resolved.survivors.remove(&from);
         }
     }
-    landing.forget_anchors();
+    resolved.forget_anchors();
     Ok(())
 }
 
 /// Has each removed directory serve as the new one of its name, or else stay until it is empty. No directory may move.
-pub fn leave_directories_in_place(landing: &mut Landing) {
-    let is_removed = |path: &RelPath| !landing.survivors.contains_key(path);
-    let removed = landing.before.iter().filter(|(path, stat)| stat.kind() == Kind::Dir && is_removed(path));
+pub fn leave_directories_in_place(resolved: &mut ResolvedRoot) {
+    let is_removed = |path: &RelPath| !resolved.survivors.contains_key(path);
+    let removed = resolved.before.iter().filter(|(path, stat)| stat.kind() == Kind::Dir && is_removed(path));
     let removed: Vec<_> = removed.map(|(path, stat)| (path.clone(), *stat)).collect();
     for (path, stat) in removed {
-        match landing.after.get(&path) {
+        match resolved.after.get(&path) {
             Some(node) if node.body == Body::Dir => {
                 let body = Body::Existing { altered: Altered { mode: true, owner: true, xattrs: true, times: true } };
                 let reused = Node { body, from: Some(path.clone()), ..node.clone() };
-                landing.after.insert(path.clone(), reused);
-                landing.survivors.insert(path.clone(), path);
+                resolved.after.insert(path.clone(), reused);
+                resolved.survivors.insert(path.clone(), path);
             }
-            None if landing.place_after(&path).is_some() => {
-                landing.before.remove(&path);
-                landing.emptied.insert(path, stat);
+            None if resolved.place_after(&path).is_some() => {
+                resolved.before.remove(&path);
+                resolved.emptied.insert(path, stat);
             }
             _ => {}
         }
     }
-    landing.forget_anchors();
+    resolved.forget_anchors();
 }

@@ -19,9 +19,9 @@ use crate::sys::stat::{Kind, Stat};
 use crate::sys::xattr;
 
 /// The directories within which a rename works: those of one mount, quota project and encryption policy.
-pub type Domain = (u64, u64);
+pub type RenameDomain = (u64, u64);
 
-pub struct Landing<'a> {
+pub struct ResolvedRoot<'a> {
     /// The changes as they were given, for their root and their rules.
     pub given: &'a RootChanges,
     pub dir: Arc<Dir>,
@@ -43,7 +43,7 @@ pub struct Landing<'a> {
     anchors: Mutex<HashMap<RelPath, RelPath>>,
 }
 
-impl<'a> Landing<'a> {
+impl<'a> ResolvedRoot<'a> {
     pub fn new(given: &'a RootChanges, dir: Dir) -> Self {
         let (before, after, survivors, copies, parents, emptied, flags, policies, anchors) = Default::default();
         Self { given, dir: Arc::new(dir), before, after, survivors, copies, parents, emptied, flags, policies, anchors }
@@ -132,7 +132,7 @@ impl<'a> Landing<'a> {
     }
 
     /// The domain of a directory that the check saw holding a changed path.
-    pub fn domain(&self, dir: &RelPath) -> io::Result<Domain> {
+    pub fn domain(&self, dir: &RelPath) -> io::Result<RenameDomain> {
         Ok((self.parent(dir)?.mount, self.policies.get(dir).copied().unwrap_or_default()))
     }
 
@@ -180,7 +180,7 @@ impl<'a> Landing<'a> {
     }
 }
 
-/// [`Landing::place_after`], for any pair of such maps.
+/// [`ResolvedRoot::place_after`], for any pair of such maps.
 pub fn place_after<T>(before: &PathMap<T>, survivors: &BTreeMap<RelPath, RelPath>, path: &RelPath) -> Option<RelPath> {
     let Some((dir, _)) = before.above(path) else { return Some(path.clone()) };
     Some(survivors.get(dir)?.join(path.strip(dir)?))

@@ -2,23 +2,23 @@
 
 use std::io;
 
-use super::Landing;
+use super::ResolvedRoot;
 use crate::change::{Altered, Body, Node};
 use crate::commit::disk::errors::at;
-use crate::commit::disk::metadata::is_label;
+use crate::commit::disk::metadata::is_security_label;
 use crate::sys::stat::Kind;
 
 /// Has each removed directory serve as the new one in its place. Its entries then change one by one.
-pub fn keep_directories(landing: &mut Landing) -> io::Result<()> {
+pub fn keep_directories(resolved: &mut ResolvedRoot) -> io::Result<()> {
     let us = rustix::process::geteuid();
-    let made = landing.after.iter().filter(|(_, node)| node.body == Body::Dir);
+    let made = resolved.after.iter().filter(|(_, node)| node.body == Body::Dir);
     // Parents come first, and keeping one gives its entries a place in the tree.
     for path in made.map(|(path, _)| path.clone()).collect::<Vec<_>>() {
-        let place = landing.place_in_tree(&path).filter(|place| !landing.survivors.contains_key(place));
-        let Some((place, node)) = place.zip(landing.after.get(&path)) else { continue };
-        let Some(stat) = landing.before.get(&place).filter(|stat| stat.kind() == Kind::Dir) else { continue };
-        let (old, mut meta) = (landing.meta(&place, stat).map_err(at(&place))?, node.meta.clone());
-        for (name, value) in old.xattrs.iter().filter(|(name, _)| is_label(name)) {
+        let place = resolved.place_in_tree(&path).filter(|place| !resolved.survivors.contains_key(place));
+        let Some((place, node)) = place.zip(resolved.after.get(&path)) else { continue };
+        let Some(stat) = resolved.before.get(&place).filter(|stat| stat.kind() == Kind::Dir) else { continue };
+        let (old, mut meta) = (resolved.meta(&place, stat).map_err(at(&place))?, node.meta.clone());
+        for (name, value) in old.xattrs.iter().filter(|(name, _)| is_security_label(name)) {
             meta.xattrs.entry(name.clone()).or_insert_with(|| value.clone());
         }
         let is_ours = us.is_root() || us.as_raw() == old.uid;
@@ -31,10 +31,10 @@ pub fn keep_directories(landing: &mut Landing) -> io::Result<()> {
         // Only its owner could give it the new mode or attributes.
         if is_ours || !altered.beyond_times() {
             let kept = Node { body: Body::Existing { altered }, meta, from: Some(place.clone()), ..node.clone() };
-            landing.after.insert(path.clone(), kept);
-            landing.survivors.insert(place, path);
+            resolved.after.insert(path.clone(), kept);
+            resolved.survivors.insert(place, path);
         }
     }
-    landing.forget_anchors();
+    resolved.forget_anchors();
     Ok(())
 }

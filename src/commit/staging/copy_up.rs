@@ -9,19 +9,24 @@ use crate::commit::conflicts::ctimes::Ctimes;
 use crate::commit::disk::Writer;
 use crate::commit::disk::errors::at;
 use crate::commit::disk::metadata::{Attr, SET_ID};
-use crate::commit::resolved::Landing;
+use crate::commit::resolved::ResolvedRoot;
 use crate::commit::resolved::directory_moves::is_on_overlayfs;
 use crate::store::Store;
 use crate::sys::stat::{Kind, Time};
 
 /// Says whether there were any. If so, the landings are out of date, and the stored ctimes explain the difference.
-pub fn linked_files(writer: &Writer, store: &Store, landings: &[Landing], ctimes: &Ctimes) -> io::Result<bool> {
+pub fn linked_files(
+    writer: &Writer,
+    store: &Store,
+    resolved_roots: &[ResolvedRoot],
+    ctimes: &Ctimes,
+) -> io::Result<bool> {
     let (us, mut touched) = (rustix::process::geteuid(), Vec::new());
-    let outcome = landings.iter().try_for_each(|landing| {
-        let linked = landing.before.iter().filter(|(_, stat)| stat.kind() != Kind::Dir && stat.nlink > 1);
+    let outcome = resolved_roots.iter().try_for_each(|resolved| {
+        let linked = resolved.before.iter().filter(|(_, stat)| stat.kind() != Kind::Dir && stat.nlink > 1);
         let mut mounts = std::collections::HashMap::new();
-        for (path, stat) in linked.filter(|(path, _)| !landing.stays(path)) {
-            let look = || landing.dir.dir(&path.parent().unwrap_or_default()).is_ok_and(|dir| is_on_overlayfs(&dir));
+        for (path, stat) in linked.filter(|(path, _)| !resolved.stays(path)) {
+            let look = || resolved.dir.dir(&path.parent().unwrap_or_default()).is_ok_and(|dir| is_on_overlayfs(&dir));
             if !*mounts.entry(stat.mount).or_insert_with(look) {
                 continue;
             }
@@ -31,13 +36,13 @@ pub fn linked_files(writer: &Writer, store: &Store, landings: &[Landing], ctimes
                 false if stat.mode & SET_ID == 0 => Attr::Owner { uid: u32::MAX, gid: u32::MAX },
                 false => continue,
             };
-            writer.set(landing.dir.node(path).map_err(at(path))?, &no_change).map_err(at(path))?;
-            touched.push((landing, path, stat));
+            writer.set(resolved.dir.node(path).map_err(at(path))?, &no_change).map_err(at(path))?;
+            touched.push((resolved, path, stat));
         }
         io::Result::Ok(())
     });
-    let moved = touched.iter().filter_map(|(landing, path, was)| {
-        let found = landing.dir.stat(path).ok()??;
+    let moved = touched.iter().filter_map(|(resolved, path, was)| {
+        let found = resolved.dir.stat(path).ok()??;
         let is_same = Version { ino: found.ino, ..Version::from(*was) }.matches_but_for_ctime(&found);
         is_same.then(|| (found, ctimes.original(was).ctime))
     });

@@ -11,15 +11,15 @@ use std::os::fd::{AsFd, OwnedFd};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use super::staging_area::{Areas, Spot};
+use super::staging_area::{OpenEntry, StagingAreas};
 use crate::change::{Body, Content, Known, Meta, Node, Opened, RelPath, Version, digest};
 use crate::commit::conflicts::compare::DIGEST_LIMIT;
 use crate::commit::disk::errors::{at, lacks_links};
 use crate::commit::disk::metadata::{Attr, SET_ID};
 use crate::commit::disk::{Entry, Writer};
 use crate::commit::journal::Slot;
-use crate::commit::options::AT_ONCE;
-use crate::commit::resolved::Landing;
+use crate::commit::options::BATCH_SIZE;
+use crate::commit::resolved::ResolvedRoot;
 use crate::sys::copy::read_range;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
@@ -50,7 +50,7 @@ pub struct Stager<'a> {
 }
 
 /// A new node, and where to build it.
-struct Order<'a> {
+struct BuildJob<'a> {
     path: &'a RelPath,
     node: &'a Node,
     slot: Slot,
@@ -61,12 +61,12 @@ struct Order<'a> {
 }
 
 impl Stager<'_> {
-    /// Builds the new nodes of `landing`, and returns them by their final paths. `advance` is called for each.
+    /// Builds the new nodes of `resolved`, and returns them by their final paths. `advance` is called for each.
     /// `former_flags` gives the inode flags of a path that an undo brings back.
     pub fn stage(
         &self,
-        landing: &Landing,
-        areas: &mut Areas,
+        resolved: &ResolvedRoot,
+        areas: &mut StagingAreas,
         former_flags: impl Fn(&RelPath) -> Option<u32>,
         advance: impl Fn(),
     ) -> io::Result<BTreeMap<RelPath, Staged>> {
@@ -74,69 +74,75 @@ impl Stager<'_> {
         let mut groups: HashMap<(u64, usize), &RelPath> = HashMap::new();
         // Nothing depends on these, so they are built side by side.
         let mut lone_files = Vec::new();
-        for (path, node) in landing.after.iter().filter(|(_, node)| node.existing().is_none()) {
+        for (path, node) in resolved.after.iter().filter(|(_, node)| node.existing().is_none()) {
             let (slot, within) = match path.parent().and_then(|parent| staged.get(&parent)) {
                 Some(parent) => (parent.slot, parent.within.join(path.name())),
-                None => (areas.slot_for(landing, &landing.anchor(path))?, RelPath::root()),
+                None => (areas.slot_for(resolved, &resolved.anchor(path))?, RelPath::root()),
             };
-            let copied_from = landing.copies.contains(path).then_some(&*landing.dir);
-            let replaced = (!landing.flags.is_empty()).then(|| landing.predecessor(path, node)).flatten();
-            let flags = replaced.and_then(|(old, _)| landing.flags.get(old).copied()).or_else(|| former_flags(path));
-            let order = Order { path, node, slot, within, copied_from, flags: flags.unwrap_or_default() };
+            let copied_from = resolved.copies.contains(path).then_some(&*resolved.dir);
+            let replaced = (!resolved.flags.is_empty()).then(|| resolved.predecessor(path, node)).flatten();
+            let flags = replaced.and_then(|(old, _)| resolved.flags.get(old).copied()).or_else(|| former_flags(path));
+            let job = BuildJob { path, node, slot, within, copied_from, flags: flags.unwrap_or_default() };
             let built = match node.link.and_then(|link| staged.get(*groups.entry((link, slot.area)).or_insert(path))) {
-                Some(first) => self.name_again(first, order, areas),
+                Some(first) => self.hard_link(first, job, areas),
                 None if node.link.is_none() && node.kind() == Kind::File => {
-                    lone_files.push(order);
+                    lone_files.push(job);
                     continue;
                 }
-                None => self.build(&order, areas),
+                None => self.build(&job, areas),
             };
             staged.insert(path.clone(), built.map_err(at(path))?);
             advance();
         }
-        for orders in lone_files.chunks(AT_ONCE) {
-            let built = try_spread(orders, |order| self.build(order, areas).map_err(at(order.path)))?;
-            for (order, built) in orders.iter().zip(built) {
-                staged.insert(order.path.clone(), built);
+        for jobs in lone_files.chunks(BATCH_SIZE) {
+            let built = try_spread(jobs, |job| self.build(job, areas).map_err(at(job.path)))?;
+            for (job, built) in jobs.iter().zip(built) {
+                staged.insert(job.path.clone(), built);
                 advance();
             }
         }
         // A directory comes last, since filling it moves its mtime, and its default ACL must not reach its entries.
-        for (path, node) in landing.after.iter().rev().filter(|(_, node)| node.body == Body::Dir) {
+        for (path, node) in resolved.after.iter().rev().filter(|(_, node)| node.body == Body::Dir) {
             let Some(Staged { slot, within, .. }) = staged.get(path) else { continue };
-            let spot = locate(areas, *slot, within)?;
-            let (dir, meta) = (spot.dir.node(&spot.name)?, Meta { mode: node.meta.mode | 0o700, ..node.meta.clone() });
-            dress(self.writer, &dir, &Stat::of(&dir)?, &meta).map_err(at(path))?;
+            let open_entry = locate(areas, *slot, within)?;
+            let (dir, meta) =
+                (open_entry.dir.node(&open_entry.name)?, Meta { mode: node.meta.mode | 0o700, ..node.meta.clone() });
+            apply_metadata(self.writer, &dir, &Stat::of(&dir)?, &meta).map_err(at(path))?;
         }
         Ok(staged)
     }
 
-    fn name_again(&self, first: &Staged, Order { slot, within, .. }: Order, areas: &Areas) -> io::Result<Staged> {
+    fn hard_link(
+        &self,
+        first: &Staged,
+        BuildJob { slot, within, .. }: BuildJob,
+        areas: &StagingAreas,
+    ) -> io::Result<Staged> {
         let (from, to) = (locate(areas, first.slot, &first.within)?, locate(areas, slot, &within)?);
-        self.writer.link(from.entry(), to.entry()).map_err(|error| name_lack(error, "hard links"))?;
+        self.writer.link(from.entry(), to.entry()).map_err(|error| explain_missing_links(error, "hard links"))?;
         Ok(Staged { slot, within, known: first.known.clone(), ..*first })
     }
 
-    fn build(&self, order: &Order, areas: &Areas) -> io::Result<Staged> {
-        let (Order { node, slot, within, .. }, mut known) = (order, Known::Stamp);
-        let spot = locate(areas, *slot, within)?;
-        let to = spot.entry();
+    fn build(&self, job: &BuildJob, areas: &StagingAreas) -> io::Result<Staged> {
+        let (BuildJob { node, slot, within, .. }, mut known) = (job, Known::Stamp);
+        let open_entry = locate(areas, *slot, within)?;
+        let to = open_entry.entry();
         let lacks_flags = Cell::new(false);
         let with_status = |made: OwnedFd| Stat::of(&made).map(|stat| (made, stat));
         let (made, stat) = match &node.body {
             Body::File { content, .. } => {
-                let source = content.open(order.copied_from.unwrap_or(self.contents))?;
+                let source = content.open(job.copied_from.unwrap_or(self.contents))?;
                 let stat;
-                (stat, known) = examine(&source)?;
+                (stat, known) = stat_and_digest(&source)?;
                 match (source, stat) {
-                    (Opened::File(file), Some(stat)) if self.link(order, &stat, to)? => {
+                    (Opened::File(file), Some(stat)) if self.link(job, &stat, to)? => {
                         self.writer.dirtied_with(&file, &stat);
                         (file.into(), stat)
                     }
                     (source, _) => {
                         let fill = |file: &File| {
                             // Some flags, such as btrfs's `+C`, can only be set on an empty file.
-                            lacks_flags.set(order.flags != 0 && xattr::set_flags(file, order.flags).is_err());
+                            lacks_flags.set(job.flags != 0 && xattr::set_flags(file, job.flags).is_err());
                             source.copy_to(file)
                         };
                         with_status(self.writer.create(to, fill)?.into())?
@@ -145,7 +151,7 @@ impl Stager<'_> {
             }
             Body::Symlink { target } => {
                 known = Known::Digest(digest(target));
-                self.writer.symlink(to, target).map_err(|error| name_lack(error, "symlinks"))?;
+                self.writer.symlink(to, target).map_err(|error| explain_missing_links(error, "symlinks"))?;
                 with_status(to.0.node(to.1)?)?
             }
             Body::Special { rdev } => {
@@ -154,28 +160,28 @@ impl Stager<'_> {
             }
             Body::Dir => {
                 let version = Version::from(&Stat::of(self.writer.make_dir(to)?)?);
-                let lacks_flags = order.flags != 0 && !self.writer.set_flags(to.0.file(to.1)?, order.flags)?;
+                let lacks_flags = job.flags != 0 && !self.writer.set_flags(to.0.file(to.1)?, job.flags)?;
                 let owner = (node.meta.uid, node.meta.gid);
                 return Ok(Staged { slot: *slot, within: within.clone(), version, known, owner, lacks_flags });
             }
             Body::Existing { .. } => return Err(Errno::INVAL.into()),
         };
-        dress(self.writer, &made, &stat, &node.meta)?;
+        apply_metadata(self.writer, &made, &stat, &node.meta)?;
         let stat = Stat::of(made)?;
         let (version, owner) = (Version::from(&stat), (stat.uid, stat.gid));
         Ok(Staged { slot: *slot, within: within.clone(), version, known, owner, lacks_flags: lacks_flags.get() })
     }
 
-    /// Gives the content file of `order`, whose status is `stat`, a second name where that does it no harm should the
+    /// Gives the content file of `job`, whose status is `stat`, a second name where that does it no harm should the
     /// commit fail. Says whether it did.
-    fn link(&self, order: &Order, stat: &Stat, to: Entry) -> io::Result<bool> {
-        let Node { body, meta, .. } = order.node;
-        let (Body::File { content: Content::Stored(name), .. }, None) = (body, order.copied_from) else {
+    fn link(&self, job: &BuildJob, stat: &Stat, to: Entry) -> io::Result<bool> {
+        let Node { body, meta, .. } = job.node;
+        let (Body::File { content: Content::Stored(name), .. }, None) = (body, job.copied_from) else {
             return Ok(false);
         };
         let spare = self.kept.as_ref().is_some_and(|kept| !kept.contains(name)) && name.names().count() == 1;
         let fits = (stat.kind(), stat.nlink, stat.uid) == (Kind::File, 1, meta.uid);
-        if !(spare && fits && meta.mode & 0o400 != 0 && meta.xattrs.is_empty() && order.flags == 0) {
+        if !(spare && fits && meta.mode & 0o400 != 0 && meta.xattrs.is_empty() && job.flags == 0) {
             return Ok(false);
         }
         // Several files can share a content file, and only one of them may become it.
@@ -190,7 +196,7 @@ impl Stager<'_> {
 }
 
 /// Gives a node that was just made, whose status is `found`, its metadata.
-pub fn dress(writer: &Writer, node: impl AsFd, found: &Stat, meta: &Meta) -> io::Result<()> {
+pub fn apply_metadata(writer: &Writer, node: impl AsFd, found: &Stat, meta: &Meta) -> io::Result<()> {
     let owned = |stat: Stat| (stat.uid, stat.gid) == (meta.uid, meta.gid);
     let mut mode = meta.mode;
     if !owned(*found) {
@@ -211,25 +217,28 @@ pub fn dress(writer: &Writer, node: impl AsFd, found: &Stat, meta: &Meta) -> io:
 }
 
 /// The new nodes that lack the inode flags, or the owner or group, that the file had before the attempt edited it.
-pub fn stripped<'a>(landing: &'a Landing, staged: &'a BTreeMap<RelPath, Staged>) -> impl Iterator<Item = &'a RelPath> {
+pub fn lost_attributes<'a>(
+    resolved: &'a ResolvedRoot,
+    staged: &'a BTreeMap<RelPath, Staged>,
+) -> impl Iterator<Item = &'a RelPath> {
     let lacks_owner = |path, (uid, gid)| {
-        landing.after.get(path).is_some_and(|Node { from, meta, .. }| {
+        resolved.after.get(path).is_some_and(|Node { from, meta, .. }| {
             // After `chown -R USER`, a whole tree has a group that the user cannot give, and that grants nothing.
             let group_matters = (meta.mode >> 3 ^ meta.mode) & 0o7 != 0 || meta.mode & libc::S_ISGID != 0;
             // Only git's own files have treatments. In a shared repository, each belongs to whoever made it last.
-            let is_gits = landing.given.rules.treatments.contains_key(path);
+            let is_gits = resolved.given.rules.treatments.contains_key(path);
             from.is_some() && !is_gits && (meta.uid != uid || (meta.gid != gid && group_matters))
         })
     };
     staged.iter().filter(move |(path, node)| node.lacks_flags || lacks_owner(*path, node.owner)).map(|(path, _)| path)
 }
 
-fn name_lack(error: io::Error, of: &str) -> io::Error {
+fn explain_missing_links(error: io::Error, of: &str) -> io::Error {
     if lacks_links(&error) { io::Error::other(format!("its filesystem has no {of}")) } else { error }
 }
 
 /// The status of `source` if it is a file, and how an undo will know its bytes.
-fn examine(source: &Opened) -> io::Result<(Option<Stat>, Known)> {
+fn stat_and_digest(source: &Opened) -> io::Result<(Option<Stat>, Known)> {
     let file = match source {
         Opened::Bytes(bytes) if bytes.len() as u64 > DIGEST_LIMIT => return Ok((None, Known::Stamp)),
         Opened::Bytes(bytes) => return Ok((None, Known::Digest(digest(bytes)))),
@@ -240,8 +249,8 @@ fn examine(source: &Opened) -> io::Result<(Option<Stat>, Known)> {
     Ok((Some(stat), bytes.map_or(Known::Stamp, |bytes| Known::Digest(digest(&bytes)))))
 }
 
-fn locate(areas: &Areas, slot: Slot, within: &RelPath) -> io::Result<Spot> {
-    let top = areas.spot(slot)?;
+fn locate(areas: &StagingAreas, slot: Slot, within: &RelPath) -> io::Result<OpenEntry> {
+    let top = areas.open_entry(slot)?;
     let Some((parent, name)) = within.split() else { return Ok(top) };
-    Ok(Spot { dir: top.dir.dir(&RelPath::root().join(&top.name).join(&parent))?.into(), name: name.into() })
+    Ok(OpenEntry { dir: top.dir.dir(&RelPath::root().join(&top.name).join(&parent))?.into(), name: name.into() })
 }

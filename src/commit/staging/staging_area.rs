@@ -11,9 +11,9 @@ use crate::change::{RelPath, Root};
 use crate::commit::disk::errors::{at, is_unsupported, lacks_links, present};
 use crate::commit::disk::metadata::Attr;
 use crate::commit::disk::{Entry, Writer};
-use crate::commit::journal::{INTENT, Intent, Place, SLOTS, Site, Slot};
+use crate::commit::journal::{INTENT, Intent, Place, SLOTS, Slot, TreePath};
 use crate::commit::resolved::directory_moves::is_on_overlayfs;
-use crate::commit::resolved::{Domain, Landing};
+use crate::commit::resolved::{RenameDomain, ResolvedRoot};
 use crate::error::{Error, Result};
 use crate::sys::dir::{Dir, is_absent, path_of};
 use crate::sys::stat::Stat;
@@ -35,12 +35,12 @@ pub fn open_root(root: &Root) -> Result<Dir> {
 }
 
 /// A name in an open directory.
-pub struct Spot {
+pub struct OpenEntry {
     pub dir: Arc<Dir>,
     pub name: Vec<u8>,
 }
 
-impl Spot {
+impl OpenEntry {
     pub fn entry(&self) -> Entry<'_> {
         (&self.dir, &self.name)
     }
@@ -51,45 +51,47 @@ impl Spot {
 }
 
 /// The open roots and staging areas of a commit. After a crash, any of them may be gone.
-pub struct Ground {
+pub struct OpenDirs {
     pub roots: Vec<Option<Arc<Dir>>>,
     pub areas: Vec<Option<Arc<Dir>>>,
 }
 
-impl Ground {
+impl OpenDirs {
     pub fn open(intent: &Intent, pending: &Dir) -> io::Result<Self> {
         let roots = intent.roots.iter().map(|root| open_root(root).ok().map(Arc::new)).collect();
-        let mut ground = Self { roots, areas: vec![present(pending.dir(SLOTS.as_bytes()))?.map(Arc::new)] };
+        let mut open_dirs = Self { roots, areas: vec![present(pending.dir(SLOTS.as_bytes()))?.map(Arc::new)] };
         for host in &intent.hosts {
-            let folder = Site { root: host.root, path: host.path.join(intent.folder_name().as_bytes()) };
-            ground.areas.push(ground.dir(&folder)?.map(Arc::new));
+            let folder = TreePath { root: host.root, path: host.path.join(intent.folder_name().as_bytes()) };
+            open_dirs.areas.push(open_dirs.dir(&folder)?.map(Arc::new));
         }
-        Ok(ground)
+        Ok(open_dirs)
     }
 
-    pub fn root(&self, site: &Site) -> Option<&Dir> {
-        self.roots.get(site.root)?.as_deref()
+    pub fn root(&self, tree_path: &TreePath) -> Option<&Dir> {
+        self.roots.get(tree_path.root)?.as_deref()
     }
 
-    pub fn dir(&self, site: &Site) -> io::Result<Option<Dir>> {
-        self.root(site).map_or(Ok(None), |root| present(root.dir(&site.path)))
+    pub fn dir(&self, tree_path: &TreePath) -> io::Result<Option<Dir>> {
+        self.root(tree_path).map_or(Ok(None), |root| present(root.dir(&tree_path.path)))
     }
 
-    pub fn slot(&self, slot: Slot) -> Option<Spot> {
-        Some(Spot { dir: self.areas.get(slot.area)?.clone()?, name: slot.name().into() })
+    pub fn slot(&self, slot: Slot) -> Option<OpenEntry> {
+        Some(OpenEntry { dir: self.areas.get(slot.area)?.clone()?, name: slot.name().into() })
     }
 
-    pub fn site(&self, site: &Site) -> io::Result<Option<Spot>> {
-        let Some((path, name)) = site.path.split() else { return Ok(None) };
-        Ok(self.dir(&Site { root: site.root, path })?.map(|dir| Spot { dir: Arc::new(dir), name: name.into() }))
+    pub fn tree_path(&self, tree_path: &TreePath) -> io::Result<Option<OpenEntry>> {
+        let Some((path, name)) = tree_path.path.split() else { return Ok(None) };
+        Ok(self
+            .dir(&TreePath { root: tree_path.root, path })?
+            .map(|dir| OpenEntry { dir: Arc::new(dir), name: name.into() }))
     }
 
     /// `None` unless the directory of `place` is where the plan has it.
-    pub fn place(&self, place: &Place) -> io::Result<Option<Spot>> {
+    pub fn place(&self, place: &Place) -> io::Result<Option<OpenEntry>> {
         match place {
             Place::Slot(slot) => Ok(self.slot(*slot)),
-            Place::Tree { site, parent } => match self.site(site)? {
-                Some(spot) if spot.dir.identity()?.1 == *parent => Ok(Some(spot)),
+            Place::Tree { tree_path, parent } => match self.tree_path(tree_path)? {
+                Some(open_entry) if open_entry.dir.identity()?.1 == *parent => Ok(Some(open_entry)),
                 _ => Ok(None),
             },
         }
@@ -97,45 +99,45 @@ impl Ground {
 }
 
 /// Hands out the slots of a commit that is being prepared.
-pub struct Areas {
-    pub ground: Ground,
-    by_domain: HashMap<Domain, usize>,
+pub struct StagingAreas {
+    pub open_dirs: OpenDirs,
+    by_domain: HashMap<RenameDomain, usize>,
     can_exchange: HashMap<usize, bool>,
     slots: u64,
 }
 
-impl Areas {
-    /// Makes an area in each domain that `landings` need, adding those inside the roots to `intent` first. With
+impl StagingAreas {
+    /// Makes an area in each domain that `resolved_roots` need, adding those inside the roots to `intent` first. With
     /// `in_roots`, the state directory is taken to be in a domain of its own.
     pub fn make(
         writer: &Writer,
         pending: &Dir,
         intent: &mut Intent,
-        landings: &[Landing],
+        resolved_roots: &[ResolvedRoot],
         in_roots: bool,
     ) -> io::Result<Self> {
         let home = writer.make_dir((pending, SLOTS.as_bytes()))?;
         let home_domain = domain_of(&home)?;
-        let mut found: HashMap<Domain, Option<usize>> =
+        let mut found: HashMap<RenameDomain, Option<usize>> =
             HashMap::from_iter((!in_roots).then_some((home_domain, Some(0))));
         let mut hosts = Vec::new();
-        for (root, landing) in landings.iter().enumerate() {
-            let dirs = landing.departures().filter_map(|(path, _)| path.parent());
-            let dirs = dirs.chain(landing.arrivals().map(|(path, _)| landing.anchor(path)));
-            for dir in dirs.chain(landing.locks().map(|(_, dir)| dir)) {
-                let domain = landing.domain(&dir)?;
+        for (root, resolved) in resolved_roots.iter().enumerate() {
+            let dirs = resolved.departures().filter_map(|(path, _)| path.parent());
+            let dirs = dirs.chain(resolved.arrivals().map(|(path, _)| resolved.anchor(path)));
+            for dir in dirs.chain(resolved.locks().map(|(_, dir)| dir)) {
+                let domain = resolved.domain(&dir)?;
                 let area = found.entry(domain).or_default();
                 if area.is_none()
-                    && let Some((path, host)) = host(landing, &dir, domain)?
+                    && let Some((path, host)) = host(resolved, &dir, domain)?
                 {
-                    intent.hosts.push(Site { root, path });
+                    intent.hosts.push(TreePath { root, path });
                     hosts.push(host);
                     *area = Some(hosts.len());
                 }
             }
         }
         // Some renames between the domains of one mount do work, so the state directory is worth a try.
-        let or_home = |(domain, area): (Domain, Option<usize>)| {
+        let or_home = |(domain, area): (RenameDomain, Option<usize>)| {
             Some((domain, area.or((domain.0 == home_domain.0).then_some(0))?))
         };
         let Some(by_domain) = found.into_iter().map(or_home).collect() else {
@@ -157,19 +159,19 @@ impl Areas {
         for area in areas.iter().flatten().filter(|area| has_default_acl(area)) {
             writer.set(area, &Attr::Xattr { name: DEFAULT_ACL.into(), value: None })?;
         }
-        let roots = landings.iter().map(|landing| Some(landing.dir.clone())).collect();
-        Ok(Self { ground: Ground { roots, areas }, by_domain, can_exchange: HashMap::new(), slots: 0 })
+        let roots = resolved_roots.iter().map(|resolved| Some(resolved.dir.clone())).collect();
+        Ok(Self { open_dirs: OpenDirs { roots, areas }, by_domain, can_exchange: HashMap::new(), slots: 0 })
     }
 
     /// An unused slot in the domain of the tree's directory `dir`.
-    pub fn slot_for(&mut self, landing: &Landing, dir: &RelPath) -> io::Result<Slot> {
-        let area = *self.by_domain.get(&landing.domain(dir)?).ok_or(Errno::XDEV)?;
+    pub fn slot_for(&mut self, resolved: &ResolvedRoot, dir: &RelPath) -> io::Result<Slot> {
+        let area = *self.by_domain.get(&resolved.domain(dir)?).ok_or(Errno::XDEV)?;
         self.slots += 1;
         Ok(Slot { area, number: self.slots })
     }
 
-    pub fn spot(&self, slot: Slot) -> io::Result<Spot> {
-        Ok(self.ground.slot(slot).ok_or(Errno::NOENT)?)
+    pub fn open_entry(&self, slot: Slot) -> io::Result<OpenEntry> {
+        Ok(self.open_dirs.slot(slot).ok_or(Errno::NOENT)?)
     }
 
     /// Whether the filesystem of `slot` can exchange two names, which is tried once.
@@ -177,7 +179,7 @@ impl Areas {
         if let Some(&known) = self.can_exchange.get(&slot.area) {
             return Ok(known);
         }
-        let dir = self.spot(slot)?.dir;
+        let dir = self.open_entry(slot)?.dir;
         let probes: [Entry; 2] = [(&dir, b"probe.a"), (&dir, b"probe.b")];
         // A symlink is the cheapest thing to make, since it needs no sync.
         probes.iter().try_for_each(|&probe| match writer.symlink(probe, b".") {
@@ -194,27 +196,27 @@ impl Areas {
     }
 }
 
-fn domain_of(dir: &Dir) -> io::Result<Domain> {
+fn domain_of(dir: &Dir) -> io::Result<RenameDomain> {
     Ok((Stat::of(dir)?.mount, policy_of(dir, b"")))
 }
 
 /// A directory of `domain` that can be written and stays where it is: the root's `.git`, which no `git clean` enters,
 /// or else the topmost at or above `dir`.
-fn host(landing: &Landing, dir: &RelPath, domain: Domain) -> io::Result<Option<(RelPath, Dir)>> {
-    let stays = |path: &RelPath| landing.stays(path) && !landing.emptied.contains_key(path);
+fn host(resolved: &ResolvedRoot, dir: &RelPath, domain: RenameDomain) -> io::Result<Option<(RelPath, Dir)>> {
+    let stays = |path: &RelPath| resolved.stays(path) && !resolved.emptied.contains_key(path);
     let fits = |host: &Dir| {
         domain_of(host).map(|found| found == domain && rustix::fs::access(path_of(host), Access::WRITE_OK).is_ok())
     };
     let sheltered = RelPath::root().join(b".git");
-    if let Ok(host) = landing.dir.dir(&sheltered)
+    if let Ok(host) = resolved.dir.dir(&sheltered)
         && stays(&sheltered)
         && fits(&host)?
     {
         return Ok(Some((sheltered, host)));
     }
     let upwards: Vec<_> = std::iter::once(dir.clone()).chain(dir.ancestors()).collect();
-    for path in upwards.into_iter().rev().take_while(|path| landing.stays(path)) {
-        let host = landing.dir.dir(&path).map_err(at(&path))?;
+    for path in upwards.into_iter().rev().take_while(|path| resolved.stays(path)) {
+        let host = resolved.dir.dir(&path).map_err(at(&path))?;
         if fits(&host)? {
             return Ok(Some((path, host)));
         }

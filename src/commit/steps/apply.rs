@@ -12,24 +12,25 @@ use crate::commit::disk::Writer;
 use crate::commit::disk::errors::{at, present};
 use crate::commit::disk::metadata::Attr;
 use crate::commit::disk::read_only::remove_from_root;
-use crate::commit::journal::{Journal, Op, Place, Rename, Site};
-use crate::commit::staging::staging_area::{Ground, Spot};
+use crate::commit::journal::{Journal, Op, Place, Rename, TreePath};
+use crate::commit::staging::staging_area::{OpenDirs, OpenEntry};
 use crate::sys::dir::is_absent;
 use crate::sys::stat::{Kind, Stat};
 
 /// How long to wait for lock files that others hold.
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub fn take_locks(writer: &Writer, ground: &Ground, journal: &Journal) -> Result<(), Stop> {
-    let deadline = Instant::now() + LOCK_PATIENCE;
-    for (slot, site) in &journal.locks {
-        let (from, to) = ground.slot(*slot).zip(ground.site(site)?).ok_or_else(|| Stop::changed(site))?;
+pub fn take_locks(writer: &Writer, open_dirs: &OpenDirs, journal: &Journal) -> Result<(), Stop> {
+    let deadline = Instant::now() + LOCK_TIMEOUT;
+    for (slot, tree_path) in &journal.locks {
+        let (from, to) =
+            open_dirs.slot(*slot).zip(open_dirs.tree_path(tree_path)?).ok_or_else(|| Stop::changed(tree_path))?;
         while let Err(error) = writer.rename(from.entry(), to.entry()) {
             if error.kind() != io::ErrorKind::AlreadyExists {
-                return Err(at(&site.path)(error).into());
+                return Err(at(&tree_path.path)(error).into());
             }
             if Instant::now() > deadline {
-                return Err(Stop::LockHeld(site.clone()));
+                return Err(Stop::LockHeld(tree_path.clone()));
             }
             std::thread::sleep(Duration::from_millis(10));
         }
@@ -38,32 +39,33 @@ pub fn take_locks(writer: &Writer, ground: &Ground, journal: &Journal) -> Result
 }
 
 /// Removes the lock files that hold our token, and no others.
-pub fn release_locks(writer: &Writer, ground: &Ground, journal: &Journal) -> io::Result<()> {
+pub fn release_locks(writer: &Writer, open_dirs: &OpenDirs, journal: &Journal) -> io::Result<()> {
     let text = journal.intent.lock_text();
-    for (_, site) in &journal.locks {
-        if let Some(spot) = ground.site(site)?
-            && spot.stat()?.is_some_and(|stat| stat.kind() == Kind::File && stat.size == text.len() as u64)
-            && spot.dir.read(&spot.name).is_ok_and(|found| found == text.as_bytes())
+    for (_, tree_path) in &journal.locks {
+        if let Some(open_entry) = open_dirs.tree_path(tree_path)?
+            && open_entry.stat()?.is_some_and(|stat| stat.kind() == Kind::File && stat.size == text.len() as u64)
+            && open_entry.dir.read(&open_entry.name).is_ok_and(|found| found == text.as_bytes())
         {
-            remove_from_root(writer, spot.entry())?;
+            remove_from_root(writer, open_entry.entry())?;
         }
     }
     Ok(())
 }
 
-pub fn apply(writer: &Writer, ground: &Ground, op: &Op) -> Result<(), Stop> {
+pub fn apply(writer: &Writer, open_dirs: &OpenDirs, op: &Op) -> Result<(), Stop> {
     match op {
-        Op::Rename(step) => rename(writer, ground, step),
-        Op::Set { site, ino, old, new } => set(writer, ground, site, *ino, (old, new)),
+        Op::Rename(step) => rename(writer, open_dirs, step),
+        Op::Set { tree_path, ino, old, new } => set(writer, open_dirs, tree_path, *ino, (old, new)),
     }
 }
 
-fn rename(writer: &Writer, ground: &Ground, step: &Rename) -> Result<(), Stop> {
-    let ((Place::Tree { site, .. }, _) | (_, Place::Tree { site, .. })) = (&step.to, &step.from) else {
+fn rename(writer: &Writer, open_dirs: &OpenDirs, step: &Rename) -> Result<(), Stop> {
+    let ((Place::Tree { tree_path, .. }, _) | (_, Place::Tree { tree_path, .. })) = (&step.to, &step.from) else {
         return Err(io::Error::from(Errno::INVAL).into());
     };
-    let require = |holds: bool| if holds { Ok(()) } else { Err(Stop::changed(site)) };
-    let (from, to) = ground.place(&step.from)?.zip(ground.place(&step.to)?).ok_or_else(|| Stop::changed(site))?;
+    let require = |holds: bool| if holds { Ok(()) } else { Err(Stop::changed(tree_path)) };
+    let (from, to) =
+        open_dirs.place(&step.from)?.zip(open_dirs.place(&step.to)?).ok_or_else(|| Stop::changed(tree_path))?;
     let (at_from, at_to) = (from.stat()?, to.stat()?);
     require(is(at_from, Some(step.node)) && is(at_to, step.displaced))?;
     // What leaves the tree is met here for the first time, so its ctime counts too, unless another name can move that.
@@ -82,10 +84,10 @@ fn rename(writer: &Writer, ground: &Ground, step: &Rename) -> Result<(), Stop> {
     if done.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::CrossesDevices) {
         let why = "its filesystem cannot rename it. That happens to a directory from a container's image on overlayfs, \
             and between quota projects or encryption policies";
-        return Err(at(&site.path)(io::Error::new(io::ErrorKind::CrossesDevices, why)).into());
+        return Err(at(&tree_path.path)(io::Error::new(io::ErrorKind::CrossesDevices, why)).into());
     }
     require(!done.as_ref().is_err_and(|error| is_absent(error) || error.kind() == io::ErrorKind::AlreadyExists))?;
-    done.map_err(at(&site.path))?;
+    done.map_err(at(&tree_path.path))?;
     // Only what left the tree counts. What went in is the user's to change from this moment on.
     let left_by_to = matches!(step.from, Place::Tree { .. });
     require(
@@ -93,8 +95,8 @@ fn rename(writer: &Writer, ground: &Ground, step: &Rename) -> Result<(), Stop> {
     )
 }
 
-fn holds(spot: &Spot, expected: Option<Version>) -> io::Result<bool> {
-    Ok(is(spot.stat()?, expected))
+fn holds(open_entry: &OpenEntry, expected: Option<Version>) -> io::Result<bool> {
+    Ok(is(open_entry.stat()?, expected))
 }
 
 fn is(found: Option<Stat>, expected: Option<Version>) -> bool {
@@ -104,10 +106,16 @@ fn is(found: Option<Stat>, expected: Option<Version>) -> bool {
     }
 }
 
-fn set(writer: &Writer, ground: &Ground, site: &Site, ino: u64, (old, new): (&Attr, &Attr)) -> Result<(), Stop> {
+fn set(
+    writer: &Writer,
+    open_dirs: &OpenDirs,
+    tree_path: &TreePath,
+    ino: u64,
+    (old, new): (&Attr, &Attr),
+) -> Result<(), Stop> {
     let is_times = matches!(new, Attr::Times { .. });
-    let Some((node, stat)) = find(ground, site, ino)? else {
-        return if is_times { Ok(()) } else { Err(Stop::changed(site)) };
+    let Some((node, stat)) = find(open_dirs, tree_path, ino)? else {
+        return if is_times { Ok(()) } else { Err(Stop::changed(tree_path)) };
     };
     // Setting the times of a file that was just edited would hide the edit.
     if is_times && stat.kind() != Kind::Dir && !old.holds(node.as_fd(), &stat)? {
@@ -118,15 +126,15 @@ fn set(writer: &Writer, ground: &Ground, site: &Site, ino: u64, (old, new): (&At
         && stat.kind() == Kind::File
         && [old, new].iter().all(|&mode| (mode ^ stat.mode) & 0o777 != 0)
     {
-        return Err(Stop::changed(site));
+        return Err(Stop::changed(tree_path));
     }
     writer.dirtied(&node)?;
-    Ok(writer.set(&node, new).map_err(at(&site.path))?)
+    Ok(writer.set(&node, new).map_err(at(&tree_path.path))?)
 }
 
-/// The node at `site`, if it is the inode `ino`.
-pub fn find(ground: &Ground, site: &Site, ino: u64) -> io::Result<Option<(std::os::fd::OwnedFd, Stat)>> {
-    let Some(node) = ground.root(site).map_or(Ok(None), |root| present(root.node(&site.path)))? else {
+/// The node at `tree_path`, if it is the inode `ino`.
+pub fn find(open_dirs: &OpenDirs, tree_path: &TreePath, ino: u64) -> io::Result<Option<(std::os::fd::OwnedFd, Stat)>> {
+    let Some(node) = open_dirs.root(tree_path).map_or(Ok(None), |root| present(root.node(&tree_path.path)))? else {
         return Ok(None);
     };
     let stat = Stat::of(&node)?;

@@ -9,7 +9,7 @@ use std::ops::Range;
 use super::plan::Plan;
 use crate::change::Phase;
 use crate::commit::journal::{Op, Place, Rename};
-use crate::commit::options::AT_ONCE;
+use crate::commit::options::BATCH_SIZE;
 use crate::sys::stat::Kind;
 
 /// Joins the steps of `plans`, phase by phase. Also returns where the main phase lies among them.
@@ -24,17 +24,17 @@ pub fn sequence(plans: &mut [Plan]) -> (Vec<Op>, Range<usize>) {
 }
 
 /// Cuts `ops` into waves. Outside the `main` phase each step goes alone, since other programs rely on that order.
-pub fn waves(ops: &[Op], main: Range<usize>) -> impl Iterator<Item = &[Op]> {
+pub fn batches(ops: &[Op], main: Range<usize>) -> impl Iterator<Item = &[Op]> {
     let mut next = 0;
     std::iter::from_fn(move || {
         let start = next;
-        next += if main.contains(&start) { first_wave(ops.get(start..main.end)?) } else { 1 };
+        next += if main.contains(&start) { first_batch_len(ops.get(start..main.end)?) } else { 1 };
         ops.get(start..next)
     })
 }
 
 /// How many of `ops` make their first wave: one at least.
-fn first_wave<'a>(ops: &'a [Op]) -> usize {
+fn first_batch_len<'a>(ops: &'a [Op]) -> usize {
     let (mut places, mut inodes, mut inwards) = (HashSet::new(), HashSet::new(), None);
     let joins = |op: &&'a Op| {
         let Op::Rename(Rename { from, to, node, displaced }) = op else { return false };
@@ -47,5 +47,5 @@ fn first_wave<'a>(ops: &'a [Op]) -> usize {
             && places.insert(from)
             && places.insert(to)
     };
-    ops.iter().take(AT_ONCE).take_while(joins).count().max(1)
+    ops.iter().take(BATCH_SIZE).take_while(joins).count().max(1)
 }

@@ -17,11 +17,11 @@ use rustix::io::Errno;
 use crate::change::{Body, Meta, Phase, RelPath, Version, beneath};
 use crate::commit::disk::Writer;
 use crate::commit::disk::metadata::{self, Attr};
-use crate::commit::journal::{Op, Place, Rename, Site, Slot};
-use crate::commit::resolved::Landing;
+use crate::commit::journal::{Op, Place, Rename, Slot, TreePath};
+use crate::commit::resolved::ResolvedRoot;
 use crate::commit::resolved::path_map::PathMap;
 use crate::commit::staging::stage::Staged;
-use crate::commit::staging::staging_area::Areas;
+use crate::commit::staging::staging_area::StagingAreas;
 use crate::sys::stat::{Kind, Stat};
 
 /// The steps for one root.
@@ -36,16 +36,16 @@ pub struct Plan {
 
 pub fn plan(
     root: usize,
-    landing: &Landing,
+    resolved: &ResolvedRoot,
     staged: &BTreeMap<RelPath, Staged>,
-    areas: &mut Areas,
+    areas: &mut StagingAreas,
     writer: &Writer,
 ) -> io::Result<Plan> {
-    let moves = landing.survivors.iter().filter(|(from, _)| !landing.stays(from));
+    let moves = resolved.survivors.iter().filter(|(from, _)| !resolved.stays(from));
     let moves = moves.flat_map(|(from, to)| [(from.clone(), ()), (to.clone(), ())]).collect();
     let tops = staged.iter().filter(|(_, node)| node.within.is_empty());
     let ready = tops.map(|(path, node)| (path.clone(), (node.slot, node.version))).collect();
-    let mut planner = Planner { root, landing, staged, areas, writer, moves, ready, plan: Plan::default() };
+    let mut planner = Planner { root, resolved, staged, areas, writer, moves, ready, plan: Plan::default() };
     let opened = planner.open_directories()?;
     let (settled, carried) = planner.take_out()?;
     planner.exchange_in_place(settled)?;
@@ -56,9 +56,9 @@ pub fn plan(
 
 struct Planner<'a> {
     root: usize,
-    landing: &'a Landing<'a>,
+    resolved: &'a ResolvedRoot<'a>,
     staged: &'a BTreeMap<RelPath, Staged>,
-    areas: &'a mut Areas,
+    areas: &'a mut StagingAreas,
     writer: &'a Writer<'a>,
     /// Both ends of every move.
     moves: PathMap<()>,
@@ -70,16 +70,16 @@ struct Planner<'a> {
 impl Planner<'_> {
     /// Returns the directories that get write permission in passing.
     fn open_directories(&mut self) -> io::Result<BTreeMap<RelPath, Stat>> {
-        let landing = self.landing;
+        let resolved = self.resolved;
         let mut needed = BTreeMap::new();
-        for (path, stat) in landing.departures() {
+        for (path, stat) in resolved.departures() {
             let parent = path.parent().unwrap_or_default();
-            needed.insert(parent.clone(), *landing.parent(&parent)?);
+            needed.insert(parent.clone(), *resolved.parent(&parent)?);
             // Moving a directory rewrites its `..`.
             needed.extend((stat.kind() == Kind::Dir).then(|| (path.clone(), *stat)));
         }
-        for parent in landing.arrivals().filter_map(|(path, _)| landing.origin(&path.parent()?)) {
-            needed.insert(parent.clone(), *landing.parent(&parent)?);
+        for parent in resolved.arrivals().filter_map(|(path, _)| resolved.origin(&path.parent()?)) {
+            needed.insert(parent.clone(), *resolved.parent(&parent)?);
         }
         let us = rustix::process::geteuid().as_raw();
         needed.retain(|_, stat| stat.mode & 0o200 == 0 && stat.uid == us);
@@ -92,15 +92,15 @@ impl Planner<'_> {
     /// Returns the places that are left to be exchanged: those with nothing moving above them, and by their final
     /// paths those that a move carries along.
     fn take_out(&mut self) -> io::Result<(BTreeSet<RelPath>, HashMap<RelPath, RelPath>)> {
-        let landing = self.landing;
+        let resolved = self.resolved;
         let (mut settled, mut carried) = (BTreeSet::new(), HashMap::new());
-        let leaving: PathMap<()> = landing.departures().map(|(path, _)| (path.clone(), ())).collect();
-        for (path, stat) in landing.departures().rev() {
-            match landing.place_after(path).filter(|place| landing.after.contains_key(place)) {
+        let leaving: PathMap<()> = resolved.departures().map(|(path, _)| (path.clone(), ())).collect();
+        for (path, stat) in resolved.departures().rev() {
+            match resolved.place_after(path).filter(|place| resolved.after.contains_key(place)) {
                 Some(_) if leaving.above(path).is_none() => drop(settled.insert(path.clone())),
-                Some(place) if !landing.survivors.contains_key(path) => drop(carried.insert(place, path.clone())),
+                Some(place) if !resolved.survivors.contains_key(path) => drop(carried.insert(place, path.clone())),
                 _ => {
-                    let slot = self.areas.slot_for(landing, &path.parent().unwrap_or_default())?;
+                    let slot = self.areas.slot_for(resolved, &path.parent().unwrap_or_default())?;
                     self.push(self.phase(path), self.old_place(path)?, Place::Slot(slot), stat.into(), None);
                     self.came_out(path, slot)?;
                 }
@@ -110,22 +110,22 @@ impl Planner<'_> {
     }
 
     fn exchange_in_place(&mut self, mut places: BTreeSet<RelPath>) -> io::Result<()> {
-        let landing = self.landing;
+        let resolved = self.resolved;
         let starts: Vec<_> = places.iter().filter(|path| self.ready.contains_key(path)).cloned().collect();
         for start in &starts {
             let mut next = Some(start);
             while let Some(path) = next.filter(|&path| places.remove(path)) {
                 self.replace(path, path)?;
-                next = landing.survivors.get(path);
+                next = resolved.survivors.get(path);
             }
         }
         // The first place of a cycle serves as its slot: each exchange sends the node that is there to its own place.
         while let Some(first) = places.pop_first() {
             let mut held = &first;
-            while let Some(to) = landing.survivors.get(held).filter(|&to| places.remove(to)) {
+            while let Some(to) = resolved.survivors.get(held).filter(|&to| places.remove(to)) {
                 let (from, onto) = (self.old_place(&first)?, self.old_place(to)?);
                 let (node, displaced) = (self.version(held)?, self.version(to)?);
-                let spare = self.areas.slot_for(landing, &to.parent().unwrap_or_default())?;
+                let spare = self.areas.slot_for(resolved, &to.parent().unwrap_or_default())?;
                 if self.areas.can_exchange(self.writer, spare)? {
                     self.push(Phase::Main, from, onto, node, Some(displaced));
                 } else {
@@ -140,7 +140,7 @@ impl Planner<'_> {
     }
 
     fn put_in(&mut self, carried: &HashMap<RelPath, RelPath>) -> io::Result<()> {
-        for path in self.landing.after.keys() {
+        for path in self.resolved.after.keys() {
             if let Some(old) = carried.get(path) {
                 self.replace(path, old)?;
             } else if let Some((slot, node)) = self.ready.remove(path) {
@@ -158,14 +158,14 @@ impl Planner<'_> {
             self.push(phase, Place::Slot(slot), place, node, Some(displaced));
             return self.came_out(old, slot);
         }
-        let spare = self.areas.slot_for(self.landing, &old.parent().unwrap_or_default())?;
+        let spare = self.areas.slot_for(self.resolved, &old.parent().unwrap_or_default())?;
         self.push(phase, place.clone(), Place::Slot(spare), displaced, None);
         self.push(phase, Place::Slot(slot), place, node, None);
         self.came_out(old, spare)
     }
 
     fn came_out(&mut self, path: &RelPath, slot: Slot) -> io::Result<()> {
-        match self.landing.survivors.get(path) {
+        match self.resolved.survivors.get(path) {
             Some(to) => drop(self.ready.insert(to.clone(), (slot, self.version(path)?))),
             None => self.plan.displaced.insert(path.clone(), slot),
         }
@@ -173,17 +173,18 @@ impl Planner<'_> {
     }
 
     fn set_metadata(&mut self, opened: &BTreeMap<RelPath, Stat>) -> io::Result<()> {
-        let landing = self.landing;
+        let resolved = self.resolved;
         let mut steps: BTreeMap<RelPath, (u64, Vec<(Attr, Attr)>)> = BTreeMap::new();
-        for (path, stat) in opened.iter().filter(|(path, _)| !landing.before.contains_key(path)) {
+        for (path, stat) in opened.iter().filter(|(path, _)| !resolved.before.contains_key(path)) {
             let close = vec![(Attr::Mode(stat.mode | 0o200), Attr::Mode(stat.mode))];
-            steps.extend(landing.destination(path).map(|to| (to, (stat.ino, close))));
+            steps.extend(resolved.destination(path).map(|to| (to, (stat.ino, close))));
         }
-        let filled: BTreeSet<_> = landing.arrivals().filter_map(|(path, _)| path.parent()).collect();
-        for (path, node) in landing.after.iter() {
+        let filled: BTreeSet<_> = resolved.arrivals().filter_map(|(path, _)| path.parent()).collect();
+        for (path, node) in resolved.after.iter() {
             if let (Body::Existing { altered }, Some(from)) = (&node.body, &node.from) {
-                let stat = landing.before.get(from).ok_or(Errno::INVAL)?;
-                let mut old = if altered.xattrs { landing.meta(from, stat)? } else { Meta::new(stat, BTreeMap::new()) };
+                let stat = resolved.before.get(from).ok_or(Errno::INVAL)?;
+                let mut old =
+                    if altered.xattrs { resolved.meta(from, stat)? } else { Meta::new(stat, BTreeMap::new()) };
                 let new = metadata::merged(&old, &node.meta, *altered);
                 old.mode |= if opened.contains_key(from) { 0o200 } else { 0 };
                 let mut own = metadata::steps(&old, &new);
@@ -206,7 +207,7 @@ impl Planner<'_> {
     }
 
     fn phase(&self, path: &RelPath) -> Phase {
-        let by_the_rules = self.landing.phase(path);
+        let by_the_rules = self.resolved.phase(path);
         let near_a_move = || {
             beneath(&self.moves, path).next().is_some()
                 || self.moves.contains_key(path)
@@ -220,27 +221,30 @@ impl Planner<'_> {
     }
 
     fn set(&self, path: &RelPath, ino: u64, (old, new): (Attr, Attr)) -> Op {
-        Op::Set { site: self.site(path), ino, old, new }
+        Op::Set { tree_path: self.tree_path(path), ino, old, new }
     }
 
-    fn site(&self, path: &RelPath) -> Site {
-        Site { root: self.root, path: path.clone() }
+    fn tree_path(&self, path: &RelPath) -> TreePath {
+        TreePath { root: self.root, path: path.clone() }
     }
 
     fn version(&self, path: &RelPath) -> io::Result<Version> {
-        Ok(self.landing.before.get(path).ok_or(Errno::INVAL)?.into())
+        Ok(self.resolved.before.get(path).ok_or(Errno::INVAL)?.into())
     }
 
     fn old_place(&self, path: &RelPath) -> io::Result<Place> {
-        Ok(Place::Tree { site: self.site(path), parent: self.landing.parent(&path.parent().unwrap_or_default())?.ino })
+        Ok(Place::Tree {
+            tree_path: self.tree_path(path),
+            parent: self.resolved.parent(&path.parent().unwrap_or_default())?.ino,
+        })
     }
 
     fn new_place(&self, path: &RelPath) -> io::Result<Place> {
         let dir = path.parent().unwrap_or_default();
-        let parent = match self.landing.origin(&dir) {
-            Some(origin) => self.landing.parent(&origin)?.ino,
+        let parent = match self.resolved.origin(&dir) {
+            Some(origin) => self.resolved.parent(&origin)?.ino,
             None => self.staged.get(&dir).ok_or(Errno::INVAL)?.version.ino,
         };
-        Ok(Place::Tree { site: self.site(path), parent })
+        Ok(Place::Tree { tree_path: self.tree_path(path), parent })
     }
 }

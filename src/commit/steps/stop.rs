@@ -2,29 +2,29 @@
 
 use std::io;
 
-use crate::commit::journal::Site;
+use crate::commit::journal::TreePath;
 
 /// Why a commit stopped short.
 pub enum Stop {
     Conflict {
-        changed: Vec<Site>,
-        open: Vec<Site>,
+        changed: Vec<TreePath>,
+        open: Vec<TreePath>,
     },
     /// A step found the tree changed since the check.
-    Changed(Site),
-    LockHeld(Site),
+    Changed(TreePath),
+    LockHeld(TreePath),
     /// The new versions of these could not be given the owner, group or inode flags of the old.
-    Attributes(Vec<Site>),
+    Attributes(Vec<TreePath>),
     Failed(io::Error),
 }
 
 impl Stop {
-    pub fn unless_clear(changed: Vec<Site>, open: Vec<Site>) -> Result<(), Self> {
+    pub fn if_conflicts(changed: Vec<TreePath>, open: Vec<TreePath>) -> Result<(), Self> {
         if changed.is_empty() && open.is_empty() { Ok(()) } else { Err(Self::Conflict { changed, open }) }
     }
 
-    pub fn changed(site: &Site) -> Self {
-        Self::Changed(site.clone())
+    pub fn changed(tree_path: &TreePath) -> Self {
+        Self::Changed(tree_path.clone())
     }
 }
 

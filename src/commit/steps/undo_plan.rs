@@ -15,25 +15,25 @@ use crate::commit::conflicts::attributes::{Attributes, fingerprint};
 use crate::commit::disk::Writer;
 use crate::commit::disk::errors::at;
 use crate::commit::disk::metadata::merged;
-use crate::commit::journal::{COPIES, SLOTS, Site, Slot};
-use crate::commit::resolved::Landing;
+use crate::commit::journal::{COPIES, SLOTS, Slot, TreePath};
+use crate::commit::resolved::ResolvedRoot;
 use crate::commit::resolved::path_map::PathMap;
 use crate::commit::staging::stage::Staged;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};
 
 /// What an undo needs to know of a landing, whatever the plan.
-pub struct Sides {
+pub struct UndoInputs {
     /// The metadata of what it changes, then of what it empties.
     old: Vec<Meta>,
     new: BTreeMap<RelPath, Base>,
 }
 
-impl Sides {
-    pub fn of(landing: &Landing, staged: &BTreeMap<RelPath, Staged>) -> io::Result<Self> {
-        let old = landing.before.iter().chain(&landing.emptied);
-        let old = old.map(|(path, stat)| landing.meta(path, stat).map_err(at(path))).collect::<io::Result<_>>()?;
-        Ok(Self { old, new: bases(landing, staged)? })
+impl UndoInputs {
+    pub fn of(resolved: &ResolvedRoot, staged: &BTreeMap<RelPath, Staged>) -> io::Result<Self> {
+        let old = resolved.before.iter().chain(&resolved.emptied);
+        let old = old.map(|(path, stat)| resolved.meta(path, stat).map_err(at(path))).collect::<io::Result<_>>()?;
+        Ok(Self { old, new: bases(resolved, staged)? })
     }
 
     /// Adds to `attributes` what an undo must know of the root numbered `root`.
@@ -41,15 +41,15 @@ impl Sides {
         &self,
         attributes: &mut Attributes,
         root: usize,
-        landing: &Landing,
+        resolved: &ResolvedRoot,
         staged: &BTreeMap<RelPath, Staged>,
     ) {
-        let site = |path: &RelPath| Site { root, path: path.clone() };
-        attributes.flags.extend(landing.flags.iter().map(|(path, flags)| (site(path), *flags)));
-        for ((path, _), old) in landing.before.iter().zip(&self.old) {
-            let survivor = landing.survivors.get(path).cloned();
-            let to = survivor.or_else(|| landing.place_after(path)).unwrap_or_else(|| path.clone());
-            let Some(node) = landing.after.get(&to) else { continue };
+        let tree_path = |path: &RelPath| TreePath { root, path: path.clone() };
+        attributes.flags.extend(resolved.flags.iter().map(|(path, flags)| (tree_path(path), *flags)));
+        for ((path, _), old) in resolved.before.iter().zip(&self.old) {
+            let survivor = resolved.survivors.get(path).cloned();
+            let to = survivor.or_else(|| resolved.place_after(path)).unwrap_or_else(|| path.clone());
+            let Some(node) = resolved.after.get(&to) else { continue };
             let new = match (&node.body, staged.get(&to)) {
                 (Body::Existing { altered }, _) if node.from.as_ref() == Some(path) => {
                     merged(old, &node.meta, *altered)
@@ -58,13 +58,13 @@ impl Sides {
                 _ => continue,
             };
             if (new.uid, new.gid, &new.xattrs) != (old.uid, old.gid, &old.xattrs) {
-                attributes.left.insert(site(&to), fingerprint(&new));
+                attributes.left.insert(tree_path(&to), fingerprint(&new));
             }
         }
     }
 }
 
-pub struct Reverser<'a> {
+pub struct UndoPlanner<'a> {
     writer: &'a Writer<'a>,
     pending: &'a Dir,
     /// By mount and inode.
@@ -75,23 +75,28 @@ pub struct Reverser<'a> {
     pub bytes: u64,
 }
 
-impl<'a> Reverser<'a> {
+impl<'a> UndoPlanner<'a> {
     pub fn new(writer: &'a Writer<'a>, pending: &'a Dir) -> Self {
         Self { writer, pending, copied: HashMap::new(), aliases: Vec::new(), bytes: 0 }
     }
 
-    pub fn reverse(&mut self, landing: &Landing, sides: Sides, displaced: &PathMap<Slot>) -> io::Result<RootChanges> {
+    pub fn plan(
+        &mut self,
+        resolved: &ResolvedRoot,
+        undo_inputs: UndoInputs,
+        displaced: &PathMap<Slot>,
+    ) -> io::Result<RootChanges> {
         let mut after = Vec::new();
         let mut links = HashMap::new();
-        for ((path, stat), meta) in landing.before.iter().chain(&landing.emptied).zip(sides.old) {
-            let from = landing.survivors.get(path).cloned();
-            let body = match (from.as_ref().and_then(|to| landing.after.get(to)), stat.kind()) {
+        for ((path, stat), meta) in resolved.before.iter().chain(&resolved.emptied).zip(undo_inputs.old) {
+            let from = resolved.survivors.get(path).cloned();
+            let body = match (from.as_ref().and_then(|to| resolved.after.get(to)), stat.kind()) {
                 (Some(node), _) => node.body.clone(),
                 (None, Kind::Dir) => Body::Dir,
-                (None, Kind::Symlink) => Body::Symlink { target: landing.dir.read_link(path).map_err(at(path))? },
+                (None, Kind::Symlink) => Body::Symlink { target: resolved.dir.read_link(path).map_err(at(path))? },
                 (None, Kind::Special) => Body::Special { rdev: stat.rdev },
                 (None, Kind::File) => {
-                    let content = self.keep(landing, path, stat, displaced).map_err(at(path))?;
+                    let content = self.keep(resolved, path, stat, displaced).map_err(at(path))?;
                     Body::File { content: Content::Stored(content), size: stat.size }
                 }
             };
@@ -100,14 +105,14 @@ impl<'a> Reverser<'a> {
             let link = linked.then(|| *links.entry((stat.mount, stat.ino)).or_insert(next));
             after.push((path.clone(), Node { body, meta, from, link, by: Default::default() }));
         }
-        let (root, after) = (landing.given.root.clone(), after.into_iter().collect());
-        Ok(RootChanges { root, before: sides.new, after, rules: rules(&landing.given.rules) })
+        let (root, after) = (resolved.given.root.clone(), after.into_iter().collect());
+        Ok(RootChanges { root, before: undo_inputs.new, after, rules: rules(&resolved.given.rules) })
     }
 
     /// The path in the record of the bytes of the displaced file `path`.
     fn keep(
         &mut self,
-        landing: &Landing,
+        resolved: &ResolvedRoot,
         path: &RelPath,
         stat: &Stat,
         displaced: &PathMap<Slot>,
@@ -120,7 +125,7 @@ impl<'a> Reverser<'a> {
         if at_home && stat.nlink == 1 {
             return Ok(in_slot);
         }
-        let source = match landing.dir.file(path) {
+        let source = match resolved.dir.file(path) {
             Err(error) if at_home && error.kind() == io::ErrorKind::PermissionDenied => return Ok(in_slot),
             source => Opened::File(source?),
         };
@@ -128,7 +133,7 @@ impl<'a> Reverser<'a> {
         if let Some(copy) = self.copied.get(&(stat.mount, stat.ino)) {
             return Ok(copy.clone());
         }
-        let name = labelled(self.copied.len() as u64, path);
+        let name = numbered_name(self.copied.len() as u64, path);
         let copies = self.writer.ensure_dir((self.pending, COPIES.as_bytes()))?;
         self.writer.create((&copies, &name), |file| source.copy_to(file))?;
         let copy = RelPath::root().join(COPIES.as_bytes()).join(&name);
@@ -138,14 +143,14 @@ impl<'a> Reverser<'a> {
 }
 
 /// A name that `number` makes unique, by which a person can still tell which file it was.
-pub fn labelled(number: u64, path: &RelPath) -> Vec<u8> {
+pub fn numbered_name(number: u64, path: &RelPath) -> Vec<u8> {
     format!("{number}-").bytes().chain(path.name().iter().copied().take(200)).collect()
 }
 
 /// What the landing leaves in the tree. A later undo restores bytes and not inodes, so none of these needs its inode.
-fn bases(landing: &Landing, staged: &BTreeMap<RelPath, Staged>) -> io::Result<BTreeMap<RelPath, Base>> {
+fn bases(resolved: &ResolvedRoot, staged: &BTreeMap<RelPath, Staged>) -> io::Result<BTreeMap<RelPath, Base>> {
     let mut for_good = HashSet::new();
-    for path in staged.keys().filter(|path| landing.policy(path) == Policy::AddForGood) {
+    for path in staged.keys().filter(|path| resolved.policy(path) == Policy::AddForGood) {
         for path in std::iter::once(path.clone()).chain(path.ancestors()) {
             if !staged.contains_key(&path) || !for_good.insert(path) {
                 break;
@@ -153,14 +158,14 @@ fn bases(landing: &Landing, staged: &BTreeMap<RelPath, Staged>) -> io::Result<BT
         }
     }
     let (mut bases, since) = (Vec::new(), Time::now());
-    for (path, node) in landing.after.iter() {
-        let replaces = || landing.place_in_tree(path).is_some_and(|place| landing.before.contains_key(&place));
+    for (path, node) in resolved.after.iter() {
+        let replaces = || resolved.place_in_tree(path).is_some_and(|place| resolved.before.contains_key(&place));
         if for_good.contains(path) && !replaces() {
             continue;
         }
         let (version, known) = match (&node.body, staged.get(path)) {
             (Body::Existing { altered }, _) => {
-                let stat = node.existing().and_then(|from| landing.before.get(from)).ok_or(Errno::INVAL)?;
+                let stat = node.existing().and_then(|from| resolved.before.get(from)).ok_or(Errno::INVAL)?;
                 let Meta { mode, mtime, .. } = merged(&Meta::new(stat, BTreeMap::new()), &node.meta, *altered);
                 (Version { mode, mtime, ..stat.into() }, Known::Stamp)
             }

@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use super::crashes::{commit_point, crash_at_the_commit_point};
-use super::fixture::{Faulty, State, World};
+use super::fixture::{FaultyDisk, Fixture, State};
 use super::script::{identity, rel, snapshot};
 use crate::change::{Phase, Policy, Treatment};
 use crate::commit::Options;
@@ -34,38 +34,38 @@ const CONFLICTS: [(&str, &str, &str); 18] = [
 ];
 
 #[track_caller]
-fn assert_conflicts(world: &World, paths: &str) {
-    let before = identity(&snapshot(&world.tree));
-    let error = world.commit().unwrap_err();
-    let expected: Vec<_> = paths.split(' ').map(|path| world.tree.join(path)).collect();
+fn assert_conflicts(fixture: &Fixture, paths: &str) {
+    let before = identity(&snapshot(&fixture.tree));
+    let error = fixture.commit().unwrap_err();
+    let expected: Vec<_> = paths.split(' ').map(|path| fixture.tree.join(path)).collect();
     assert_eq!((error.kind(), error.conflicts()), (ErrorKind::Conflict, &expected[..]), "{error}");
-    assert_eq!(identity(&snapshot(&world.tree)), before);
-    assert!(world.is_kept() && error.hint().is_some());
+    assert_eq!(identity(&snapshot(&fixture.tree)), before);
+    assert!(fixture.is_kept() && error.hint().is_some());
 }
 
 #[test]
 fn every_kind_of_conflict_is_named_and_leaves_the_tree_untouched() {
     for (attempt, outside, paths) in CONFLICTS {
-        let world = World::new(TREE, attempt);
-        world.outside(outside);
-        assert_conflicts(&world, paths);
+        let fixture = Fixture::new(TREE, attempt);
+        fixture.outside(outside);
+        assert_conflicts(&fixture, paths);
     }
 }
 
 #[test]
 fn force_takes_the_attempts_side_and_undo_gives_back_the_users() {
     for (attempt, outside, _) in CONFLICTS {
-        let world = World::new(TREE, attempt);
-        world.outside(outside);
-        let mine = snapshot(&world.tree);
-        world.commit_on(&Faulty::default(), &Options { force: true, ..Options::default() }).unwrap();
-        let now = snapshot(&world.tree);
-        for (path, node) in &world.changes.roots[0].after {
+        let fixture = Fixture::new(TREE, attempt);
+        fixture.outside(outside);
+        let mine = snapshot(&fixture.tree);
+        fixture.commit_on(&FaultyDisk::default(), &Options { force: true, ..Options::default() }).unwrap();
+        let now = snapshot(&fixture.tree);
+        for (path, node) in &fixture.changes.roots[0].after {
             assert_eq!(now[path].stat.mode, node.meta.mode, "{attempt}");
-            assert!(node.existing().is_some() || now[path].bytes == world.new[path].bytes, "{attempt}");
+            assert!(node.existing().is_some() || now[path].bytes == fixture.new[path].bytes, "{attempt}");
         }
-        world.undo_last().unwrap();
-        world.assert_looks(&mine);
+        fixture.undo_last().unwrap();
+        fixture.assert_looks(&mine);
     }
 }
 
@@ -83,34 +83,35 @@ fn other_files_equal_contents_and_a_touch_do_not_conflict() {
         ("mkdir n; write n/f new", "mkdir n; write n/g mine", "n/g", "mine"),
         ("touch f 5", "write f mine", "f", "mine"),
     ] {
-        let world = World::new(TREE, attempt);
-        world.outside(outside);
-        world.commit().unwrap_or_else(|error| panic!("{attempt}: {error}"));
-        assert_eq!((world.read(path).as_str(), world.is_kept()), (expected, false));
-        assert!(world.new.keys().all(|path| world.tree.join(path.as_path()).exists()));
+        let fixture = Fixture::new(TREE, attempt);
+        fixture.outside(outside);
+        fixture.commit().unwrap_or_else(|error| panic!("{attempt}: {error}"));
+        assert_eq!((fixture.read(path).as_str(), fixture.is_kept()), (expected, false));
+        assert!(fixture.new.keys().all(|path| fixture.tree.join(path.as_path()).exists()));
     }
 }
 
 #[test]
 fn a_file_that_is_open_for_writing_conflicts_until_it_is_closed() {
-    let world = World::new(TREE, "write f new; rm d");
-    let open = ["d/e/f", "f"].map(|path| File::options().append(true).open(world.tree.join(path)).unwrap());
-    assert_conflicts(&world, "d/e/f f");
+    let fixture = Fixture::new(TREE, "write f new; rm d");
+    let open = ["d/e/f", "f"].map(|path| File::options().append(true).open(fixture.tree.join(path)).unwrap());
+    assert_conflicts(&fixture, "d/e/f f");
     drop(open);
-    let _reader = File::open(world.tree.join("f")).unwrap();
-    world.commit().unwrap();
+    let _reader = File::open(fixture.tree.join("f")).unwrap();
+    fixture.commit().unwrap();
 }
 
 #[test]
 fn a_file_that_is_opened_for_writing_after_the_check_conflicts() {
-    let (world, open) = (World::new(TREE, "write bin !new"), std::sync::OnceLock::new());
-    let before = |_| _ = open.get_or_init(|| File::options().append(true).open(world.tree.join("bin")).unwrap());
-    let error =
-        world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default()).unwrap_err();
-    assert_eq!(error.conflicts(), [world.tree.join("bin")]);
-    assert!(!world.assert_whole());
+    let (fixture, open) = (Fixture::new(TREE, "write bin !new"), std::sync::OnceLock::new());
+    let before = |_| _ = open.get_or_init(|| File::options().append(true).open(fixture.tree.join("bin")).unwrap());
+    let error = fixture
+        .commit_on(&FaultyDisk { before: Some(&before), ..FaultyDisk::default() }, &Options::default())
+        .unwrap_err();
+    assert_eq!(error.conflicts(), [fixture.tree.join("bin")]);
+    assert!(!fixture.assert_whole());
     drop(open);
-    world.commit().unwrap();
+    fixture.commit().unwrap();
 }
 
 #[test]
@@ -121,90 +122,95 @@ fn a_change_between_check_and_swap_conflicts_even_if_it_keeps_size_and_mtime() {
         ("write f new", "xattr f mine"),
         ("chmod f 600", "chmod f 755"),
     ] {
-        let world = World::with(State::OtherFilesystem, "write f !old", |dir| super::script::run(dir, attempt));
+        let fixture = Fixture::with(State::OtherFilesystem, "write f !old", |dir| super::script::run(dir, attempt));
         let before = |number| {
             if number == 0 {
-                world.outside(outside)
+                fixture.outside(outside)
             }
         };
-        let error = world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default());
-        assert_eq!(error.unwrap_err().conflicts(), [world.tree.join("f")], "{outside}");
-        assert_conflicts(&world, "f");
+        let error =
+            fixture.commit_on(&FaultyDisk { before: Some(&before), ..FaultyDisk::default() }, &Options::default());
+        assert_eq!(error.unwrap_err().conflicts(), [fixture.tree.join("f")], "{outside}");
+        assert_conflicts(&fixture, "f");
     }
 }
 
 #[test]
 fn a_tree_that_was_replaced_is_refused() {
-    let world = World::new(TREE, "write n new");
-    super::script::run(world.tree.parent().unwrap(), "mv tree away; mkdir tree");
-    assert!(world.commit().unwrap_err().to_string().contains("moved or replaced"));
-    assert_eq!(snapshot(&world.tree).len(), 1);
+    let fixture = Fixture::new(TREE, "write n new");
+    super::script::run(fixture.tree.parent().unwrap(), "mv tree away; mkdir tree");
+    assert!(fixture.commit().unwrap_err().to_string().contains("moved or replaced"));
+    assert_eq!(snapshot(&fixture.tree).len(), 1);
 }
 
 #[test]
 fn a_held_lock_conflicts_and_is_never_removed() {
-    let mut world = World::new("write index.lock theirs", "write f new");
-    world.changes.roots[0].rules.locks = ["HEAD.lock", "missing/x.lock", "index.lock"].map(rel).into();
-    assert_conflicts(&world, "index.lock");
-    world.outside("rm index.lock");
-    crash_at_the_commit_point(&world, false, true, &Options::default());
-    assert!(world.read("index.lock").starts_with("overlay-run"));
-    world.outside("save index.lock theirs");
-    world.recover();
-    assert_eq!((world.read("index.lock").as_str(), world.tree.join("HEAD.lock").exists()), ("theirs", false));
+    let mut fixture = Fixture::new("write index.lock theirs", "write f new");
+    fixture.changes.roots[0].rules.locks = ["HEAD.lock", "missing/x.lock", "index.lock"].map(rel).into();
+    assert_conflicts(&fixture, "index.lock");
+    fixture.outside("rm index.lock");
+    crash_at_the_commit_point(&fixture, false, true, &Options::default());
+    assert!(fixture.read("index.lock").starts_with("overlay-run"));
+    fixture.outside("save index.lock theirs");
+    fixture.recover();
+    assert_eq!((fixture.read("index.lock").as_str(), fixture.tree.join("HEAD.lock").exists()), ("theirs", false));
 }
 
 #[test]
 fn a_guard_that_breaks_before_the_locks_are_held_conflicts() {
     let make = || {
-        let mut world = World::new(TREE, "write n new");
-        world.changes.roots[0].rules.guards =
-            [(rel("f"), Some((&world.old[&rel("f")].stat).into())), (rel("x"), None)].into();
-        world
+        let mut fixture = Fixture::new(TREE, "write n new");
+        fixture.changes.roots[0].rules.guards =
+            [(rel("f"), Some((&fixture.old[&rel("f")].stat).into())), (rel("x"), None)].into();
+        fixture
     };
     assert!(commit_point(make) > 0);
     for force in [false, true] {
-        let world = make();
-        let before = |number| world.outside(if number == 0 { "write f mine; write x mine" } else { "" });
-        let error = world
-            .commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options { force, ..Options::default() })
+        let fixture = make();
+        let before = |number| fixture.outside(if number == 0 { "write f mine; write x mine" } else { "" });
+        let error = fixture
+            .commit_on(
+                &FaultyDisk { before: Some(&before), ..FaultyDisk::default() },
+                &Options { force, ..Options::default() },
+            )
             .unwrap_err();
         assert_eq!(error.conflicts().len(), 2);
-        assert_conflicts(&world, "f x");
+        assert_conflicts(&fixture, "f x");
     }
 }
 
 #[test]
 fn recovery_leaves_what_was_added_for_good() {
-    let mut world = World::new("write f old", "write f new; write n new; mkdir z; write z/o object; write z2 object");
+    let mut fixture =
+        Fixture::new("write f old", "write f new; write n new; mkdir z; write z/o object; write z2 object");
     let for_good = Treatment { phase: Phase::First, policy: Policy::AddForGood };
-    world.changes.roots[0].rules.treatments = [(rel("z/o"), for_good), (rel("z2"), for_good)].into();
-    crash_at_the_commit_point(&world, false, false, &Options::default());
-    world.recover();
-    assert_eq!(["f", "z/o", "z2"].map(|path| world.read(path)), ["old", "object", "object"]);
-    assert!(!world.tree.join("n").exists());
+    fixture.changes.roots[0].rules.treatments = [(rel("z/o"), for_good), (rel("z2"), for_good)].into();
+    crash_at_the_commit_point(&fixture, false, false, &Options::default());
+    fixture.recover();
+    assert_eq!(["f", "z/o", "z2"].map(|path| fixture.read(path)), ["old", "object", "object"]);
+    assert!(!fixture.tree.join("n").exists());
 }
 
 #[test]
 fn the_rules_order_changes_and_settle_their_conflicts() {
-    let mut world = World::new(
+    let mut fixture = Fixture::new(
         "write head old",
         "write a ref; write m work; mkdir z; write z/o object; write z2 object; write head new",
     );
     let treat = |phase, policy| Treatment { phase, policy };
     let for_good = treat(Phase::First, Policy::AddForGood);
-    world.changes.roots[0].rules.treatments = [
+    fixture.changes.roots[0].rules.treatments = [
         (rel("a"), treat(Phase::Last, Policy::Conflict)),
         (rel("head"), treat(Phase::Main, Policy::Overwrite)),
         (rel("z/o"), for_good),
         (rel("z2"), for_good),
     ]
     .into();
-    world.outside("write head mine; write z2 theirs");
-    let in_order = |_| assert!(["a", "m", "z/o"].map(|path| world.tree.join(path).exists()).is_sorted());
-    world.commit_on(&Faulty { before: Some(&in_order), ..Faulty::default() }, &Options::default()).unwrap();
-    assert_eq!(["head", "z2"].map(|path| world.read(path)), ["new", "theirs"]);
-    world.undo_on(&Faulty { before: Some(&in_order), ..Faulty::default() }, 1).unwrap();
-    assert_eq!(["head", "z/o"].map(|path| world.read(path)), ["mine", "object"]);
-    assert!(!world.tree.join("a").exists());
+    fixture.outside("write head mine; write z2 theirs");
+    let in_order = |_| assert!(["a", "m", "z/o"].map(|path| fixture.tree.join(path).exists()).is_sorted());
+    fixture.commit_on(&FaultyDisk { before: Some(&in_order), ..FaultyDisk::default() }, &Options::default()).unwrap();
+    assert_eq!(["head", "z2"].map(|path| fixture.read(path)), ["new", "theirs"]);
+    fixture.undo_on(&FaultyDisk { before: Some(&in_order), ..FaultyDisk::default() }, 1).unwrap();
+    assert_eq!(["head", "z/o"].map(|path| fixture.read(path)), ["mine", "object"]);
+    assert!(!fixture.tree.join("a").exists());
 }

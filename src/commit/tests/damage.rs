@@ -8,7 +8,7 @@ use proptest::sample::Index;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::crashes::{crash_at_the_commit_point, every_swap};
-use super::fixture::{Faulty, STATES, World};
+use super::fixture::{FaultyDisk, Fixture, STATES};
 use super::model::seeded;
 use super::script::{identity, run, snapshot};
 use crate::commit::journal::{Intent, Journal};
@@ -21,7 +21,7 @@ fn damage() -> impl Strategy<Value = Vec<(Index, u8)>> {
 }
 
 /// Returns the file's new bytes, if they differ.
-fn spoil(path: &Path, damage: &[(Index, u8)], fix_checksum: bool) -> Option<Vec<u8>> {
+fn corrupt(path: &Path, damage: &[(Index, u8)], fix_checksum: bool) -> Option<Vec<u8>> {
     let sound = fs::read(path).unwrap();
     let mut bytes = sound.clone();
     let (summed, sum) = bytes.split_last_chunk_mut().unwrap();
@@ -34,14 +34,14 @@ fn spoil(path: &Path, damage: &[(Index, u8)], fix_checksum: bool) -> Option<Vec<
 }
 
 /// All that lies beside the tree, which includes a directory of the same names.
-fn surroundings(world: &World) -> Vec<String> {
-    let mut all = snapshot(world.tree.parent().unwrap());
+fn surroundings(fixture: &Fixture) -> Vec<String> {
+    let mut all = snapshot(fixture.tree.parent().unwrap());
     all.retain(|path, _| !path.is_within(&super::script::rel("tree")));
     identity(&all)
 }
 
 /// Reads a file that a release wrote, and asserts that nothing in it was passed over.
-fn fixture<T: serde::Serialize + serde::de::DeserializeOwned>(name: &str, magic: &Magic) -> T {
+fn read_released<T: serde::Serialize + serde::de::DeserializeOwned>(name: &str, magic: &Magic) -> T {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/commit/tests/format-1").join(name);
     let (value, mut again) = (format::read(&path, magic).unwrap().unwrap(), Vec::new());
     format::write(&mut again, magic, &value).unwrap();
@@ -51,9 +51,10 @@ fn fixture<T: serde::Serialize + serde::de::DeserializeOwned>(name: &str, magic:
 
 #[test]
 fn format_1_is_still_read() {
-    let manifest: Manifest = fixture("run.1", Manifest::MAGIC);
-    let journal: Journal = fixture("journal", Journal::MAGIC);
-    let (intent, info): (Intent, RecordInfo) = (fixture("intent", Intent::MAGIC), fixture("info", RecordInfo::MAGIC));
+    let manifest: Manifest = read_released("run.1", Manifest::MAGIC);
+    let journal: Journal = read_released("journal", Journal::MAGIC);
+    let (intent, info): (Intent, RecordInfo) =
+        (read_released("intent", Intent::MAGIC), read_released("info", RecordInfo::MAGIC));
     assert_eq!((intent.token, info.name.as_str(), info.id), (journal.intent.token, "try", 1));
     let (forward, back) = (&manifest.changes.roots[0], &journal.undo.roots[0]);
     assert_eq!(forward.after[&super::script::rel("tool")].meta.mode, 0o100_755);
@@ -66,19 +67,19 @@ proptest! {
 
     #[test]
     fn a_damaged_manifest_is_refused_or_stays_within_the_roots(damage in damage(), fix_checksum in prop::bool::weighted(0.9)) {
-        let mut world = every_swap(STATES[0]);
-        run(&world.tree, "symlink out ../plain");
-        let (path, outside) = (world.store.attempts_dir().join("try/run.1"), surroundings(&world));
-        let Some(bytes) = spoil(&path, &damage, fix_checksum) else { return Ok(()) };
-        match world.store.peek(&world.name) {
+        let mut fixture = every_swap(STATES[0]);
+        run(&fixture.tree, "symlink out ../plain");
+        let (path, outside) = (fixture.store.attempts_dir().join("try/run.1"), surroundings(&fixture));
+        let Some(bytes) = corrupt(&path, &damage, fix_checksum) else { return Ok(()) };
+        match fixture.store.peek(&fixture.name) {
             Ok((manifest, _)) => {
                 prop_assert!(fix_checksum);
-                world.changes = manifest.changes;
-                let _ = world.commit_on(&Faulty::default(), &Options { force: true, ..Options::default() });
+                fixture.changes = manifest.changes;
+                let _ = fixture.commit_on(&FaultyDisk::default(), &Options { force: true, ..Options::default() });
             }
             Err(_) => prop_assert_eq!(fs::read(&path).unwrap(), bytes),
         }
-        prop_assert_eq!(surroundings(&world), outside);
+        prop_assert_eq!(surroundings(&fixture), outside);
     }
 
     #[test]
@@ -88,17 +89,17 @@ proptest! {
         landed: bool,
         state in prop::sample::select(&STATES[..]),
     ) {
-        let world = every_swap(state);
-        crash_at_the_commit_point(&world, false, landed, &Options::default());
-        let path = world.store.commits_dir().join("pending").join(if landed { "landed" } else { "journal" });
-        let (outside, inside) = (surroundings(&world), identity(&snapshot(&world.tree)));
-        let Some(bytes) = spoil(&path, &damage, fix_checksum) else { return Ok(()) };
-        let recovered = world.recover_on(&Faulty::default());
+        let fixture = every_swap(state);
+        crash_at_the_commit_point(&fixture, false, landed, &Options::default());
+        let path = fixture.store.commits_dir().join("pending").join(if landed { "landed" } else { "journal" });
+        let (outside, inside) = (surroundings(&fixture), identity(&snapshot(&fixture.tree)));
+        let Some(bytes) = corrupt(&path, &damage, fix_checksum) else { return Ok(()) };
+        let recovered = fixture.recover_on(&FaultyDisk::default());
         if !fix_checksum {
             prop_assert!(recovered.is_err_and(|error| error.hint().is_some()));
-            prop_assert_eq!((fs::read(&path).unwrap(), identity(&snapshot(&world.tree))), (bytes, inside));
+            prop_assert_eq!((fs::read(&path).unwrap(), identity(&snapshot(&fixture.tree))), (bytes, inside));
         }
-        let _ = world.undo_on(&Faulty::default(), 1);
-        prop_assert_eq!(surroundings(&world), outside);
+        let _ = fixture.undo_on(&FaultyDisk::default(), 1);
+        prop_assert_eq!(surroundings(&fixture), outside);
     }
 }

@@ -8,17 +8,17 @@ use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 
 use super::crashes::{crash_at_the_commit_point, fault_every_call};
-use super::fixture::{Fault, Faulty, State, World, as_an_ordinary_user, mount_tmpfs, with_mounts};
+use super::fixture::{Fault, FaultyDisk, Fixture, State, as_an_ordinary_user, mount_tmpfs, with_mounts};
 use super::model::{command, seeded};
 use super::script::{identity, run, snapshot, try_run};
 use crate::commit::{Options, log, recover};
 use crate::sys::stat::Kind;
 
-fn container() -> World {
+fn container() -> Fixture {
     let tree = "write f !old; mkdir dead/deep; write dead/deep/f !x; mkdir src/in; write src/in/f !f; write src/g !g; \
         mkdir out; write out/f !old; mkdir ro/in; chmod ro 555";
     let attempt = "write f !new; rm dead; mv src lib; write lib/g !new; rm out; mkdir out; write out/g !new; rm ro";
-    World::with(State::Container, tree, |dir| run(dir, attempt))
+    Fixture::with(State::Container, tree, |dir| run(dir, attempt))
 }
 
 #[test]
@@ -32,19 +32,19 @@ fn any_changes_in_a_container_land_and_can_be_undone() {
         let test = |commands: Vec<String>| {
             let tree = "mkdir a/a; write a/a/a !1; write a/a/b 2; write a/b !3; mkdir b/b; write b/a !4; write c !5";
             let attempt = |dir: &_| commands.iter().for_each(|command| drop(try_run(dir, command)));
-            let world = World::with(State::Container, tree, attempt);
-            match world.commit() {
-                Ok(_) if log(&world.store).unwrap().is_empty() => {}
+            let fixture = Fixture::with(State::Container, tree, attempt);
+            match fixture.commit() {
+                Ok(_) if log(&fixture.store).unwrap().is_empty() => {}
                 Ok(receipt) => {
-                    assert!(receipt.unfinished.is_none() && world.assert_whole());
-                    world.undo_last().unwrap();
-                    world.assert_looks(&world.old);
+                    assert!(receipt.unfinished.is_none() && fixture.assert_whole());
+                    fixture.undo_last().unwrap();
+                    fixture.assert_looks(&fixture.old);
                 }
                 Err(error) => {
                     let is_dir = |seen: &super::script::Seen| seen.stat.kind() == Kind::Dir;
-                    let gives_way = |path| world.new.get(path).is_some_and(|seen| !is_dir(seen));
-                    assert!(world.old.iter().any(|(path, seen)| is_dir(seen) && gives_way(path)), "{error}");
-                    assert!(error.to_string().contains("overlayfs") && !world.assert_whole());
+                    let gives_way = |path| fixture.new.get(path).is_some_and(|seen| !is_dir(seen));
+                    assert!(fixture.old.iter().any(|(path, seen)| is_dir(seen) && gives_way(path)), "{error}");
+                    assert!(error.to_string().contains("overlayfs") && !fixture.assert_whole());
                 }
             }
             Ok(())
@@ -56,54 +56,55 @@ fn any_changes_in_a_container_land_and_can_be_undone() {
 #[test]
 fn a_draft_that_slips_into_a_directory_being_emptied_stays() {
     with_mounts(|| {
-        let world = container();
-        let before = |number| run(&world.tree, if number == 0 { "write dead/deep/draft mine" } else { "" });
-        let receipt = world.commit_on(&Faulty { before: Some(&before), ..Faulty::default() }, &Options::default());
+        let fixture = container();
+        let before = |number| run(&fixture.tree, if number == 0 { "write dead/deep/draft mine" } else { "" });
+        let receipt =
+            fixture.commit_on(&FaultyDisk { before: Some(&before), ..FaultyDisk::default() }, &Options::default());
         assert!(receipt.unwrap().unfinished.unwrap().contains("dead/deep"));
-        assert_eq!(world.read("dead/deep/draft"), "mine");
-        assert!(recover(&world.store).unwrap().is_none());
+        assert_eq!(fixture.read("dead/deep/draft"), "mine");
+        assert!(recover(&fixture.store).unwrap().is_none());
     });
 }
 
 #[test]
 fn a_kept_attempt_a_journal_and_an_undo_record_survive_a_reboot() {
     with_mounts(|| {
-        let mut world = container();
-        world.reboot();
-        world.changes = world.store.peek(&world.name).unwrap().0.changes;
-        crash_at_the_commit_point(&world, false, false, &Options::default());
-        world.reboot();
-        assert!(world.recover().unwrap().left.is_empty() && !world.assert_whole());
-        world.reboot();
-        world.commit().unwrap();
-        assert!(world.assert_whole());
-        world.reboot();
-        world.undo_last().unwrap();
-        world.assert_looks(&world.old);
+        let mut fixture = container();
+        fixture.reboot();
+        fixture.changes = fixture.store.peek(&fixture.name).unwrap().0.changes;
+        crash_at_the_commit_point(&fixture, false, false, &Options::default());
+        fixture.reboot();
+        assert!(fixture.recover().unwrap().left.is_empty() && !fixture.assert_whole());
+        fixture.reboot();
+        fixture.commit().unwrap();
+        assert!(fixture.assert_whole());
+        fixture.reboot();
+        fixture.undo_last().unwrap();
+        fixture.assert_looks(&fixture.old);
 
-        let world = container();
-        world.outside("write f !odd");
-        world.reboot();
-        assert_eq!(world.commit().unwrap_err().conflicts(), [world.tree.join("f")]);
+        let fixture = container();
+        fixture.outside("write f !odd");
+        fixture.reboot();
+        assert_eq!(fixture.commit().unwrap_err().conflicts(), [fixture.tree.join("f")]);
     });
 }
 
 #[test]
 fn changes_land_in_and_across_a_mount_inside_the_tree() {
     with_mounts(|| {
-        let mut world =
-            World::new("mkdir m; write f !f; write m/g g; write m/h h", "mv f m/f; mv m/g g; write m/h new");
-        mount_tmpfs(&world.tree.join("m"), "mode=755");
-        run(&world.tree, "write m/g g; write m/h h; touch m/g 1000; touch m/h 1000");
-        world.old = snapshot(&world.tree);
-        crash_at_the_commit_point(&world, false, false, &Options::default());
-        world.recover();
-        assert!(!world.assert_whole());
-        world.commit().unwrap();
-        assert!(world.assert_whole());
-        world.undo_last().unwrap();
-        world.assert_looks(&world.old);
-        umount2(&world.tree.join("m"), MntFlags::MNT_DETACH).unwrap();
+        let mut fixture =
+            Fixture::new("mkdir m; write f !f; write m/g g; write m/h h", "mv f m/f; mv m/g g; write m/h new");
+        mount_tmpfs(&fixture.tree.join("m"), "mode=755");
+        run(&fixture.tree, "write m/g g; write m/h h; touch m/g 1000; touch m/h 1000");
+        fixture.old = snapshot(&fixture.tree);
+        crash_at_the_commit_point(&fixture, false, false, &Options::default());
+        fixture.recover();
+        assert!(!fixture.assert_whole());
+        fixture.commit().unwrap();
+        assert!(fixture.assert_whole());
+        fixture.undo_last().unwrap();
+        fixture.assert_looks(&fixture.old);
+        umount2(&fixture.tree.join("m"), MntFlags::MNT_DETACH).unwrap();
     });
 }
 
@@ -111,11 +112,11 @@ fn changes_land_in_and_across_a_mount_inside_the_tree() {
 fn a_directory_with_a_mount_point_in_it_is_not_removed() {
     with_mounts(|| {
         for point in ["d/f", "d/e"] {
-            let world = World::with(State::OtherFilesystem, "mkdir d/e; write d/f x", |dir| run(dir, "rm d"));
-            let point = world.tree.join(point);
+            let fixture = Fixture::with(State::OtherFilesystem, "mkdir d/e; write d/f x", |dir| run(dir, "rm d"));
+            let point = fixture.tree.join(point);
             mount(Some(&point), &point, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
-            assert!(world.commit().unwrap_err().to_string().contains("mount point"));
-            assert!(!world.assert_whole());
+            assert!(fixture.commit().unwrap_err().to_string().contains("mount point"));
+            assert!(!fixture.assert_whole());
             umount2(&point, MntFlags::MNT_DETACH).unwrap();
         }
     });
@@ -124,16 +125,16 @@ fn a_directory_with_a_mount_point_in_it_is_not_removed() {
 #[test]
 fn a_filesystem_that_really_is_full_refuses_the_commit_until_there_is_room() {
     with_mounts(|| {
-        let world = World::new("mkdir m; write f old", "write f new; write m/a !a; write m/b !b");
-        mount_tmpfs(&world.tree.join("m"), "size=12k,mode=755");
-        run(&world.tree, "write m/ballast x");
-        let before = identity(&snapshot(&world.tree));
-        assert!(world.commit().unwrap_err().to_string().contains("No space left"));
-        assert_eq!(identity(&snapshot(&world.tree)), before);
-        run(&world.tree, "rm m/ballast");
-        world.commit().unwrap();
-        assert!(world.assert_whole());
-        umount2(&world.tree.join("m"), MntFlags::MNT_DETACH).unwrap();
+        let fixture = Fixture::new("mkdir m; write f old", "write f new; write m/a !a; write m/b !b");
+        mount_tmpfs(&fixture.tree.join("m"), "size=12k,mode=755");
+        run(&fixture.tree, "write m/ballast x");
+        let before = identity(&snapshot(&fixture.tree));
+        assert!(fixture.commit().unwrap_err().to_string().contains("No space left"));
+        assert_eq!(identity(&snapshot(&fixture.tree)), before);
+        run(&fixture.tree, "rm m/ballast");
+        fixture.commit().unwrap();
+        assert!(fixture.assert_whole());
+        umount2(&fixture.tree.join("m"), MntFlags::MNT_DETACH).unwrap();
     });
 }
 
@@ -144,27 +145,28 @@ fn what_a_landed_commit_may_not_remove_does_not_hold_up_later_commands() {
     }
     let mut made = None;
     as_an_ordinary_user(|| {
-        made = Some(World::with(State::OtherFilesystem, "mkdir d/theirs; write d/theirs/f x", |dir| run(dir, "rm d")));
+        made =
+            Some(Fixture::with(State::OtherFilesystem, "mkdir d/theirs; write d/theirs/f x", |dir| run(dir, "rm d")));
     });
-    let world = made.unwrap();
-    chown(world.tree.join("d/theirs"), Some(0), None).unwrap();
+    let fixture = made.unwrap();
+    chown(fixture.tree.join("d/theirs"), Some(0), None).unwrap();
     as_an_ordinary_user(|| {
-        assert!(world.commit().unwrap().unfinished.unwrap().contains("cannot remove"));
-        assert!(recover(&world.store).unwrap().is_none());
-        world.undo_last().unwrap();
-        assert_eq!(world.read("d/theirs/f"), "x");
+        assert!(fixture.commit().unwrap().unfinished.unwrap().contains("cannot remove"));
+        assert!(recover(&fixture.store).unwrap().is_none());
+        fixture.undo_last().unwrap();
+        assert_eq!(fixture.read("d/theirs/f"), "x");
     });
 }
 
 #[test]
 fn an_interrupted_commit_waits_for_its_tree_and_leaves_another_alone() {
-    let world = World::new("write f old", "write f new");
-    crash_at_the_commit_point(&world, false, false, &Options::default());
-    run(world.tree.parent().unwrap(), "mv tree away; mkdir tree; write tree/f other");
-    assert!(recover(&world.store).unwrap_err().hint().unwrap().contains("move it back"));
-    assert_eq!((world.read("f").as_str(), snapshot(&world.tree).len()), ("other", 2));
-    fs::remove_dir_all(&world.tree).unwrap();
-    run(world.tree.parent().unwrap(), "mv away tree");
-    world.recover();
-    assert!(!world.assert_whole());
+    let fixture = Fixture::new("write f old", "write f new");
+    crash_at_the_commit_point(&fixture, false, false, &Options::default());
+    run(fixture.tree.parent().unwrap(), "mv tree away; mkdir tree; write tree/f other");
+    assert!(recover(&fixture.store).unwrap_err().hint().unwrap().contains("move it back"));
+    assert_eq!((fixture.read("f").as_str(), snapshot(&fixture.tree).len()), ("other", 2));
+    fs::remove_dir_all(&fixture.tree).unwrap();
+    run(fixture.tree.parent().unwrap(), "mv away tree");
+    fixture.recover();
+    assert!(!fixture.assert_whole());
 }

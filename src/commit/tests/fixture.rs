@@ -33,7 +33,7 @@ pub enum State {
 
 pub const STATES: [State; 2] = [State::SameFilesystem, State::OtherFilesystem];
 
-pub struct World {
+pub struct Fixture {
     temps: [TempDir; 2],
     pub tree: PathBuf,
     pub store: Store,
@@ -44,7 +44,7 @@ pub struct World {
     pub changes: ChangeSet,
 }
 
-impl World {
+impl Fixture {
     pub fn new(tree: &str, attempt: &str) -> Self {
         Self::with(State::SameFilesystem, tree, |dir| run(dir, attempt))
     }
@@ -73,11 +73,11 @@ impl World {
         }
         let (old, state_dir) = (snapshot(&tree), temps[usize::from(state != State::Container)].path().join("state"));
         let (store, name) = (Store::open(&state_dir, &tree).unwrap(), Name::new("try").unwrap());
-        let mut world = Self { temps, tree, store, name, old, new: snapshot(&plain), changes: ChangeSet::default() };
-        let claim = world.store.claim(Some(&world.name)).unwrap();
-        world.changes.roots.push(world.difference(&plain_old, &claim));
-        claim.save(&Manifest { changes: world.changes.clone(), ..Manifest::default() }).unwrap();
-        world
+        let mut fixture = Self { temps, tree, store, name, old, new: snapshot(&plain), changes: ChangeSet::default() };
+        let claim = fixture.store.claim(Some(&fixture.name)).unwrap();
+        fixture.changes.roots.push(fixture.difference(&plain_old, &claim));
+        claim.save(&Manifest { changes: fixture.changes.clone(), ..Manifest::default() }).unwrap();
+        fixture
     }
 
     fn difference(&self, plain_old: &Snapshot, claim: &Claim) -> RootChanges {
@@ -146,15 +146,15 @@ impl World {
     }
 
     pub fn commit(&self) -> Result<Receipt> {
-        self.commit_on(&Faulty::default(), &Options::default())
+        self.commit_on(&FaultyDisk::default(), &Options::default())
     }
 
-    pub fn commit_on(&self, disk: &Faulty, options: &Options) -> Result<Receipt> {
+    pub fn commit_on(&self, disk: &FaultyDisk, options: &Options) -> Result<Receipt> {
         let claim = self.store.claim_kept(&self.name)?;
         lock_on(disk, &self.store, &self.roots())?.land(disk, Source::Attempt(&claim), &self.changes, options)
     }
 
-    pub fn undo_on(&self, disk: &Faulty, id: u64) -> Result<Receipt> {
+    pub fn undo_on(&self, disk: &FaultyDisk, id: u64) -> Result<Receipt> {
         let record = record(&self.store, id)?;
         lock_on(disk, &self.store, &self.roots())?.land(
             disk,
@@ -165,15 +165,15 @@ impl World {
     }
 
     pub fn undo_last(&self) -> Result<Receipt> {
-        self.undo_on(&Faulty::default(), log(&self.store)?[0].id)
+        self.undo_on(&FaultyDisk::default(), log(&self.store)?[0].id)
     }
 
-    pub fn recover_on(&self, disk: &Faulty) -> Result<Option<Recovered>> {
+    pub fn recover_on(&self, disk: &FaultyDisk) -> Result<Option<Recovered>> {
         Ok(lock_on(disk, &self.store, &[])?.recovered().cloned())
     }
 
     pub fn recover(&self) -> Option<Recovered> {
-        self.recover_on(&Faulty::default()).unwrap()
+        self.recover_on(&FaultyDisk::default()).unwrap()
     }
 
     fn roots(&self) -> Vec<Root> {
@@ -209,7 +209,7 @@ impl World {
     }
 }
 
-impl Drop for World {
+impl Drop for Fixture {
     fn drop(&mut self) {
         let is_mounted = |path: &Path| mount_of(path).unwrap() != mount_of(path.parent().unwrap()).unwrap();
         if is_mounted(self.temps[0].path()) {
@@ -258,7 +258,7 @@ pub enum Fault {
 
 /// Counts calls, fails them on request, and skips syncs, which no process can observe.
 #[derive(Default)]
-pub struct Faulty<'a> {
+pub struct FaultyDisk<'a> {
     pub fault: Fault,
     /// Refuses `EXCHANGE` and `NOREPLACE`.
     pub plain_renames: bool,
@@ -270,13 +270,13 @@ pub struct Faulty<'a> {
     pub struck: AtomicBool,
 }
 
-impl Faulty<'_> {
+impl FaultyDisk<'_> {
     pub fn with(fault: Fault) -> Self {
         Self { fault, ..Self::default() }
     }
 }
 
-impl Disk for Faulty<'_> {
+impl Disk for FaultyDisk<'_> {
     fn perform(&self, call: Call, act: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()> {
         if self.plain_renames && matches!(call, Call::Exchange | Call::RenameNoReplace) {
             return Err(Errno::INVAL.into());

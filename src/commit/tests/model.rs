@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::fixture::{Fault, Faulty, STATES, World, as_an_ordinary_user};
+use super::fixture::{Fault, FaultyDisk, Fixture, STATES, as_an_ordinary_user};
 use super::script::{rel, run, snapshot, try_run};
 use crate::change::{Body, Content, MAX_DEPTH};
 use crate::commit::{Options, lock, log};
@@ -40,29 +40,29 @@ proptest! {
         crash in 10..90usize,
     ) {
         let tree = "mkdir a/a; write a/a/a !1; write a/a/b 2; write a/b !3; mkdir b/b; write b/a !4; write c !5";
-        let world = World::with(state, tree, |dir| commands.iter().for_each(|command| drop(try_run(dir, command))));
-        prop_assume!(!world.changes.is_empty());
-        let disk = |fault| Faulty { fault, plain_renames, ..Faulty::default() };
-        let _ = world.commit_on(&disk(Fault::Crash(crash)), &Options::default());
-        prop_assert!(world.recover_on(&disk(Fault::None)).unwrap().is_none_or(|recovered| recovered.left.is_empty() && recovered.missing.is_empty()));
-        if !world.assert_whole() {
-            world.commit_on(&disk(Fault::None), &Options::default()).unwrap();
+        let fixture = Fixture::with(state, tree, |dir| commands.iter().for_each(|command| drop(try_run(dir, command))));
+        prop_assume!(!fixture.changes.is_empty());
+        let disk = |fault| FaultyDisk { fault, plain_renames, ..FaultyDisk::default() };
+        let _ = fixture.commit_on(&disk(Fault::Crash(crash)), &Options::default());
+        prop_assert!(fixture.recover_on(&disk(Fault::None)).unwrap().is_none_or(|recovered| recovered.left.is_empty() && recovered.missing.is_empty()));
+        if !fixture.assert_whole() {
+            fixture.commit_on(&disk(Fault::None), &Options::default()).unwrap();
         }
-        world.assert_looks(&world.new);
-        world.undo_on(&disk(Fault::None), 1).unwrap();
-        world.assert_looks(&world.old);
-        world.undo_on(&disk(Fault::None), 2).unwrap();
-        world.assert_looks(&world.new);
+        fixture.assert_looks(&fixture.new);
+        fixture.undo_on(&disk(Fault::None), 1).unwrap();
+        fixture.assert_looks(&fixture.old);
+        fixture.undo_on(&disk(Fault::None), 2).unwrap();
+        fixture.assert_looks(&fixture.new);
     }
 }
 
 fn assert_round_trip(tree: &str, attempt: &str) {
     for state in STATES {
-        let world = World::with(state, tree, |dir| run(dir, attempt));
-        assert_eq!(world.commit().unwrap().unfinished, None);
-        world.assert_looks(&world.new);
-        world.undo_last().unwrap();
-        world.assert_looks(&world.old);
+        let fixture = Fixture::with(state, tree, |dir| run(dir, attempt));
+        assert_eq!(fixture.commit().unwrap().unfinished, None);
+        fixture.assert_looks(&fixture.new);
+        fixture.undo_last().unwrap();
+        fixture.assert_looks(&fixture.old);
     }
 }
 
@@ -92,59 +92,59 @@ fn the_deepest_path_lands_and_comes_back() {
     let deep = vec!["d"; MAX_DEPTH - 1].join("/");
     let files =
         |text| (1..MAX_DEPTH).map(|depth| format!("write {}/a {text};", &deep[..2 * depth - 1])).collect::<String>();
-    let world =
-        World::new(&format!("mkdir {deep}; {}", files("old")), &format!("{} mkdir n/{}", files("new"), &deep[2..]));
-    world.commit().unwrap();
-    world.assert_looks(&world.new);
-    world.undo_last().unwrap();
-    world.assert_looks(&world.old);
+    let fixture =
+        Fixture::new(&format!("mkdir {deep}; {}", files("old")), &format!("{} mkdir n/{}", files("new"), &deep[2..]));
+    fixture.commit().unwrap();
+    fixture.assert_looks(&fixture.new);
+    fixture.undo_last().unwrap();
+    fixture.assert_looks(&fixture.old);
 }
 
 #[test]
 fn a_file_with_a_name_outside_the_tree_is_never_altered_there() {
-    let mut world = World::new("write f shared; write g shared", "chmod f 755; rm g");
-    world.outside("link f ../f; link g ../g");
-    world.changes.roots[0].before.values_mut().for_each(|base| base.known = crate::change::Known::Stamp);
-    world.commit().unwrap();
-    world.assert_looks(&world.new);
-    assert_eq!(world.tree.join("../f").metadata().unwrap().mode(), world.old[&rel("f")].stat.mode);
-    world.outside("write ../g edited");
-    world.undo_last().unwrap();
-    world.assert_looks(&world.old);
+    let mut fixture = Fixture::new("write f shared; write g shared", "chmod f 755; rm g");
+    fixture.outside("link f ../f; link g ../g");
+    fixture.changes.roots[0].before.values_mut().for_each(|base| base.known = crate::change::Known::Stamp);
+    fixture.commit().unwrap();
+    fixture.assert_looks(&fixture.new);
+    assert_eq!(fixture.tree.join("../f").metadata().unwrap().mode(), fixture.old[&rel("f")].stat.mode);
+    fixture.outside("write ../g edited");
+    fixture.undo_last().unwrap();
+    fixture.assert_looks(&fixture.old);
 }
 
 #[test]
 fn a_content_file_is_linked_only_if_nothing_else_needs_it() {
-    let mut world = World::new("", "write a !same; write b !same; write kept !kept");
-    let after = &mut world.changes.roots[0].after;
+    let mut fixture = Fixture::new("", "write a !same; write b !same; write kept !kept");
+    let after = &mut fixture.changes.roots[0].after;
     after.get_mut(&rel("b")).unwrap().body = Body::File { content: Content::Stored(rel("1")), size: 5 };
-    let linked = world.store.peek(&world.name).unwrap().1.stat(b"1").unwrap().unwrap().ino;
-    let mut rest = Manifest { changes: world.changes.clone(), ..Manifest::default() };
+    let linked = fixture.store.peek(&fixture.name).unwrap().1.stat(b"1").unwrap().unwrap().ino;
+    let mut rest = Manifest { changes: fixture.changes.clone(), ..Manifest::default() };
     rest.changes.roots[0].after.retain(|path, _| *path == rel("kept"));
-    world.commit_on(&Faulty::default(), &Options { remainder: Some(&rest), ..Options::default() }).unwrap();
-    world.assert_looks(&world.new);
-    world.assert_unaliased();
-    assert_eq!(snapshot(&world.tree)[&rel("a")].stat.ino, linked);
+    fixture.commit_on(&FaultyDisk::default(), &Options { remainder: Some(&rest), ..Options::default() }).unwrap();
+    fixture.assert_looks(&fixture.new);
+    fixture.assert_unaliased();
+    assert_eq!(snapshot(&fixture.tree)[&rel("a")].stat.ino, linked);
 }
 
 #[test]
 fn several_roots_land_together_or_not_at_all() {
-    let (mut world, other) = (World::new("write f old", "write f new"), World::new("write g old", "write g new"));
-    world.changes.roots.extend(other.changes.roots.clone());
-    let claim = world.store.claim_kept(&world.name).unwrap();
-    let unlocked = lock(&world.store, &[]).unwrap().commit(&claim, &world.changes, Options::default());
+    let (mut fixture, other) = (Fixture::new("write f old", "write f new"), Fixture::new("write g old", "write g new"));
+    fixture.changes.roots.extend(other.changes.roots.clone());
+    let claim = fixture.store.claim_kept(&fixture.name).unwrap();
+    let unlocked = lock(&fixture.store, &[]).unwrap().commit(&claim, &fixture.changes, Options::default());
     assert!(unlocked.unwrap_err().to_string().contains("not locked"));
     drop(claim);
-    super::crashes::crash_at_the_commit_point(&world, false, false, &Options::default());
-    assert!(!crate::commit::recover(&world.store).unwrap().unwrap().landed);
-    assert_eq!([world.read("f"), other.read("g")], ["old", "old"]);
-    world.commit().unwrap();
-    assert_eq!([world.read("f"), other.read("g")], ["new", "new"]);
+    super::crashes::crash_at_the_commit_point(&fixture, false, false, &Options::default());
+    assert!(!crate::commit::recover(&fixture.store).unwrap().unwrap().landed);
+    assert_eq!([fixture.read("f"), other.read("g")], ["old", "old"]);
+    fixture.commit().unwrap();
+    assert_eq!([fixture.read("f"), other.read("g")], ["new", "new"]);
 }
 
 #[test]
 fn no_changes_leave_no_record() {
-    let world = World::new("write f old", "");
-    world.commit().unwrap();
-    assert!(log(&world.store).unwrap().is_empty() && !world.is_kept());
+    let fixture = Fixture::new("write f old", "");
+    fixture.commit().unwrap();
+    assert!(log(&fixture.store).unwrap().is_empty() && !fixture.is_kept());
 }
