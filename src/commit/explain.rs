@@ -36,8 +36,11 @@ pub fn explain(
         Some(name) => ("committed", "outside the attempt", format!("overlay-run commit {name}")),
         None => ("undone", "since that commit", "overlay-run undo".into()),
     };
+    let mut source = None;
     let (cause, hint, tree_paths) = match stop {
-        Stop::Failed(error) => (error.to_string(), format!("remove the cause, then run `{again}`"), Vec::new()),
+        Stop::Failed(error) => {
+            (source.insert(error).to_string(), format!("remove the cause, then run `{again}`"), Vec::new())
+        }
         Stop::Changed(tree_path) => {
             return explain(
                 store,
@@ -87,9 +90,14 @@ pub fn explain(
                 pending_path(store).display()
             );
             return Error::failed(format!("not {verb}: {cause}. The tree may be partly changed: {error}"))
-                .with_hint(hint);
+                .with_hint(hint)
+                .with_source(error);
         }
     };
     let message = format!("not {verb}: {cause}. {state}");
-    if tree_paths.is_empty() { Error::failed(message) } else { Error::conflict(message, conflicts) }.with_hint(hint)
+    let error = if tree_paths.is_empty() { Error::failed(message) } else { Error::conflict(message, conflicts) };
+    match source {
+        Some(source) => error.with_hint(hint).with_source(source),
+        None => error.with_hint(hint),
+    }
 }

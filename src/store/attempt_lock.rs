@@ -114,6 +114,7 @@ impl Store {
     fn unwritable(&self, cause: io::Error) -> Error {
         Error::failed(format!("cannot write to the state directory {}: {cause}", self.state_dir.display()))
             .with_hint("free some space with `overlay-run gc`, or set OVERLAY_RUN_STATE_DIR to another directory")
+            .with_source(cause)
     }
 }
 

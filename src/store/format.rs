@@ -49,7 +49,7 @@ pub fn read<T: DeserializeOwned>(path: &Path, magic: &Magic) -> Result<Option<T>
         Some((VERSION, body, true)) => match postcard::take_from_bytes(body) {
             Ok((value, [])) => Ok(Some(value)),
             Ok(_) => Err(damaged(path, "it goes on past its end")),
-            Err(error) => Err(damaged(path, error)),
+            Err(error) => Err(damaged(path, &error).with_source(error)),
         },
         Some(_) => Err(damaged(path, "its checksum or its version is wrong")),
     }

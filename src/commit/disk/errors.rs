@@ -1,6 +1,6 @@
 //! Classifies the errors of filesystem calls, and adds paths to them.
 
-use std::io;
+use std::{fmt, io};
 
 use rustix::io::Errno;
 
@@ -9,7 +9,25 @@ use crate::sys::dir::is_absent;
 
 /// Adds the path to an error.
 pub fn at(path: &RelPath) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("{path:?}: {error}"))
+    move |error| io::Error::new(error.kind(), PathError { path: path.clone(), source: error })
+}
+
+#[derive(Debug)]
+struct PathError {
+    path: RelPath,
+    source: io::Error,
+}
+
+impl fmt::Display for PathError {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{:?}: {}", self.path, self.source)
+    }
+}
+
+impl std::error::Error for PathError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        Some(&self.source)
+    }
 }
 
 /// Turns "nothing is there" into `None`.

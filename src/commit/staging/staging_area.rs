@@ -28,7 +28,9 @@ pub fn open_root(root: &Root) -> Result<Dir> {
         |now: &Root, dir: &Dir| now.born.zip(root.born).is_none_or(|(now, then)| now == then) || is_on_overlayfs(dir);
     match open() {
         Ok((now, dir)) if now.ino == root.ino && same_birth(&now, &dir) => Ok(dir),
-        Err(error) if !is_absent(&error) => Err(Error::failed(format!("cannot open {path}: {error}"))),
+        Err(error) if !is_absent(&error) => {
+            Err(Error::failed(format!("cannot open {path}: {error}")).with_source(error))
+        }
         _ => Err(Error::failed(format!("{path} has been moved or replaced since these changes were made"))
             .with_hint("move the original directory back, or `overlay-run commit --merge` to apply them to this one")),
     }
