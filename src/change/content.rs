@@ -19,7 +19,7 @@ pub enum Content {
     Inline(Bytes),
     /// A file, by its path within the change set's content directory.
     Stored(RelPath),
-    /// A stretch of such a file, which holds many.
+    /// A byte range of such a file, into which many contents are packed.
     Packed { file: RelPath, offset: u64, length: u64 },
 }
 
@@ -116,7 +116,7 @@ impl Opened {
     }
 }
 
-/// Tells contents apart; not proof against someone who sets out to forge a match.
+/// A fast hash of contents. It is not cryptographic, so a match can be forged.
 pub fn digest(bytes: &[u8]) -> u128 {
     xxhash_rust::xxh3::xxh3_128(bytes)
 }

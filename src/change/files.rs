@@ -1,4 +1,5 @@
-//! A root's changes file by file, as git thinks of them: directories vanish, and a renamed one renames all it holds.
+//! Lists a root's changes file by file, as git does. Directories are left out, and renaming one renames each file in
+//! it.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -88,7 +89,7 @@ impl RootChanges {
         Some(Side { mode: node.meta.mode, source, by: &node.by })
     }
 
-    /// The files beneath the tree's directory `top` that go where it goes, with their modes.
+    /// The files that move along with the tree's directory `top`, with their modes.
     fn carried_along(&self, top: &RelPath, tree: &Dir) -> io::Result<Vec<(RelPath, u32)>> {
         let (mut waiting, mut found) = (vec![RelPath::root()], Vec::new());
         while let Some(dir) = waiting.pop() {

@@ -1,4 +1,5 @@
-//! The change set, as plain data: the waist between capture and everything after it.
+//! The change set: plain data that says what an attempt changed. The layer produces it, and commits and reports read
+//! it.
 //!
 //! A root's changes are two maps. `before` names every node of the tree that the attempt removed, replaced, moved or
 //! altered, by its path **in the tree**. `after` names every node that it made, moved or altered, by its path **once
@@ -52,7 +53,7 @@ pub struct RootChanges {
 }
 
 impl RootChanges {
-    /// Where the tree has the place that will be `path`: `path` itself, unless a directory above it was renamed.
+    /// The path in the tree that corresponds to the final `path`. They differ only if a directory above it was renamed.
     /// `None` inside a directory that the attempt made.
     pub fn place_in_tree(&self, path: &RelPath) -> Option<RelPath> {
         let Some((dir, node)) = above(&self.after, path).next() else {
@@ -61,8 +62,8 @@ impl RootChanges {
         Some(node.existing()?.join(path.strip(dir)?))
     }
 
-    /// Each entry of `after` with its former path: as [`Self::place_in_tree`], but taking a directory that was removed
-    /// and made again for the same one.
+    /// Each entry of `after` with its former path. Unlike [`Self::place_in_tree`], this treats a directory that was
+    /// removed and made again as the same directory.
     pub fn with_former_paths(&self) -> impl Iterator<Item = (&RelPath, RelPath, &Node)> {
         let mut existing: Vec<(&RelPath, &RelPath)> = Vec::new();
         self.after.iter().map(move |(path, node)| {
@@ -74,12 +75,12 @@ impl RootChanges {
     }
 }
 
-/// A directory that an attempt covers.
+/// A directory that an attempt overlays.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Root {
     /// Absolute, with no symlink in it.
     pub path: OsString,
-    /// With `born`, tells the directory from one that later takes its path.
+    /// With `born`, distinguishes the directory from one that is later created at the same path.
     pub ino: u64,
     /// The birth time, where the filesystem records one.
     pub born: Option<Time>,
@@ -126,7 +127,7 @@ impl Version {
         }
     }
 
-    /// As [`Self::matches`], leaving out ctime, which a rename or a change to a hard-link sibling moves.
+    /// As [`Self::matches`], but ignores the ctime, which a rename or a change to another hard link updates.
     pub fn matches_but_for_ctime(&self, stat: &Stat) -> bool {
         Self { ctime: stat.ctime, ..*self }.matches(stat)
     }
@@ -148,14 +149,15 @@ pub struct Base {
     pub by: Authors,
 }
 
-/// What is known of a base's bytes (for a symlink, its target), by which it can be recognised under a new version.
+/// What is known of a base's bytes, or of a symlink's target. It lets a commit recognise the same contents after the
+/// version has changed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Known {
     Nothing,
     Bytes(Content),
     /// Their [`digest`].
     Digest(u128),
-    /// Only that size, mode and mtime are to be trusted: for large files that a commit put there.
+    /// The bytes are assumed equal if size, mode and mtime are. Used for large files that a commit wrote.
     Stamp,
 }
 
@@ -177,7 +179,7 @@ impl Node {
         Kind::of(self.meta.mode)
     }
 
-    /// The path of the tree's node, if this is that very node.
+    /// The node's path in the tree, if its body is [`Body::Existing`].
     pub fn existing(&self) -> Option<&RelPath> {
         self.from.as_ref().filter(|_| matches!(self.body, Body::Existing { .. }))
     }
@@ -211,7 +213,7 @@ pub struct Altered {
     pub mode: bool,
     pub owner: bool,
     pub xattrs: bool,
-    /// On a node that stays in place, new times alone are no change: they apply unless it changed outside.
+    /// On a node that does not move, new timestamps alone never conflict. They are skipped if the node changed outside.
     pub times: bool,
 }
 
@@ -248,12 +250,12 @@ pub struct Authors {
     pub process: Option<std::sync::Arc<str>>,
 }
 
-/// Directions for a commit beyond the changes themselves, by which `git/` steers it.
+/// Extra instructions for a commit, which `git/` sets for git's own files.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
     /// Paths that are not treated in the default way.
     pub treatments: BTreeMap<RelPath, Treatment>,
-    /// Lock files to create, each only if nobody holds it, for as long as the commit swaps.
+    /// Lock files, such as `index.lock`, to create exclusively and hold while the commit changes the tree.
     pub locks: Vec<RelPath>,
     /// Paths that must still have this version, or still be missing, once the locks are held.
     pub guards: BTreeMap<RelPath, Option<Version>>,

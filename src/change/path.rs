@@ -1,4 +1,4 @@
-//! Paths within a root: bytes that cannot leave it.
+//! Relative paths, held as bytes, that cannot point outside their root.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;

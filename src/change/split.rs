@@ -1,7 +1,7 @@
-//! Splitting a root's changes in two: those that land now, and the rest, restated against the tree that results.
+//! Splits a root's changes for a partial commit: those that land now, and the rest, rebased on the resulting tree.
 //!
-//! A chosen change brings along only what it cannot land without: the directories that it goes into, the other end of
-//! its rename, whatever had its name, its hard links, and for a removed directory all that it held.
+//! A chosen change also selects the changes that it depends on. Those are its new parent directories, the other end of
+//! its rename, the removal of whatever had its name, and its hard links. A removed directory selects all its entries.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -16,7 +16,8 @@ enum Key<'a> {
 }
 
 impl RootChanges {
-    /// The changes at the paths that are `wanted`, and the rest. A node is asked about by both its old and new path.
+    /// Returns the changes at the paths that are `wanted`, and the rest. A moved node matches by its old or its new
+    /// path.
     pub fn split(&self, wanted: impl Fn(&RelPath) -> bool) -> (Self, Self) {
         let whole = self.with_remade_directories_kept();
         let dependencies = Dependencies::of(&whole);
@@ -60,8 +61,8 @@ impl RootChanges {
         (now, rest)
     }
 
-    /// The same changes, with each directory that was removed and made again taken for the same one, so that its
-    /// entries no longer depend on one another.
+    /// The same changes, but a directory that was removed and made again counts as the same directory. Its entries can
+    /// then be committed separately.
     pub fn with_remade_directories_kept(&self) -> Self {
         let mut changes = self.clone();
         let moved: BTreeSet<&RelPath> = self.after.values().filter_map(Node::existing).collect();
@@ -103,7 +104,7 @@ impl<'a> Dependencies<'a> {
         dependencies
     }
 
-    /// What the tree's place `path` will be called; `None` inside a removed directory.
+    /// The final path of the name `path`, after renames of the directories above it; `None` inside a removed directory.
     fn place_after(&self, path: &RelPath) -> Option<RelPath> {
         let Some(dir) = path.ancestors().find(|dir| self.changes.before.contains_key(dir)) else {
             return Some(path.clone());

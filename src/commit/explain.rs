@@ -1,4 +1,4 @@
-//! What to tell the user of a commit that stopped short: the cause, the state of the tree, and the remedy.
+//! Builds the error for a commit that did not land: the cause, the state of the tree, and the remedy.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! What a commit writes down before it touches a root, and the names of the files in its folder.
+//! The write-ahead journal, which a commit stores before it changes a root, and the names of the files in its folder.
 //!
 //! These types are stored as they are declared, so a change to any of them needs a new format version.
 
@@ -16,7 +16,7 @@ use crate::store::{Store, relocate, validate};
 
 pub const INTENT: &str = "intent";
 pub const JOURNAL: &str = "journal";
-/// The journal's name from the commit point on.
+/// The journal is renamed to this at the commit point.
 pub const LANDED: &str = "landed";
 /// The staging area for the state directory's own mount.
 pub const SLOTS: &str = "slots";
@@ -44,7 +44,7 @@ impl Slot {
     }
 }
 
-/// Where a node can be.
+/// One end of a rename: a slot or a path in a root.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Place {
     Slot(Slot),
@@ -55,7 +55,7 @@ pub enum Place {
     },
 }
 
-/// A step that one system call takes, and one reverses.
+/// A step of the commit. One system call carries it out, and one reverses it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Op {
     Rename(Rename),
@@ -71,7 +71,7 @@ pub struct Rename {
     pub displaced: Option<Version>,
 }
 
-/// Names the staging folders inside the roots before they exist.
+/// Lists the staging folders inside the roots. It is stored before they are made, so that recovery can find them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Intent {
     /// Tells this commit's staging folders and lock files from anyone else's.
@@ -118,16 +118,17 @@ pub struct Journal {
     pub intent: Intent,
     /// The number that the undo record will have.
     pub id: u64,
-    /// Whether the attempt stays kept, with a remainder.
+    /// Whether this is a partial commit, after which the rest of the attempt stays kept.
     pub keeps: bool,
     /// Lock files, each with the slot in which it was staged.
     pub locks: Vec<(Slot, TreePath)>,
     pub ops: Vec<Op>,
     /// What we made in each slot, by path within it. Nothing else in a slot is ever deleted before the commit point.
     pub staged: BTreeMap<Slot, BTreeMap<RelPath, Version>>,
-    /// The nodes of the old tree whose ctime the steps move.
+    /// The nodes of the old tree whose ctime the steps change.
     pub touched: Vec<(TreePath, Version)>,
-    /// Displaced files in the record that have other names too. It holds copies, so these go once the commit lands.
+    /// Paths in the undo record of displaced files that have other hard links. The record holds copies of them, so
+    /// these paths are removed once the commit lands.
     pub aliases: Vec<RelPath>,
     /// Directories to remove once the commit lands, if they are empty: parents first, each with its inode.
     pub emptied: Vec<(TreePath, u64)>,
@@ -136,7 +137,7 @@ pub struct Journal {
     pub note: ByteBuf,
 }
 
-/// A step that leaves a node of the old tree in a slot.
+/// A step that moves a node of the old tree into a slot.
 pub struct Departure<'a> {
     /// The node's path in the old tree.
     pub tree_path: &'a TreePath,

@@ -1,4 +1,4 @@
-//! Taking turns: one commit at a time for each root, and none while an interrupted one is unfinished.
+//! The commit lock. It allows one commit at a time for each root, and taking it first recovers an interrupted commit.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -22,7 +22,7 @@ pub struct Locked {
     recovered: Option<Recovered>,
 }
 
-/// Waits for the turn to commit to the tree and to `roots`, then finishes any interrupted commit.
+/// Waits for the locks of the tree and of `roots`, then recovers any interrupted commit.
 pub fn lock(store: &Store, roots: &[Root]) -> Result<Locked> {
     lock_on(&RealDisk, store, roots)
 }
@@ -35,7 +35,7 @@ pub fn recover(store: &Store) -> Result<Option<Recovered>> {
 pub(super) fn lock_on(disk: &dyn Disk, store: &Store, roots: &[Root]) -> Result<Locked> {
     let mut wanted: BTreeSet<PathBuf> = roots.iter().map(Root::path).chain([store.tree()]).map(Into::into).collect();
     loop {
-        // Everyone locks in the order of the paths, so nobody waits in a circle.
+        // Every process locks in path order, which prevents deadlock.
         let files = wanted.iter().map(|root| {
             wait_for(store.lock_file(root)).context(|| format!("cannot lock {} for a commit", root.display()))
         });

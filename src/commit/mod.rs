@@ -1,8 +1,10 @@
-//! Lands a change set in its roots, whole or not at all. `docs/safety.md` argues every crash case.
+//! Applies a change set to its roots atomically. `docs/safety.md` argues every crash case.
 //!
-//! A commit checks the changes against the tree, stages what is new, writes a journal of invertible steps, and takes
-//! them. Renaming the journal is the commit point. [`recovery`] then clears up, or before that point reverses the steps,
-//! going only by what is on disk: so the same code ends a commit that succeeds, one that fails and one that crashed.
+//! A commit looks for [`conflicts`], builds new files in [`staging`] areas, and writes a [`journal`] of reversible
+//! [`steps`]. Then it carries out the steps. Renaming the journal is the commit point.
+//!
+//! [`recovery`] cleans up after the commit point, and reverses the steps before it. It reads only what is on disk, so
+//! the same code ends a commit that succeeds, one that fails and one that crashed.
 
 mod conflicts;
 mod disk;
@@ -30,13 +32,13 @@ use crate::error::Result;
 use crate::store::Claim;
 
 impl Locked {
-    /// Lands `changes`, whose content files are those of `claim`. The attempt must have been saved, so that it is
-    /// still kept after a failure or a crash. After a success its content files are gone, but for the remainder's.
+    /// Commits `changes`, whose content files belong to the locked attempt. The attempt must have been saved, so that
+    /// it is still kept after a failure or a crash. A success removes its content files, except those of the remainder.
     pub fn commit(&self, claim: &Claim, changes: &ChangeSet, options: Options) -> Result<Receipt> {
         self.land(&RealDisk, Source::Attempt(claim), changes, &options)
     }
 
-    /// Lands `changes`, which are those of `record` or derive from them. This leaves a record of its own.
+    /// Commits `changes`, which are those of `record` or derive from them. The undo gets an undo record of its own.
     pub fn undo(&self, record: &Record, changes: &ChangeSet, options: Options) -> Result<Receipt> {
         self.land(&RealDisk, Source::Record(record), changes, &options)
     }

@@ -10,19 +10,20 @@ pub const BATCH_SIZE: usize = 4096;
 pub struct Options<'a> {
     /// Takes the attempt's side in a conflict. What that displaces goes to the undo record.
     pub force: bool,
-    /// Stays kept, as the attempt's only run, once the commit lands. With `None` the attempt is removed.
+    /// The uncommitted rest of a partial commit, which becomes the attempt's only run. With `None` the attempt is
+    /// removed.
     pub remainder: Option<&'a Manifest>,
-    /// Kept with the undo record; means nothing here.
+    /// Opaque bytes to store with the undo record.
     pub note: Vec<u8>,
-    /// Waited for once all is staged, before the tree or the attempt's folder changes.
+    /// Called after staging, before the tree or the attempt's folder changes. The commit waits for it to return.
     pub before_swapping: Option<&'a (dyn Fn() + Sync)>,
-    /// Told how much is done, and of how much.
+    /// Called with the amount of work done and the total.
     pub progress: Option<&'a (dyn Fn(u64, u64) + Sync)>,
 }
 
 /// A commit that landed.
 #[derive(Debug)]
 pub struct Receipt {
-    /// What is amiss all the same, worded to follow "but". The next recovery completes whatever can be completed.
+    /// Describes clean-up that failed, worded to follow "but". The next recovery completes what it can.
     pub unfinished: Option<String>,
 }

@@ -22,7 +22,7 @@ use crate::sys::stat::{Stat, Time};
 /// Starts the name of a record that is being removed.
 const PRUNED: &str = ".pruned.";
 
-/// Stands for the name in a record whose `info` cannot be read. No attempt can have it.
+/// Shown as the name of a record whose `info` cannot be read. It is not a valid name for an attempt.
 const DAMAGED: &str = "(damaged)";
 
 /// A commit, as listed. It is stored as declared, in a small file of its own, so that listing reads no journal.
@@ -38,7 +38,7 @@ pub struct RecordInfo {
     pub bytes: u64,
     /// The commit that this one reversed.
     pub undoes: Option<u64>,
-    /// Whether a later commit reversed this one, and still stands.
+    /// Whether a later commit reversed this one, and has not itself been undone.
     #[serde(skip)]
     pub undone: bool,
 }
@@ -127,7 +127,8 @@ pub fn record(store: &Store, id: u64) -> Result<Record> {
     let info = mark_undone(infos).pop().ok_or_else(missing)?;
     let contents: Dir = std::os::fd::OwnedFd::from(folder).into();
     let mut attributes: Attributes = format::read(&path.join(Attributes::FILE), Attributes::MAGIC)?.unwrap_or_default();
-    // The folder got its number last, after removing the attempt had moved the ctimes of files that were linked from it.
+    // The commit renames this folder last, so its ctime marks the end. That comes after the attempt's removal, which
+    // changes the ctimes of files that were hard-linked from it.
     attributes.landed_at = Stat::of(&contents).ok().map(|stat| stat.ctime);
     Ok(Record { info, changes: journal.undo, note: journal.note.into_vec(), contents, attributes })
 }
@@ -152,7 +153,7 @@ pub fn prune(store: &Store, retention: &Retention) -> Result<Pruned> {
                 pruned = Pruned { records: pruned.records + 1, bytes: pruned.bytes.saturating_add(*bytes) };
             }
             (Ok(_), _) => {}
-            // One that cannot be removed must not keep all the others.
+            // Carry on, so that one failure does not keep the other records from being pruned.
             (Err(error), _) => failure = Err(error),
         }
     }
@@ -169,7 +170,7 @@ fn remove(commits: &Path, name: &str) -> io::Result<bool> {
     remove_all(&Dir::open(commits)?, doomed.as_bytes()).map(|()| true)
 }
 
-/// The number for the next record. Pruning spares the newest, so none is used twice.
+/// The number for the next record. Pruning spares the newest, so no number is used twice.
 pub(super) fn next_id(store: &Store) -> io::Result<u64> {
     Ok(ids(&entries(store)?).first().map_or(1, |newest| newest.saturating_add(1)))
 }

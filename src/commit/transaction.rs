@@ -1,4 +1,4 @@
-//! One commit, from its check to its end.
+//! Runs one commit: detects conflicts, stages, writes the journal, carries out the steps, and cleans up.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -50,10 +50,10 @@ pub struct Transaction<'a> {
     pub options: &'a Options<'a>,
 }
 
-/// What an earlier pass of the same commit did or learned.
+/// Why a commit was started again. Each fallback is tried once.
 #[derive(Clone, Copy, Default)]
 struct Fallbacks {
-    /// See [`copy_up`].
+    /// Hard-linked files on overlayfs have been copied up. See [`copy_up`].
     copied_up: bool,
     /// A rename between the state directory and a root failed with `EXDEV`, so the staging areas go inside the roots.
     in_roots: bool,
@@ -62,7 +62,7 @@ struct Fallbacks {
 /// A commit whose journal is durable.
 struct Prepared {
     journal: Journal,
-    /// Where the main phase lies among its steps.
+    /// The indices in the journal of the steps of the main phase.
     main: Range<usize>,
     open_dirs: OpenDirs,
     pending: Dir,
@@ -118,7 +118,7 @@ impl Transaction<'_> {
             }
             Err(stop) => {
                 let finish = |mut pending: Pending| {
-                    // The new ctime of a file that conflicts is the user's doing, and must not be put down to us.
+                    // The user changed the ctime of a file that conflicts, so it must not be recorded as our change.
                     if let (Some(journal), Stop::Changed(changed)) = (&mut pending.journal, &stop) {
                         journal.touched.retain(|(tree_path, _)| tree_path != changed);
                     }
@@ -186,7 +186,7 @@ impl Transaction<'_> {
         attempt_folder::settle(writer, self.store, name, self.options.remainder.is_some())
     }
 
-    /// Stages, plans and writes the journal. Of the roots it touches only the staging folders.
+    /// Stages, plans and writes the journal. Within the roots, it writes only to the staging folders.
     fn prepare(
         &self,
         writer: &Writer,
@@ -283,7 +283,7 @@ impl Transaction<'_> {
         }
     }
 
-    /// Takes the steps, up to and including the commit point.
+    /// Carries out the steps, up to and including the commit point.
     fn swap(
         &self,
         writer: &Writer,
@@ -305,7 +305,7 @@ impl Transaction<'_> {
             done += batch.len() as u64;
             self.report(new_nodes + new_nodes * done / steps, 2 * new_nodes);
         }
-        // A sync can be long, so the last look comes after it.
+        // A sync can take long, so the last check for conflicts comes after it.
         writer.sync()?;
         self.confirm(resolved_roots, prepared)?;
         let mut missing = Vec::new();
@@ -316,7 +316,7 @@ impl Transaction<'_> {
         Ok(writer.replace((pending, JOURNAL.as_bytes()), (pending, LANDED.as_bytes()))?)
     }
 
-    /// Looks once more at all that was displaced, now that no path leads to it.
+    /// Checks the displaced nodes for late edits. They are out of the tree by now, so nobody can open them by path.
     fn confirm(&self, resolved_roots: &[ResolvedRoot], prepared: &Prepared) -> Result<(), Stop> {
         let (writers, mut changed) = (WriterProbe::new(), Vec::new());
         for (root, (resolved, displaced)) in resolved_roots.iter().zip(&prepared.displaced).enumerate() {
@@ -342,7 +342,7 @@ impl Transaction<'_> {
     }
 }
 
-/// The measure of progress: half of it is staging these, and half is the steps.
+/// Counts the new nodes, which are the unit of progress. Staging is the first half, and the steps are the second.
 fn new_nodes(resolved_roots: &[ResolvedRoot]) -> u64 {
     resolved_roots
         .iter()
@@ -352,7 +352,7 @@ fn new_nodes(resolved_roots: &[ResolvedRoot]) -> u64 {
         .max(1) as u64
 }
 
-/// How many paths change. New times alone are no change.
+/// How many paths change. A change of timestamps alone does not count.
 fn count(resolved: &ResolvedRoot) -> u64 {
     let made = resolved.after.values().filter(|node| match (&node.body, &node.from) {
         (Body::Existing { altered }, Some(from)) => altered.beyond_times() || !resolved.stays(from),

@@ -1,7 +1,8 @@
-//! The sole use of one attempt's folder.
+//! The exclusive lock on one attempt's folder, and the reads and writes that need it.
 //!
-//! The lock is on the folder itself, and whoever removes a folder holds it. So a lock counts only if the folder still
-//! has its name afterwards. A folder is renamed before it is emptied, so no manifest outlives its content files.
+//! The lock is a `flock` on the folder itself, and whoever removes a folder holds it. So a lock is valid only if the
+//! folder is still at its path once the lock is taken. A folder is renamed before it is emptied, so no manifest
+//! outlives its content files.
 
 use std::collections::HashSet;
 use std::fs::{self, File, TryLockError};
@@ -25,7 +26,7 @@ const SCRATCH: &str = "scratch";
 const NEW_MANIFEST: &str = "manifest.new";
 /// Starts the name of a folder that is being removed. No attempt's name can start so.
 pub const DISCARDED: &str = ".discarded.";
-/// Listing and sweeping hold a lock for a moment, which must not pass for use.
+/// How often to retry a held lock. Listing and sweeping hold it briefly, which must not be reported as "in use".
 const LOCK_RETRIES: u32 = 20;
 
 /// An attempt's folder, which nobody else can use until this is dropped.
@@ -63,7 +64,7 @@ impl Store {
         if kept { Ok(claim) } else { Err(not_kept(name)) }
     }
 
-    /// Removes what dead runs left, where they had kept nothing. Returns how many folders went.
+    /// Removes the folders of runs that died without keeping anything. Returns how many it removed.
     pub fn sweep(&self) -> Result<usize> {
         let mut swept = 0;
         for entry in self.entries()? {
@@ -88,7 +89,7 @@ impl Store {
         Ok(swept)
     }
 
-    /// `None` if the folder is not there, or went while we waited.
+    /// Locks the attempt's folder; `None` if it is missing, or was removed while we waited.
     fn lock_attempt(&self, name: Name) -> Result<Option<Claim>> {
         let locked = match LockedFolder::take(&self.attempts_dir().join(name.as_str()), LOCK_RETRIES) {
             Ok(Some(locked)) => locked,
@@ -118,7 +119,8 @@ impl Store {
     }
 }
 
-/// Makes the folder if need be. A content file can land as it is, so it must inherit no access list there.
+/// Opens the content directory, making it if need be. Its default ACL is removed, because content files can be
+/// hard-linked into the tree and must not inherit one.
 fn open_contents(path: &Path) -> io::Result<Dir> {
     make_private(path)?;
     let dir = Dir::open(path)?;
@@ -138,7 +140,7 @@ impl Claim {
         &self.contents
     }
 
-    /// A private folder for logs and the like, which goes when the claim does.
+    /// A private folder for logs and the like. It is removed when the lock is released.
     pub fn scratch(&self) -> Result<PathBuf> {
         let path = self.locked.path.join(SCRATCH);
         make_private(&path).map_err(|error| self.store.unwritable(error))?;
@@ -205,7 +207,7 @@ impl Claim {
         fs::rename(path.join(NEW_MANIFEST), path.join(run_file(run.unwrap_or(last.unwrap_or(0).saturating_add(1)))))?;
         lock.sync_all()?;
         if last.is_none() {
-            // Claiming synced nothing, so the folders on the way here may be new as well.
+            // Taking the lock synced nothing, and the parent folders may be new as well.
             path.ancestors().skip(1).take(3).try_for_each(|above| File::open(above)?.sync_all())?;
         }
         Ok(())
@@ -223,7 +225,7 @@ impl Claim {
         removed.and_then(|()| self.locked.lock.sync_all()).map_err(|error| self.store.unwritable(error))
     }
 
-    /// Lets go, removing whatever no manifest names.
+    /// Releases the lock, and removes the files that no manifest refers to.
     pub fn release(mut self) -> Result<()> {
         self.finished = true;
         self.clean_up()

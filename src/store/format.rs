@@ -55,7 +55,7 @@ pub fn read<T: DeserializeOwned>(path: &Path, magic: &Magic) -> Result<Option<T>
     }
 }
 
-/// The refusal of a stored file that makes no sense.
+/// The error for a stored file that is corrupt or invalid.
 pub fn damaged(path: &Path, why: impl Display) -> Error {
     Error::failed(format!("{} is damaged: {why}. It was left in place", path.display())).with_hint(format!(
         "copy out what you need from {}, then move that folder away",

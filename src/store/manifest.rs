@@ -1,4 +1,4 @@
-//! Manifests: one file for each run of a kept attempt, which is never written to once it has its name.
+//! Manifests: one file for each run of a kept attempt. A manifest is written whole and then renamed into place.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -20,7 +20,7 @@ pub const CONTENTS: &str = "contents";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub changes: ChangeSet,
-    /// Records of the modules above, which mean nothing here. They cannot keep a content file alive.
+    /// Opaque data of higher modules. A content file that only a note refers to is not kept.
     pub notes: BTreeMap<String, ByteBuf>,
 }
 
@@ -68,7 +68,7 @@ pub(super) fn read(attempt: &Path, run: u64, tree: &Path) -> Result<Option<Manif
     Ok(Some(manifest))
 }
 
-/// Gives a stored root its present path, if it is the very directory that is at `tree` now.
+/// Updates the path of a stored root if the tree has moved: that is, if its inode and birth time match those at `tree`.
 pub fn relocate(stored: Option<&mut Root>, tree: &Path) {
     if let Some(stored) = stored.filter(|stored| stored.path() != tree && stored.born.is_some())
         && Root::at(tree).is_ok_and(|now| (now.ino, now.born) == (stored.ino, stored.born))

@@ -1,7 +1,7 @@
 //! The state directory: its layout, formats, locks and clean-up. `docs/safety.md` draws the layout.
 //!
-//! Each tree has a folder, and each attempt a folder within that. An attempt is kept exactly when its folder holds a
-//! manifest, and in use exactly when someone holds the `flock` on it, so a run that dies needs nothing put right.
+//! Each tree has a folder, and each attempt has a folder within that. An attempt is kept if its folder holds a
+//! manifest. It is in use if someone holds the `flock` on that folder. So a run that dies leaves no state to repair.
 
 mod attempt_lock;
 pub mod format;
@@ -170,7 +170,7 @@ impl Store {
     }
 }
 
-/// The file that lies in the pending folder for as long as that commit may still alter the attempt `name`.
+/// The name of a marker file in the pending folder. It exists while that commit may still alter the attempt `name`.
 pub fn pending_marker(name: &Name) -> String {
     format!("attempt.{name}")
 }
@@ -185,7 +185,8 @@ fn not_kept(name: &Name) -> Error {
         .with_hint("`overlay-run list` shows the kept attempts")
 }
 
-/// Names a directory by its path and, inside another attempt, by that attempt's mount.
+/// The name under which a directory's state is stored. It hashes the path and, inside another attempt, that attempt's
+/// mount.
 fn key(path: &Path) -> io::Result<String> {
     let mut identity = path.as_os_str().as_bytes().to_vec();
     if rustix::fs::statfs(path).is_ok_and(|found| found.f_type == libc::FUSE_SUPER_MAGIC) {

@@ -1,5 +1,7 @@
-//! Following a tree that was moved. Its folder is named for its path, so a link named for its inode and birth time
-//! remembers that path, and the first command at the new one takes the folder along.
+//! Keeps a tree's state when the tree is moved.
+//!
+//! The tree's folder is named after its path. A symlink named after its inode and birth time records that path. The
+//! first command at the new path follows the symlink and renames the folder.
 
 use std::fs::{self, File};
 use std::io;
@@ -19,7 +21,7 @@ impl Store {
         };
         let key = key_of(last.as_os_str().as_encoded_bytes());
         let old = Self { folder: self.state_dir.join(&key), state_dir: self.state_dir.clone(), tree: last };
-        // Whoever is still at work there would lose track of their files.
+        // Take every lock first: a process that still uses the old folder would lose track of its files.
         let attempts = fs::read_dir(old.attempts_dir())?.filter_map(|entry| Some(entry.ok()?.path()));
         let locks = attempts.chain([self.state_dir.join("locks").join(key)]).filter_map(|path| File::open(path).ok());
         let _held = locks.map(|lock| lock.try_lock().map(|()| lock)).collect::<Result<Vec<_>, _>>()?;
@@ -29,7 +31,7 @@ impl Store {
         self.remember_path(&root)
     }
 
-    /// Must come before anything is stored that should follow the tree, which is `root`.
+    /// Records the tree's present path. Call this before storing anything that should follow a move of `root`.
     pub(super) fn remember_path(&self, root: &Root) -> io::Result<()> {
         let Some(link) = self.identity_link(root) else { return Ok(()) };
         if fs::read_link(&link).is_ok_and(|last| last == self.tree) {

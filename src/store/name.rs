@@ -38,7 +38,7 @@ impl Name {
         )))
     }
 
-    /// A random name. Once `taken` shows that the plain ones are running out, it ends in a number.
+    /// A random name. `taken` counts the collisions so far; after several, a number is appended.
     pub(super) fn random(taken: u32) -> Self {
         let [adjective, noun, number @ ..] = RandomState::new().hash_one(taken).to_le_bytes();
         let plain = format!(

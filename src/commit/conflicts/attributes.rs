@@ -1,7 +1,7 @@
-//! Owners, extended attributes and inode flags: what a node has beyond the bytes and the mode that its base records.
+//! Detects conflicts in owners and extended attributes, which a base does not record. Also stores inode flags for undo.
 //!
-//! An attempt cannot change inode flags, so a new file takes those of the file that it replaces. It can change the
-//! rest, so a difference there is a conflict if the node has changed outside.
+//! An attempt cannot change inode flags, so a new file takes those of the file that it replaces. An attempt can change
+//! owners and extended attributes, so a difference in those conflicts if the node has changed outside.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,10 +18,10 @@ use crate::commit::resolved::ResolvedRoot;
 use crate::store::format::Magic;
 use crate::sys::stat::{Kind, Stat, Time};
 
-/// What an undo needs to know of attributes. A record has this file only if there is something to say.
+/// What an undo needs to know about attributes. An undo record has this file only if it is not empty.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Attributes {
-    /// The [`fingerprint`] of each node that the commit left with another than it found.
+    /// The new [`fingerprint`] of each node whose fingerprint the commit changed.
     pub left: BTreeMap<TreePath, u128>,
     /// The inode flags of the displaced nodes that had any.
     pub flags: BTreeMap<TreePath, u32>,
@@ -71,7 +71,7 @@ fn is_unchanged(base: &Base, found: &Stat) -> bool {
     found.ctime == base.version.ctime && !may_hide
 }
 
-/// Whether landing `node` takes anything away from `real`, the metadata of the node whose status is `found`.
+/// Whether committing `node` would lose an owner or an attribute of `real`, the metadata that the tree has now.
 fn drops(node: &Node, altered: Altered, real: &Meta, found: &Stat) -> bool {
     if node.existing().is_none() {
         return fingerprint(real) != fingerprint(&node.meta);
@@ -81,7 +81,7 @@ fn drops(node: &Node, altered: Altered, real: &Meta, found: &Stat) -> bool {
         || (altered.xattrs && without_labels(real).any(|(name, value)| node.meta.xattrs.get(name) != Some(value)))
 }
 
-/// Tells apart the owners, groups and extended attributes of nodes.
+/// A hash of a node's owner, group and extended attributes.
 pub fn fingerprint(meta: &Meta) -> u128 {
     let mut bytes = [meta.uid.to_le_bytes(), meta.gid.to_le_bytes()].concat();
     for part in without_labels(meta).flat_map(|(name, value)| [name, value]) {

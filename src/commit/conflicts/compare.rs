@@ -1,4 +1,4 @@
-//! Whether what is on disk is what was expected.
+//! Compares nodes on disk with their expected versions and contents, and finds files that are open for writing.
 
 use std::fs::File;
 use std::io;
@@ -16,10 +16,10 @@ use crate::sys::stat::{Kind, Stat};
 pub const DIGEST_LIMIT: u64 = 1 << 20;
 const WRITER_TIMEOUT: Duration = Duration::from_millis(50);
 
-/// Whether the node at `at`, whose status is `found`, is `base` or as good as it.
+/// Whether the node at `at`, whose status is `found`, is `base` or is known to have the same contents.
 pub fn is_base(at: Entry, found: &Stat, base: &Base, contents: &Dir) -> io::Result<bool> {
     let version = &base.version;
-    // A coarse clock gives two writes within one tick the same version, so there the bytes decide where they can.
+    // With coarse timestamps, two writes within one tick give the same version. So compare the bytes if they are known.
     let by_bytes = is_coarse(found) && matches!(base.known, Known::Bytes(_) | Known::Digest(_));
     if version.matches(found) && !by_bytes {
         return Ok(true);
@@ -38,7 +38,7 @@ pub fn is_base(at: Entry, found: &Stat, base: &Base, contents: &Dir) -> io::Resu
     })
 }
 
-/// Whether the filesystem of a node seems to count time in hundredths of a second, or in anything longer.
+/// Whether the node's filesystem seems to have timestamps with a resolution of 10 ms or worse.
 pub fn is_coarse(stat: &Stat) -> bool {
     stat.ctime.nanos.is_multiple_of(10_000_000)
 }
@@ -70,7 +70,7 @@ fn bytes_of((dir, path): Entry, found: &Stat) -> io::Result<Option<Opened>> {
     }
 }
 
-/// Finds files that are open for writing. It waits a little for a save to end: in all, and not for each file.
+/// Finds files that are open for writing. It waits briefly for a save to end, with one deadline for all files.
 pub struct WriterProbe {
     deadline: OnceLock<Instant>,
 }
@@ -95,8 +95,8 @@ impl WriterProbe {
     }
 }
 
-/// The nodes at and beneath `at`, by path within it, that are not the `expected` version or that one of `writers`
-/// holds. A node that is missing is not among them, since nothing is lost with it.
+/// Lists the nodes at and beneath an entry that differ from the `expected` version or are open for writing. Paths are
+/// relative to the entry. A missing node is not listed, since it holds no data to lose.
 pub fn changed_nodes(
     (dir, name): Entry,
     expected: impl Fn(&RelPath) -> Option<Version>,
@@ -107,7 +107,7 @@ pub fn changed_nodes(
         let path = RelPath::root().join(name).join(&within);
         let version = expected(&within);
         let held = || writers.is_some_and(|writers| writers.has_writer_at((dir, &path)));
-        // Writers come before the status that counts, so that one who closes in between is seen by one or the other.
+        // Check for writers before the stat. A writer that closes in between is then caught by one of the two checks.
         if version.is_some_and(|version| version.kind() == Kind::File) && held() {
             changed_nodes.push(within);
             continue;

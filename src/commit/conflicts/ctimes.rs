@@ -1,4 +1,4 @@
-//! Remembers the ctimes that a reversed commit moved, so that our own renames never pass for outside edits.
+//! Records the ctimes that an aborted commit changed, so that our own renames are not mistaken for outside edits.
 //!
 //! Losing this file costs a false conflict at worst, so one that cannot be read counts as empty.
 
@@ -16,10 +16,10 @@ use crate::sys::stat::{Kind, Stat, Time};
 
 const FILE: &str = "ctimes";
 const MAGIC: &Magic = b"OVRUNCTM";
-/// How many entries of earlier reversals are carried along.
+/// How many entries from earlier aborted commits are kept.
 const CARRIED: usize = 20_000;
 
-/// By inode: the ctime that we left, and the one that it stands for.
+/// Maps an inode to the ctime that we left on it and the ctime that it had before.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Ctimes(BTreeMap<u64, (Time, Time)>);
 
@@ -28,7 +28,7 @@ impl Ctimes {
         format::read(&store.folder().join(FILE), MAGIC).ok().flatten().unwrap_or_default()
     }
 
-    /// `stat` as it would be had no commit been reversed.
+    /// `stat`, with the ctime that it had before any aborted commit.
     pub fn original(&self, stat: &Stat) -> Stat {
         match self.0.get(&stat.ino) {
             Some(&(left, ctime)) if left == stat.ctime => Stat { ctime, ..*stat },
@@ -36,14 +36,14 @@ impl Ctimes {
         }
     }
 
-    /// Whether `stat` shows `version`, but for our own doing. That may include a new inode number, on overlayfs.
+    /// Whether `stat` differs from `version` only by our own changes. On overlayfs, those include a new inode number.
     pub fn explains(&self, version: &Version, stat: &Stat) -> bool {
         let is_ours = self.0.get(&stat.ino).is_some_and(|&(left, _)| left == stat.ctime);
         let ino = if stat.kind() == Kind::Dir { stat.ino } else { version.ino };
         is_ours && version.matches(&Stat { ino, ..self.original(stat) })
     }
 
-    /// Stores that each status of `moved` stands for the ctime beside it.
+    /// Adds entries. Each item of `moved` is a node's present status and its original ctime.
     pub fn record(store: &Store, writer: &Writer, moved: &[(Stat, Time)]) -> io::Result<()> {
         if moved.is_empty() {
             return Ok(());

@@ -1,4 +1,6 @@
-//! Restates a root's changes against the tree as it is now, and finds every conflict. Writes nothing.
+//! Detects conflicts, by comparing a root's changes with the tree as it is now. It writes nothing.
+//!
+//! The same pass builds the [`ResolvedRoot`], which leaves out changes that the tree already has.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -18,7 +20,7 @@ use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::threads::spread_batches;
 use crate::sys::xattr::{self, CHOSEN_FLAGS, PROTECTING_FLAGS};
 
-/// What holds for all the roots of one check.
+/// The settings and state that conflict detection shares across the roots of a commit.
 pub struct ConflictDetector<'a> {
     pub contents: &'a Dir,
     pub ctimes: &'a Ctimes,
@@ -28,7 +30,7 @@ pub struct ConflictDetector<'a> {
     pub writers: WriterProbe,
 }
 
-/// The paths of a root that stand in the way.
+/// The paths of one root that conflict.
 #[derive(Default)]
 pub struct Conflicts {
     pub changed: BTreeSet<RelPath>,
@@ -37,7 +39,7 @@ pub struct Conflicts {
 }
 
 impl ConflictDetector<'_> {
-    /// The landing is only fit for use if there are no conflicts.
+    /// Resolves `given` against the directory `dir`. The result must not be used if there are conflicts.
     pub fn check<'a>(
         &self,
         root: usize,
@@ -77,8 +79,8 @@ impl ConflictDetector<'_> {
 
     pub fn broken_guards(&self, resolved: &ResolvedRoot) -> io::Result<Vec<RelPath>> {
         let mut broken = self.missing(resolved)?;
-        // `force` overrules a known conflict, which is a guard that no node meets. Any other guard breaks only by a race,
-        // after which the changes must be made ready again.
+        // A known conflict is passed as a guard with the default version, which no node has. `force` overrides only
+        // those. Any other guard breaks only through a race, after which the changes must be prepared again.
         let is_compared = |(path, guard): &(&RelPath, &Option<Version>)| {
             resolved.policy(path) != Policy::AddForGood && !(self.force && **guard == Some(Version::default()))
         };
@@ -112,13 +114,13 @@ struct RootCheck<'a, 'b> {
     given_before: PathMap<()>,
     given_survivors: BTreeMap<RelPath, RelPath>,
     resolved: ResolvedRoot<'a>,
-    /// Existing nodes of `after` that are dropped, or that get a body of their own.
+    /// Corrections to existing nodes of `after`: `None` drops the node, and a body recreates it.
     amended: HashMap<RelPath, Option<Body>>,
     conflicts: Conflicts,
 }
 
 impl RootCheck<'_, '_> {
-    /// Whether the attempt's side lands at `path` regardless. If it does not, `path` conflicts.
+    /// Returns true if the attempt's side is forced at `path`. Otherwise records a conflict there.
     fn forces_or_conflicts(&mut self, path: &RelPath) -> bool {
         let is_forced = self.is_forced(path);
         self.conflicts.changed.extend((!is_forced).then(|| path.clone()));
@@ -135,7 +137,7 @@ impl RootCheck<'_, '_> {
             || is_base((&self.resolved.dir, path), found, base, self.detector.contents)?)
     }
 
-    /// Whether the attempt puts at `path` just what is there.
+    /// Whether the attempt's result at `path` equals what the tree has there.
     fn is_equal_after(&self, path: &RelPath, found: &Stat) -> io::Result<bool> {
         self.given.after.get(path).map_or(Ok(false), |node| {
             let both_dirs = node.body == Body::Dir && found.kind() == Kind::Dir;
@@ -169,11 +171,12 @@ impl RootCheck<'_, '_> {
             }
             return Ok(false);
         };
-        // A removed directory is judged by its entries.
+        // Whether a removed directory conflicts depends on its entries, which are checked later.
         if (base.version.kind() == Kind::Dir && found.kind() == Kind::Dir) || self.is_base(path, found, base)? {
             return Ok(true);
         }
-        // What replaces it will find its place taken, just as when both sides create a name.
+        // If the attempt replaces the node, `Self::node` finds the name taken and handles it as if both sides created
+        // it.
         Ok(!replaced && (self.is_equal_after(path, found)? || self.forces_or_conflicts(path)))
     }
 
@@ -227,7 +230,7 @@ impl RootCheck<'_, '_> {
         Ok(found.is_some())
     }
 
-    /// Whether the same file was given the same new name outside.
+    /// Whether the same rename was also made outside the attempt.
     fn has_moved_already(&self, base: &Base, to: &RelPath, altered: Altered) -> io::Result<bool> {
         let place = self.given.place_in_tree(to).filter(|place| !self.given.before.contains_key(place));
         let Some(place) = place.filter(|_| base.version.kind() != Kind::Dir && !altered.beyond_times()) else {
@@ -237,7 +240,7 @@ impl RootCheck<'_, '_> {
         Ok(base.version.matches_but_for_ctime(&found) || self.is_base(&place, &found, base)?)
     }
 
-    /// A body for a node that the tree no longer has, if enough is known of it.
+    /// Rebuilds the body of a node that the tree no longer has, if its base records enough.
     fn remake(&self, base: &Base) -> io::Result<Option<Body>> {
         Ok(match (base.version.kind(), &base.known) {
             (Kind::Dir, _) => Some(Body::Dir),
@@ -377,7 +380,7 @@ impl RootCheck<'_, '_> {
     }
 }
 
-/// What `look` finds at each of `paths`. Neighbours in one directory share the way to it.
+/// Calls `look` for each of `paths`, in parallel. Consecutive paths in one directory share a descriptor for it.
 fn visit_all<R: Send>(root: &Dir, paths: &[&RelPath], look: impl Fn(&RelPath, Entry) -> R + Sync) -> Vec<R> {
     spread_batches(paths, |batch| {
         let mut found = Vec::with_capacity(batch.len());

@@ -1,4 +1,4 @@
-//! Metadata, in pieces that one system call each can set, so that a crash never leaves one half done.
+//! Sets metadata in steps of one system call each, so that a crash never leaves a step half done.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -29,7 +29,7 @@ impl Attr {
         Self::Times { atime: meta.atime, mtime: meta.mtime }
     }
 
-    /// Whether `node`, whose status is `stat`, has this value. Reading moves the atime, so that is left out.
+    /// Whether `node`, whose status is `stat`, has this value. The atime is ignored, since reading changes it.
     pub fn holds(&self, node: BorrowedFd, stat: &Stat) -> io::Result<bool> {
         Ok(match self {
             Self::Owner { uid, gid } => (stat.uid, stat.gid) == (*uid, *gid),
@@ -82,7 +82,7 @@ pub fn is_stored_as(given: Time, found: Time) -> bool {
 }
 
 fn set_owner(node: BorrowedFd, uid: u32, gid: u32) -> Result<(), Errno> {
-    // All ones is no id: it asks chown to leave things as they are.
+    // An id of `u32::MAX` asks chown to leave that id unchanged.
     let (uid, gid) = ((uid != u32::MAX).then(|| Uid::from_raw(uid)), (gid != u32::MAX).then(|| Gid::from_raw(gid)));
     let chown = |uid| rustix::fs::chownat(node, "", uid, gid, AtFlags::EMPTY_PATH);
     // EINVAL is the answer for an id that this user namespace does not map.
@@ -106,7 +106,7 @@ pub fn merged(old: &Meta, new: &Meta, altered: Altered) -> Meta {
     }
 }
 
-/// The old and new values that lead from `old` to `new`, times aside, in an order that works forwards and backwards.
+/// The steps from `old` to `new`, as pairs of old and new value, without timestamps. Their order also works in reverse.
 pub fn steps(old: &Meta, new: &Meta) -> Vec<(Attr, Attr)> {
     let owner = |meta: &Meta| Attr::Owner { uid: meta.uid, gid: meta.gid };
     let xattr = |meta: &Meta, name: &Vec<u8>| Attr::Xattr { name: name.clone(), value: meta.xattrs.get(name).cloned() };
@@ -129,7 +129,7 @@ pub fn steps(old: &Meta, new: &Meta) -> Vec<(Attr, Attr)> {
     steps
 }
 
-/// Whether the system gives this attribute to every node by itself.
+/// Whether `name` is a security label, which the kernel gives to every node by itself.
 pub fn is_security_label(name: &[u8]) -> bool {
     matches!(name, b"security.selinux" | b"security.SMACK64" | b"security.ima" | b"security.evm")
 }

@@ -1,5 +1,5 @@
-//! The one way by which a commit writes. Each call passes through a [`Disk`], where tests inject faults, and whatever
-//! it dirtied is remembered until the next [`Writer::sync`].
+//! Every write that a commit makes goes through [`Writer`]. Each call passes through a [`Disk`], where tests inject
+//! faults. The writer remembers what is dirty until the next [`Writer::sync`].
 
 pub mod errors;
 pub mod metadata;
@@ -38,7 +38,7 @@ pub enum Call {
     Sync,
 }
 
-/// Carries out a call.
+/// Carries out a call. Tests implement this to make calls fail.
 pub trait Disk: Sync {
     fn perform(&self, call: Call, act: &mut dyn FnMut() -> io::Result<()>) -> io::Result<()>;
 }
@@ -61,7 +61,8 @@ pub struct Writer<'a> {
 
 #[derive(Default)]
 struct Unsynced {
-    /// By mount and inode. Once `many` is set, this only grows by one for each further mount.
+    /// The dirty nodes, by mount and inode. Once `many` is set, whole filesystems are synced, so one node for each
+    /// further mount is enough.
     nodes: HashMap<(u64, u64), Option<File>>,
     many: bool,
 }
@@ -87,13 +88,13 @@ impl<'a> Writer<'a> {
         Ok(file)
     }
 
-    /// Writes a stored file, in place of any that a crash left under the name.
+    /// Writes a state file, replacing any that a crash left under the name.
     pub fn store(&self, at: Entry, magic: &Magic, value: &impl Serialize) -> io::Result<File> {
         self.remove(at)?;
         self.create(at, |file| format::write(file, magic, value))
     }
 
-    /// Gives the name `at` to a stored file once it, and everything written before it, is durable.
+    /// Writes a state file atomically. It is renamed to `at` once it, and every earlier write, is durable.
     pub fn publish(&self, at: Entry, magic: &Magic, value: &impl Serialize) -> io::Result<()> {
         let unnamed = [at.1, b".new"].concat();
         self.store((at.0, &unnamed), magic, value)?;
@@ -203,7 +204,7 @@ impl<'a> Writer<'a> {
         let Unsynced { nodes, many } = &mut *self.unsynced.lock();
         let covered = *many && nodes.iter().any(|(&(other, _), file)| other == mount && file.is_some());
         if !covered && !nodes.contains_key(&(mount, ino)) {
-            // Opened afresh, since an `O_PATH` descriptor cannot be synced and a writable one must not linger.
+            // Reopen it read-only: an `O_PATH` descriptor cannot be synced, and a writable one must not stay open.
             let file = matches!(kind, Kind::File | Kind::Dir).then(|| File::open(path_of(&node)).ok()).flatten();
             *many |= file.is_none() || nodes.len() >= 2 * FEW_FILES;
             nodes.insert((mount, if file.is_some() { ino } else { 0 }), file);

@@ -1,7 +1,8 @@
-//! Reverses the steps of a journal, last first, going only by what is on disk. It may be cut short and run again.
+//! Aborts a commit by reversing its steps, last first. It reads only what is on disk, so it may be interrupted and run
+//! again.
 //!
-//! A step is reversed only if the node that it brought is at its destination, and is unchanged if we made it. So what
-//! the user did since stays in place. Whatever then cannot go back is rescued; nothing here deletes.
+//! A step is reversed only if the node that it moved is still at its destination. A node that we made must also be
+//! unchanged. So the user's later edits stay in place. Files that cannot go back are rescued, and nothing is deleted.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
@@ -25,10 +26,10 @@ pub struct Aborter<'a> {
     open_dirs: &'a OpenDirs,
     journal: &'a Journal,
     writers: WriterProbe,
-    /// Places whose node belongs to a step that stands, and so must not be sent where an earlier step took from.
+    /// Places that hold a node displaced by a step that was not reversed. Reversing an earlier step must not move it.
     reserved: HashSet<&'a Place>,
     pub left: BTreeSet<&'a TreePath>,
-    /// Steps that stand because what they displaced is no longer in its slot.
+    /// Steps that cannot be reversed, because the node that they displaced is no longer in its slot.
     emptied: Vec<(Slot, &'a TreePath)>,
 }
 
@@ -66,7 +67,8 @@ impl<'a> Aborter<'a> {
         Ok((open_entry, stat))
     }
 
-    /// Reverses a step that took a node from `tree_path` to a slot. Even a stranger that was taken by mistake goes back.
+    /// Reverses a step that moved a node from the tree to a slot. If a race made it move another node, that goes back
+    /// too.
     fn reverse_departure(&mut self, step: &'a Rename, tree_path: &'a TreePath) -> io::Result<()> {
         let ((origin, at_origin), (slot, in_slot)) = (self.look(&step.from)?, self.look(&step.to)?);
         if let Place::Slot(from) = step.to
@@ -94,7 +96,7 @@ impl<'a> Aborter<'a> {
             Place::Slot(slot) => self.made_in(slot).filter(|made| made.ino == step.node.ino).map(|_| slot),
             Place::Tree { .. } => None,
         };
-        // Inode numbers are reused, so the node being at its origin says more than its number at the destination.
+        // Inode numbers are reused, so finding the node at its origin outweighs finding its number at the destination.
         if is(at_from, Some(step.node)) || (is(at_to, step.displaced) && !is(at_from, step.displaced)) {
             return Ok(());
         }
@@ -141,7 +143,7 @@ impl<'a> Aborter<'a> {
         if !is_as_brought(to)? || !carry(to, from)? {
             return Ok(false);
         }
-        // The user may have saved in that very moment.
+        // The user may have saved the file between the check and the rename.
         let confirmed = is_as_brought(from)?;
         if !confirmed {
             carry(from, to)?;
@@ -169,7 +171,7 @@ impl<'a> Aborter<'a> {
         }
     }
 
-    /// Notes the ctimes that the steps and their reversal moved, on nodes that are otherwise as they were.
+    /// Records the ctimes that the steps and their reversal changed, on nodes that are otherwise unchanged.
     pub fn record_ctimes(&self, store: &Store) -> io::Result<()> {
         let mut moved = Vec::new();
         for (tree_path, version) in &self.journal.touched {
@@ -211,7 +213,8 @@ impl<'a> Aborter<'a> {
         Ok(missing)
     }
 
-    /// Moves whatever is not ours out of the slots. With `copies`, the copies of displaced files go there too.
+    /// Moves everything that we did not make from the slots to the rescue folder. With `copies`, the copies of
+    /// displaced files go there too.
     pub fn rescue(&self, rescue: &Rescue, pending: &Dir, copies: bool) -> io::Result<()> {
         for (slot, tree_path) in self.slots_used_by_steps() {
             let Some(open_entry) = self.open_dirs.slot(slot) else { continue };

@@ -1,6 +1,6 @@
-//! What a commit does to the folder of the attempt that it lands. Each function may be cut short and run again.
+//! Updates the attempt's folder during and after a commit. Each function may be interrupted and run again.
 //!
-//! After a crash nobody holds the attempt's claim, but the marker in the pending folder keeps others from taking it.
+//! After a crash nobody holds the attempt's lock, but the marker in the pending folder keeps others from taking it.
 
 use std::collections::HashSet;
 use std::io;
@@ -43,7 +43,7 @@ pub fn settle(writer: &Writer, store: &Store, name: &Name, keeps: bool) -> io::R
     let Some(last) = runs.pop() else { return Ok(()) };
     runs.iter().try_for_each(|&run| writer.remove((&folder, run_file(run).as_bytes())))?;
     writer.sync()?;
-    // The content files that landed are now files of the tree under a second name.
+    // The committed content files are now hard links to files of the tree, so remove them.
     let path = store.attempts_dir().join(name.as_str()).join(run_file(last));
     let Ok(Some(manifest)) = format::read::<Manifest>(&path, Manifest::MAGIC) else { return Ok(()) };
     let named: HashSet<&[u8]> = stored_contents(&manifest.changes).map(|path| &path[..]).collect();
@@ -52,7 +52,7 @@ pub fn settle(writer: &Writer, store: &Store, name: &Name, keeps: bool) -> io::R
     names.iter().filter(|name| !named.contains(&name[..])).try_for_each(|name| writer.remove((&contents, name)))
 }
 
-/// The content files that landed are now files of the tree under a second name, so none may be left for a sweep.
+/// Removes the attempt at once, without waiting for a sweep: its content files are now hard links to files of the tree.
 fn discard(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
     let (attempts, discarded) = (Dir::open(&store.attempts_dir())?, format!("{DISCARDED}landed"));
     let (kept, discarded) = ((&attempts, name.as_str().as_bytes()), (&attempts, discarded.as_bytes()));
@@ -67,8 +67,8 @@ fn discard(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
     remove()
 }
 
-/// For a commit that did not land, once its slots are gone: gives the attempt its own copy of any content file that
-/// stayed behind in the tree.
+/// For an aborted commit, once its slots are gone: replaces by a copy each content file that is still hard-linked to a
+/// file in the tree.
 pub fn restore(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
     let Some(folder) = open(store, name)? else { return Ok(()) };
     writer.remove((&folder, REMAINDER))?;

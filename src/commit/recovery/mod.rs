@@ -1,4 +1,5 @@
-//! Ends the pending commit, whichever way its journal says. It may be cut short at any call and run again.
+//! Ends the pending commit: cleans up if it passed its commit point, and aborts it if not. This runs after every
+//! commit, and after a crash. It may itself be interrupted at any call and run again.
 
 mod abort;
 pub mod attempt_folder;
@@ -37,8 +38,8 @@ pub struct Recovered {
     pub left: Vec<PathBuf>,
     /// Paths of the old tree whose nodes were found neither in the tree nor in the staging areas.
     pub missing: Vec<PathBuf>,
-    /// The folder of what could not go back to those paths. After a commit that landed, it has what was written into a
-    /// removed directory at the last moment.
+    /// The folder that holds the files which could not be put back. After a commit that landed, it holds files that
+    /// were written into a removed directory at the last moment.
     pub rescued: Option<PathBuf>,
 }
 
@@ -101,7 +102,7 @@ impl Pending {
         let no_intent = Intent::default();
         let intent = self.intent().unwrap_or(&no_intent);
         let mut open_dirs = OpenDirs::open(intent, &pending)?;
-        // Which way we go must be durable before we set out.
+        // The journal's name decides between cleaning up and aborting, so it must be durable before either starts.
         writer.dirtied(&pending)?;
         writer.sync()?;
         let lost_a_folder = open_dirs.areas.iter().any(Option::is_none);
@@ -140,7 +141,7 @@ impl Pending {
                 aborter.rescue(&rescue, &pending, needs_copies)?;
                 recovered.rescued = rescue.folder();
                 writer.sync()?;
-                // Unlinking a second name moves a ctime too, but only of our own content files.
+                // Removing the slots later changes ctimes too, but only those of our own content files.
                 match aborter.record_ctimes(store) {
                     Err(error) if is_full(&error) => short_of_space = Some(aborter),
                     done => done?,
@@ -153,7 +154,8 @@ impl Pending {
         // With no journal, the slots hold only what we made.
         recovered.left.extend(remove_staging_folders(writer, &open_dirs, intent)?);
         writer.remove((&pending, SLOTS.as_bytes()))?;
-        // Now that the journal and the slots have made room. A false conflict is better than a commit that cannot end.
+        // Retry, now that removing the journal and the slots has freed space. If the disk is still full, give up: a
+        // false conflict later is better than a commit that cannot end.
         match short_of_space.map_or(Ok(()), |aborter| aborter.record_ctimes(store)) {
             Err(error) if is_full(&error) => {}
             done => done?,
@@ -177,7 +179,7 @@ fn is_full(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
-/// Whether a removal was refused in a way that trying again would not change, and so must not hold up every command.
+/// Whether a removal failed permanently. Such a failure is tolerated, or it would block every later command.
 fn is_refused(removed: io::Result<()>) -> io::Result<bool> {
     use io::ErrorKind::{DirectoryNotEmpty, PermissionDenied, ResourceBusy};
     match removed {
@@ -186,7 +188,7 @@ fn is_refused(removed: io::Result<()>) -> io::Result<bool> {
     }
 }
 
-/// Returns those that have to stay.
+/// Removes the staging folders inside the roots. Returns those that cannot be removed.
 fn remove_staging_folders(writer: &Writer, open_dirs: &OpenDirs, intent: &Intent) -> io::Result<Vec<PathBuf>> {
     let (name, mut left) = (intent.folder_name(), Vec::new());
     for host in &intent.hosts {
@@ -199,7 +201,7 @@ fn remove_staging_folders(writer: &Writer, open_dirs: &OpenDirs, intent: &Intent
     Ok(left)
 }
 
-/// Returns those that have to stay.
+/// Removes the directories that the commit emptied. Returns those that cannot be removed.
 fn remove_emptied(writer: &Writer, open_dirs: &OpenDirs, journal: &Journal) -> io::Result<Vec<PathBuf>> {
     let mut left = Vec::new();
     for (tree_path, ino) in journal.emptied.iter().rev() {
@@ -213,7 +215,7 @@ fn remove_emptied(writer: &Writer, open_dirs: &OpenDirs, journal: &Journal) -> i
     Ok(left)
 }
 
-/// Takes back the permission that an [`even_if_read_only`] gave, if it was cut short.
+/// Restores the modes of directories that an interrupted [`even_if_read_only`] left writable.
 fn close_directories(writer: &Writer, open_dirs: &OpenDirs, journal: &Journal) -> io::Result<()> {
     let mut seen = HashSet::new();
     for op in journal.ops.iter().rev() {
@@ -231,7 +233,8 @@ fn close_directories(writer: &Writer, open_dirs: &OpenDirs, journal: &Journal) -
     Ok(())
 }
 
-/// Parts the record from files that have other names, and makes the rest readable. It notes their real modes itself.
+/// Removes the undo record's hard links to files that have other names, and makes its other files readable. Their real
+/// modes are in the journal.
 fn detach_record(writer: &Writer, pending: &Dir, journal: &Journal) -> io::Result<()> {
     let unless_not_ours = |done: io::Result<()>| match done {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(()),

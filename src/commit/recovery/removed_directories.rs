@@ -1,7 +1,8 @@
 //! Deletes the directories that a landed commit displaced. It may be cut short at any call and run again.
 //!
-//! A process may still have one as its working directory, and would write into the undo record unawares. Once the
-//! directory is deleted, such a write fails. Its files move to a new directory, which then takes its name in the record.
+//! A process may still have such a directory as its working directory, and would then write into the undo record.
+//! Deleting the directory makes those writes fail. Its files first move to a new directory, which takes its name in the
+//! record.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -40,7 +41,7 @@ pub fn delete_directories(rescue: &Rescue, pending: &Dir, journal: &Journal) -> 
     if all.iter().any(Removed::is_in_record) {
         for removed in all.iter().filter(|removed| removed.is_in_record()) {
             match writer.ensure_dir((pending, REBUILT)).and_then(|rebuilt| removed.make_directories(writer, &rebuilt)) {
-                // Deleting it then stops at the first directory that is lacking.
+                // The deletion below then stops at the first directory that has no replacement.
                 Err(error) if is_refusal(&error) => {}
                 done => done?,
             }
@@ -56,7 +57,7 @@ pub fn delete_directories(rescue: &Rescue, pending: &Dir, journal: &Journal) -> 
                 let slots = rescue.store.commits_dir().join(journal.id.to_string()).join(SLOTS);
                 left.push(slots.join(&*String::from_utf8_lossy(&removed.slot.name)));
             }
-            // It is named with its staging folder, which cannot be removed either.
+            // It is reported along with its staging folder, which cannot be removed either.
             (Err(error), false) if is_refusal(&error) => {}
             (done, _) => done?,
         }
@@ -68,7 +69,7 @@ pub fn delete_directories(rescue: &Rescue, pending: &Dir, journal: &Journal) -> 
     Ok(left)
 }
 
-/// Whether `error` may last, and so must not hold up every later command.
+/// Whether `error` may be permanent. Such an error is tolerated, or it would block every later command.
 fn is_refusal(error: &io::Error) -> bool {
     use io::ErrorKind::{
         CrossesDevices, DirectoryNotEmpty, PermissionDenied, QuotaExceeded, ResourceBusy, StorageFull,
@@ -98,7 +99,7 @@ fn find<'a>(rescue: &Rescue, journal: &'a Journal) -> io::Result<Vec<Removed<'a>
 }
 
 impl Removed<'_> {
-    /// If not, the record has copies of its files.
+    /// Whether its slot is inside the undo record. If not, the record has copies of its files.
     fn is_in_record(&self) -> bool {
         self.area == 0
     }
@@ -151,7 +152,8 @@ impl Removed<'_> {
         Ok(())
     }
 
-    /// Takes away the entry that the tree had at `path`. One that was written after the commit's last look is rescued.
+    /// Moves or deletes the entry that the tree had at `path`. One that was written after the commit's last check is
+    /// rescued.
     fn clear(&self, rescue: &Rescue, entry: Entry, path: &RelPath, new: Option<&Dir>) -> io::Result<()> {
         let Some(found) = entry.0.stat(entry.1)? else { return Ok(()) };
         let node = self.nodes.get(path).filter(|node| node.existing().is_none() && node.kind() == found.kind());
@@ -167,7 +169,7 @@ impl Removed<'_> {
         rescue.take(self.area, entry, &numbered_name(found.ino, path))
     }
 
-    /// Gives up, and returns the files that have moved to where the record names them.
+    /// Gives up on the deletion, and moves the files back to the paths that the undo record names.
     fn move_back(&self, writer: &Writer, rebuilt: &Dir) -> io::Result<()> {
         for (_, path) in self.directories() {
             let Some(new) = present(rebuilt.dir(&path))? else { continue };

@@ -28,7 +28,8 @@ impl Rescue<'_> {
         let Some(host) = area.checked_sub(1).and_then(|index| self.intent.hosts.get(index)) else {
             return writer.rename(entry, (&folder, name));
         };
-        // No rename reaches the state directory from here, so it stays on its own mount, behind a symlink.
+        // The state directory is out of reach of a rename. So the file stays on its own mount, and a symlink points to
+        // it.
         let beside = format!(".overlay-run-rescued-{}", self.token());
         let target = self.intent.absolute(host).join(&beside).join(OsStr::from_bytes(name));
         let target = target.as_os_str().as_bytes();

@@ -1,4 +1,4 @@
-//! Makes a staging folder again that was deleted before the commit landed, from the copies in the pending folder.
+//! Recreates a staging folder that was deleted before the commit point, from the copies in the pending folder.
 //!
 //! Each slot gets a copy of what a step had moved there, so that reversing the steps restores the old tree.
 
@@ -14,7 +14,7 @@ use crate::commit::staging::staging_area::{OpenDirs, OpenEntry};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Stat;
 
-/// Says whether any folder was missing. If so, `open_dirs` is out of date.
+/// Returns whether any folder was missing. If so, `open_dirs` must be opened again.
 pub fn staging_folders(writer: &Writer, open_dirs: &OpenDirs, pending: &Dir, journal: &Journal) -> io::Result<bool> {
     let (intent, mut any) = (&journal.intent, false);
     for (area, host) in (1..).zip(&intent.hosts).filter(|(area, _)| matches!(open_dirs.areas.get(*area), Some(None))) {
@@ -46,7 +46,7 @@ pub fn staging_folders(writer: &Writer, open_dirs: &OpenDirs, pending: &Dir, jou
     Ok(any)
 }
 
-/// Whether the node has left its place: that is gone, or empty, or holds one of the inodes that the commit `made`.
+/// Whether the step was carried out: the node's place is gone, is empty, or holds an inode that the commit `made`.
 fn was_taken(open_dirs: &OpenDirs, departure: &Departure, made: &HashSet<u64>) -> io::Result<bool> {
     let found = open_dirs.place(departure.place)?.as_ref().map_or(Ok(None), OpenEntry::stat)?;
     Ok(found.is_none_or(|found| made.contains(&found.ino)))

@@ -1,8 +1,8 @@
-//! Restates a landing so that no directory has to be renamed, which overlayfs refuses for one of a lower layer: in a
-//! container, that is every directory that came with the image.
+//! Rewrites directory renames as per-file moves, because overlayfs returns `EXDEV` for a directory of a lower layer. In
+//! a container, that is every directory that came with the image.
 //!
-//! A moved directory becomes a new one, into which its entries move. A removed one loses its entries one by one, and
-//! goes once the commit has landed. Only one that gives way to a file still needs a rename.
+//! A moved directory becomes a new directory, and its entries move into that. A removed directory is emptied entry by
+//! entry, and deleted once the commit has landed. Only a directory that is replaced by a file still needs a rename.
 
 use std::io;
 
@@ -60,7 +60,8 @@ pub fn expand_to_entry_moves(resolved: &mut ResolvedRoot, mut waiting: Vec<(RelP
     Ok(())
 }
 
-/// Has each removed directory serve as the new one of its name, or else stay until it is empty. No directory may move.
+/// Reuses each removed directory as the new directory of the same name, or else leaves it to be deleted after the
+/// commit. Moves of directories must have been expanded first.
 pub fn leave_directories_in_place(resolved: &mut ResolvedRoot) {
     let is_removed = |path: &RelPath| !resolved.survivors.contains_key(path);
     let removed = resolved.before.iter().filter(|(path, stat)| stat.kind() == Kind::Dir && is_removed(path));

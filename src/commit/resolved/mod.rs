@@ -1,4 +1,7 @@
-//! One root's changes, restated against the tree as it is now. It keeps the invariants of a change set.
+//! One root's changes, resolved against the tree as it is now. The invariants of a change set still hold.
+//!
+//! A "path in the tree" is a path before the commit, and a "final path" is one after it. They differ only beneath a
+//! renamed directory.
 
 pub mod directory_moves;
 pub mod movable;
@@ -18,16 +21,16 @@ use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 use crate::sys::xattr;
 
-/// The directories within which a rename works: those of one mount, quota project and encryption policy.
+/// Identifies a set of directories between which renames work: the mount, and the quota project and encryption policy.
 pub type RenameDomain = (u64, u64);
 
 pub struct ResolvedRoot<'a> {
-    /// The changes as they were given, for their root and their rules.
+    /// The unresolved changes, which supply the root and the rules.
     pub given: &'a RootChanges,
     pub dir: Arc<Dir>,
     pub before: PathMap<Stat>,
     pub after: PathMap<Node>,
-    /// Where each node of `before` that is not removed ends up.
+    /// The final path of each node of `before` that is not removed.
     pub survivors: BTreeMap<RelPath, RelPath>,
     /// Files of `after` whose stored content is a path in the root, instead of a content file.
     pub copies: HashSet<RelPath>,
@@ -39,7 +42,7 @@ pub struct ResolvedRoot<'a> {
     pub flags: HashMap<RelPath, u32>,
     /// The [`xattr::policy_of`] those of `parents` that have one.
     policies: HashMap<RelPath, u64>,
-    /// The anchors found so far for entries of new directories, by directory.
+    /// Caches [`Self::anchor`] for the entries of new directories, by directory.
     anchors: Mutex<HashMap<RelPath, RelPath>>,
 }
 
@@ -61,7 +64,7 @@ impl<'a> ResolvedRoot<'a> {
         Some(node.existing()?.join(path.strip(dir)?))
     }
 
-    /// What the place `path` of the tree will be called; `None` inside a removed directory.
+    /// The final path of the name `path`, after renames of the directories above it; `None` inside a removed directory.
     pub fn place_after(&self, path: &RelPath) -> Option<RelPath> {
         place_after(&self.before, &self.survivors, path)
     }
@@ -82,13 +85,13 @@ impl<'a> ResolvedRoot<'a> {
             || self.survivors.get(path).is_some_and(|to| self.place_after(path).as_ref() == Some(to))
     }
 
-    /// The nodes that leave their place by a rename of their own, parents first.
+    /// The nodes that are renamed away individually, not as part of a directory. Parents come first.
     pub fn departures(&self) -> impl DoubleEndedIterator<Item = (&RelPath, &Stat)> {
         let leaves_alone = |path| self.survivors.contains_key(path) || self.place_after(path).is_some();
         self.before.iter().filter(move |(path, _)| !self.stays(path) && leaves_alone(*path))
     }
 
-    /// The nodes that reach their place by a rename of their own, parents first.
+    /// The nodes that are renamed into place individually, not as part of a directory. Parents come first.
     pub fn arrivals(&self) -> impl Iterator<Item = (&RelPath, &Node)> {
         self.after.iter().filter(|(path, node)| match node.existing() {
             Some(from) => !self.stays(from),
@@ -109,7 +112,7 @@ impl<'a> ResolvedRoot<'a> {
         anchor
     }
 
-    /// To be called when a directory of `after` has changed since [`Self::anchor`] was.
+    /// Clears the cache of [`Self::anchor`]. Call this after changing a directory of `after`.
     pub fn forget_anchors(&mut self) {
         self.anchors.get_mut().clear();
     }
@@ -119,7 +122,7 @@ impl<'a> ResolvedRoot<'a> {
         self.parents.get(dir).ok_or_else(|| Errno::NOENT.into())
     }
 
-    /// Looks at the directory `dir` of the tree, once; `None` if it is no directory.
+    /// Stats the directory `dir` of the tree and caches the result; `None` if it is not a directory.
     pub fn visit(&mut self, dir: &RelPath) -> io::Result<Option<Stat>> {
         if let Some(&stat) = self.parents.get(dir) {
             return Ok(Some(stat));
@@ -141,7 +144,8 @@ impl<'a> ResolvedRoot<'a> {
         Ok(!self.stays(from) && self.domain(&from.parent().unwrap_or_default())? != self.domain(&self.anchor(to))?)
     }
 
-    /// The tree's node of which `node`, at the final `path`, is a new version: the one it began as, or that it replaces.
+    /// The tree's earlier version of `node`, which is at the final `path`: the node it began as, or else the one it
+    /// replaces.
     pub fn predecessor(&self, path: &RelPath, node: &Node) -> Option<(&RelPath, &Stat)> {
         let find = |path: &RelPath| {
             let is_free = node.existing().is_some() || !self.survivors.contains_key(path);
@@ -152,7 +156,7 @@ impl<'a> ResolvedRoot<'a> {
 
     /// The metadata of the tree's node at `path`, whose status is `stat`.
     pub fn meta(&self, path: &RelPath, stat: &Stat) -> io::Result<Meta> {
-        // An open file gives its attributes sooner.
+        // Reading extended attributes is faster from an open file than from an `O_PATH` descriptor.
         let file = Some(path).filter(|_| stat.kind() == Kind::File).and_then(|path| self.dir.file(path).ok());
         let node = file.map_or_else(|| self.dir.node(path), |file| Ok(file.into()))?;
         Ok(Meta::new(stat, xattr::read_all(node)?))

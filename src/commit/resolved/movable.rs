@@ -1,4 +1,4 @@
-//! Restates a landing so that every node that it moves can be moved by a rename.
+//! Rewrites the moves that `rename` cannot make, as per-file moves or as copies.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -14,7 +14,7 @@ pub fn rewrite_for_rename(resolved: &mut ResolvedRoot) -> io::Result<()> {
     let mut moved = directory_moves::moved_directories(resolved);
     if directory_moves::is_needed(resolved) {
         directory_moves::expand_to_entry_moves(resolved, moved)?;
-        // For the mount points among them, while the directories still count as leaving.
+        // This detects mount points among the directories, so it must run while they still count as being removed.
         visit_parents(resolved)?;
         directory_moves::leave_directories_in_place(resolved);
     } else if !moved.is_empty() {
@@ -31,7 +31,7 @@ pub fn rewrite_for_rename(resolved: &mut ResolvedRoot) -> io::Result<()> {
     copy_what_cannot_move(resolved)
 }
 
-/// Looks at each directory that holds a changed path.
+/// Stats each directory that holds a changed path. Fails if a mount point would be moved or removed.
 fn visit_parents(resolved: &mut ResolvedRoot) -> io::Result<()> {
     let ResolvedRoot { before, after, .. } = &*resolved;
     let mut parents: BTreeSet<_> =
@@ -46,8 +46,8 @@ fn visit_parents(resolved: &mut ResolvedRoot) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes a new node of each existing one that cannot be used itself: because it would leave its domain,
-/// because altering it would alter its other names, or because recovery could not tell it from what it replaces.
+/// Replaces an existing node by a copy in three cases: it would leave its rename domain, altering it would alter its
+/// other hard links, or it replaces a hard link to itself, which recovery could not tell from it.
 fn copy_what_cannot_move(resolved: &mut ResolvedRoot) -> io::Result<()> {
     for (from, to) in resolved.survivors.clone() {
         let (Some(stat), Some(node)) = (resolved.before.get(&from), resolved.after.get(&to)) else { continue };

@@ -1,4 +1,4 @@
-//! A map of paths that finds the nearest entry above a path in one pass over it, however deep it lies.
+//! A map keyed by path that finds a path's nearest ancestor in time linear in the path's length.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Deref;
@@ -34,7 +34,7 @@ impl<T> PathMap<T> {
     }
 }
 
-/// A step of FNV-1a, by which a path's hash passes through that of each of its ancestors.
+/// One step of FNV-1a. Hashing a path byte by byte yields the hash of each ancestor on the way.
 fn extend_hash(hash: u64, byte: u8) -> u64 {
     (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
 }

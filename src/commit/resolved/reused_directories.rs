@@ -8,7 +8,7 @@ use crate::commit::disk::errors::at;
 use crate::commit::disk::metadata::is_security_label;
 use crate::sys::stat::Kind;
 
-/// Has each removed directory serve as the new one in its place. Its entries then change one by one.
+/// Reuses each removed directory as the new directory in its place. Its entries then change one by one.
 pub fn keep_directories(resolved: &mut ResolvedRoot) -> io::Result<()> {
     let us = rustix::process::geteuid();
     let made = resolved.after.iter().filter(|(_, node)| node.body == Body::Dir);

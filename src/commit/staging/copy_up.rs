@@ -1,4 +1,4 @@
-//! Has overlayfs copy up the hard-linked files that a commit will rename, before the journal names their inodes.
+//! Makes overlayfs copy up the hard-linked files that a commit will rename, before the journal records their inodes.
 //!
 //! A file from a lower layer keeps its inode number when it is copied up, unless it has other names.
 
@@ -14,7 +14,8 @@ use crate::commit::resolved::directory_moves::is_on_overlayfs;
 use crate::store::Store;
 use crate::sys::stat::{Kind, Time};
 
-/// Says whether there were any. If so, the landings are out of date, and the stored ctimes explain the difference.
+/// Returns whether any file was copied up. If so, the roots must be resolved again. The new ctimes are recorded, so
+/// they cause no conflict.
 pub fn linked_files(
     writer: &Writer,
     store: &Store,
@@ -30,7 +31,7 @@ pub fn linked_files(
             if !*mounts.entry(stat.mount).or_insert_with(look) {
                 continue;
             }
-            // Either call changes nothing but the ctime. Only the second is open to all, but it clears set-id bits.
+            // Both calls change only the ctime. Only the second is allowed to every user, but it clears set-id bits.
             let no_change = match us.is_root() || us.as_raw() == stat.uid {
                 true => Attr::Times { atime: stat.atime, mtime: Time { seconds: 0, nanos: libc::UTIME_OMIT as u32 } },
                 false if stat.mode & SET_ID == 0 => Attr::Owner { uid: u32::MAX, gid: u32::MAX },

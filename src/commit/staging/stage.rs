@@ -1,6 +1,7 @@
 //! Builds every new node in a slot, in its final form, so that landing it takes one rename.
 //!
-//! A directory is built whole. It stays open to its owner until the last steps of the plan, since moving it needs that.
+//! A directory is built with all its entries. Its owner keeps full access until the last steps of the plan, because
+//! renaming a directory needs write permission on it.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -45,7 +46,7 @@ pub struct Stager<'a> {
     pub contents: &'a Dir,
     /// The content files that outlive the commit, and so must be copied. `None` if they all do.
     pub kept: Option<HashSet<&'a RelPath>>,
-    /// The content files that have been given a second name.
+    /// The content files that have been hard-linked into a slot.
     pub taken: Mutex<HashSet<RelPath>>,
 }
 
@@ -72,7 +73,7 @@ impl Stager<'_> {
     ) -> io::Result<BTreeMap<RelPath, Staged>> {
         let mut staged: BTreeMap<RelPath, Staged> = BTreeMap::new();
         let mut groups: HashMap<(u64, usize), &RelPath> = HashMap::new();
-        // Nothing depends on these, so they are built side by side.
+        // Nothing depends on files without hard links, so they are built in parallel.
         let mut lone_files = Vec::new();
         for (path, node) in resolved.after.iter().filter(|(_, node)| node.existing().is_none()) {
             let (slot, within) = match path.parent().and_then(|parent| staged.get(&parent)) {
@@ -101,7 +102,8 @@ impl Stager<'_> {
                 advance();
             }
         }
-        // A directory comes last, since filling it moves its mtime, and its default ACL must not reach its entries.
+        // Directories get their metadata last: adding entries changes the mtime, and they must not inherit a default
+        // ACL.
         for (path, node) in resolved.after.iter().rev().filter(|(_, node)| node.body == Body::Dir) {
             let Some(Staged { slot, within, .. }) = staged.get(path) else { continue };
             let open_entry = locate(areas, *slot, within)?;
@@ -172,8 +174,8 @@ impl Stager<'_> {
         Ok(Staged { slot: *slot, within: within.clone(), version, known, owner, lacks_flags: lacks_flags.get() })
     }
 
-    /// Gives the content file of `job`, whose status is `stat`, a second name where that does it no harm should the
-    /// commit fail. Says whether it did.
+    /// Hard-links the content file of `job`, whose status is `stat`, to save a copy. It does so only if the content
+    /// file would be unharmed by a failed commit. Returns whether it did.
     fn link(&self, job: &BuildJob, stat: &Stat, to: Entry) -> io::Result<bool> {
         let Node { body, meta, .. } = job.node;
         let (Body::File { content: Content::Stored(name), .. }, None) = (body, job.copied_from) else {
@@ -184,7 +186,7 @@ impl Stager<'_> {
         if !(spare && fits && meta.mode & 0o400 != 0 && meta.xattrs.is_empty() && job.flags == 0) {
             return Ok(false);
         }
-        // Several files can share a content file, and only one of them may become it.
+        // Several files can share a content file, but only one of them may be a hard link to it.
         if !self.taken.lock().insert(name.clone()) {
             return Ok(false);
         }
@@ -206,7 +208,7 @@ pub fn apply_metadata(writer: &Writer, node: impl AsFd, found: &Stat, meta: &Met
             mode &= !SET_ID;
         }
     }
-    // In reverse, `user.*` comes before an ACL that may take away the right to write it.
+    // Reverse order sets `user.*` before an ACL, which may take away the permission to set it.
     for (name, value) in meta.xattrs.iter().rev() {
         writer.set(&node, &Attr::Xattr { name: name.clone(), value: Some(value.clone()) })?;
     }
@@ -223,7 +225,8 @@ pub fn lost_attributes<'a>(
 ) -> impl Iterator<Item = &'a RelPath> {
     let lacks_owner = |path, (uid, gid)| {
         resolved.after.get(path).is_some_and(|Node { from, meta, .. }| {
-            // After `chown -R USER`, a whole tree has a group that the user cannot give, and that grants nothing.
+            // After `chown -R USER`, files often have a group that the user cannot assign. Losing it is harmless if it
+            // grants no more and no less than others have.
             let group_matters = (meta.mode >> 3 ^ meta.mode) & 0o7 != 0 || meta.mode & libc::S_ISGID != 0;
             // Only git's own files have treatments. In a shared repository, each belongs to whoever made it last.
             let is_gits = resolved.given.rules.treatments.contains_key(path);

@@ -1,4 +1,4 @@
-//! Staging areas, one on each mount that a commit renames within, and the way from a journal's places to the disk.
+//! Makes a staging area on each mount that a commit renames within, and opens the places that a journal names.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -109,8 +109,8 @@ pub struct StagingAreas {
 }
 
 impl StagingAreas {
-    /// Makes an area in each domain that `resolved_roots` need, adding those inside the roots to `intent` first. With
-    /// `in_roots`, the state directory is taken to be in a domain of its own.
+    /// Makes a staging area in each rename domain that the changes need. Areas inside the roots are recorded in
+    /// `intent` first. With `in_roots`, the state directory is assumed to be out of reach of renames.
     pub fn make(
         writer: &Writer,
         pending: &Dir,
@@ -157,7 +157,7 @@ impl StagingAreas {
             writer.create((&area, b".gitignore"), |mut file| file.write_all(b"*\n"))?;
             areas.push(Some(Arc::new(area)));
         }
-        // A staged node must have its own access list and no other.
+        // A staged node must not inherit an ACL from the staging area.
         for area in areas.iter().flatten().filter(|area| has_default_acl(area)) {
             writer.set(area, &Attr::Xattr { name: DEFAULT_ACL.into(), value: None })?;
         }
@@ -176,7 +176,7 @@ impl StagingAreas {
         Ok(self.open_dirs.slot(slot).ok_or(Errno::NOENT)?)
     }
 
-    /// Whether the filesystem of `slot` can exchange two names, which is tried once.
+    /// Whether the filesystem of `slot` supports `RENAME_EXCHANGE`. It is probed once for each area.
     pub fn can_exchange(&mut self, writer: &Writer, slot: Slot) -> io::Result<bool> {
         if let Some(&known) = self.can_exchange.get(&slot.area) {
             return Ok(known);
@@ -202,8 +202,8 @@ fn domain_of(dir: &Dir) -> io::Result<RenameDomain> {
     Ok((Stat::of(dir)?.mount, policy_of(dir, b"")))
 }
 
-/// A directory of `domain` that can be written and stays where it is: the root's `.git`, which no `git clean` enters,
-/// or else the topmost at or above `dir`.
+/// Chooses a writable directory of `domain` that the commit does not move, to hold a staging folder. It prefers the
+/// root's `.git`, which `git clean` never enters, and then the topmost directory at or above `dir`.
 fn host(resolved: &ResolvedRoot, dir: &RelPath, domain: RenameDomain) -> io::Result<Option<(RelPath, Dir)>> {
     let stays = |path: &RelPath| resolved.stays(path) && !resolved.emptied.contains_key(path);
     let fits = |host: &Dir| {

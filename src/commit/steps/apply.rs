@@ -1,4 +1,4 @@
-//! Takes the steps of a journal, looking before and after each, since the tree may change at any moment.
+//! Carries out the steps of a journal. It checks before and after each step, since the tree may change at any moment.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -68,7 +68,8 @@ fn rename(writer: &Writer, open_dirs: &OpenDirs, step: &Rename) -> Result<(), St
         open_dirs.place(&step.from)?.zip(open_dirs.place(&step.to)?).ok_or_else(|| Stop::changed(tree_path))?;
     let (at_from, at_to) = (from.stat()?, to.stat()?);
     require(is(at_from, Some(step.node)) && is(at_to, step.displaced))?;
-    // What leaves the tree is met here for the first time, so its ctime counts too, unless another name can move that.
+    // No earlier step has touched a node that leaves the tree, so its ctime is compared too. The exception is a file
+    // with hard links, since a step on another link changes its ctime.
     let leaving = if matches!(step.to, Place::Slot(_)) {
         Some((at_from, step.node))
     } else {
@@ -88,7 +89,7 @@ fn rename(writer: &Writer, open_dirs: &OpenDirs, step: &Rename) -> Result<(), St
     }
     require(!done.as_ref().is_err_and(|error| is_absent(error) || error.kind() == io::ErrorKind::AlreadyExists))?;
     done.map_err(at(&tree_path.path))?;
-    // Only what left the tree counts. What went in is the user's to change from this moment on.
+    // Check only what left the tree. The user is free to change what went in.
     let left_by_to = matches!(step.from, Place::Tree { .. });
     require(
         (!left_by_to || holds(&to, Some(step.node))?) && (step.displaced.is_none() || holds(&from, step.displaced)?),
@@ -121,7 +122,7 @@ fn set(
     if is_times && stat.kind() != Kind::Dir && !old.holds(node.as_fd(), &stat)? {
         return Ok(());
     }
-    // Only the permission bits, since the system may have dropped the others.
+    // Compare only the permission bits, since the kernel may have cleared the set-id bits.
     if let (Attr::Mode(old), Attr::Mode(new)) = (old, new)
         && stat.kind() == Kind::File
         && [old, new].iter().all(|&mode| (mode ^ stat.mode) & 0o777 != 0)

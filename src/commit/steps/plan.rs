@@ -1,4 +1,4 @@
-//! Orders the steps that turn a root into its landing.
+//! Plans the steps that apply one root's resolved changes, in this order:
 //!
 //! 1. Read-only directories are opened up.
 //! 2. Nodes whose place is left empty are taken out, deepest first, by their paths in the tree.
@@ -7,7 +7,7 @@
 //! 4. The rest is put in, shallowest first, by its final paths.
 //! 5. Metadata is set, deepest first.
 //!
-//! A step that has nothing to do with any move depends on no other, so the rules may send it before 2 or after 4.
+//! A step that is unrelated to any move depends on no other step, so its phase may put it before 2 or after 4.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
@@ -68,7 +68,7 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// Returns the directories that get write permission in passing.
+    /// Makes read-only directories writable for the duration of the commit, and returns them.
     fn open_directories(&mut self) -> io::Result<BTreeMap<RelPath, Stat>> {
         let resolved = self.resolved;
         let mut needed = BTreeMap::new();
@@ -89,8 +89,8 @@ impl Planner<'_> {
         Ok(needed)
     }
 
-    /// Returns the places that are left to be exchanged: those with nothing moving above them, and by their final
-    /// paths those that a move carries along.
+    /// Plans the renames out of the tree. Returns the places that must be exchanged instead: first those with no moving
+    /// directory above them, then, by final path, those inside a moving directory.
     fn take_out(&mut self) -> io::Result<(BTreeSet<RelPath>, HashMap<RelPath, RelPath>)> {
         let resolved = self.resolved;
         let (mut settled, mut carried) = (BTreeSet::new(), HashMap::new());
@@ -150,7 +150,7 @@ impl Planner<'_> {
         Ok(())
     }
 
-    /// Brings the node that waits for the final `path` in place of the one that the tree had at `old`.
+    /// Replaces the node that the tree had at `old` by the one that waits in a slot for the final `path`.
     fn replace(&mut self, path: &RelPath, old: &RelPath) -> io::Result<()> {
         let (slot, node) = self.ready.remove(path).ok_or(Errno::INVAL)?;
         let (phase, place, displaced) = (self.phase(path), self.new_place(path)?, self.version(old)?);

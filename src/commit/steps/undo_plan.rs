@@ -1,7 +1,7 @@
-//! Writes down the changes that undo a landing, before it lands.
+//! Computes the change set that undoes a commit, before the commit changes the tree.
 //!
-//! Their contents are the displaced files, in the slots where the plan leaves them. A file is copied into the record
-//! instead if its slot is on another mount, or if it has other names by which it could still be changed.
+//! Its content files are the displaced files, in the slots where the plan leaves them. A file is copied into the undo
+//! record instead if its slot is on another mount, or if it could still be changed through another hard link.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io;
@@ -22,9 +22,9 @@ use crate::commit::staging::stage::Staged;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};
 
-/// What an undo needs to know of a landing, whatever the plan.
+/// The inputs of the undo plan that do not depend on the order of the steps.
 pub struct UndoInputs {
-    /// The metadata of what it changes, then of what it empties.
+    /// The old metadata of each node of `before`, followed by that of each emptied directory.
     old: Vec<Meta>,
     new: BTreeMap<RelPath, Base>,
 }
@@ -142,12 +142,13 @@ impl<'a> UndoPlanner<'a> {
     }
 }
 
-/// A name that `number` makes unique, by which a person can still tell which file it was.
+/// The file name of `path`, prefixed by `number` to make it unique.
 pub fn numbered_name(number: u64, path: &RelPath) -> Vec<u8> {
     format!("{number}-").bytes().chain(path.name().iter().copied().take(200)).collect()
 }
 
-/// What the landing leaves in the tree. A later undo restores bytes and not inodes, so none of these needs its inode.
+/// The bases of the undo: what the commit leaves in the tree. They are matched by contents and not by inode, because
+/// undoing a later commit restores bytes and not inodes.
 fn bases(resolved: &ResolvedRoot, staged: &BTreeMap<RelPath, Staged>) -> io::Result<BTreeMap<RelPath, Base>> {
     let mut for_good = HashSet::new();
     for path in staged.keys().filter(|path| resolved.policy(path) == Policy::AddForGood) {

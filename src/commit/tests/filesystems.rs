@@ -1,4 +1,4 @@
-//! Awkward ground: containers, reboots, mounts inside the tree, full disks, and trees that move.
+//! Commits in difficult environments: containers, reboots, mounts inside the tree, full disks, and trees that move.
 
 use std::fs;
 use std::os::unix::fs::chown;

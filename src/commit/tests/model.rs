@@ -1,4 +1,4 @@
-//! A commit gives what a plain directory gives, and undo gives back the original.
+//! Compares commits with a model, which is a plain directory given the same changes. Undo must restore the original.
 
 use std::os::unix::fs::MetadataExt;
 

@@ -22,7 +22,7 @@ fn each(line: &str) -> String {
     Vec::from_iter((0..MANY).rev().map(numbered)).join("; ")
 }
 
-/// Removals, replacements and additions that can go side by side, and a chain of renames that cannot.
+/// Removals, replacements and additions that can run in parallel, and a chain of renames that cannot.
 fn many_swaps(state: State) -> Fixture {
     let edits = each("rm gone#; write edit# !new#; write fresh# new#; write made/# !made#; mv log# log+");
     let tree = each("write gone# x; write edit# !old#; write log# #");
@@ -86,7 +86,7 @@ fn a_draft_that_reaches_a_removed_directory_during_the_last_sync_conflicts() {
     assert_eq!((disk.calls.lock()[last_sync], fixture.read("dead/draft")), (Call::Sync, "mine".into()));
 }
 
-/// The lengths of the waves of a commit whose steps are all in the main phase.
+/// The lengths of the batches of a commit whose steps are all in the main phase.
 fn batches_of(tree: &str, attempt: &str) -> Vec<usize> {
     let fixture = Fixture::new(tree, attempt);
     fixture.commit().unwrap();
