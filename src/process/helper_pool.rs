@@ -8,12 +8,11 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::sched::CloneFlags;
-use nix::sys::prctl;
-use nix::unistd::{Pid, setpgid};
 use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendFlags};
+use rustix::process::{Pid, setpgid};
 
 use super::child::channel::Channel;
 use crate::sys::{fork, signal};
@@ -92,11 +91,11 @@ impl Worker {
     fn start(body: &mut dyn FnMut(&Channel)) -> io::Result<Self> {
         let (channel, workers_end) = Channel::pair()?;
         let pid = fork::spawn(CloneFlags::empty(), &mut || {
-            let _ = prctl::set_name(c"overlay-proxy");
+            let _ = rustix::thread::set_name(c"overlay-proxy");
             body(&workers_end);
         })?;
         // It leaves our process group, so that job control does not concern it. It may have been stopped before that.
-        let _ = setpgid(pid, pid);
+        let _ = setpgid(Some(pid), Some(pid));
         signal::send(pid, libc::SIGCONT);
         Ok(Self { pid, channel })
     }

@@ -6,10 +6,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{io, mem};
 
-use nix::mount::MsFlags;
-use nix::sys::statvfs::{FsFlags, statvfs};
-use nix::unistd::{Pid, getegid, geteuid};
 use parking_lot::Mutex;
+use rustix::fs::StatVfsMountFlags;
+use rustix::mount::MountFlags;
+use rustix::process::{Pid, getegid, geteuid};
 
 use super::child::channel::Channel;
 use super::child::namespace_fds::Entrance;
@@ -20,7 +20,7 @@ use super::sandbox::{Enclosure, Walls};
 use super::step::Step;
 use super::{Control, Exit, Launch, MountPlan, helper_pool};
 use crate::error::{Context, Result};
-use crate::sys::fork;
+use crate::sys::{fork, mounts};
 
 /// A private mount namespace with a FUSE mount over each root.
 pub struct Namespace {
@@ -138,10 +138,10 @@ impl Drop for SpentLaunchers {
 
 fn mount_point(path: &Path, shares_flags: bool) -> Result<MountPoint> {
     let doing = || format!("cannot mount over {}", path.display());
-    let beneath = if shares_flags { statvfs(path).context(doing)?.flags() } else { FsFlags::empty() };
-    let mut flags = MsFlags::empty();
-    flags.set(MsFlags::MS_NOSUID, beneath.contains(FsFlags::ST_NOSUID));
-    flags.set(MsFlags::MS_NODEV, beneath.contains(FsFlags::ST_NODEV));
-    flags.set(MsFlags::MS_NOEXEC, beneath.contains(FsFlags::ST_NOEXEC));
+    let beneath = if shares_flags { mounts::flags_at(path).context(doing)? } else { StatVfsMountFlags::empty() };
+    let mut flags = MountFlags::empty();
+    flags.set(MountFlags::NOSUID, beneath.contains(StatVfsMountFlags::NOSUID));
+    flags.set(MountFlags::NODEV, beneath.contains(StatVfsMountFlags::NODEV));
+    flags.set(MountFlags::NOEXEC, beneath.contains(StatVfsMountFlags::NOEXEC));
     Ok(MountPoint { path: CString::new(path.as_os_str().as_bytes()).context(doing)?, flags })
 }

@@ -1,14 +1,13 @@
 //! Probes for what this machine allows: the kernel's calls, `/dev/fuse`, user namespaces and a private `/proc`.
 
-use std::ffi::CStr;
 use std::fs;
 use std::path::Path;
 
 use nix::errno::Errno;
-use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
-use nix::unistd::{getegid, geteuid};
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
+use rustix::mount::{MountPropagationFlags, mount_change};
+use rustix::process::{getegid, geteuid};
 
 use super::child::channel::Channel;
 use super::child::failure::{At, Failure, Stage};
@@ -53,7 +52,7 @@ pub fn try_user_namespace() -> Result<()> {
 pub fn try_fresh_proc() -> Result<()> {
     let (channel, childs_end) = Channel::pair().context(|| "cannot create a socket")?;
     let mut attempt = || {
-        let private = mount(None::<&CStr>, c"/", None::<&CStr>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&CStr>);
+        let private = mount_change(c"/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE);
         childs_end.send(private.at(Stage::Propagation).and_then(|()| mount_proc().at(Stage::Proc)));
     };
     let namespaces = CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS;

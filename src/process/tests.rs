@@ -12,7 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, UNIX_EPOCH};
 
 use fuser::{FileAttr, FileHandle, FileType, INodeNo, ReplyAttr, ReplyEntry, Request, Session, SessionACL};
-use nix::unistd::{getegid, geteuid};
+use rustix::process::{getegid, geteuid, getpid};
 use tempfile::TempDir;
 
 use super::*;
@@ -26,7 +26,7 @@ struct Empty;
 impl fuser::Filesystem for Empty {
     fn lookup(&self, _: &Request, _: INodeNo, name: &std::ffi::OsStr, reply: ReplyEntry) {
         if name == FATAL_NAME {
-            crate::sys::signal::send(nix::unistd::getpid(), libc::SIGKILL);
+            crate::sys::signal::send(getpid(), libc::SIGKILL);
         }
         reply.error(fuser::Errno::ENOENT);
     }

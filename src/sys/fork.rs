@@ -7,9 +7,8 @@ use std::os::fd::{BorrowedFd, RawFd};
 
 use nix::errno::Errno;
 use nix::sched::CloneFlags;
-use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{SigSet, SigmaskHow};
-use nix::unistd::Pid;
+use rustix::process::{Pid, Resource, Signal};
 
 /// Ends the child if its body unwinds, so that it never returns into the parent's code.
 struct ExitOnUnwind;
@@ -46,7 +45,8 @@ fn clone(flags: libc::c_int, body: &mut dyn FnMut()) -> nix::Result<Pid> {
     }
     // Setting a mask that the kernel just gave us cannot fail.
     let _ = mask.thread_set_mask();
-    pid.map(|pid| Pid::from_raw(pid as libc::pid_t))
+    // Only the child sees 0, and it has exited above.
+    Pid::from_raw(pid? as libc::pid_t).ok_or(Errno::ESRCH)
 }
 
 fn exit(code: i32) -> ! {
@@ -57,8 +57,8 @@ fn exit(code: i32) -> ! {
 /// Waits for the child `pid` to end, and continues it if it is stopped. A child that got `SIGSTOP` just as it left our
 /// process group would miss the group's `SIGCONT`.
 pub fn reap(pid: Pid) {
-    while matches!(wait(pid.as_raw(), libc::WUNTRACED), Ok(Some((_, status))) if libc::WIFSTOPPED(status)) {
-        let _ = nix::sys::signal::kill(pid, nix::sys::signal::Signal::SIGCONT);
+    while matches!(wait(pid.as_raw_pid(), libc::WUNTRACED), Ok(Some((_, status))) if libc::WIFSTOPPED(status)) {
+        let _ = rustix::process::kill_process(pid, Signal::CONT);
     }
 }
 
@@ -74,7 +74,7 @@ fn wait(pid: libc::pid_t, flags: libc::c_int) -> nix::Result<Option<(Pid, i32)>>
         // SAFETY: `status` is a valid place for the result.
         match Errno::result(unsafe { libc::waitpid(pid, &mut status, flags | libc::__WALL) }) {
             Err(Errno::EINTR) => {}
-            result => return result.map(|pid| (pid != 0).then(|| (Pid::from_raw(pid), status))),
+            result => return result.map(|pid| Pid::from_raw(pid).map(|pid| (pid, status))),
         }
     }
 }
@@ -98,7 +98,7 @@ fn close_range(first: u32, last: u32) {
         return;
     }
     // Before Linux 5.9, or under a seccomp filter as old.
-    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.min(1 << 20) as u32);
+    let limit = super::rlimit::get(Resource::Nofile).map_or(1024, |(soft, _)| soft.min(1 << 20) as u32);
     (first..=last.min(limit)).for_each(|fd| close(fd as RawFd));
 }
 

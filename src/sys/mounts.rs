@@ -5,6 +5,9 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
+use nix::errno::Errno;
+use rustix::fs::StatVfsMountFlags;
+
 pub struct Mount {
     pub id: u64,
     device: Vec<u8>,
@@ -21,6 +24,11 @@ pub fn list() -> io::Result<Vec<Mount>> {
     const FILE: &str = "/proc/self/mountinfo";
     let explain = |error: io::Error| io::Error::new(error.kind(), format!("{FILE}: {error}"));
     std::fs::read(FILE).map(|text| parse(&text)).map_err(explain)
+}
+
+/// The flags of the mount that holds `path`. The error is nix's, whose text includes the errno's name.
+pub fn flags_at(path: &Path) -> nix::Result<StatVfsMountFlags> {
+    rustix::fs::statvfs(path).map(|found| found.f_flag).map_err(|errno| Errno::from_raw(errno.raw_os_error()))
 }
 
 pub fn parse(text: &[u8]) -> Vec<Mount> {

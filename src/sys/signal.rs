@@ -9,7 +9,7 @@ use std::{mem, ptr};
 
 use nix::errno::Errno;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, sigaction};
-use nix::unistd::Pid;
+use rustix::process::Pid;
 
 /// Never closed, since a handler may still be running on another thread after it has been removed.
 static PIPE: OnceLock<(PipeReader, PipeWriter)> = OnceLock::new();
@@ -59,8 +59,22 @@ pub fn reset_for_exec() {
 
 /// `kill(2)` with any signal number. A target that has gone is no error.
 pub fn send(target: Pid, signal: c_int) {
+    kill(target.as_raw_pid(), signal);
+}
+
+/// As [`send`], to every process in `group`.
+pub fn send_to_group(group: Pid, signal: c_int) {
+    kill(-group.as_raw_pid(), signal);
+}
+
+/// As [`send`], to every other process of this PID namespace. Only for the init of a step's own namespace.
+pub fn send_to_all(signal: c_int) {
+    kill(-1, signal);
+}
+
+fn kill(target: libc::pid_t, signal: c_int) {
     // SAFETY: no memory is involved.
-    unsafe { libc::kill(target.as_raw(), signal) };
+    unsafe { libc::kill(target, signal) };
 }
 
 /// A signal that was caught.

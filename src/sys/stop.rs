@@ -72,7 +72,7 @@ pub fn stop_until_message(signal: Signal, socket: BorrowedFd<'_>) {
     // SAFETY: the descriptor is open, and both commands take an integer and touch no memory.
     let set = |command, value: c_int| unsafe { libc::fcntl(socket.as_raw_fd(), command, value) } == 0;
     // With `O_ASYNC` the kernel signals the owner when data arrives. The default signal, SIGIO, would end the process.
-    if set(F_SETSIG, libc::SIGCONT) && set(libc::F_SETOWN, nix::unistd::getpid().as_raw()) {
+    if set(F_SETSIG, libc::SIGCONT) && set(libc::F_SETOWN, rustix::process::getpid().as_raw_pid()) {
         let _ = fcntl_setfl(socket, flags | OFlags::ASYNC);
     }
     stop(signal);

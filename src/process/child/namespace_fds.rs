@@ -3,7 +3,9 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::sched::{CloneFlags, setns};
-use nix::unistd::{chroot, fchdir};
+use rustix::process::{chroot, fchdir};
+
+use super::failure::{At, Failure, Stage};
 
 /// The way into an attempt's namespaces.
 pub struct Entrance {
@@ -18,13 +20,13 @@ impl Entrance {
         self.users.iter().chain([&self.mounts, &self.root]).map(AsFd::as_fd)
     }
 
-    pub fn join(&self) -> nix::Result<()> {
+    pub fn join(&self) -> Result<(), Failure> {
         if let Some(users) = &self.users {
-            setns(users, CloneFlags::CLONE_NEWUSER)?;
+            setns(users, CloneFlags::CLONE_NEWUSER).at(Stage::Join)?;
         }
-        setns(&self.mounts, CloneFlags::CLONE_NEWNS)?;
+        setns(&self.mounts, CloneFlags::CLONE_NEWNS).at(Stage::Join)?;
         // Joining moves a process to the namespace's own root, which would take it out of the host's chroot.
-        fchdir(&self.root)?;
-        chroot(c".")
+        fchdir(&self.root).at(Stage::Join)?;
+        chroot(c".").at(Stage::Join)
     }
 }

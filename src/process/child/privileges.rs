@@ -2,9 +2,10 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use nix::unistd::geteuid;
+use rustix::process::geteuid;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
+use super::failure::{At, Failure, Stage};
 use crate::sys::isolation;
 
 /// Leaves no more than the host has: for an ordinary user, nothing.
@@ -28,7 +29,7 @@ pub fn limit_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
 }
 
 /// Puts this forked process behind the fence.
-pub fn enforce_landlock(ruleset: &OwnedFd) -> nix::Result<()> {
-    nix::sys::prctl::set_no_new_privs()?;
-    isolation::enforce_ruleset(ruleset.as_fd())
+pub fn enforce_landlock(ruleset: &OwnedFd) -> Result<(), Failure> {
+    rustix::thread::set_no_new_privs(true).at(Stage::Fence)?;
+    isolation::enforce_ruleset(ruleset.as_fd()).at(Stage::Fence)
 }

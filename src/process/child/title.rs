@@ -3,13 +3,12 @@
 use std::ffi::CStr;
 use std::ops::Range;
 
-use nix::sys::prctl;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{pwrite, read};
 
 /// Replaces the name and, where `/proc` allows it, the command line. Nothing may read the arguments afterwards.
 pub fn set(title: &CStr) {
-    let _ = prctl::set_name(title);
+    let _ = rustix::thread::set_name(title);
     let Some(arguments) = arguments() else { return };
     let Ok(memory) = rustix::fs::open(c"/proc/self/mem", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty()) else {
         return;

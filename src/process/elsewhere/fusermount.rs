@@ -6,12 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::sched::CloneFlags;
-use nix::sys::statvfs::{FsFlags, statvfs};
-use nix::unistd::{AccessFlags, access};
+use rustix::fs::{Access, StatVfsMountFlags, access};
 
 use crate::error::{Context, Error, Result};
 use crate::sys::exec::Image;
-use crate::sys::fork;
+use crate::sys::{fork, mounts};
 
 pub const PROGRAM: &str = "fusermount3";
 
@@ -23,7 +22,7 @@ impl Fusermount {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let dirs = std::env::split_paths(&path).filter(|dir| dir.is_absolute()).chain(["/usr/bin".into()]);
         let mut found = dirs.map(|dir| dir.join(PROGRAM));
-        found.find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok()).map(Self).ok_or_else(|| {
+        found.find(|file| file.is_file() && access(file, Access::EXEC_OK).is_ok()).map(Self).ok_or_else(|| {
             Error::failed(format!("--elsewhere needs {PROGRAM}, which is not installed"))
                 .with_hint("install the package `fuse3`")
         })
@@ -39,8 +38,8 @@ impl Fusermount {
 
     /// Asks for no flag that is not needed: an AppArmor profile for the program lists those that it may use.
     pub fn mounting(&self, root: &Path, point: &Path, source: &str) -> Result<Call> {
-        let beneath = statvfs(root).context(|| format!("cannot mount {}", root.display()))?.flags();
-        let exec = if beneath.contains(FsFlags::ST_NOEXEC) { ",noexec" } else { "" };
+        let beneath = mounts::flags_at(root).context(|| format!("cannot mount {}", root.display()))?;
+        let exec = if beneath.contains(StatVfsMountFlags::NOEXEC) { ",noexec" } else { "" };
         self.call(&["-o", &format!("fsname={source},subtype=overlay-run,default_permissions{exec}")], point)
     }
 

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::thread::{self, JoinHandle};
 
 use nix::errno::Errno;
-use nix::unistd::Pid;
+use rustix::process::Pid;
 
 use crate::error::{Context, Error, Result};
 use crate::process::child::channel::{Channel, Report};

@@ -10,14 +10,14 @@ use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::CloneFlags;
-use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::SigSet;
+use nix::sys::signal::Signal::SIGUSR1;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Gid, Pid, Uid, setpgid};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
+use rustix::process::{Gid, Pid, Signal, Uid, set_parent_process_death_signal, setpgid};
 
 pub use self::handle::{KeeperHandle, out_of_descriptors};
 use crate::process::child::channel::{Channel, Report};
@@ -25,13 +25,10 @@ use crate::process::child::failure::{At, Failure, Stage};
 use crate::process::child::stack_string::Text;
 use crate::sys::fork;
 
-const HOST_DIED: Signal = Signal::SIGUSR1;
-const NONE: Option<&CStr> = None;
-
 pub struct MountPoint {
     pub path: CString,
     /// Those of the filesystem underneath that the mount should share.
-    pub flags: MsFlags,
+    pub flags: MountFlags,
 }
 
 pub struct Keeper {
@@ -73,7 +70,7 @@ impl Keeper {
         if own_user_namespace {
             self.map_ids().at(Stage::MapIds)?;
         }
-        mount(NONE, c"/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE).at(Stage::Propagation)?;
+        mount_change(c"/", MountPropagationFlags::REC | MountPropagationFlags::DOWNSTREAM).at(Stage::Propagation)?;
         self.hand_over_namespaces().at(Stage::Handover)?;
         for point in &self.points {
             let root = self.mount(point, own_user_namespace)?;
@@ -84,8 +81,8 @@ impl Keeper {
 
     fn map_ids(&self) -> rustix::io::Result<()> {
         write(c"/proc/self/setgroups", c"deny")?;
-        write(c"/proc/self/uid_map", Text::new(format_args!("{0} {0} 1", self.uid)).as_c_str())?;
-        write(c"/proc/self/gid_map", Text::new(format_args!("{0} {0} 1", self.gid)).as_c_str())
+        write(c"/proc/self/uid_map", Text::new(format_args!("{0} {0} 1", self.uid.as_raw())).as_c_str())?;
+        write(c"/proc/self/gid_map", Text::new(format_args!("{0} {0} 1", self.gid.as_raw())).as_c_str())
     }
 
     fn hand_over_namespaces(&self) -> rustix::io::Result<()> {
@@ -106,19 +103,18 @@ impl Keeper {
         // `allow_other` admits the mounter's user namespace and those below it, which would shut out a rootless host.
         // Without it the test is on ids, and there is only one user to admit.
         let (others, flags) = if own_user_namespace {
-            ("", MsFlags::MS_NOSUID | MsFlags::MS_NODEV)
+            ("", MountFlags::NOSUID | MountFlags::NODEV)
         } else {
-            (",allow_other", MsFlags::empty())
+            (",allow_other", MountFlags::empty())
         };
         let options = Text::new(format_args!(
             "fd={},rootmode=40000,user_id={},group_id={},default_permissions{others}",
             device.as_raw_fd(),
-            self.uid,
-            self.gid
+            self.uid.as_raw(),
+            self.gid.as_raw()
         ));
-        let flags = flags | point.flags | MsFlags::MS_NOATIME;
-        mount(Some(&*self.source), &*point.path, Some(c"fuse.overlay-run"), flags, Some(options.as_c_str()))
-            .at(Stage::Mount)?;
+        let flags = flags | point.flags | MountFlags::NOATIME;
+        mount(&*self.source, &*point.path, c"fuse.overlay-run", flags, options.as_c_str()).at(Stage::Mount)?;
         let root = open(&point.path, OFlags::PATH).at(Stage::Handover)?;
         self.channel.send_with(Report::Mounted, &[device.as_fd(), root.as_fd()]).at(Stage::Handover)?;
         Ok(root)
@@ -128,18 +124,18 @@ impl Keeper {
 /// Readies this forked process to outlive the host, and returns the descriptor that tells of the host's death.
 pub fn stand_apart() -> Result<SignalFd, Failure> {
     // Out of reach of the terminal, and of a SIGKILL to the host's process group.
-    let _ = setpgid(Pid::from_raw(0), Pid::from_raw(0));
-    let _ = prctl::set_name(c"overlay-keeper");
-    let host_died = SignalFd::with_flags(&SigSet::from(HOST_DIED), SfdFlags::SFD_CLOEXEC).at(Stage::Handover)?;
-    prctl::set_pdeathsig(HOST_DIED).at(Stage::Handover).map(|()| host_died)
+    let _ = setpgid(None, None);
+    let _ = rustix::thread::set_name(c"overlay-keeper");
+    let host_died = SignalFd::with_flags(&SigSet::from(SIGUSR1), SfdFlags::SFD_CLOEXEC).at(Stage::Handover)?;
+    set_parent_process_death_signal(Some(Signal::USR1)).at(Stage::Handover).map(|()| host_died)
 }
 
 /// Returns when the host is done or dead, or has been told that setting up failed.
 pub fn wait_for_host(channel: &Channel, set_up: Result<SignalFd, Failure>) {
     match set_up {
         Ok(host_died) => {
-            let mut events = [channel.as_fd(), host_died.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-            while poll(&mut events, PollTimeout::NONE).is_err() {}
+            let mut events = [channel.as_fd(), host_died.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            while poll(&mut events, None).is_err() {}
         }
         Err(failure) => channel.send(Report::Failed(failure)),
     }
@@ -149,7 +145,7 @@ pub fn wait_for_host(channel: &Channel, set_up: Result<SignalFd, Failure>) {
 pub fn abort(root: &OwnedFd) {
     // The unmount itself fails as busy, after the abort; the mount goes with its namespace.
     let path = Text::new(format_args!("/proc/self/fd/{}", root.as_raw_fd()));
-    if umount2(path.as_c_str(), MntFlags::MNT_FORCE) != Err(nix::Error::EPERM) {
+    if unmount(path.as_c_str(), UnmountFlags::FORCE) != Err(rustix::io::Errno::PERM) {
         return;
     }
     // Older kernels keep MNT_FORCE for the real root, but give each connection's owner a control file.

@@ -8,20 +8,19 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::prctl;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::mount::{MountFlags, mount, mount_bind, mount_remount};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::BpfProgramRef;
 
 use crate::process::child::failure::{At, Failure, Stage};
 use crate::process::child::privileges::limit_bounding_set;
 use crate::process::child::stack_string::Text;
-use crate::sys::{fork, isolation};
+use crate::sys::{fork, isolation, rlimit};
 
 /// How many processes and threads a step may have at once.
-const MAX_PROCESSES: libc::rlim_t = 8192;
+const MAX_PROCESSES: u64 = 8192;
 
 /// What uid 0 can read in `/proc` about the host, even without capabilities.
 const TELLTALES: [&CStr; 6] = [
@@ -84,7 +83,7 @@ impl<'a> Cell<'a> {
                 result => result.at(Stage::Proc)?,
             }
         }
-        prctl::set_dumpable(false).at(Stage::Privileges)
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).at(Stage::Privileges)
     }
 
     /// Runs in the command's process, as the last thing before it executes.
@@ -94,13 +93,14 @@ impl<'a> Cell<'a> {
             let own = rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty()).at(Stage::Descriptors)?;
             fork::install(own.as_fd(), number).at(Stage::Descriptors)?;
         }
-        let (soft, hard) = getrlimit(Resource::RLIMIT_NPROC).at(Stage::ProcessLimit)?;
-        setrlimit(Resource::RLIMIT_NPROC, soft.min(MAX_PROCESSES), hard.min(MAX_PROCESSES)).at(Stage::ProcessLimit)?;
+        let (soft, hard) = rlimit::get(Resource::Nproc).at(Stage::ProcessLimit)?;
+        let limit = Rlimit { current: Some(soft.min(MAX_PROCESSES)), maximum: Some(hard.min(MAX_PROCESSES)) };
+        setrlimit(Resource::Nproc, limit).at(Stage::ProcessLimit)?;
         let none = CapabilitySet::empty();
         limit_bounding_set(none).at(Stage::Privileges)?;
         rustix::thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
             .at(Stage::Privileges)?;
-        prctl::set_no_new_privs().at(Stage::Privileges)?;
+        rustix::thread::set_no_new_privs(true).at(Stage::Privileges)?;
         self.descriptor().map_or(Ok(()), isolation::enforce_ruleset).at(Stage::Landlock)?;
         seccompiler::apply_filter(self.filter).map_err(|_| Failure::new(Stage::Seccomp, Errno::last()))
     }

@@ -10,13 +10,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use nix::sched::{CloneFlags, unshare};
-use nix::sys::prctl;
-use nix::sys::signal::Signal;
 use rustix::fs::{CWD, FileType, Mode, OFlags};
 use rustix::mount::{
     self, FsMountFlags, FsOpenFlags, MountAttrFlags as Attributes, MountFlags, MoveMountFlags, OpenTreeFlags,
     UnmountFlags,
 };
+use rustix::process::{Signal, set_parent_process_death_signal};
 
 use super::confinement::{Place, Walls};
 use crate::error::{Context, Error, Result};
@@ -204,8 +203,8 @@ impl<'a> Builder<'a> {
     }
 
     fn build(&mut self) -> Result<(), Failure> {
-        self.outer.join().at(Stage::Join)?;
-        prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;
+        self.outer.join()?;
+        set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
         let root = fresh(c"tmpfs", &[(c"size", &self.size), (c"nr_inodes", &self.inodes), (c"mode", c"0755")]);
         let root = root.at(Stage::NewRoot)?;
         for (index, attachment) in self.attachments.iter_mut().enumerate() {

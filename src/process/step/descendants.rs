@@ -3,10 +3,9 @@
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
 
-use nix::errno::Errno;
-use nix::sys::prctl;
-use nix::unistd::{Pid, getpid};
 use rustix::fs::{Mode, OFlags, RawDir};
+use rustix::io::Errno;
+use rustix::process::{Pid, getpid, set_child_subreaper};
 
 use crate::process::child::stack_string::Text;
 use crate::sys::{fork, signal};
@@ -23,17 +22,18 @@ pub struct Descendants {
 impl Descendants {
     /// `None` unless this is PID 1, the only process for which "everyone else" means its descendants.
     pub fn of_init() -> Option<Self> {
-        (getpid().as_raw() == 1).then_some(Self { fill_namespace: true })
+        getpid().is_init().then_some(Self { fill_namespace: true })
     }
 
-    pub fn of_subreaper() -> nix::Result<Self> {
+    pub fn of_subreaper() -> rustix::io::Result<Self> {
         // The numbers in another PID namespace's /proc would name the wrong processes.
         let mut link = [0; 16];
         let length = rustix::fs::readlinkat_raw(rustix::fs::CWD, c"/proc/self", &mut link[..]).unwrap_or(0);
         if link.get(..length).and_then(parse_pid) != Some(getpid()) {
-            return Err(Errno::ENOENT);
+            return Err(Errno::NOENT);
         }
-        prctl::set_child_subreaper(true)?;
+        // The kernel takes any pid here as "true".
+        set_child_subreaper(Some(getpid()))?;
         Ok(Self { fill_namespace: false })
     }
 
@@ -44,7 +44,7 @@ impl Descendants {
 
     pub fn signal(self, number: i32) {
         if self.fill_namespace {
-            return signal::send(Pid::from_raw(-1), number);
+            return signal::send_to_all(number);
         }
         let Ok(proc) = rustix::fs::open(c"/proc", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()) else { return };
         let mut buffer = [MaybeUninit::uninit(); 4096];
@@ -96,5 +96,5 @@ fn read<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
 }
 
 fn parse_pid(digits: &[u8]) -> Option<Pid> {
-    str::from_utf8(digits).ok()?.parse().ok().filter(|&pid| pid > 0).map(Pid::from_raw)
+    str::from_utf8(digits).ok()?.parse().ok().filter(|&pid| pid > 0).and_then(Pid::from_raw)
 }

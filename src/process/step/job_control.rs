@@ -6,11 +6,12 @@
 use std::os::fd::AsFd;
 
 use nix::sys::signal::Signal;
-use nix::unistd::{Pid, getpgid, getpgrp, getppid, getsid};
+use rustix::process::Pid;
 
 use super::descendants::descends_from;
 use super::terminal::Terminal;
 use crate::process::child::channel::{Channel, Order};
+use crate::sys::process_group::{self, parent_has_job_control};
 use crate::sys::stop::{self, CtrlZ};
 
 pub struct JobControl {
@@ -26,7 +27,8 @@ impl JobControl {
 
     /// Answers the report that `signal` has stopped the command below `launcher`. Returns when the host runs again.
     pub fn follow_stop(&mut self, signal: i32, terminal: &Terminal, launcher: Pid, channel: &Channel) {
-        let holder = terminal.holder().filter(|&group| group != getpgrp() && descends_from(launcher, group));
+        let holder =
+            terminal.holder().filter(|&group| Some(group) != process_group::own() && descends_from(launcher, group));
         self.foreground = holder.or(self.foreground);
         let own_signal = match Signal::try_from(signal) {
             Ok(signal) if parent_has_job_control() => Some(signal),
@@ -42,10 +44,4 @@ impl JobControl {
         }
         channel.send(Order::Resume { continues_command: own_signal.is_some() });
     }
-}
-
-/// A shell with job control runs each job in another process group of its own session.
-fn parent_has_job_control() -> bool {
-    let parent = Some(getppid());
-    getsid(parent) == getsid(None) && getpgid(parent).is_ok_and(|group| group != getpgrp())
 }

@@ -3,15 +3,14 @@
 //! It is forked from the host for each step, and not from the keeper, so that the step inherits the host as it is now.
 //! The thread that forked it waits for the step, so that thread's death is the host's.
 
-use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use nix::errno::Errno;
-use nix::mount::{MsFlags, mount};
 use nix::sched::CloneFlags;
-use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::{Pid, getppid, setsid};
+use nix::sys::signal::SigSet;
+use nix::sys::signal::Signal::SIGCHLD;
+use rustix::mount::{MountFlags, mount};
+use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_signal, setsid};
 
 use super::descendants::Descendants;
 use super::program::Program;
@@ -45,10 +44,10 @@ impl Launcher<'_> {
 
     fn launch(&self) -> Result<(), Failure> {
         self.descriptors.adopt().at(Stage::Descriptors)?;
-        self.entrance.map_or(Ok(()), Entrance::join).at(Stage::Join)?;
+        self.entrance.map_or(Ok(()), Entrance::join)?;
         signal::set_ignored(libc::SIGCHLD, false);
         // After joining, which may clear it. A death before this shows as the end of the channel.
-        prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;
+        set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
         if let Some(cell) = self.cell {
             return self.run_with_own_pids(|| cell.furnish());
         }
@@ -56,7 +55,7 @@ impl Launcher<'_> {
             Ok(descendants) => self.run_with_host_pids(descendants),
             // `/proc` is another PID namespace's, as after `unshare --pid`, so it cannot tell us the step's processes.
             Err(_) if self.entrance.is_some() => self.run_with_own_pids(|| mount_proc().at(Stage::Proc)),
-            Err(errno) => Err(Failure::new(Stage::Supervise, errno)),
+            Err(errno) => Err(errno).at(Stage::Supervise),
         }
     }
 
@@ -68,14 +67,14 @@ impl Launcher<'_> {
     fn run_with_host_pids(&self, descendants: Descendants) -> Result<(), Failure> {
         let host = getppid();
         // A subreaper has to outlive the host, to end the step. Being woken is enough.
-        prctl::set_pdeathsig(Signal::SIGCHLD).at(Stage::Supervise)?;
+        set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
         let (ready, supervisors_end) = Channel::pair().at(Stage::Supervise)?;
-        let launcher = nix::unistd::getpid();
+        let launcher = getpid();
         let supervisor = fork::spawn_watched(&mut || {
             fork::close(ready.as_fd().as_raw_fd());
             if supervisors_end.receive() == Some(true) {
                 match Descendants::of_subreaper().at(Stage::Supervise) {
-                    Ok(descendants) => self.supervise(launcher, descendants),
+                    Ok(descendants) => self.supervise(Some(launcher), descendants),
                     Err(failure) => self.channel.send(Report::Failed(failure)),
                 }
             }
@@ -93,7 +92,7 @@ impl Launcher<'_> {
     /// Runs the step in a PID namespace, whose init calls `furnish` and is then the supervisor.
     fn run_with_own_pids(&self, furnish: impl Fn() -> Result<(), Failure>) -> Result<(), Failure> {
         let set_up = || {
-            prctl::set_pdeathsig(Signal::SIGKILL).at(Stage::Supervise)?;
+            set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
             furnish()?;
             Descendants::of_init().ok_or(Failure::new(Stage::Isolate, Errno::ESRCH))
         };
@@ -107,7 +106,7 @@ impl Launcher<'_> {
         Ok(())
     }
 
-    fn supervise(&self, parent: Pid, descendants: Descendants) {
+    fn supervise(&self, parent: Option<Pid>, descendants: Descendants) {
         let report = supervise(&self.channel, &self.program, &self.descriptors, self.cell, parent, descendants);
         // This one waits for room, since a stopped host may have left many reports unread.
         let _ = self.channel.send_with(report.map_or_else(Report::Failed, Report::Ended), &[]);
@@ -115,10 +114,10 @@ impl Launcher<'_> {
 }
 
 /// Returns when our parent, the `host`, or our child, the `supervisor`, has ended. Either sends `SIGCHLD`.
-fn wait_for_either_end(host: Pid, supervisor: Pid) {
+fn wait_for_either_end(host: Option<Pid>, supervisor: Pid) {
     while getppid() == host {
         match fork::wait_any(libc::WNOHANG | libc::WUNTRACED) {
-            Ok(None) => drop(SigSet::from(Signal::SIGCHLD).wait()),
+            Ok(None) => drop(SigSet::from(SIGCHLD).wait()),
             // It was stopped with the host's group, but must go on watching.
             Ok(Some((pid, status))) if pid == supervisor && libc::WIFSTOPPED(status) => {
                 signal::send(pid, libc::SIGCONT)
@@ -129,7 +128,7 @@ fn wait_for_either_end(host: Pid, supervisor: Pid) {
 }
 
 /// Mounts a `/proc` for the PID namespace of this process.
-pub fn mount_proc() -> nix::Result<()> {
-    let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
-    mount(Some(c"proc"), c"/proc", Some(c"proc"), flags, None::<&CStr>)
+pub fn mount_proc() -> rustix::io::Result<()> {
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount(c"proc", c"/proc", c"proc", flags, None)
 }

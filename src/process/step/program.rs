@@ -8,7 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 
 use nix::errno::Errno;
 use nix::sys::signal::SigSet;
-use nix::unistd::{AccessFlags, access, chdir, setsid};
+use rustix::fs::{Access, access};
+use rustix::process::{chdir, setsid};
 use rustix::thread::CapabilitySets;
 
 use super::terminal;
@@ -73,7 +74,7 @@ impl Program {
         } else if let Some(capabilities) = self.capabilities {
             limit_capabilities(capabilities).at(Stage::Privileges)?;
         }
-        self.fence.as_ref().map_or(Ok(()), enforce_landlock).at(Stage::Fence)?;
+        self.fence.as_ref().map_or(Ok(()), enforce_landlock)?;
         signal::reset_for_exec();
         signal::set_ignored(libc::SIGCHLD, self.ignores_children);
         self.mask.thread_set_mask().at(Stage::Supervise)?;
@@ -81,7 +82,7 @@ impl Program {
     }
 
     fn search(&self) -> Failure {
-        let exists = |path: &CStr| access(path, AccessFlags::F_OK).is_ok();
+        let exists = |path: &CStr| access(path, Access::EXISTS).is_ok();
         let mut failure = Failure::new(Stage::FindCommand, Errno::ENOENT);
         for path in &self.candidates {
             match self.image.exec(path) {

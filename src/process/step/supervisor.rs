@@ -4,12 +4,11 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::prctl;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::SigSet;
+use nix::sys::signal::Signal::SIGCHLD;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Pid, getpid, getppid};
-use rustix::process::{WaitId, WaitIdOptions, waitid};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, waitid};
 
 use super::descendants::Descendants;
 use super::program::Program;
@@ -20,7 +19,7 @@ use crate::process::sandbox::Cell;
 use crate::sys::{fork, signal};
 
 /// How often [`Report::Wake`] is repeated. One that comes just before the host stops does not wake it.
-const WAKE_EVERY_MS: u8 = 20;
+const WAKE_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
 /// Returns the command's wait status, once no process of the step is left. The step ends if `parent` does.
 pub fn supervise(
@@ -28,14 +27,14 @@ pub fn supervise(
     program: &Program,
     descriptors: &Descriptors,
     cell: Option<&Cell<'_>>,
-    parent: Pid,
+    parent: Option<Pid>,
     descendants: Descendants,
 ) -> Result<i32, Failure> {
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-    let signals = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags).at(Stage::Supervise)?;
+    let signals = SignalFd::with_flags(&SigSet::from(SIGCHLD), flags).at(Stage::Supervise)?;
     if !descendants.die_with_us() {
         // A subreaper has to outlive its parent, to end the step. Being woken is enough.
-        prctl::set_pdeathsig(Signal::SIGCHLD).at(Stage::Supervise)?;
+        set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
     }
     if let Some(signal) = early_signal(channel) {
         return Ok(signal);
@@ -43,7 +42,7 @@ pub fn supervise(
     let supervisor = getpid();
     let command = fork::spawn_watched(&mut || {
         // For when the supervisor and the launcher are killed together, and nobody is left to end the step.
-        if prctl::set_pdeathsig(Signal::SIGKILL).is_ok() && getppid() != supervisor {
+        if set_parent_process_death_signal(Some(Signal::KILL)).is_ok() && getppid() != Some(supervisor) {
             return;
         }
         let Err(failure) = program.exec(descriptors, cell);
@@ -69,11 +68,11 @@ pub fn supervise(
         if must_wake {
             channel.send(Report::Wake);
         }
-        let mut events = [channel.as_fd(), signals.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
-        let _ = poll(&mut events, must_wake.then_some(WAKE_EVERY_MS));
+        let mut events = [channel.as_fd(), signals.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let _ = poll(&mut events, must_wake.then_some(&WAKE_INTERVAL));
         let _ = signals.read_signal();
         let [orders, _] = events;
-        if orders.any() == Some(true) && !step.obey(channel.receive().unwrap_or(Order::Kill)) {
+        if !orders.revents().is_empty() && !step.obey(channel.receive().unwrap_or(Order::Kill)) {
             break;
         }
     }
@@ -84,7 +83,7 @@ pub fn supervise(
 /// The signal that ends the step before it starts, if the host has sent one already. Its number is also the wait status
 /// of a process that it killed.
 fn early_signal(channel: &Channel) -> Option<i32> {
-    while poll(&mut [PollFd::new(channel.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1) {
+    while poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&Timespec::default())) == Ok(1) {
         match channel.receive() {
             Some(Order::Suspend) => {}
             Some(Order::Signal(signal) | Order::TerminalSignal(signal)) => return Some(signal),
@@ -151,7 +150,7 @@ impl Running<'_> {
 
     /// The signal by which the command is stopped now. The kernel tells of each stop until it is asked without `NOWAIT`.
     fn stopped_by(&self, options: WaitIdOptions) -> Option<i32> {
-        let command = rustix::process::Pid::from_raw(self.command.as_raw()).filter(|_| self.status.is_none())?;
+        let command = self.status.is_none().then_some(self.command)?;
         waitid(WaitId::Pid(command), options | WaitIdOptions::STOPPED | WaitIdOptions::NOHANG).ok()??.stopping_signal()
     }
 
@@ -192,6 +191,6 @@ impl Running<'_> {
 
     /// Does nothing unless the command leads a process group, as `timeout` and every detached step do.
     fn signal_its_group(&self, number: i32) {
-        signal::send(Pid::from_raw(-self.command.as_raw()), number);
+        signal::send_to_group(self.command, number);
     }
 }

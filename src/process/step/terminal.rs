@@ -4,11 +4,13 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use nix::errno::Errno;
-use nix::sys::signal::{SigSet, SigmaskHow, Signal, killpg};
-use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
-use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use rustix::fs::{FileType, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process_group};
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr, tcsetpgrp};
+
+use crate::sys::process_group;
 
 pub struct Terminal {
     tty: OwnedFd,
@@ -21,25 +23,25 @@ impl Terminal {
     pub fn save() -> Option<Self> {
         let tty =
             rustix::fs::open(c"/dev/tty", OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty()).ok()?;
-        let modes = tcgetattr(&tty).ok().filter(|_| tcgetpgrp(&tty) == Ok(getpgrp()));
+        let modes = tcgetattr(&tty).ok().filter(|_| process_group::foreground(&tty) == Ok(process_group::own()));
         Some(Self { tty, modes })
     }
 
     /// Call once every process of the step is gone. `orderly` means that the command ended by its own choice.
     pub fn restore(&self, orderly: bool) {
-        let Ok(holder) = tcgetpgrp(&self.tty) else { return };
-        let abandoned = holder.as_raw() > 0 && killpg(holder, None) == Err(Errno::ESRCH);
-        if holder != getpgrp() && !abandoned {
+        let Ok(holder) = process_group::foreground(&self.tty) else { return };
+        let abandoned = holder.is_some_and(|group| test_kill_process_group(group) == Err(Errno::SRCH));
+        if holder != process_group::own() && !abandoned {
             return;
         }
         // Taking the terminal from the background would otherwise stop us.
         let Ok(mask) = SigSet::from(Signal::SIGTTOU).thread_swap_mask(SigmaskHow::SIG_BLOCK) else { return };
-        if abandoned {
-            let _ = tcsetpgrp(&self.tty, getpgrp());
+        if abandoned && let Some(own) = process_group::own() {
+            let _ = tcsetpgrp(&self.tty, own);
         }
         // In `overlay-run -- make | less` it is the pager that changed the modes, and it still needs them.
         if let Some(modes) = self.modes.as_ref().filter(|_| !(orderly && feeds_a_pipe())) {
-            let _ = tcsetattr(&self.tty, SetArg::TCSANOW, modes);
+            let _ = tcsetattr(&self.tty, OptionalActions::Now, modes);
         }
         let _ = mask.thread_set_mask();
     }
@@ -51,12 +53,12 @@ impl Terminal {
 
     /// The foreground process group.
     pub fn holder(&self) -> Option<Pid> {
-        tcgetpgrp(&self.tty).ok()
+        process_group::foreground(&self.tty).ok().flatten()
     }
 
     /// Makes `group` the foreground process group, if ours is now.
     pub fn pass_to(&self, group: Pid) {
-        if self.holder() == Some(getpgrp()) {
+        if process_group::foreground(&self.tty) == Ok(process_group::own()) {
             let _ = tcsetpgrp(&self.tty, group);
         }
     }
@@ -66,7 +68,7 @@ impl Terminal {
 pub fn take() -> rustix::io::Result<()> {
     let tty = rustix::fs::open(c"/dev/tty", OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
     rustix::process::setpgid(None, None)?;
-    rustix::termios::tcsetpgrp(tty, rustix::process::getpid())
+    tcsetpgrp(tty, rustix::process::getpid())
 }
 
 /// Whether `argv` is an interactive Almquist shell. On exit these hand the terminal back, by number, to the process group
