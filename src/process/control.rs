@@ -89,7 +89,7 @@ impl Control {
         state.branches().for_each(|branch| branch.deliver(signal, order));
     }
 
-    pub(super) fn attach(&self, step: &Arc<Channel>) -> Attachment<'_> {
+    pub(super) fn register(&self, step: &Arc<Channel>) -> Registration<'_> {
         let mut state = self.0.lock();
         if state.killed {
             step.send(Order::Kill);
@@ -97,7 +97,7 @@ impl Control {
             step.send(Order::Signal(signal));
         }
         state.running.push(Arc::clone(step));
-        Attachment { control: self, step: Arc::clone(step) }
+        Registration { control: self, step: Arc::clone(step) }
     }
 }
 
@@ -114,14 +114,14 @@ impl fmt::Debug for Control {
 }
 
 /// Keeps a step within reach of a [`Control`].
-pub(super) struct Attachment<'a> {
+pub(super) struct Registration<'a> {
     control: &'a Control,
     step: Arc<Channel>,
 }
 
-impl Attachment<'_> {
+impl Registration<'_> {
     /// Whether the host has chosen to take its steps' signals as its own.
-    pub fn host_stands_in(&self) -> bool {
+    pub fn host_forwards_signals(&self) -> bool {
         self.control.0.lock().guarded
     }
 
@@ -131,7 +131,7 @@ impl Attachment<'_> {
     }
 }
 
-impl Drop for Attachment<'_> {
+impl Drop for Registration<'_> {
     fn drop(&mut self) {
         self.control.0.lock().running.retain(|step| !Arc::ptr_eq(step, &self.step));
     }

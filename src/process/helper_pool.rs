@@ -18,38 +18,38 @@ use super::child::channel::Channel;
 use crate::sys::{fork, signal};
 
 /// What a call in a proxy gives: at most a descriptor.
-pub type Answer = rustix::io::Result<Option<OwnedFd>>;
+pub type HelperResult = rustix::io::Result<Option<OwnedFd>>;
 
 /// Calls one function on one descriptor, for any number of threads at once.
 ///
 /// Processes are forked when first needed, and kept for later calls.
-pub struct Proxy {
+pub struct HelperPool {
     subject: OwnedFd,
-    act: fn(BorrowedFd<'_>, &[u8]) -> Answer,
-    idle: Mutex<Vec<Worker>>,
+    act: fn(BorrowedFd<'_>, &[u8]) -> HelperResult,
+    idle: Mutex<Vec<Helper>>,
 }
 
-impl Proxy {
+impl HelperPool {
     /// The size limit for a request, in bytes.
     pub const LONGEST_REQUEST: usize = 16 << 10;
 
     /// `act` gets `subject` and a request. It runs in a forked process, so it must not allocate or lock. It must also be
     /// safe to repeat.
-    pub fn new(subject: OwnedFd, act: fn(BorrowedFd<'_>, &[u8]) -> Answer) -> Self {
+    pub fn new(subject: OwnedFd, act: fn(BorrowedFd<'_>, &[u8]) -> HelperResult) -> Self {
         Self { subject, act, idle: Mutex::default() }
     }
 
     /// `request` must not be empty. If no process can start, or it is killed, this thread makes the call itself.
-    pub fn call(&self, request: &[u8]) -> Answer {
+    pub fn call(&self, request: &[u8]) -> HelperResult {
         if request.len() > Self::LONGEST_REQUEST {
             return Err(Errno::NAMETOOLONG);
         }
         let idle = self.idle.lock().pop();
-        if let Some(worker) = idle.or_else(|| Worker::start(&mut |channel| self.serve(channel)).ok())
-            && retry_on_intr(|| rustix::net::send(&worker.channel, request, SendFlags::NOSIGNAL)).is_ok()
-            && let Some(answer) = worker.answer()
+        if let Some(helper) = idle.or_else(|| Helper::start(&mut |channel| self.serve(channel)).ok())
+            && retry_on_intr(|| rustix::net::send(&helper.channel, request, SendFlags::NOSIGNAL)).is_ok()
+            && let Some(answer) = helper.answer()
         {
-            self.idle.lock().push(worker);
+            self.idle.lock().push(helper);
             return answer;
         }
         (self.act)(self.subject.as_fd(), request)
@@ -69,11 +69,11 @@ impl Proxy {
 /// Calls `act` once in a forked process, so it must not allocate or lock. If it needs `only` one descriptor, the others
 /// are closed first.
 pub fn once(only: Option<BorrowedFd<'_>>, mut act: impl FnMut() -> rustix::io::Result<()>) -> io::Result<()> {
-    let worker = Worker::start(&mut |channel| {
+    let helper = Helper::start(&mut |channel| {
         only.into_iter().for_each(|needed| keep_only(needed, channel));
         reply(channel, act().map(|()| None));
     })?;
-    Ok(worker.answer().unwrap_or(Err(Errno::IO)).map(drop)?)
+    Ok(helper.answer().unwrap_or(Err(Errno::IO)).map(drop)?)
 }
 
 /// Sends the dirty pages of the mount at `root` to its server.
@@ -82,17 +82,17 @@ pub fn sync(root: BorrowedFd<'_>) -> io::Result<()> {
 }
 
 /// One forked process, which is reaped when this is dropped.
-struct Worker {
+struct Helper {
     pid: Pid,
     channel: Channel,
 }
 
-impl Worker {
+impl Helper {
     fn start(body: &mut dyn FnMut(&Channel)) -> io::Result<Self> {
-        let (channel, workers_end) = Channel::pair()?;
+        let (channel, helpers_end) = Channel::pair()?;
         let pid = fork::spawn(CloneFlags::empty(), &mut || {
             let _ = rustix::thread::set_name(c"overlay-proxy");
-            body(&workers_end);
+            body(&helpers_end);
         })?;
         // It leaves our process group, so that job control does not concern it. It may have been stopped before that.
         let _ = setpgid(Some(pid), Some(pid));
@@ -101,7 +101,7 @@ impl Worker {
     }
 
     /// `None` if the process has died.
-    fn answer(&self) -> Option<Answer> {
+    fn answer(&self) -> Option<HelperResult> {
         let (result, [fd, ..]) = self.channel.receive_with::<Result<bool, i32>>()?;
         Some(match result {
             // The kernel drops a descriptor that the receiver has no room for.
@@ -112,7 +112,7 @@ impl Worker {
     }
 }
 
-impl Drop for Worker {
+impl Drop for Helper {
     fn drop(&mut self) {
         self.channel.hang_up();
         fork::reap(self.pid);
@@ -126,7 +126,7 @@ fn keep_only(needed: BorrowedFd<'_>, channel: &Channel) {
     fork::close_all_but(&kept);
 }
 
-fn reply(channel: &Channel, answer: Answer) {
+fn reply(channel: &Channel, answer: HelperResult) {
     let result = answer.as_ref().map(Option::is_some).map_err(|errno| errno.raw_os_error());
     let fd = answer.ok().flatten();
     if let Err(errno) = channel.send_with(result, fd.as_ref().map(AsFd::as_fd).as_slice()) {

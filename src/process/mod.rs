@@ -14,7 +14,7 @@
 //! no namespace at all, `elsewhere` takes the keeper's place.
 //!
 //! The host may have many threads, so the code that runs in forked processes (`keeper`, `launcher`, `supervisor`,
-//! `descendants`, a proxy, `Mounter`, `Program::exec`, `Channel`, and the sandbox's `Builder` and `Cell`) never allocates, locks
+//! `descendants`, a proxy, `Mounter`, `Program::exec`, `Channel`, and the sandbox's `Builder` and `Confiner`) never allocates, locks
 //! or logs. It works from data prepared before the fork, and reports a failure as a stage and an errno, which the host
 //! puts into words.
 
@@ -33,10 +33,10 @@ mod step;
 mod tests;
 
 pub use control::{Control, SignalGuard, forward_signals};
-pub use elsewhere::{Elsewhere, sweep_sites, try_landlock};
-pub use helper_pool::{Answer, Proxy};
+pub use elsewhere::{Elsewhere, sweep_mount_dirs as sweep_sites, try_landlock};
+pub use helper_pool::{HelperPool as Proxy, HelperResult as Answer};
 pub use launch::{Exit, Launch};
 pub use mount_plan::MountPlan;
 pub use namespace::Namespace;
 pub use probe::{check_kernel, try_device, try_fresh_proc, try_user_namespace};
-pub use sandbox::{Place, Walls};
+pub use sandbox::{Confinement as Walls, Place};

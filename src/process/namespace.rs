@@ -12,11 +12,11 @@ use rustix::mount::MountFlags;
 use rustix::process::{Pid, getegid, geteuid};
 
 use super::child::channel::Channel;
-use super::child::namespace_fds::Entrance;
-use super::mount_holder::{Keeper, KeeperHandle, MountPoint, out_of_descriptors};
+use super::child::namespace_fds::NamespaceFds;
+use super::mount_holder::{MountHolder, MountHolderHandle, MountPoint, out_of_descriptors};
 use super::mount_plan::resolve;
 use super::probe::maps_one_user;
-use super::sandbox::{Enclosure, Walls};
+use super::sandbox::{Confinement, PreparedSandbox};
 use super::step::Step;
 use super::{Control, Exit, Launch, MountPlan, helper_pool};
 use crate::error::{Context, Result};
@@ -25,12 +25,12 @@ use crate::sys::{fork, mounts};
 /// A private mount namespace with a FUSE mount over each root.
 pub struct Namespace {
     // Fields drop in order. The descriptors go first, so that the keeper's exit is what frees the mounts.
-    enclosure: Option<Enclosure>,
-    entrance: Entrance,
+    sandbox: Option<PreparedSandbox>,
+    namespaces: NamespaceFds,
     mounts: Vec<OwnedFd>,
     rootless: bool,
-    _keeper: KeeperHandle,
-    spent: SpentLaunchers,
+    _holder: MountHolderHandle,
+    finished: FinishedLaunchers,
 }
 
 impl Namespace {
@@ -41,32 +41,32 @@ impl Namespace {
     pub fn create_with_views(plan: &MountPlan, views: &[PathBuf]) -> Result<(Self, Vec<OwnedFd>)> {
         // The views are mounted first, since a point may hold them.
         let points = [views, &resolve(&plan.points)?].concat();
-        let (channel, keepers_end) = Channel::pair().context(|| "cannot create a socket")?;
-        let mut keeper = Keeper {
-            channel: keepers_end,
+        let (channel, holders_end) = Channel::pair().context(|| "cannot create a socket")?;
+        let mut holder = MountHolder {
+            channel: holders_end,
             source: CString::new(plan.source.as_str()).context(|| "cannot name the mount")?,
             points: points.iter().map(|path| mount_point(path, !views.contains(path))).collect::<Result<_>>()?,
             mounts: Vec::with_capacity(points.len()),
             uid: geteuid(),
             gid: getegid(),
         };
-        let (keeper, own_user_namespace) = KeeperHandle::start(channel, move || keeper.spawn())?;
+        let (holder, own_user_namespace) = MountHolderHandle::start(channel, move || holder.spawn())?;
         let rootless = own_user_namespace || maps_one_user();
 
-        let (mounts, root, users) = keeper.receive(Path::new("/"))?;
+        let (mounts, root, users) = holder.receive(Path::new("/"))?;
         if own_user_namespace && users.is_none() {
             return Err(out_of_descriptors());
         }
-        let entrance = Entrance { users: users.filter(|_| own_user_namespace), mounts, root };
+        let namespaces = NamespaceFds { users: users.filter(|_| own_user_namespace), mounts, root };
         let (mut devices, mut mounts): (Vec<_>, Vec<_>) = points
             .iter()
-            .map(|path| keeper.receive(path).map(|(device, root, _)| (device, root)))
+            .map(|path| holder.receive(path).map(|(device, root, _)| (device, root)))
             .collect::<Result<_>>()?;
         devices.rotate_left(views.len());
         mounts.rotate_left(views.len());
         tracing::debug!(?points, rootless, "mounted");
-        let spent = SpentLaunchers::default();
-        Ok((Self { enclosure: None, entrance, mounts, rootless, _keeper: keeper, spent }, devices))
+        let finished = FinishedLaunchers::default();
+        Ok((Self { sandbox: None, namespaces, mounts, rootless, _holder: holder, finished }, devices))
     }
 
     #[cfg(test)]
@@ -75,15 +75,15 @@ impl Namespace {
     }
 
     /// Puts every later step in a sandbox. The mounts must be being served.
-    pub fn enclose(&mut self, walls: &Walls) -> Result<()> {
-        self.enclosure = Some(Enclosure::build(&self.entrance, &self.mounts, walls)?);
+    pub fn enclose(&mut self, confinement: &Confinement) -> Result<()> {
+        self.sandbox = Some(PreparedSandbox::build(&self.namespaces, &self.mounts, confinement)?);
         Ok(())
     }
 
     /// The path by which steps can read the host's file `path`, as it is now.
     pub fn post(&self, path: &Path) -> Result<PathBuf> {
-        let Some(enclosure) = &self.enclosure else { return Ok(path.into()) };
-        enclosure.post(path).context(|| format!("cannot copy {} into the sandbox", path.display()))
+        let Some(sandbox) = &self.sandbox else { return Ok(path.into()) };
+        sandbox.share_file(path).context(|| format!("cannot copy {} into the sandbox", path.display()))
     }
 
     /// Whether only the caller's own uid and gid are mapped.
@@ -103,34 +103,34 @@ impl Namespace {
 
     /// Runs one step to its end. On return no process of the step exists.
     pub fn run(&self, step: Launch, control: &Control) -> Result<Exit> {
-        self.spent.reap();
-        let enclosure = self.enclosure.as_ref();
-        let cell = enclosure.map(|enclosure| enclosure.cell(&step)).transpose()?;
-        let entrance = enclosure.map_or(&self.entrance, |enclosure| &enclosure.entrance);
-        let step = Step::start(Some(entrance), cell.as_ref(), None, step, control)?;
+        self.finished.reap();
+        let sandbox = self.sandbox.as_ref();
+        let confiner = sandbox.map(|sandbox| sandbox.confiner(&step)).transpose()?;
+        let namespaces = sandbox.map_or(&self.namespaces, |sandbox| &sandbox.namespaces);
+        let step = Step::start(Some(namespaces), confiner.as_ref(), None, step, control)?;
         let launcher = step.launcher();
         let exit = step.finish();
         match exit {
-            Ok(_) => self.spent.0.lock().push(launcher),
+            Ok(_) => self.finished.0.lock().push(launcher),
             Err(_) => fork::reap(launcher),
         }
-        exit.and_then(|exit| enclosure.map_or(Ok(()), Enclosure::check).map(|()| exit))
+        exit.and_then(|exit| sandbox.map_or(Ok(()), PreparedSandbox::check_roots_in_place).map(|()| exit))
     }
 }
 
 /// Launchers whose steps have ended. They are reaped later, because each may still be freeing its step's namespaces,
 /// which waits on the kernel.
 #[derive(Default)]
-struct SpentLaunchers(Mutex<Vec<Pid>>);
+struct FinishedLaunchers(Mutex<Vec<Pid>>);
 
-impl SpentLaunchers {
+impl FinishedLaunchers {
     fn reap(&self) {
         let launchers = mem::take(&mut *self.0.lock());
         launchers.into_iter().for_each(fork::reap);
     }
 }
 
-impl Drop for SpentLaunchers {
+impl Drop for FinishedLaunchers {
     fn drop(&mut self) {
         self.reap();
     }

@@ -11,7 +11,7 @@ use rustix::process::{getegid, geteuid};
 
 use super::child::channel::Channel;
 use super::child::failure::{At, Failure, Stage};
-use super::mount_holder::{self, Keeper, KeeperHandle};
+use super::mount_holder::{self, MountHolder, MountHolderHandle};
 use super::step::mount_proc;
 use crate::error::{Context, Error, Result};
 use crate::sys::fork;
@@ -41,11 +41,11 @@ pub fn try_device() -> Result<()> {
 
 /// Fails unless a user namespace can be made, and gives the right to mount. AppArmor may allow the one alone.
 pub fn try_user_namespace() -> Result<()> {
-    let (channel, keepers_end) = Channel::pair().context(|| "cannot create a socket")?;
+    let (channel, holders_end) = Channel::pair().context(|| "cannot create a socket")?;
     let (source, points, mounts) = Default::default();
-    let mut keeper = Keeper { channel: keepers_end, source, points, mounts, uid: geteuid(), gid: getegid() };
-    let (keeper, _) = KeeperHandle::start(channel, move || keeper.spawn_rootless())?;
-    keeper.receive(Path::new("/")).map(drop)
+    let mut holder = MountHolder { channel: holders_end, source, points, mounts, uid: geteuid(), gid: getegid() };
+    let (holder, _) = MountHolderHandle::start(channel, move || holder.spawn_rootless())?;
+    holder.receive(Path::new("/")).map(drop)
 }
 
 /// Fails unless a PID namespace can be given a `/proc` of its own, as a sandbox needs.

@@ -9,7 +9,7 @@ use nix::errno::Errno;
 const SHELL: &CStr = c"/bin/sh";
 
 /// The arguments and environment of a program.
-pub struct Image {
+pub struct ExecArgs {
     argv: Vec<*const c_char>,
     /// The shell, a slot for the script's path, then the arguments after the first.
     script_argv: Vec<Cell<*const c_char>>,
@@ -19,9 +19,9 @@ pub struct Image {
 
 // SAFETY: the pointers lead only into strings that the value owns, or that are static, and moving it moves none of them.
 // The script's slot is set anew before each use.
-unsafe impl Send for Image {}
+unsafe impl Send for ExecArgs {}
 
-impl Image {
+impl ExecArgs {
     pub fn new(args: Vec<CString>, env: Vec<CString>) -> Self {
         fn pointers(strings: &[CString], skip: usize) -> impl Iterator<Item = *const c_char> {
             strings.iter().skip(skip).map(|string| string.as_ptr()).chain([ptr::null()])

@@ -34,7 +34,7 @@ pub fn enforce_ruleset(ruleset: BorrowedFd<'_>) -> nix::Result<()> {
 }
 
 /// Brings up the loopback interface of this network namespace.
-pub fn raise_loopback() -> nix::Result<()> {
+pub fn bring_up_loopback() -> nix::Result<()> {
     let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)
         .map_err(|errno| Errno::from_raw(errno.raw_os_error()))?;
     let mut ifr_name = [0; libc::IFNAMSIZ];

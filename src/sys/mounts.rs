@@ -54,25 +54,25 @@ fn unescape(field: &[u8]) -> PathBuf {
 }
 
 /// `dir`, and every other path at which a bind mount shows it or a part of it.
-pub fn ways_to(dir: &Path, mounts: &[Mount]) -> Vec<PathBuf> {
+pub fn paths_to(dir: &Path, mounts: &[Mount]) -> Vec<PathBuf> {
     // Of mounts at one point, the last is on top.
     let holder = mounts.iter().filter(|mount| dir.starts_with(&mount.point));
     let holder = holder.max_by_key(|mount| mount.point.as_os_str().len());
     let own = holder.and_then(|mount| Some((&mount.device, mount.part.join(dir.strip_prefix(&mount.point).ok()?))));
     let within = mounts.iter().filter(|mount| mount.point.starts_with(dir));
-    let mut ways = vec![dir.to_owned()];
+    let mut paths = vec![dir.to_owned()];
     for (device, part) in own.into_iter().chain(within.map(|mount| (&mount.device, mount.part.clone()))) {
         for other in mounts.iter().filter(|other| other.device == *device) {
             match part.strip_prefix(&other.part) {
-                Ok(rest) => ways.push(other.point.components().chain(rest.components()).collect()),
-                Err(_) if other.part.starts_with(&part) => ways.push(other.point.clone()),
+                Ok(rest) => paths.push(other.point.components().chain(rest.components()).collect()),
+                Err(_) if other.part.starts_with(&part) => paths.push(other.point.clone()),
                 Err(_) => {}
             }
         }
     }
-    ways.sort();
-    ways.dedup_by(|later, earlier| later.starts_with(earlier));
-    ways
+    paths.sort();
+    paths.dedup_by(|later, earlier| later.starts_with(earlier));
+    paths
 }
 
 #[cfg(test)]
@@ -90,6 +90,6 @@ mod tests {
 6 1 8:2 / /disk rw",
         );
         let expected = ["/disk/cache", "/home/me/app", "/mnt/all homes/me/app", "/srv/src"];
-        assert_eq!(ways_to(Path::new("/home/me/app"), &mounts), expected.map(PathBuf::from));
+        assert_eq!(paths_to(Path::new("/home/me/app"), &mounts), expected.map(PathBuf::from));
     }
 }

@@ -46,7 +46,7 @@ pub enum Report {
     /// Carries a mount's device and its root.
     Mounted,
     /// Carries a sandbox's mount namespace, root directory and postbox.
-    Enclosed,
+    SandboxBuilt,
     /// The command stopped. If the host stopped too, this is out of date by the time it is read.
     Stopped,
     /// Carries the signal that stopped it.

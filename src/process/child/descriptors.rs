@@ -32,7 +32,7 @@ struct Directory {
 
 impl Descriptors {
     /// Runs in the host. `own` are those that the launcher needs for itself.
-    pub fn survey(stdio: [Option<OwnedFd>; 3], own: &[BorrowedFd<'_>]) -> Result<Self> {
+    pub fn collect(stdio: [Option<OwnedFd>; 3], own: &[BorrowedFd<'_>]) -> Result<Self> {
         let mut kept: Vec<RawFd> = own.iter().map(AsRawFd::as_raw_fd).collect();
         let mut this = Self { stdio: [None, None, None], kept: Vec::new(), directories: Vec::new() };
         let mut replaced = Vec::new();
@@ -65,7 +65,7 @@ impl Descriptors {
     }
 
     /// Runs in the launcher: puts stdio in place, and lets go of all that is the host's alone.
-    pub fn adopt(&self) -> nix::Result<()> {
+    pub fn apply(&self) -> nix::Result<()> {
         for (number, fd) in (0..).zip(&self.stdio) {
             if let Some(fd) = fd {
                 fork::install(fd.as_fd(), number)?;

@@ -26,7 +26,7 @@ pub enum Stage {
     Device,
     Mount,
     Fusermount,
-    Fence,
+    ProtectTree,
     Handover,
     Join,
     Supervise,
@@ -34,7 +34,7 @@ pub enum Stage {
     Privileges,
     NewRoot,
     /// Carries the index of one of the sandbox's mounts.
-    Show(usize),
+    SandboxMount(usize),
     Isolate,
     Network,
     Proc,
@@ -78,6 +78,16 @@ impl Failure {
 
     /// `subject` is the mount point, the working directory or the command, as the stage requires.
     pub fn explain(self, subject: &Path) -> Error {
+        let error = self.describe(subject);
+        // At this stage the errno is a placeholder: the program explains itself in its output.
+        if self.stage == Stage::Fusermount {
+            error
+        } else {
+            error.with_source(io::Error::from_raw_os_error(self.errno))
+        }
+    }
+
+    fn describe(self, subject: &Path) -> Error {
         let (name, cause) = (subject.display(), io::Error::from_raw_os_error(self.errno));
         let failed = |doing: &str| Error::failed(format!("cannot {doing}: {cause}"));
         let not_runnable = |why: &str| Error::new(ErrorKind::CommandNotRunnable, format!("cannot run `{name}`: {why}"));
@@ -117,7 +127,7 @@ impl Failure {
                     "it must be setuid root, and cannot work under `no_new_privs` or inside another attempt\n{DOCKER}"
                 ))
             }
-            (Stage::Fence, _) => {
+            (Stage::ProtectTree, _) => {
                 failed("enforce the Landlock rules that protect the real tree").with_hint(OUTER_FILTER)
             }
             (Stage::Handover, _) => failed("take over the mount"),
@@ -125,12 +135,12 @@ impl Failure {
             (Stage::Supervise, _) => failed("watch over the command's processes"),
             (Stage::Descriptors, _) => failed("pass descriptors to the command"),
             (Stage::Privileges, _) => failed("drop the namespace's privileges").with_hint(OUTER_FILTER),
-            (Stage::NewRoot | Stage::Show(_), Errno::ENOSYS) => {
+            (Stage::NewRoot | Stage::SandboxMount(_), Errno::ENOSYS) => {
                 failed("build the sandbox's root directory").with_hint("the sandbox needs Linux 5.12 or later")
             }
             (Stage::NewRoot, _) => failed("build the sandbox's root directory")
                 .with_hint(format!("the sandbox cannot be used in a chroot or an initramfs; {DOCKER}")),
-            (Stage::Show(_), _) => failed(&format!("mount {name} in the sandbox"))
+            (Stage::SandboxMount(_), _) => failed(&format!("mount {name} in the sandbox"))
                 .with_hint("check that you can reach it, or leave it out of PATH, `--read` and `--write`"),
             (Stage::Isolate, _) => failed("give the sandbox its PID, IPC and UTS namespaces")
                 .with_hint("check the sysctls `user.max_*_namespaces`, and that no seccomp filter forbids them"),

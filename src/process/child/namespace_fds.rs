@@ -8,14 +8,14 @@ use rustix::process::{chroot, fchdir};
 use super::failure::{At, Failure, Stage};
 
 /// The way into an attempt's namespaces.
-pub struct Entrance {
+pub struct NamespaceFds {
     /// `None` where it is the host's own.
     pub users: Option<OwnedFd>,
     pub mounts: OwnedFd,
     pub root: OwnedFd,
 }
 
-impl Entrance {
+impl NamespaceFds {
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.users.iter().chain([&self.mounts, &self.root]).map(AsFd::as_fd)
     }

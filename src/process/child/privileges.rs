@@ -30,6 +30,6 @@ pub fn limit_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
 
 /// Puts this forked process behind the fence.
 pub fn enforce_landlock(ruleset: &OwnedFd) -> Result<(), Failure> {
-    rustix::thread::set_no_new_privs(true).at(Stage::Fence)?;
-    isolation::enforce_ruleset(ruleset.as_fd()).at(Stage::Fence)
+    rustix::thread::set_no_new_privs(true).at(Stage::ProtectTree)?;
+    isolation::enforce_ruleset(ruleset.as_fd()).at(Stage::ProtectTree)
 }

@@ -7,9 +7,9 @@ use std::io::Write;
 const CAPACITY: usize = 160;
 
 /// A short C string, with room for a few words and numbers.
-pub struct Text([u8; CAPACITY]);
+pub struct StackString([u8; CAPACITY]);
 
-impl Text {
+impl StackString {
     /// Text that does not fit becomes empty, which no system call mistakes for something else.
     pub fn new(text: Arguments<'_>) -> Self {
         let mut bytes = [0; CAPACITY];

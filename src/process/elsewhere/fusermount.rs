@@ -9,7 +9,7 @@ use nix::sched::CloneFlags;
 use rustix::fs::{Access, StatVfsMountFlags, access};
 
 use crate::error::{Context, Error, Result};
-use crate::sys::exec::Image;
+use crate::sys::exec::ExecArgs;
 use crate::sys::{fork, mounts};
 
 pub const PROGRAM: &str = "fusermount3";
@@ -45,15 +45,15 @@ impl Fusermount {
 
     fn call(&self, options: &[&str], point: &Path) -> Result<Call> {
         let args = [PROGRAM].iter().chain(options).chain(&["--"]).map(OsStr::new).chain([point.as_os_str()]);
-        let image = Image::new(args.map(c_string).collect::<Result<_>>()?, vec![c"_FUSE_COMMFD=0".into()]);
-        Ok(Call { path: c_string(&self.0)?, image })
+        let exec_args = ExecArgs::new(args.map(c_string).collect::<Result<_>>()?, vec![c"_FUSE_COMMFD=0".into()]);
+        Ok(Call { path: c_string(&self.0)?, exec_args })
     }
 }
 
 /// One run of the program, ready for a forked process.
 pub struct Call {
     path: CString,
-    image: Image,
+    exec_args: ExecArgs,
 }
 
 impl Call {
@@ -62,7 +62,7 @@ impl Call {
         let mut exec = || {
             if (0..).zip(stdio).all(|(number, fd)| fork::install(*fd, number).is_ok()) {
                 fork::close_all_but([0, 1, 2].get(..stdio.len()).unwrap_or_default());
-                self.image.exec(&self.path);
+                self.exec_args.exec(&self.path);
             }
         };
         fork::spawn(CloneFlags::empty(), &mut exec).map(fork::reap)

@@ -28,7 +28,8 @@ const NEEDED: ABI = ABI::V3;
 const PREPARING: &str = "cannot prepare the Landlock rules that protect the real tree";
 
 pub fn check_supported() -> Result<()> {
-    let (why, remedy) = match isolation::probe_landlock() {
+    let probed = isolation::probe_landlock();
+    let (why, remedy) = match probed {
         Ok(()) if empty_ruleset().is_ok() => return Ok(()),
         Ok(()) => ("this kernel's cannot refuse truncation".into(), "use Linux 6.2 or later"),
         Err(Errno::EOPNOTSUPP) => ("it is switched off".into(), "add `landlock` to the kernel's `lsm=` boot parameter"),
@@ -37,7 +38,12 @@ pub fn check_supported() -> Result<()> {
             "use Linux 6.2 or later with CONFIG_SECURITY_LANDLOCK; a container's seccomp profile must allow it",
         ),
     };
-    Err(Error::failed(format!("--elsewhere needs Landlock to protect the real tree, and {why}")).with_hint(remedy))
+    let error =
+        Error::failed(format!("--elsewhere needs Landlock to protect the real tree, and {why}")).with_hint(remedy);
+    Err(match probed {
+        Ok(()) => error,
+        Err(errno) => error.with_source(errno),
+    })
 }
 
 /// Fails unless a process under a ruleset that grants nothing is refused a write.
@@ -59,16 +65,17 @@ pub fn try_landlock() -> Result<()> {
 }
 
 /// A ruleset that allows writes to `site`, to the step's own stdio, and to all that exists apart from `fenced`.
-pub fn prepare(fenced: &[PathBuf], site: &Path, launch: &Launch) -> Result<OwnedFd> {
+pub fn prepare(protected: &[PathBuf], mount_dir: &Path, launch: &Launch) -> Result<OwnedFd> {
     let mounts = mounts::list().context(|| "cannot list the mounts")?;
-    let fenced: Vec<_> = fenced.iter().flat_map(|dir| mounts::ways_to(dir, &mounts)).collect();
-    let is_fenced = |path: &Path| fenced.iter().any(|dir| path.starts_with(dir));
-    let above: BTreeSet<_> = fenced.iter().flat_map(|dir| dir.ancestors()).filter(|dir| !is_fenced(dir)).collect();
+    let protected: Vec<_> = protected.iter().flat_map(|dir| mounts::paths_to(dir, &mounts)).collect();
+    let is_protected = |path: &Path| protected.iter().any(|dir| path.starts_with(dir));
+    let above: BTreeSet<_> =
+        protected.iter().flat_map(|dir| dir.ancestors()).filter(|dir| !is_protected(dir)).collect();
     let entries = above.iter().filter_map(|dir| fs::read_dir(dir).ok()).flatten().flatten().map(|entry| entry.path());
-    let beside = entries.filter(|path| !above.contains(path.as_path()) && !is_fenced(path));
+    let beside = entries.filter(|path| !above.contains(path.as_path()) && !is_protected(path));
 
     let mut ruleset = empty_ruleset().context(|| PREPARING)?;
-    for (place, access) in beside.chain([site.into()]).filter_map(|path| grant(&path)) {
+    for (place, access) in beside.chain([mount_dir.into()]).filter_map(|path| grant(&path)) {
         // What cannot have a rule stays refused.
         let _ = (&mut ruleset).add_rule(PathBeneath::new(place, access));
     }

@@ -23,9 +23,9 @@ use rustix::io::Errno;
 
 use self::fusermount::Fusermount;
 pub use self::landlock::try_landlock;
-use self::mount_dir::Site;
-pub use self::mount_dir::sweep_sites;
-use super::mount_holder::KeeperHandle;
+use self::mount_dir::MountDir;
+pub use self::mount_dir::sweep_mount_dirs;
+use super::mount_holder::MountHolderHandle;
 use super::mount_plan::resolve;
 use super::probe::maps_one_user;
 use super::step::Step;
@@ -37,10 +37,10 @@ use crate::sys::fork;
 pub struct Elsewhere {
     // Fields drop in order: the descriptors, then the mounts, then their directories.
     mounts: Vec<OwnedFd>,
-    _mounter: KeeperHandle,
-    site: Site,
+    _mounter: MountHolderHandle,
+    mount_dir: MountDir,
     /// The roots and the state directory.
-    fenced: Vec<PathBuf>,
+    protected: Vec<PathBuf>,
 }
 
 impl Elsewhere {
@@ -50,11 +50,11 @@ impl Elsewhere {
         landlock::check_supported()?;
         let fusermount = Fusermount::find()?;
         let roots = resolve(&plan.points)?;
-        let fenced = [&roots[..], &[state_dir.into()]].concat();
-        let site = Site::new(roots, &fenced, records)?;
-        let (mounter, devices, mounts) = mounter::start(&fusermount, &site, &plan.source)?;
-        tracing::debug!(points = ?site.points, "mounted");
-        Ok((Self { mounts, _mounter: mounter, site, fenced }, devices))
+        let protected = [&roots[..], &[state_dir.into()]].concat();
+        let mount_dir = MountDir::new(roots, &protected, records)?;
+        let (mounter, devices, mounts) = mounter::start(&fusermount, &mount_dir, &plan.source)?;
+        tracing::debug!(points = ?mount_dir.points, "mounted");
+        Ok((Self { mounts, _mounter: mounter, mount_dir, protected }, devices))
     }
 
     /// Whether only the caller's own uid and gid are mapped.
@@ -94,13 +94,13 @@ impl Elsewhere {
 
     /// Runs one step to its end, in the mounts. On return no process of the step exists.
     pub fn run(&self, mut launch: Launch, control: &Control) -> Result<Exit> {
-        launch.cwd = self.site.place_of(&launch.cwd).ok_or_else(|| {
+        launch.cwd = self.mount_dir.mounted_path(&launch.cwd).ok_or_else(|| {
             Error::usage(format!("--elsewhere cannot start in {}, which is outside the tree", launch.cwd.display()))
                 .with_hint("from there every path leads to the real tree; change into the tree first")
         })?;
         self.redirect(&mut launch);
-        let fence = landlock::prepare(&self.fenced, self.site.path(), &launch)?;
-        let step = Step::start(None, None, Some(fence), launch, control)?;
+        let landlock_ruleset = landlock::prepare(&self.protected, self.mount_dir.path(), &launch)?;
+        let step = Step::start(None, None, Some(landlock_ruleset), launch, control)?;
         let launcher = step.launcher();
         let exit = step.finish();
         fork::reap(launcher);
@@ -109,7 +109,7 @@ impl Elsewhere {
 
     /// Points at the mounts those variables that decide where a step is, and which programs and repository it finds.
     fn redirect(&self, launch: &mut Launch) {
-        let moved = |path: PathBuf| self.site.place_of(&path).unwrap_or(path);
+        let moved = |path: PathBuf| self.mount_dir.mounted_path(&path).unwrap_or(path);
         for (name, value) in &mut launch.env {
             if name == "PATH" {
                 *value = std::env::join_paths(std::env::split_paths(value).map(moved)).unwrap_or(value.clone());
@@ -120,9 +120,10 @@ impl Elsewhere {
         let temp = launch.env.iter().find(|(name, value)| name == "TMPDIR" && !value.is_empty());
         let temp = Path::new(temp.map_or("/tmp".as_ref(), |(_, value)| value.as_os_str())).canonicalize();
         // The fence lets nothing be made in a directory that holds a root.
-        let is_shut =
-            temp.is_ok_and(|temp| self.fenced.iter().any(|path| path.starts_with(&temp) || temp.starts_with(path)));
-        let own = [("PWD", launch.cwd.clone())].into_iter().chain(is_shut.then(|| ("TMPDIR", self.site.temp())));
+        let is_read_only =
+            temp.is_ok_and(|temp| self.protected.iter().any(|path| path.starts_with(&temp) || temp.starts_with(path)));
+        let own =
+            [("PWD", launch.cwd.clone())].into_iter().chain(is_read_only.then(|| ("TMPDIR", self.mount_dir.temp())));
         for (name, value) in own {
             launch.env.retain(|(other, _)| other != name);
             launch.env.push((name.into(), OsString::from(value)));

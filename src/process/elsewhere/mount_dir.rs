@@ -19,7 +19,7 @@ const PREFIX: &str = "overlay-run-at-";
 const POINTS: &str = "in";
 const TEMP: &str = "tmp";
 
-pub struct Site {
+pub struct MountDir {
     path: PathBuf,
     pub lock: File,
     pub record: PathBuf,
@@ -28,16 +28,16 @@ pub struct Site {
     pub points: Vec<PathBuf>,
 }
 
-impl Site {
+impl MountDir {
     /// Makes one that is within none of `fenced`.
-    pub fn new(roots: Vec<PathBuf>, fenced: &[PathBuf], records: &Path) -> Result<Self> {
+    pub fn new(roots: Vec<PathBuf>, protected: &[PathBuf], records: &Path) -> Result<Self> {
         // Ubuntu's AppArmor profile for fusermount3 allows mounts in only a few places, these among them.
         let bases = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).into_iter();
         let bases = bases.chain([std::env::temp_dir(), "/tmp".into()]).filter_map(|base| base.canonicalize().ok());
         let mut builder = tempfile::Builder::new();
         builder.prefix(PREFIX).permissions(Permissions::from_mode(0o700));
         let made = bases
-            .filter(|base| !fenced.iter().any(|dir| base.starts_with(dir)))
+            .filter(|base| !protected.iter().any(|dir| base.starts_with(dir)))
             .find_map(|base| builder.tempdir_in(base).ok())
             .ok_or_else(|| {
                 Error::failed("there is no directory outside the tree in which to mount it")
@@ -50,17 +50,20 @@ impl Site {
         let top = above.find(|dir| roots.iter().all(|root| root.starts_with(dir))).unwrap_or(Path::new("/"));
         let points = roots.iter().filter_map(|root| root.strip_prefix(top).ok());
         let points = points.map(|rest| path.join(POINTS).join(rest)).collect();
-        let site = Self { record: records.join(path.file_name().unwrap_or_default()), path, lock, roots, points };
-        site.furnish(records).context(|| format!("cannot prepare {}", site.path.display())).map(|()| site)
+        let mount_dir = Self { record: records.join(path.file_name().unwrap_or_default()), path, lock, roots, points };
+        mount_dir
+            .populate(records)
+            .context(|| format!("cannot prepare {}", mount_dir.path.display()))
+            .map(|()| mount_dir)
     }
 
-    fn furnish(&self, records: &Path) -> io::Result<()> {
+    fn populate(&self, records: &Path) -> io::Result<()> {
         let make = |dir: &Path| fs::DirBuilder::new().recursive(true).mode(0o700).create(dir);
         make(records)?;
         std::os::unix::fs::symlink(&self.path, &self.record)?;
         self.points.iter().chain([&self.temp()]).try_for_each(|dir| make(dir))?;
         // A write to `../file` must fail, and not succeed where nobody will look.
-        self.ways().iter().try_for_each(|dir| fs::set_permissions(dir, Permissions::from_mode(0o500)))
+        self.parent_dirs().iter().try_for_each(|dir| fs::set_permissions(dir, Permissions::from_mode(0o500)))
     }
 
     pub fn path(&self) -> &Path {
@@ -73,13 +76,13 @@ impl Site {
     }
 
     /// The site and the directories between it and the points, each before the one that holds it.
-    pub fn ways(&self) -> Vec<PathBuf> {
+    pub fn parent_dirs(&self) -> Vec<PathBuf> {
         let above = self.points.iter().flat_map(|point| point.ancestors().skip(1));
         BTreeSet::from_iter(above.filter(|dir| dir.starts_with(&self.path))).into_iter().rev().map(Into::into).collect()
     }
 
     /// Where the mounts show `path`, if it is in a root.
-    pub fn place_of(&self, path: &Path) -> Option<PathBuf> {
+    pub fn mounted_path(&self, path: &Path) -> Option<PathBuf> {
         let (point, rest) = self
             .roots
             .iter()
@@ -89,9 +92,9 @@ impl Site {
     }
 }
 
-impl Drop for Site {
+impl Drop for MountDir {
     fn drop(&mut self) {
-        if let Err(error) = clear(&self.path, &self.record) {
+        if let Err(error) = unmount_and_remove(&self.path, &self.record) {
             tracing::debug!(%error, "left for a later sweep");
         }
         // Closing is not enough while a child that another thread forked still shares the descriptor.
@@ -100,15 +103,15 @@ impl Drop for Site {
 }
 
 /// Unmounts and removes each site in `records` whose run is dead.
-pub fn sweep_sites(records: &Path) -> Result<()> {
+pub fn sweep_mount_dirs(records: &Path) -> Result<()> {
     for record in fs::read_dir(records).into_iter().flatten().flatten().map(|entry| entry.path()) {
         let Ok(path) = fs::read_link(&record) else { continue };
-        let is_ours = |site: &File| {
+        let is_ours = |mount_dir: &File| {
             path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PREFIX.as_bytes()))
-                && site.metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw())
+                && mount_dir.metadata().is_ok_and(|found| found.uid() == rustix::process::geteuid().as_raw())
         };
         match File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_DIRECTORY).open(&path) {
-            Ok(site) if is_ours(&site) && site.try_lock().is_ok() => clear(&path, &record)?,
+            Ok(mount_dir) if is_ours(&mount_dir) && mount_dir.try_lock().is_ok() => unmount_and_remove(&path, &record)?,
             Err(error) if error.kind() == io::ErrorKind::NotFound => drop(fs::remove_file(&record)),
             _ => {}
         }
@@ -116,18 +119,18 @@ pub fn sweep_sites(records: &Path) -> Result<()> {
     Ok(())
 }
 
-fn clear(site: &Path, record: &Path) -> Result<()> {
-    if site.exists() {
+fn unmount_and_remove(mount_dir: &Path, record: &Path) -> Result<()> {
+    if mount_dir.exists() {
         let mounts = mounts::list().context(|| "cannot list the mounts")?;
-        for mount in mounts.iter().filter(|mount| mount.point.starts_with(site)) {
+        for mount in mounts.iter().filter(|mount| mount.point.starts_with(mount_dir)) {
             Fusermount::find()?.unmount(&mount.point)?;
         }
         let remove = || {
-            fs::set_permissions(site, Permissions::from_mode(0o700))?;
-            remove_all(&Dir::open(site)?, TEMP.as_bytes())?;
-            remove_empty(site)
+            fs::set_permissions(mount_dir, Permissions::from_mode(0o700))?;
+            remove_all(&Dir::open(mount_dir)?, TEMP.as_bytes())?;
+            remove_empty(mount_dir)
         };
-        remove().context(|| format!("cannot remove {}", site.display()))?;
+        remove().context(|| format!("cannot remove {}", mount_dir.display()))?;
     }
     let _ = fs::remove_file(record);
     Ok(())

@@ -14,12 +14,12 @@ use nix::sched::CloneFlags;
 use rustix::fs::{MemfdFlags, Mode, OFlags};
 
 use super::fusermount::{Call, Fusermount, PROGRAM, c_string};
-use super::mount_dir::Site;
+use super::mount_dir::MountDir;
 use crate::error::{Context, Error, Result};
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::descriptors::above_stdio;
 use crate::process::child::failure::{At, Failure, Stage};
-use crate::process::mount_holder::{self, KeeperHandle};
+use crate::process::mount_holder::{self, MountHolderHandle};
 use crate::sys::fork;
 
 struct Point {
@@ -37,13 +37,17 @@ struct Mounter {
     points: Vec<Point>,
     /// Empty, with capacity for each point.
     mounts: Vec<OwnedFd>,
-    ways: Vec<CString>,
+    parent_dirs: Vec<CString>,
     temp: CString,
     record: CString,
 }
 
 /// Mounts at each point of `site`, and returns the mounts' devices and roots.
-pub fn start(program: &Fusermount, site: &Site, source: &str) -> Result<(KeeperHandle, Vec<OwnedFd>, Vec<OwnedFd>)> {
+pub fn start(
+    program: &Fusermount,
+    mount_dir: &MountDir,
+    source: &str,
+) -> Result<(MountHolderHandle, Vec<OwnedFd>, Vec<OwnedFd>)> {
     let preparing = || format!("cannot prepare to run {PROGRAM}");
     // The program opens it as the user too, but would explain less.
     mount_holder::open_device().map_err(|failure| failure.explain(Path::new("/")))?;
@@ -56,38 +60,38 @@ pub fn start(program: &Fusermount, site: &Site, source: &str) -> Result<(KeeperH
     let mut mounter = Mounter {
         channel: mounters_end,
         output: above_stdio(output.try_clone().context(preparing)?.into()).context(preparing)?,
-        lock: site.lock.try_clone().context(preparing)?.into(),
-        points: site.roots.iter().zip(&site.points).map(point).collect::<Result<_>>()?,
-        mounts: Vec::with_capacity(site.points.len()),
-        ways: site.ways().iter().map(c_string).collect::<Result<_>>()?,
-        temp: c_string(site.temp())?,
-        record: c_string(&site.record)?,
+        lock: mount_dir.lock.try_clone().context(preparing)?.into(),
+        points: mount_dir.roots.iter().zip(&mount_dir.points).map(point).collect::<Result<_>>()?,
+        mounts: Vec::with_capacity(mount_dir.points.len()),
+        parent_dirs: mount_dir.parent_dirs().iter().map(c_string).collect::<Result<_>>()?,
+        temp: c_string(mount_dir.temp())?,
+        record: c_string(&mount_dir.record)?,
     };
-    let fork = move || Ok((fork::spawn(CloneFlags::empty(), &mut || mounter.live()).at(Stage::Fork)?, ()));
-    let (handle, ()) = KeeperHandle::start(channel, fork)?;
-    let received = site.points.iter().map(|point| handle.receive(point).map(|(device, root, _)| (device, root)));
+    let fork = move || Ok((fork::spawn(CloneFlags::empty(), &mut || mounter.run_in_child()).at(Stage::Fork)?, ()));
+    let (handle, ()) = MountHolderHandle::start(channel, fork)?;
+    let received = mount_dir.points.iter().map(|point| handle.receive(point).map(|(device, root, _)| (device, root)));
     let (devices, roots) = received.collect::<Result<_>>().map_err(|error: Error| {
         let mut said = String::new();
         let _ = output.rewind().and_then(|()| output.read_to_string(&mut said));
         let Some(why) = said.lines().next_back() else { return error };
-        Error::failed(format!("{error}: {why}")).with_hint(error.hint().unwrap_or_default())
+        Error::failed(format!("{error}: {why}")).with_hint(error.hint().unwrap_or_default()).with_source(error)
     })?;
     Ok((handle, devices, roots))
 }
 
 impl Mounter {
     /// The whole life of the process, which starts with every signal blocked.
-    fn live(&mut self) {
+    fn run_in_child(&mut self) {
         let mut own = [self.channel.as_fd().as_raw_fd(), self.output.as_raw_fd(), self.lock.as_raw_fd()];
         own.sort_unstable();
         fork::close_all_but(&own);
-        let set_up = mount_holder::stand_apart().and_then(|host_died| self.mount_all().map(|()| host_died));
+        let set_up = mount_holder::detach_from_host().and_then(|host_died| self.mount_all().map(|()| host_died));
         mount_holder::wait_for_host(&self.channel, set_up);
         self.mounts.drain(..).for_each(|root| mount_holder::abort(&root));
         for point in &self.points {
             let _ = point.unmount.run(&[]);
         }
-        self.remove_site();
+        self.remove_mount_dir();
     }
 
     fn mount_all(&mut self) -> Result<(), Failure> {
@@ -108,11 +112,11 @@ impl Mounter {
     }
 
     /// Files that steps left keep the site, and its record, for the host or a sweep.
-    fn remove_site(&self) {
-        for dir in &self.ways {
+    fn remove_mount_dir(&self) {
+        for dir in &self.parent_dirs {
             let _ = rustix::fs::chmod(&**dir, Mode::RWXU);
         }
-        let dirs = self.points.iter().map(|point| &point.path).chain([&self.temp]).chain(&self.ways);
+        let dirs = self.points.iter().map(|point| &point.path).chain([&self.temp]).chain(&self.parent_dirs);
         if dirs.filter(|dir| rustix::fs::rmdir(&***dir).is_err()).count() == 0 {
             let _ = rustix::fs::unlink(&*self.record);
         }

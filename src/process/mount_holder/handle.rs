@@ -15,12 +15,12 @@ use crate::sys::fork;
 
 /// The keeper, and the thread that is its parent. The kernel tells a child of its parent *thread's* death, so that
 /// thread lives exactly as long as the keeper is wanted, whichever threads create and use the namespace.
-pub struct KeeperHandle {
+pub struct MountHolderHandle {
     channel: Channel,
     parent: Option<JoinHandle<()>>,
 }
 
-impl KeeperHandle {
+impl MountHolderHandle {
     /// Calls `fork` on the new thread, and passes on what that returns beside the child's pid.
     pub fn start<T: Copy + Send + 'static>(
         channel: Channel,
@@ -51,7 +51,7 @@ impl KeeperHandle {
     }
 }
 
-impl Drop for KeeperHandle {
+impl Drop for MountHolderHandle {
     fn drop(&mut self) {
         self.channel.hang_up();
         if let Some(parent) = self.parent.take() {

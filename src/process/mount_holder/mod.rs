@@ -19,10 +19,10 @@ use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
 use rustix::process::{Gid, Pid, Signal, Uid, set_parent_process_death_signal, setpgid};
 
-pub use self::handle::{KeeperHandle, out_of_descriptors};
+pub use self::handle::{MountHolderHandle, out_of_descriptors};
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::failure::{At, Failure, Stage};
-use crate::process::child::stack_string::Text;
+use crate::process::child::stack_string::StackString;
 use crate::sys::fork;
 
 pub struct MountPoint {
@@ -31,7 +31,7 @@ pub struct MountPoint {
     pub flags: MountFlags,
 }
 
-pub struct Keeper {
+pub struct MountHolder {
     pub channel: Channel,
     pub source: CString,
     pub points: Vec<MountPoint>,
@@ -41,12 +41,12 @@ pub struct Keeper {
     pub gid: Gid,
 }
 
-impl Keeper {
+impl MountHolder {
     /// Forks the mount holder, and says whether it needed a user namespace.
     ///
     /// Trying is the only sure test of privilege: uid 0 may lack the capability, and another user may hold it.
     pub fn spawn(&mut self) -> Result<(Pid, bool), Failure> {
-        match fork::spawn(CloneFlags::CLONE_NEWNS, &mut || self.live(false)) {
+        match fork::spawn(CloneFlags::CLONE_NEWNS, &mut || self.run_in_child(false)) {
             Err(Errno::EPERM) => self.spawn_rootless(),
             result => Ok((result.at(Stage::MountNamespace)?, false)),
         }
@@ -55,13 +55,13 @@ impl Keeper {
     /// As [`Self::spawn`], but always in a new user namespace.
     pub fn spawn_rootless(&mut self) -> Result<(Pid, bool), Failure> {
         let namespaces = CloneFlags::CLONE_NEWUSER | CloneFlags::CLONE_NEWNS;
-        Ok((fork::spawn(namespaces, &mut || self.live(true)).at(Stage::UserNamespace)?, true))
+        Ok((fork::spawn(namespaces, &mut || self.run_in_child(true)).at(Stage::UserNamespace)?, true))
     }
 
     /// The whole life of the process, which starts in its new namespaces with every signal blocked.
-    fn live(&mut self, own_user_namespace: bool) {
+    fn run_in_child(&mut self, own_user_namespace: bool) {
         fork::close_all_but(&[self.channel.as_fd().as_raw_fd()]);
-        let set_up = stand_apart().and_then(|host_died| self.set_up(own_user_namespace).map(|()| host_died));
+        let set_up = detach_from_host().and_then(|host_died| self.set_up(own_user_namespace).map(|()| host_died));
         wait_for_host(&self.channel, set_up);
         self.mounts.iter().for_each(abort);
     }
@@ -81,8 +81,8 @@ impl Keeper {
 
     fn map_ids(&self) -> rustix::io::Result<()> {
         write(c"/proc/self/setgroups", c"deny")?;
-        write(c"/proc/self/uid_map", Text::new(format_args!("{0} {0} 1", self.uid.as_raw())).as_c_str())?;
-        write(c"/proc/self/gid_map", Text::new(format_args!("{0} {0} 1", self.gid.as_raw())).as_c_str())
+        write(c"/proc/self/uid_map", StackString::new(format_args!("{0} {0} 1", self.uid.as_raw())).as_c_str())?;
+        write(c"/proc/self/gid_map", StackString::new(format_args!("{0} {0} 1", self.gid.as_raw())).as_c_str())
     }
 
     fn hand_over_namespaces(&self) -> rustix::io::Result<()> {
@@ -107,7 +107,7 @@ impl Keeper {
         } else {
             (",allow_other", MountFlags::empty())
         };
-        let options = Text::new(format_args!(
+        let options = StackString::new(format_args!(
             "fd={},rootmode=40000,user_id={},group_id={},default_permissions{others}",
             device.as_raw_fd(),
             self.uid.as_raw(),
@@ -122,7 +122,7 @@ impl Keeper {
 }
 
 /// Readies this forked process to outlive the host, and returns the descriptor that tells of the host's death.
-pub fn stand_apart() -> Result<SignalFd, Failure> {
+pub fn detach_from_host() -> Result<SignalFd, Failure> {
     // Out of reach of the terminal, and of a SIGKILL to the host's process group.
     let _ = setpgid(None, None);
     let _ = rustix::thread::set_name(c"overlay-keeper");
@@ -144,7 +144,7 @@ pub fn wait_for_host(channel: &Channel, set_up: Result<SignalFd, Failure>) {
 /// Fails every request to the mount, waiting or future, and wakes its server.
 pub fn abort(root: &OwnedFd) {
     // The unmount itself fails as busy, after the abort; the mount goes with its namespace.
-    let path = Text::new(format_args!("/proc/self/fd/{}", root.as_raw_fd()));
+    let path = StackString::new(format_args!("/proc/self/fd/{}", root.as_raw_fd()));
     if unmount(path.as_c_str(), UnmountFlags::FORCE) != Err(rustix::io::Errno::PERM) {
         return;
     }
@@ -156,9 +156,9 @@ pub fn has_abort_file(root: &OwnedFd) -> bool {
     abort_file(root).and_then(|file| open(file.as_c_str(), OFlags::WRONLY)).is_ok()
 }
 
-fn abort_file(root: &OwnedFd) -> rustix::io::Result<Text> {
+fn abort_file(root: &OwnedFd) -> rustix::io::Result<StackString> {
     let stat = rustix::fs::statx(root, c"", AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
-    Ok(Text::new(format_args!("/sys/fs/fuse/connections/{}/abort", stat.stx_dev_minor)))
+    Ok(StackString::new(format_args!("/sys/fs/fuse/connections/{}/abort", stat.stx_dev_minor)))
 }
 
 pub fn open_device() -> Result<OwnedFd, Failure> {

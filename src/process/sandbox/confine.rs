@@ -16,14 +16,14 @@ use seccompiler::BpfProgramRef;
 
 use crate::process::child::failure::{At, Failure, Stage};
 use crate::process::child::privileges::limit_bounding_set;
-use crate::process::child::stack_string::Text;
+use crate::process::child::stack_string::StackString;
 use crate::sys::{fork, isolation, rlimit};
 
 /// How many processes and threads a step may have at once.
 const MAX_PROCESSES: u64 = 8192;
 
 /// What uid 0 can read in `/proc` about the host, even without capabilities.
-const TELLTALES: [&CStr; 6] = [
+const MASKED_PROC_FILES: [&CStr; 6] = [
     c"/proc/keys",
     c"/proc/kpagecgroup",
     c"/proc/kpagecount",
@@ -36,7 +36,7 @@ const TELLTALES: [&CStr; 6] = [
 /// mode through a descriptor from the host.
 const PLAIN_DEVICES: [&CStr; 5] = [c"/dev/null", c"/dev/zero", c"/dev/full", c"/dev/random", c"/dev/urandom"];
 
-pub struct Cell<'a> {
+pub struct Confiner<'a> {
     filter: BpfProgramRef<'a>,
     /// `None` where the kernel has no Landlock.
     ruleset: Option<OwnedFd>,
@@ -47,7 +47,7 @@ pub struct Cell<'a> {
     devices: [Option<(&'static CStr, OFlags)>; 3],
 }
 
-impl<'a> Cell<'a> {
+impl<'a> Confiner<'a> {
     pub(super) fn new(
         filter: BpfProgramRef<'a>,
         ruleset: Option<OwnedFd>,
@@ -65,10 +65,10 @@ impl<'a> Cell<'a> {
     }
 
     /// Runs in init, which has its own PID and mount namespaces.
-    pub fn furnish(&self) -> Result<(), Failure> {
+    pub fn set_up_namespaces(&self) -> Result<(), Failure> {
         unshare(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS).at(Stage::Isolate)?;
         if !self.net {
-            unshare(CloneFlags::CLONE_NEWNET).and_then(|()| isolation::raise_loopback()).at(Stage::Network)?;
+            unshare(CloneFlags::CLONE_NEWNET).and_then(|()| isolation::bring_up_loopback()).at(Stage::Network)?;
         }
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         mount(c"proc", c"/proc", c"proc", flags, c"hidepid=ptraceable").at(Stage::Proc)?;
@@ -77,7 +77,7 @@ impl<'a> Cell<'a> {
         }
         // Uid 0 needs no capability to write to most of /proc/sys.
         mount_remount(c"/proc", flags | MountFlags::BIND | MountFlags::RDONLY, c"").at(Stage::Proc)?;
-        for path in TELLTALES {
+        for path in MASKED_PROC_FILES {
             match mount_bind(c"/dev/null", path) {
                 Err(rustix::io::Errno::NOENT) => {}
                 result => result.at(Stage::Proc)?,
@@ -87,7 +87,7 @@ impl<'a> Cell<'a> {
     }
 
     /// Runs in the command's process, as the last thing before it executes.
-    pub fn lock(&self) -> Result<(), Failure> {
+    pub fn confine_command(&self) -> Result<(), Failure> {
         for (number, device) in (0..).zip(self.devices) {
             let Some((path, access)) = device else { continue };
             let own = rustix::fs::open(path, access | OFlags::CLOEXEC, Mode::empty()).at(Stage::Descriptors)?;
@@ -123,7 +123,7 @@ fn has_own_pid_max(release: &str) -> bool {
 
 fn limit_pids() -> rustix::io::Result<()> {
     let file = rustix::fs::open(c"/proc/sys/kernel/pid_max", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
-    rustix::io::write(file, Text::new(format_args!("{MAX_PROCESSES}")).as_c_str().to_bytes()).map(drop)
+    rustix::io::write(file, StackString::new(format_args!("{MAX_PROCESSES}")).as_c_str().to_bytes()).map(drop)
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 /// The world of a sandboxed step.
 #[derive(Debug, Default)]
-pub struct Walls {
+pub struct Confinement {
     /// What is at each path, none of which leads through a symlink. `/dev` and `/proc` are always there.
     pub places: BTreeMap<PathBuf, Place>,
     /// Symlinks outside the places, with their targets.

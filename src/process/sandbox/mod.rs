@@ -1,4 +1,4 @@
-//! The walls around a sandboxed attempt's steps. What they are to see is the caller's choice, given as [`Walls`].
+//! The walls around a sandboxed attempt's steps. What they are to see is the caller's choice, given as [`Confinement`].
 //!
 //! The root directory is built once for the attempt (`root`), and holds all that steps share. The rest is raised for
 //! each step (`cell`), with a seccomp program (`filter`) and a Landlock ruleset (`rules`) that the host prepares. A wall
@@ -19,35 +19,35 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 
-pub use self::confine::Cell;
-pub use self::confinement::{Place, Walls};
+pub use self::confine::Confiner;
+pub use self::confinement::{Confinement, Place};
 use self::landlock::Grant;
-use self::root::POSTBOX;
+use self::root::SHARED_FILES_DIR;
 use super::Launch;
-use super::helper_pool::{Answer, Proxy};
+use super::helper_pool::{HelperPool, HelperResult};
 use crate::error::{Context, Error, Result};
-use crate::process::child::namespace_fds::Entrance;
+use crate::process::child::namespace_fds::NamespaceFds;
 
 /// An attempt's sandbox, ready for steps.
-pub struct Enclosure {
-    pub(super) entrance: Entrance,
+pub struct PreparedSandbox {
+    pub(super) namespaces: NamespaceFds,
     /// Opens paths in the sandbox, which may lead through our own mounts.
-    opener: Proxy,
-    postbox: OwnedFd,
+    opener: HelperPool,
+    shared_files: OwnedFd,
     /// The places that steps may write to, held open so that no step can put another in their stead.
     grants: Vec<(PathBuf, OwnedFd, Grant)>,
     filter: seccompiler::BpfProgram,
     net: bool,
 }
 
-impl Enclosure {
+impl PreparedSandbox {
     /// Builds the root directory from the namespace behind `outer`, whose `mounts` are being served.
-    pub fn build(outer: &Entrance, mounts: &[OwnedFd], walls: &Walls) -> Result<Self> {
+    pub fn build(outer: &NamespaceFds, mounts: &[OwnedFd], confinement: &Confinement) -> Result<Self> {
         landlock::check_not_forbidden()?;
         let filter = seccomp::compile(landlock::scopes_signals())?;
-        let (entrance, postbox) = root::build(outer, mounts, walls)?;
-        let opener = Proxy::new(entrance.root.try_clone().context(|| "cannot open a descriptor")?, open_in_root);
-        let granted = walls.places.iter().filter_map(|(path, place)| match place {
+        let (namespaces, shared_files) = root::build(outer, mounts, confinement)?;
+        let opener = HelperPool::new(namespaces.root.try_clone().context(|| "cannot open a descriptor")?, open_in_root);
+        let granted = confinement.places.iter().filter_map(|(path, place)| match place {
             Place::Mount(_) => Some((path.as_path(), Grant::Layer)),
             Place::View { writable: true, .. } | Place::Private => Some((path, Grant::Throwaway)),
             Place::Host { writable: true } => Some((path, Grant::Host)),
@@ -57,11 +57,18 @@ impl Enclosure {
             let place = open_within(&opener, path).context(|| format!("cannot open {} in the sandbox", path.display()));
             Ok((path.to_owned(), place?, grant))
         });
-        Ok(Self { grants: grants.collect::<Result<_>>()?, entrance, opener, postbox, filter, net: walls.net })
+        Ok(Self {
+            grants: grants.collect::<Result<_>>()?,
+            namespaces,
+            opener,
+            shared_files,
+            filter,
+            net: confinement.net,
+        })
     }
 
     /// The walls of one step.
-    pub fn cell(&self, launch: &Launch) -> Result<Cell<'_>> {
+    pub fn confiner(&self, launch: &Launch) -> Result<Confiner<'_>> {
         let inherited = (io::stdin(), io::stdout(), io::stderr());
         let mut stdio = [inherited.0.as_fd(), inherited.1.as_fd(), inherited.2.as_fd()];
         for (slot, given) in stdio.iter_mut().zip(&launch.stdio) {
@@ -72,22 +79,27 @@ impl Enclosure {
                 .with_hint("redirect it to a file, or to /dev/null"));
         }
         let grants = self.grants.iter().map(|(_, place, grant)| (place.as_fd(), *grant));
-        let ruleset = landlock::prepare(self.entrance.root.as_fd(), grants, stdio);
-        Ok(Cell::new(&self.filter, ruleset.context(|| "cannot prepare the sandbox's Landlock rules")?, self.net, stdio))
+        let ruleset = landlock::prepare(self.namespaces.root.as_fd(), grants, stdio);
+        Ok(Confiner::new(
+            &self.filter,
+            ruleset.context(|| "cannot prepare the sandbox's Landlock rules")?,
+            self.net,
+            stdio,
+        ))
     }
 
     /// Copies the file at `path` to where steps can read it, and returns the path by which they do.
-    pub fn post(&self, path: &Path) -> io::Result<PathBuf> {
+    pub fn share_file(&self, path: &Path) -> io::Result<PathBuf> {
         let name = path.file_name().ok_or(io::ErrorKind::InvalidInput)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;
-        let mut copy = File::from(rustix::fs::openat(&self.postbox, name, flags, Mode::RUSR | Mode::WUSR)?);
+        let mut copy = File::from(rustix::fs::openat(&self.shared_files, name, flags, Mode::RUSR | Mode::WUSR)?);
         io::copy(&mut File::open(path)?, &mut copy)?;
-        Ok(Path::new(POSTBOX).join(name))
+        Ok(Path::new(SHARED_FILES_DIR).join(name))
     }
 
     /// Fails if a root's path no longer leads to its mount. A step could otherwise rename a directory above the tree,
     /// and leave a look-alike for the verifier to pass.
-    pub fn check(&self) -> Result<()> {
+    pub fn check_roots_in_place(&self) -> Result<()> {
         let mount_of = |place: &OwnedFd| {
             let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
             rustix::fs::statx(place, c"", flags, StatxFlags::MNT_ID).ok().map(|found| found.stx_mnt_id)
@@ -103,12 +115,12 @@ impl Enclosure {
     }
 }
 
-fn open_within(opener: &Proxy, path: &Path) -> io::Result<OwnedFd> {
+fn open_within(opener: &HelperPool, path: &Path) -> io::Result<OwnedFd> {
     Ok(opener.call(&[path.as_os_str().as_bytes(), b"\0"].concat())?.ok_or(io::ErrorKind::NotFound)?)
 }
 
 /// `path` ends in a NUL.
-fn open_in_root(root: BorrowedFd<'_>, path: &[u8]) -> Answer {
+fn open_in_root(root: BorrowedFd<'_>, path: &[u8]) -> HelperResult {
     let path = CStr::from_bytes_with_nul(path).or(Err(rustix::io::Errno::INVAL))?;
     let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
     rustix::fs::openat2(root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve).map(Some)

@@ -17,16 +17,16 @@ use rustix::mount::{
 };
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::confinement::{Place, Walls};
+use super::confinement::{Confinement, Place};
 use crate::error::{Context, Error, Result};
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::failure::{At, Failure, Stage};
-use crate::process::child::namespace_fds::Entrance;
+use crate::process::child::namespace_fds::NamespaceFds;
 use crate::sys::fork;
 use crate::sys::isolation::restrict_mounts;
 
 /// Where steps find, read-only, the files that the host posts to them.
-pub const POSTBOX: &str = "/.overlay-run";
+pub const SHARED_FILES_DIR: &str = "/.overlay-run";
 
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -54,7 +54,7 @@ enum Source<'a> {
     Private,
 }
 
-struct Attachment<'a> {
+struct PlannedMount<'a> {
     path: CString,
     source: Source<'a>,
     attributes: Attributes,
@@ -62,8 +62,8 @@ struct Attachment<'a> {
     detached: Option<OwnedFd>,
 }
 
-struct Builder<'a> {
-    outer: &'a Entrance,
+struct RootBuilder<'a> {
+    outer: &'a NamespaceFds,
     channel: Channel,
     /// Ascending.
     kept: Vec<RawFd>,
@@ -72,34 +72,34 @@ struct Builder<'a> {
     /// Parents first, here and in `attachments`.
     dirs: Vec<CString>,
     links: Vec<(CString, CString)>,
-    attachments: Vec<Attachment<'a>>,
+    planned_mounts: Vec<PlannedMount<'a>>,
 }
 
 /// Returns the way into the new root, and the directory through which to write what steps see in the postbox.
-pub fn build(outer: &Entrance, mounts: &[OwnedFd], walls: &Walls) -> Result<(Entrance, OwnedFd)> {
+pub fn build(outer: &NamespaceFds, mounts: &[OwnedFd], confinement: &Confinement) -> Result<(NamespaceFds, OwnedFd)> {
     let (channel, builders_end) = Channel::pair().context(|| "cannot create a socket")?;
-    let mut builder = Builder::plan(outer, mounts, walls, builders_end)?;
-    let paths: Vec<_> = builder.attachments.iter().map(|it| PathBuf::from(&*it.path.to_string_lossy())).collect();
+    let mut builder = RootBuilder::plan(outer, mounts, confinement, builders_end)?;
+    let paths: Vec<_> = builder.planned_mounts.iter().map(|it| PathBuf::from(&*it.path.to_string_lossy())).collect();
     let explain = |failure: Failure| {
-        let path = if let Stage::Show(index) = failure.stage { paths.get(index) } else { None };
+        let path = if let Stage::SandboxMount(index) = failure.stage { paths.get(index) } else { None };
         failure.explain(path.map_or(Path::new("/"), |path| path))
     };
-    let pid = fork::spawn(CloneFlags::empty(), &mut || builder.live()).at(Stage::Fork).map_err(explain)?;
+    let pid = fork::spawn(CloneFlags::empty(), &mut || builder.run_in_child()).at(Stage::Fork).map_err(explain)?;
     drop(builder);
     let report = channel.receive_with();
     fork::reap(pid);
     match report {
         Some((Report::Failed(failure), _)) => Err(explain(failure)),
-        Some((_, [Some(mounts), Some(root), Some(postbox)])) => {
+        Some((_, [Some(mounts), Some(root), Some(shared_files)])) => {
             let users = outer.users.as_ref().map(OwnedFd::try_clone).transpose();
-            Ok((Entrance { users: users.context(|| "cannot open a descriptor")?, mounts, root }, postbox))
+            Ok((NamespaceFds { users: users.context(|| "cannot open a descriptor")?, mounts, root }, shared_files))
         }
         Some(_) => Err(explain(Failure::new(Stage::Handover, nix::Error::EMFILE))),
         None => Err(Error::failed("the process that builds the sandbox was killed")),
     }
 }
 
-impl<'a> Attachment<'a> {
+impl<'a> PlannedMount<'a> {
     fn new(path: &Path, source: Source<'a>, attributes: Attributes, is_dir: bool) -> Result<Self> {
         Ok(Self { path: c_path(path)?, source, attributes, is_dir, detached: None })
     }
@@ -126,18 +126,18 @@ impl<'a> Attachment<'a> {
     }
 
     /// Takes what only the old namespace has.
-    fn take_from_outside(&mut self) -> rustix::io::Result<()> {
+    fn detach_source(&mut self) -> rustix::io::Result<()> {
         self.detached = match &self.source {
             Source::Host(path) => Some(detach(CWD, path, OpenTreeFlags::AT_RECURSIVE)?),
             Source::Within(mount, path) => Some(detach(*mount, path, OpenTreeFlags::AT_EMPTY_PATH)?),
-            Source::Fresh(kind, options) => Some(fresh(kind, options)?),
+            Source::Fresh(kind, options) => Some(new_filesystem(kind, options)?),
             Source::Private => None,
         };
         Ok(())
     }
 
     /// Makes its mount point in the new root, where a place that is attached above it may well cover that.
-    fn make_point(&mut self) -> rustix::io::Result<()> {
+    fn make_mount_point(&mut self) -> rustix::io::Result<()> {
         if !self.is_dir {
             rustix::fs::mknodat(CWD, &*self.path, FileType::RegularFile, Mode::empty(), 0)?;
         } else if matches!(self.source, Source::Private) {
@@ -154,30 +154,35 @@ impl<'a> Attachment<'a> {
     }
 }
 
-impl<'a> Builder<'a> {
-    fn plan(outer: &'a Entrance, mounts: &'a [OwnedFd], walls: &Walls, channel: Channel) -> Result<Self> {
+impl<'a> RootBuilder<'a> {
+    fn plan(
+        outer: &'a NamespaceFds,
+        mounts: &'a [OwnedFd],
+        confinement: &Confinement,
+        channel: Channel,
+    ) -> Result<Self> {
         let terminals = Source::Fresh(c"devpts", &[(c"ptmxmode", c"0666"), (c"mode", c"0620")]);
-        let mut attachments = vec![
+        let mut planned_mounts = vec![
             // The kernel mounts a new /proc for an ordinary user only beside an old one. Each step's covers this.
-            Attachment::new(Path::new("/proc"), Source::Host(c"/proc".into()), WRITABLE, true)?,
-            Attachment::new(Path::new("/dev/pts"), terminals, DEVICE, true)?,
+            PlannedMount::new(Path::new("/proc"), Source::Host(c"/proc".into()), WRITABLE, true)?,
+            PlannedMount::new(Path::new("/dev/pts"), terminals, DEVICE, true)?,
         ];
         for device in DEVICES.map(Path::new).into_iter().filter(|device| device.exists()) {
-            attachments.push(Attachment::new(device, Source::Host(c_path(device)?), DEVICE, false)?);
+            planned_mounts.push(PlannedMount::new(device, Source::Host(c_path(device)?), DEVICE, false)?);
         }
-        let mut dirs = BTreeSet::from([POSTBOX, "/proc", "/dev", "/dev/pts"].map(Path::new));
-        for (path, &place) in &walls.places {
-            let attachment = Attachment::of(path, place, mounts)?;
-            dirs.extend(path.ancestors().skip(usize::from(!attachment.is_dir)));
-            attachments.push(attachment);
+        let mut dirs = BTreeSet::from([SHARED_FILES_DIR, "/proc", "/dev", "/dev/pts"].map(Path::new));
+        for (path, &place) in &confinement.places {
+            let planned = PlannedMount::of(path, place, mounts)?;
+            dirs.extend(path.ancestors().skip(usize::from(!planned.is_dir)));
+            planned_mounts.push(planned);
         }
-        dirs.extend(walls.links.keys().flat_map(|link| link.ancestors().skip(1)));
+        dirs.extend(confinement.links.keys().flat_map(|link| link.ancestors().skip(1)));
         dirs.remove(Path::new("/"));
-        let links = walls.links.iter().map(|(link, target)| (link.as_path(), target.as_path()));
+        let links = confinement.links.iter().map(|(link, target)| (link.as_path(), target.as_path()));
         let links = links.chain(DEVICE_LINKS.map(|(link, target)| (Path::new(link), Path::new(target))));
         let links: Vec<_> = links.map(|(link, target)| Ok((c_path(link)?, c_path(target)?))).collect::<Result<_>>()?;
 
-        let own = 1 + dirs.len() + links.len() + attachments.iter().filter(|it| !it.is_dir).count();
+        let own = 1 + dirs.len() + links.len() + planned_mounts.iter().filter(|it| !it.is_dir).count();
         let number = |number: u64| CString::new(number.to_string()).unwrap_or_default();
         let needed = outer.descriptors().chain(mounts.iter().map(AsFd::as_fd)).chain([channel.as_fd()]);
         let kept = BTreeSet::from_iter(needed.map(|fd| fd.as_raw_fd())).into_iter().collect();
@@ -186,16 +191,16 @@ impl<'a> Builder<'a> {
             channel,
             kept,
             // To tmpfs, zero means no limit.
-            size: number(walls.max_size.min(half_of_memory()).max(1)),
-            inodes: number(walls.max_files.min(i32::MAX as u64) + own as u64),
+            size: number(confinement.max_size.min(half_of_memory()).max(1)),
+            inodes: number(confinement.max_files.min(i32::MAX as u64) + own as u64),
             dirs: dirs.into_iter().map(c_path).collect::<Result<_>>()?,
             links,
-            attachments,
+            planned_mounts,
         })
     }
 
     /// The whole life of the process.
-    fn live(&mut self) {
+    fn run_in_child(&mut self) {
         fork::close_all_but(&self.kept);
         if let Err(failure) = self.build() {
             self.channel.send(Report::Failed(failure));
@@ -205,25 +210,25 @@ impl<'a> Builder<'a> {
     fn build(&mut self) -> Result<(), Failure> {
         self.outer.join()?;
         set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
-        let root = fresh(c"tmpfs", &[(c"size", &self.size), (c"nr_inodes", &self.inodes), (c"mode", c"0755")]);
+        let root = new_filesystem(c"tmpfs", &[(c"size", &self.size), (c"nr_inodes", &self.inodes), (c"mode", c"0755")]);
         let root = root.at(Stage::NewRoot)?;
-        for (index, attachment) in self.attachments.iter_mut().enumerate() {
-            attachment.take_from_outside().at(Stage::Show(index))?;
+        for (index, planned) in self.planned_mounts.iter_mut().enumerate() {
+            planned.detach_source().at(Stage::SandboxMount(index))?;
         }
         unshare(CloneFlags::CLONE_NEWNS).at(Stage::MountNamespace)?;
         let namespace = rustix::fs::open(c"/proc/self/ns/mnt", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
         let namespace = namespace.at(Stage::Handover)?;
-        enter(&root).and_then(|()| self.make_skeleton()).at(Stage::NewRoot)?;
-        for (index, attachment) in self.attachments.iter_mut().enumerate() {
-            attachment.make_point().at(Stage::Show(index))?;
+        pivot_into(&root).and_then(|()| self.make_skeleton()).at(Stage::NewRoot)?;
+        for (index, planned) in self.planned_mounts.iter_mut().enumerate() {
+            planned.make_mount_point().at(Stage::SandboxMount(index))?;
         }
-        for (index, attachment) in self.attachments.iter_mut().enumerate() {
-            attachment.attach(Stage::Show(index))?;
+        for (index, planned) in self.planned_mounts.iter_mut().enumerate() {
+            planned.attach(Stage::SandboxMount(index))?;
         }
-        let postbox = make_postbox().at(Stage::NewRoot)?;
+        let shared_files = make_shared_files_dir().at(Stage::NewRoot)?;
         make_read_only(c"/").at(Stage::NewRoot)?;
-        let descriptors = [namespace.as_fd(), root.as_fd(), postbox.as_fd()];
-        self.channel.send_with(Report::Enclosed, &descriptors).at(Stage::Handover)
+        let descriptors = [namespace.as_fd(), root.as_fd(), shared_files.as_fd()];
+        self.channel.send_with(Report::SandboxBuilt, &descriptors).at(Stage::Handover)
     }
 
     fn make_skeleton(&self) -> rustix::io::Result<()> {
@@ -234,7 +239,7 @@ impl<'a> Builder<'a> {
 }
 
 /// Makes `root` the namespace's root, and lets go of every other mount.
-fn enter(root: &OwnedFd) -> rustix::io::Result<()> {
+fn pivot_into(root: &OwnedFd) -> rustix::io::Result<()> {
     // Any directory will do to hold it for a moment, and this one is known to exist.
     attach(root, c"/proc")?;
     rustix::process::fchdir(root)?;
@@ -244,9 +249,9 @@ fn enter(root: &OwnedFd) -> rustix::io::Result<()> {
 }
 
 /// Returns a second mount of it, which stays writable and detached.
-fn make_postbox() -> rustix::io::Result<OwnedFd> {
-    let path = crate::process::child::stack_string::Text::new(format_args!("{POSTBOX}"));
-    attach(&fresh(c"tmpfs", &[(c"mode", c"0755")])?, path.as_c_str())?;
+fn make_shared_files_dir() -> rustix::io::Result<OwnedFd> {
+    let path = crate::process::child::stack_string::StackString::new(format_args!("{SHARED_FILES_DIR}"));
+    attach(&new_filesystem(c"tmpfs", &[(c"mode", c"0755")])?, path.as_c_str())?;
     let writable = detach(CWD, path.as_c_str(), OpenTreeFlags::empty())?;
     make_read_only(path.as_c_str()).map(|()| writable)
 }
@@ -256,7 +261,7 @@ fn make_read_only(path: &CStr) -> rustix::io::Result<()> {
     mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV, c"")
 }
 
-fn fresh(kind: &CStr, options: &[(&CStr, &CStr)]) -> rustix::io::Result<OwnedFd> {
+fn new_filesystem(kind: &CStr, options: &[(&CStr, &CStr)]) -> rustix::io::Result<OwnedFd> {
     let context = mount::fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     options.iter().try_for_each(|&(key, value)| mount::fsconfig_set_string(&context, key, value))?;
     mount::fsconfig_create(&context)?;

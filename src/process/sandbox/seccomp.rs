@@ -47,11 +47,11 @@ const PIDFD_SIGNAL_PROCESS_GROUP: u64 = 4;
 
 /// Unless `signals_are_scoped` already, it also refuses signals to the caller's process group, which may be the host's.
 pub fn compile(signals_are_scoped: bool) -> Result<BpfProgram> {
-    let refusals = refusals(signals_are_scoped).context(|| "cannot build the sandbox's seccomp filter")?;
-    Ok(absences().into_iter().chain(refusals).collect())
+    let eperm_rules = eperm_rules(signals_are_scoped).context(|| "cannot build the sandbox's seccomp filter")?;
+    Ok(enosys_prelude().into_iter().chain(eperm_rules).collect())
 }
 
-fn refusals(signals_are_scoped: bool) -> Result<BpfProgram, BackendError> {
+fn eperm_rules(signals_are_scoped: bool) -> Result<BpfProgram, BackendError> {
     // The kernel ignores the upper half of each of these arguments, so the filter must too.
     let when = |argument, test, value| {
         SeccompRule::new(vec![SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?])
@@ -83,7 +83,7 @@ fn refusals(signals_are_scoped: bool) -> Result<BpfProgram, BackendError> {
 
 /// Instructions by which x32 calls and `clone3` seem not to exist. A filter cannot read the flags of `clone3`, and on
 /// `ENOSYS` programs fall back to `clone`.
-fn absences() -> [sock_filter; 4] {
+fn enosys_prelude() -> [sock_filter; 4] {
     let instruction = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };
     [
         instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, 0),

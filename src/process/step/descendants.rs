@@ -7,7 +7,7 @@ use rustix::fs::{Mode, OFlags, RawDir};
 use rustix::io::Errno;
 use rustix::process::{Pid, getpid, set_child_subreaper};
 
-use crate::process::child::stack_string::Text;
+use crate::process::child::stack_string::StackString;
 use crate::sys::{fork, signal};
 
 /// Bounds a walk up the process tree, which changes while it is being read.
@@ -16,13 +16,13 @@ const MAX_DEPTH: usize = 4096;
 #[derive(Clone, Copy)]
 pub struct Descendants {
     /// Whether they are all the other processes of this PID namespace. If not, they are found through `/proc`.
-    fill_namespace: bool,
+    is_namespace_init: bool,
 }
 
 impl Descendants {
     /// `None` unless this is PID 1, the only process for which "everyone else" means its descendants.
     pub fn of_init() -> Option<Self> {
-        getpid().is_init().then_some(Self { fill_namespace: true })
+        getpid().is_init().then_some(Self { is_namespace_init: true })
     }
 
     pub fn of_subreaper() -> rustix::io::Result<Self> {
@@ -34,16 +34,16 @@ impl Descendants {
         }
         // The kernel takes any pid here as "true".
         set_child_subreaper(Some(getpid()))?;
-        Ok(Self { fill_namespace: false })
+        Ok(Self { is_namespace_init: false })
     }
 
     /// Whether the kernel ends them all when this process dies.
-    pub fn die_with_us(self) -> bool {
-        self.fill_namespace
+    pub fn die_with_this_process(self) -> bool {
+        self.is_namespace_init
     }
 
     pub fn signal(self, number: i32) {
-        if self.fill_namespace {
+        if self.is_namespace_init {
             return signal::send_to_all(number);
         }
         let Ok(proc) = rustix::fs::open(c"/proc", OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()) else { return };
@@ -60,7 +60,7 @@ impl Descendants {
 
     /// Kills and reaps them all, showing `reaped` each one's wait status. A process forked during a sweep comes to us
     /// when its parent dies, and the next sweep finds it.
-    pub fn end(self, mut reaped: impl FnMut(Pid, i32)) {
+    pub fn kill_and_reap(self, mut reaped: impl FnMut(Pid, i32)) {
         let mut flags = libc::WNOHANG;
         while let Ok(ended) = fork::wait_any(flags) {
             flags = match ended {
@@ -83,7 +83,7 @@ pub fn descends_from(ancestor: Pid, pid: Pid) -> bool {
 
 fn parent(pid: Pid) -> Option<Pid> {
     let mut buffer = [0; 256];
-    let stat = read(Text::new(format_args!("/proc/{pid}/stat")).as_c_str(), &mut buffer)?;
+    let stat = read(StackString::new(format_args!("/proc/{pid}/stat")).as_c_str(), &mut buffer)?;
     // "pid (name) state ppid ...", where the name may hold anything.
     let after_name = stat.rsplit(|&byte| byte == b')').next()?;
     after_name.split(|&byte| byte == b' ').nth(2).and_then(parse_pid)

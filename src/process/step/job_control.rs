@@ -27,13 +27,14 @@ impl JobControl {
 
     /// Answers the report that `signal` has stopped the command below `launcher`. Returns when the host runs again.
     pub fn follow_stop(&mut self, signal: i32, terminal: &Terminal, launcher: Pid, channel: &Channel) {
-        let holder =
-            terminal.holder().filter(|&group| Some(group) != process_group::own() && descends_from(launcher, group));
-        self.foreground = holder.or(self.foreground);
+        let foreground_group = terminal
+            .foreground_group()
+            .filter(|&group| Some(group) != process_group::own() && descends_from(launcher, group));
+        self.foreground = foreground_group.or(self.foreground);
         let own_signal = match Signal::try_from(signal) {
             Ok(signal) if parent_has_job_control() => Some(signal),
             // Unlike `SIGSTOP`, this has no effect where there is no shell to continue us.
-            _ if signal == libc::SIGTSTP || holder.is_some() => Some(Signal::SIGTSTP),
+            _ if signal == libc::SIGTSTP || foreground_group.is_some() => Some(Signal::SIGTSTP),
             // No shell would notice, so the mount and the time limit keep working.
             _ => None,
         };

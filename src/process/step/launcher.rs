@@ -18,23 +18,23 @@ use super::supervisor::supervise;
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
-use crate::process::child::namespace_fds::Entrance;
+use crate::process::child::namespace_fds::NamespaceFds;
 use crate::process::child::title;
-use crate::process::sandbox::Cell;
+use crate::process::sandbox::Confiner;
 use crate::sys::{fork, signal};
 
 pub struct Launcher<'a> {
     /// `None` where the mounts are in the host's own namespace.
-    pub entrance: Option<&'a Entrance>,
+    pub namespaces: Option<&'a NamespaceFds>,
     pub channel: Channel,
     pub program: Program,
     pub descriptors: Descriptors,
-    pub cell: Option<&'a Cell<'a>>,
+    pub confiner: Option<&'a Confiner<'a>>,
 }
 
 impl Launcher<'_> {
     /// The whole life of the process, which starts with every signal blocked.
-    pub fn live(&self) {
+    pub fn run_in_child(&self) {
         // Whoever kills every overlay-run by name must miss this process, or nothing would be left to end the step.
         title::set(c"overlay-step");
         if let Err(failure) = self.launch() {
@@ -43,18 +43,18 @@ impl Launcher<'_> {
     }
 
     fn launch(&self) -> Result<(), Failure> {
-        self.descriptors.adopt().at(Stage::Descriptors)?;
-        self.entrance.map_or(Ok(()), Entrance::join)?;
+        self.descriptors.apply().at(Stage::Descriptors)?;
+        self.namespaces.map_or(Ok(()), NamespaceFds::join)?;
         signal::set_ignored(libc::SIGCHLD, false);
         // After joining, which may clear it. A death before this shows as the end of the channel.
         set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
-        if let Some(cell) = self.cell {
-            return self.run_with_own_pids(|| cell.furnish());
+        if let Some(confiner) = self.confiner {
+            return self.run_with_own_pids(|| confiner.set_up_namespaces());
         }
         match Descendants::of_subreaper() {
             Ok(descendants) => self.run_with_host_pids(descendants),
             // `/proc` is another PID namespace's, as after `unshare --pid`, so it cannot tell us the step's processes.
-            Err(_) if self.entrance.is_some() => self.run_with_own_pids(|| mount_proc().at(Stage::Proc)),
+            Err(_) if self.namespaces.is_some() => self.run_with_own_pids(|| mount_proc().at(Stage::Proc)),
             Err(errno) => Err(errno).at(Stage::Supervise),
         }
     }
@@ -85,15 +85,15 @@ impl Launcher<'_> {
         drop((ready, supervisors_end));
         fork::close_all_but(&[]);
         wait_for_either_end(host, supervisor);
-        descendants.end(|_, _| {});
+        descendants.kill_and_reap(|_, _| {});
         Ok(())
     }
 
-    /// Runs the step in a PID namespace, whose init calls `furnish` and is then the supervisor.
-    fn run_with_own_pids(&self, furnish: impl Fn() -> Result<(), Failure>) -> Result<(), Failure> {
+    /// Runs the step in a PID namespace, whose init calls `prepare_init` and is then the supervisor.
+    fn run_with_own_pids(&self, prepare_init: impl Fn() -> Result<(), Failure>) -> Result<(), Failure> {
         let set_up = || {
             set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
-            furnish()?;
+            prepare_init()?;
             Descendants::of_init().ok_or(Failure::new(Stage::Isolate, Errno::ESRCH))
         };
         let mut init = || match set_up() {
@@ -107,7 +107,7 @@ impl Launcher<'_> {
     }
 
     fn supervise(&self, parent: Option<Pid>, descendants: Descendants) {
-        let report = supervise(&self.channel, &self.program, &self.descriptors, self.cell, parent, descendants);
+        let report = supervise(&self.channel, &self.program, &self.descriptors, self.confiner, parent, descendants);
         // This one waits for room, since a stopped host may have left many reports unread.
         let _ = self.channel.send_with(report.map_or_else(Report::Failed, Report::Ended), &[]);
     }

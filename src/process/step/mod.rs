@@ -20,14 +20,14 @@ use self::job_control::JobControl;
 use self::launcher::Launcher;
 pub use self::launcher::mount_proc;
 use self::program::Program;
-use self::terminal::{Terminal, names_its_first_group};
+use self::terminal::{Terminal, is_interactive_ash};
 use crate::error::{Context, Error, Result};
 use crate::process::child::channel::{Channel, Order, Report};
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
-use crate::process::child::namespace_fds::Entrance;
-use crate::process::control::Attachment;
-use crate::process::sandbox::Cell;
+use crate::process::child::namespace_fds::NamespaceFds;
+use crate::process::control::Registration;
+use crate::process::sandbox::Confiner;
 use crate::process::{Control, Exit, Launch};
 use crate::sys::fork;
 
@@ -41,38 +41,42 @@ pub struct Step<'a> {
     cwd: PathBuf,
     deadline: Option<Instant>,
     terminal: Option<Terminal>,
-    attachment: Attachment<'a>,
+    registration: Registration<'a>,
 }
 
 impl<'a> Step<'a> {
     /// `fence` is a Landlock ruleset for a step that has no `entrance`.
     pub fn start(
-        entrance: Option<&Entrance>,
-        cell: Option<&Cell<'_>>,
-        fence: Option<OwnedFd>,
+        namespaces: Option<&NamespaceFds>,
+        confiner: Option<&Confiner<'_>>,
+        landlock_ruleset: Option<OwnedFd>,
         launch: Launch,
         control: &'a Control,
     ) -> Result<Self> {
-        let mut program = Program::prepare(&launch, entrance.is_some_and(|entrance| entrance.users.is_some()))?;
+        let mut program = Program::prepare(&launch, namespaces.is_some_and(|namespaces| namespaces.users.is_some()))?;
         let command = launch.argv.first().map(PathBuf::from).unwrap_or_default();
         let (channel, launchers_end) = Channel::pair().context(|| "cannot create a socket")?;
-        let walls = cell.and_then(Cell::descriptor).or(fence.as_ref().map(AsFd::as_fd));
-        let own: Vec<_> =
-            entrance.into_iter().flat_map(Entrance::descriptors).chain([launchers_end.as_fd()]).chain(walls).collect();
-        let mut descriptors = Descriptors::survey(launch.stdio, &own)?;
+        let ruleset = confiner.and_then(Confiner::descriptor).or(landlock_ruleset.as_ref().map(AsFd::as_fd));
+        let own: Vec<_> = namespaces
+            .into_iter()
+            .flat_map(NamespaceFds::descriptors)
+            .chain([launchers_end.as_fd()])
+            .chain(ruleset)
+            .collect();
+        let mut descriptors = Descriptors::collect(launch.stdio, &own)?;
         let terminal = launch.foreground.then(Terminal::save).flatten();
-        if cell.is_some() {
+        if confiner.is_some() {
             descriptors.keep_only_stdio(&own);
             // The host's process group has no number in the sandbox, so such a shell gets one that has.
             program.takes_terminal =
-                terminal.as_ref().is_some_and(Terminal::is_ours) && names_its_first_group(&launch.argv);
+                terminal.as_ref().is_some_and(Terminal::is_ours) && is_interactive_ash(&launch.argv);
         }
-        program.fence = fence;
+        program.landlock_ruleset = landlock_ruleset;
 
         let channel = Arc::new(channel);
-        let attachment = control.attach(&channel);
-        let launcher = Launcher { entrance, channel: launchers_end, program, descriptors, cell };
-        let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.live()).at(Stage::Fork);
+        let registration = control.register(&channel);
+        let launcher = Launcher { namespaces, channel: launchers_end, program, descriptors, confiner };
+        let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.run_in_child()).at(Stage::Fork);
         Ok(Self {
             launcher: launcher.map_err(|failure| failure.explain(&command))?,
             channel,
@@ -80,7 +84,7 @@ impl<'a> Step<'a> {
             cwd: launch.cwd,
             deadline: launch.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
             terminal,
-            attachment,
+            registration,
         })
     }
 
@@ -101,7 +105,7 @@ impl<'a> Step<'a> {
     fn wait(&self) -> Result<Exit> {
         let mut deadline = self.deadline;
         let mut timed_out = false;
-        let terminal = self.terminal.as_ref().filter(|_| self.attachment.host_stands_in());
+        let terminal = self.terminal.as_ref().filter(|_| self.registration.host_forwards_signals());
         let mut job_control = terminal.map(|terminal| (JobControl::begin(), terminal));
         loop {
             if !self.has_report_by(deadline) {
@@ -113,7 +117,7 @@ impl<'a> Step<'a> {
             return match self.channel.receive() {
                 Some(Report::Failed(failure)) => Err(self.explain(failure)),
                 Some(Report::Stopped) if job_control.is_some() => {
-                    self.attachment.flush_output();
+                    self.registration.flush_output();
                     // If we were stopped and continued meanwhile, so probably was the command.
                     self.channel.send(Order::ConfirmStop);
                     continue;

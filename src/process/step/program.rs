@@ -18,14 +18,14 @@ use crate::process::Launch;
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
 use crate::process::child::privileges::{enforce_landlock, limit_capabilities};
-use crate::process::sandbox::Cell;
-use crate::sys::exec::Image;
+use crate::process::sandbox::Confiner;
+use crate::sys::exec::ExecArgs;
 use crate::sys::signal;
 
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 
 pub struct Program {
-    image: Image,
+    exec_args: ExecArgs,
     /// Where to look for it, in order.
     candidates: Vec<CString>,
     cwd: CString,
@@ -37,7 +37,7 @@ pub struct Program {
     /// Whether it starts in a process group of its own, which has the terminal.
     pub takes_terminal: bool,
     /// The Landlock ruleset that keeps it from the real roots, where no mount covers them.
-    pub fence: Option<OwnedFd>,
+    pub landlock_ruleset: Option<OwnedFd>,
 }
 
 impl Program {
@@ -48,7 +48,7 @@ impl Program {
         let path = launch.env.iter().find(|(key, _)| key == "PATH").map_or(DEFAULT_PATH, |(_, path)| path.as_bytes());
         let capabilities = joins_user_namespace.then(|| rustix::thread::capabilities(None)).transpose();
         Ok(Self {
-            image: Image::new(args, env.collect::<Result<_>>()?),
+            exec_args: ExecArgs::new(args, env.collect::<Result<_>>()?),
             candidates: candidates(name.as_bytes(), path)?,
             cwd: c_string(&[launch.cwd.as_os_str().as_bytes()])?,
             mask: SigSet::thread_get_mask().context(|| "cannot read the signal mask")?,
@@ -56,12 +56,12 @@ impl Program {
             capabilities: capabilities.context(|| "cannot read this process's capabilities")?,
             foreground: launch.foreground,
             takes_terminal: false,
-            fence: None,
+            landlock_ruleset: None,
         })
     }
 
     /// Turns this forked process into the command.
-    pub fn exec(&self, descriptors: &Descriptors, cell: Option<&Cell<'_>>) -> Result<Infallible, Failure> {
+    pub fn exec(&self, descriptors: &Descriptors, confiner: Option<&Confiner<'_>>) -> Result<Infallible, Failure> {
         if !self.foreground {
             setsid().at(Stage::Supervise)?;
         } else if self.takes_terminal {
@@ -69,12 +69,12 @@ impl Program {
         }
         chdir(&*self.cwd).at(Stage::WorkingDirectory)?;
         descriptors.reopen_directories();
-        if let Some(cell) = cell {
-            cell.lock()?;
+        if let Some(confiner) = confiner {
+            confiner.confine_command()?;
         } else if let Some(capabilities) = self.capabilities {
             limit_capabilities(capabilities).at(Stage::Privileges)?;
         }
-        self.fence.as_ref().map_or(Ok(()), enforce_landlock)?;
+        self.landlock_ruleset.as_ref().map_or(Ok(()), enforce_landlock)?;
         signal::reset_for_exec();
         signal::set_ignored(libc::SIGCHLD, self.ignores_children);
         self.mask.thread_set_mask().at(Stage::Supervise)?;
@@ -85,8 +85,8 @@ impl Program {
         let exists = |path: &CStr| access(path, Access::EXISTS).is_ok();
         let mut failure = Failure::new(Stage::FindCommand, Errno::ENOENT);
         for path in &self.candidates {
-            match self.image.exec(path) {
-                Errno::ENOEXEC => return Failure::new(Stage::Exec, self.image.exec_script(path)),
+            match self.exec_args.exec(path) {
+                Errno::ENOEXEC => return Failure::new(Stage::Exec, self.exec_args.exec_script(path)),
                 Errno::ENOENT if exists(path) => failure = Failure::new(Stage::FindInterpreter, Errno::ENOENT),
                 // A directory on PATH that cannot be searched does not make a missing command exist.
                 Errno::EACCES if self.candidates.len() == 1 || exists(path) => {
@@ -111,8 +111,9 @@ fn candidates(name: &[u8], path: &[u8]) -> Result<Vec<CString>> {
 }
 
 fn c_string(parts: &[&[u8]]) -> Result<CString> {
-    CString::new(parts.concat()).map_err(|_| {
+    CString::new(parts.concat()).map_err(|cause| {
         let start = parts.first().copied().unwrap_or_default();
         Error::usage(format!("a command cannot be given a NUL byte, as in {:?}", OsStr::from_bytes(start)))
+            .with_source(cause)
     })
 }

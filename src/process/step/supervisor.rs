@@ -15,7 +15,7 @@ use super::program::Program;
 use crate::process::child::channel::{Channel, Order, Report};
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
-use crate::process::sandbox::Cell;
+use crate::process::sandbox::Confiner;
 use crate::sys::{fork, signal};
 
 /// How often [`Report::Wake`] is repeated. One that comes just before the host stops does not wake it.
@@ -26,13 +26,13 @@ pub fn supervise(
     channel: &Channel,
     program: &Program,
     descriptors: &Descriptors,
-    cell: Option<&Cell<'_>>,
+    confiner: Option<&Confiner<'_>>,
     parent: Option<Pid>,
     descendants: Descendants,
 ) -> Result<i32, Failure> {
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
     let signals = SignalFd::with_flags(&SigSet::from(SIGCHLD), flags).at(Stage::Supervise)?;
-    if !descendants.die_with_us() {
+    if !descendants.die_with_this_process() {
         // A subreaper has to outlive its parent, to end the step. Being woken is enough.
         set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
     }
@@ -45,7 +45,7 @@ pub fn supervise(
         if set_parent_process_death_signal(Some(Signal::KILL)).is_ok() && getppid() != Some(supervisor) {
             return;
         }
-        let Err(failure) = program.exec(descriptors, cell);
+        let Err(failure) = program.exec(descriptors, confiner);
         channel.send(Report::Failed(failure));
     })
     .at(Stage::Fork)?;
@@ -64,7 +64,7 @@ pub fn supervise(
         terminating: false,
     };
     while (step.reap() || step.host != Host::Running) && getppid() == parent {
-        let must_wake = step.host == Host::LeftBehind;
+        let must_wake = step.host == Host::NeedsWaking;
         if must_wake {
             channel.send(Report::Wake);
         }
@@ -72,11 +72,11 @@ pub fn supervise(
         let _ = poll(&mut events, must_wake.then_some(&WAKE_INTERVAL));
         let _ = signals.read_signal();
         let [orders, _] = events;
-        if !orders.revents().is_empty() && !step.obey(channel.receive().unwrap_or(Order::Kill)) {
+        if !orders.revents().is_empty() && !step.handle_order(channel.receive().unwrap_or(Order::Kill)) {
             break;
         }
     }
-    descendants.end(|pid, status| step.note(pid, status));
+    descendants.kill_and_reap(|pid, status| step.record_status(pid, status));
     Ok(step.status.unwrap_or(libc::SIGKILL))
 }
 
@@ -100,7 +100,7 @@ enum Host {
     /// It has been told that the command is stopped, and has not answered yet.
     Stopped,
     /// Meanwhile the command was continued or has ended, so the host must run again.
-    LeftBehind,
+    NeedsWaking,
 }
 
 struct Running<'a> {
@@ -116,19 +116,19 @@ struct Running<'a> {
 }
 
 impl Running<'_> {
-    fn note(&mut self, pid: Pid, status: i32) {
+    fn record_status(&mut self, pid: Pid, status: i32) {
         if pid != self.command || self.status.is_some() {
             return;
         }
-        self.leave_host_behind();
+        self.wake_host_if_stopped();
         if !libc::WIFCONTINUED(status) {
             self.status = Some(status);
         }
     }
 
-    fn leave_host_behind(&mut self) {
+    fn wake_host_if_stopped(&mut self) {
         if self.host == Host::Stopped {
-            self.host = Host::LeftBehind;
+            self.host = Host::NeedsWaking;
         }
     }
 
@@ -136,13 +136,13 @@ impl Running<'_> {
     fn reap(&mut self) -> bool {
         let has_children = loop {
             match fork::wait_any(libc::WNOHANG | libc::WCONTINUED) {
-                Ok(Some((pid, status))) => self.note(pid, status),
+                Ok(Some((pid, status))) => self.record_status(pid, status),
                 other => break other.is_ok(),
             }
         };
         if !self.is_stop_reported && self.stopped_by(WaitIdOptions::NOWAIT).is_some() {
             self.is_stop_reported = true;
-            self.leave_host_behind();
+            self.wake_host_if_stopped();
             self.channel.send(Report::Stopped);
         }
         has_children && (self.status.is_none() || self.terminating)
@@ -155,7 +155,7 @@ impl Running<'_> {
     }
 
     /// Says whether the step goes on.
-    fn obey(&mut self, order: Order) -> bool {
+    fn handle_order(&mut self, order: Order) -> bool {
         match order {
             Order::Kill => return false,
             Order::Resume { continues_command } => {

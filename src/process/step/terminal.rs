@@ -29,9 +29,9 @@ impl Terminal {
 
     /// Call once every process of the step is gone. `orderly` means that the command ended by its own choice.
     pub fn restore(&self, orderly: bool) {
-        let Ok(holder) = process_group::foreground(&self.tty) else { return };
-        let abandoned = holder.is_some_and(|group| test_kill_process_group(group) == Err(Errno::SRCH));
-        if holder != process_group::own() && !abandoned {
+        let Ok(foreground_group) = process_group::foreground(&self.tty) else { return };
+        let abandoned = foreground_group.is_some_and(|group| test_kill_process_group(group) == Err(Errno::SRCH));
+        if foreground_group != process_group::own() && !abandoned {
             return;
         }
         // Taking the terminal from the background would otherwise stop us.
@@ -52,7 +52,7 @@ impl Terminal {
     }
 
     /// The foreground process group.
-    pub fn holder(&self) -> Option<Pid> {
+    pub fn foreground_group(&self) -> Option<Pid> {
         process_group::foreground(&self.tty).ok().flatten()
     }
 
@@ -73,7 +73,7 @@ pub fn take() -> rustix::io::Result<()> {
 
 /// Whether `argv` is an interactive Almquist shell. On exit these hand the terminal back, by number, to the process group
 /// that they began in. Ours has no number inside a PID namespace, and the failure would turn `exit 0` into status 2.
-pub fn names_its_first_group(argv: &[OsString]) -> bool {
+pub fn is_interactive_ash(argv: &[OsString]) -> bool {
     let Some((program, args)) = argv.split_first() else { return false };
     let is_option = |arg: &OsString| arg.to_str().is_some_and(|arg| arg.starts_with('-') && !arg.contains('c'));
     ["sh", "dash", "ash"].iter().any(|name| Path::new(program).ends_with(name)) && args.iter().all(is_option)
