@@ -21,7 +21,7 @@ static GUARDED: AtomicBool = AtomicBool::new(false);
 #[derive(Clone, Default)]
 pub struct Control(Arc<Mutex<State>>);
 
-/// Returns once all that a step has printed has been passed on.
+/// A callback that blocks until all that a step has printed has been passed on.
 type Flush = Arc<dyn Fn() + Send + Sync>;
 
 #[derive(Default)]
@@ -57,7 +57,7 @@ impl Control {
         state.branches().for_each(|branch| branch.kill());
     }
 
-    /// A handle that gets whatever this one gets, and can also be used alone.
+    /// A child handle. It receives every signal that this one does, and can also be signalled on its own.
     pub(crate) fn branch(&self) -> Self {
         let mut state = self.0.lock();
         let State { received, undelivered, killed, .. } = *state;
@@ -67,7 +67,7 @@ impl Control {
         Self(branch)
     }
 
-    /// Forgets the signals so far, which a step has dealt with.
+    /// Clears the signals received so far, once a step has dealt with them.
     pub(crate) fn forget(&self) {
         let mut state = self.0.lock();
         (state.received, state.undelivered) = (None, None);
@@ -113,14 +113,14 @@ impl fmt::Debug for Control {
     }
 }
 
-/// Keeps a step within reach of a [`Control`].
+/// Keeps a step registered with a [`Control`] until dropped.
 pub(super) struct Registration<'a> {
     control: &'a Control,
     step: Arc<Channel>,
 }
 
 impl Registration<'_> {
-    /// Whether the host has chosen to take its steps' signals as its own.
+    /// Whether the host has called [`forward_signals`], and so also stops when its command does.
     pub fn host_forwards_signals(&self) -> bool {
         self.control.0.lock().guarded
     }

@@ -1,8 +1,8 @@
-//! Forked processes that make, on the host's behalf, the system calls that can wait on the host's own mounts.
+//! Helper processes that make system calls for the host, when a call could block on the host's own FUSE mounts.
 //!
 //! A thread that waits for a FUSE reply cannot be stopped. If it belonged to the serving process, `SIGSTOP` would stop
 //! the threads that could reply, but never that one. The process would not count as stopped, and the user's shell would
-//! not take the terminal back. So the host's thread waits on a socket, and a proxy waits on the mount.
+//! not take the terminal back. So the host's thread waits on a socket, and a helper waits on the mount.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -17,12 +17,12 @@ use rustix::process::{Pid, setpgid};
 use super::child::channel::Channel;
 use crate::sys::{fork, signal};
 
-/// What a call in a proxy gives: at most a descriptor.
+/// The result of a call in a helper, which may return one descriptor.
 pub type HelperResult = rustix::io::Result<Option<OwnedFd>>;
 
-/// Calls one function on one descriptor, for any number of threads at once.
+/// A pool of helpers that all call one function on one descriptor. Any number of threads may use it at once.
 ///
-/// Processes are forked when first needed, and kept for later calls.
+/// Helpers are forked when first needed, and kept for later calls.
 pub struct HelperPool {
     subject: OwnedFd,
     act: fn(BorrowedFd<'_>, &[u8]) -> HelperResult,
@@ -55,7 +55,7 @@ impl HelperPool {
         (self.act)(self.subject.as_fd(), request)
     }
 
-    /// The life of a worker, which ends when the host hangs up or dies.
+    /// A helper's main loop, which ends when the host hangs up or dies.
     fn serve(&self, channel: &Channel) {
         keep_only(self.subject.as_fd(), channel);
         let mut request = [0; Self::LONGEST_REQUEST];
@@ -119,7 +119,8 @@ impl Drop for Helper {
     }
 }
 
-/// A proxy that held the FUSE device while it waited on the mount would keep the mount alive after the host's death.
+/// Closes all other descriptors. A helper that held the FUSE device while it waited on the mount would keep the mount
+/// alive after the host's death.
 fn keep_only(needed: BorrowedFd<'_>, channel: &Channel) {
     let mut kept = [needed.as_raw_fd(), channel.as_fd().as_raw_fd()];
     kept.sort_unstable();

@@ -1,22 +1,21 @@
-//! Starts and owns the processes of an attempt.
+//! Starts and owns the processes of an attempt. "The host" is the process that calls this library.
 //!
 //! ```text
 //! the host               serves the mounts from outside their namespace
-//! ├─ keeper              makes the namespaces and mounts; aborts the mounts when the host is done, or dead
-//! ├─ proxies             make the host's calls that can wait on its own mounts
+//! ├─ mount holder        makes the namespaces and mounts; aborts the mounts when the host is done, or dead
+//! ├─ helpers             make the host's calls that can block on its own mounts
 //! └─ launcher            one for each step: joins those namespaces, and ends the step if the supervisor is killed
 //!    └─ supervisor       reaps, signals and reports; ends the step if the launcher is killed
 //!       └─ the command
 //! ```
 //!
-//! A step has the host's process ids, and both the launcher and the supervisor are subreapers. In a sandbox the
-//! supervisor is instead the init of the step's own PID namespace. Where there can be
-//! no namespace at all, `elsewhere` takes the keeper's place.
+//! A step runs in the host's PID namespace, and both the launcher and the supervisor are subreapers. In a sandbox the
+//! supervisor is instead the init of the step's own PID namespace. Where no namespace is allowed at all, `elsewhere`
+//! takes the mount holder's place.
 //!
-//! The host may have many threads, so the code that runs in forked processes (`keeper`, `launcher`, `supervisor`,
-//! `descendants`, a proxy, `Mounter`, `Program::exec`, `Channel`, and the sandbox's `Builder` and `Confiner`) never allocates, locks
-//! or logs. It works from data prepared before the fork, and reports a failure as a stage and an errno, which the host
-//! puts into words.
+//! The host may have many threads, so code that runs in a forked child must never allocate, lock or log. That covers
+//! each `run_in_child`, the helpers, `Program::exec`, and all that they call. A child works from data prepared before
+//! the fork. It reports a failure as a stage and an errno, which the host turns into a message.
 
 mod child;
 mod control;

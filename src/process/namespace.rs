@@ -24,7 +24,7 @@ use crate::sys::{fork, mounts};
 
 /// A private mount namespace with a FUSE mount over each root.
 pub struct Namespace {
-    // Fields drop in order. The descriptors go first, so that the keeper's exit is what frees the mounts.
+    // Fields drop in order. The descriptors close first, so that the mount holder's exit is what frees the mounts.
     sandbox: Option<PreparedSandbox>,
     namespaces: NamespaceFds,
     mounts: Vec<OwnedFd>,
@@ -80,7 +80,7 @@ impl Namespace {
         Ok(())
     }
 
-    /// The path by which steps can read the host's file `path`, as it is now.
+    /// Makes the host's file `path` readable to steps, and returns the path that they must use. A sandbox gets a copy.
     pub fn post(&self, path: &Path) -> Result<PathBuf> {
         let Some(sandbox) = &self.sandbox else { return Ok(path.into()) };
         sandbox.share_file(path).context(|| format!("cannot copy {} into the sandbox", path.display()))
@@ -91,7 +91,7 @@ impl Namespace {
         self.rootless
     }
 
-    /// An `O_PATH` descriptor of a mount's root, by which a proxy can reach the mount while it is being served.
+    /// An `O_PATH` descriptor of a mount's root. A helper process can reach the mount by it while it is being served.
     pub fn open_mount(&self, index: usize) -> io::Result<OwnedFd> {
         self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.try_clone()
     }

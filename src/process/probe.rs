@@ -39,7 +39,7 @@ pub fn try_device() -> Result<()> {
     mount_holder::open_device().map(drop).map_err(|failure| failure.explain(Path::new("/")))
 }
 
-/// Fails unless a user namespace can be made, and gives the right to mount. AppArmor may allow the one alone.
+/// Fails unless a user namespace can be made and may mount. AppArmor may allow the first without the second.
 pub fn try_user_namespace() -> Result<()> {
     let (channel, holders_end) = Channel::pair().context(|| "cannot create a socket")?;
     let (source, points, mounts) = Default::default();

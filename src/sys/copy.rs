@@ -39,7 +39,8 @@ fn copy_range(from: &File, to: &File, mut offset: u64, end: u64) -> io::Result<(
         let wanted = (end - offset).min(1 << 30) as usize;
         match rustix::fs::copy_file_range(from, Some(&mut source), to, Some(&mut target), wanted) {
             Ok(copied) if copied > 0 => offset += copied as u64,
-            // Filesystems refuse in many ways; a real fault shows again below.
+            // Filesystems decline this call with many different errors. A real I/O error recurs in the plain copy
+            // below.
             _ => break,
         }
     }
@@ -87,7 +88,7 @@ pub fn same_contents(one: &File, other: &File) -> io::Result<bool> {
     }
 }
 
-/// Has the disk begin to write `file`, so that a later sync finds less to wait for.
+/// Starts writing `file` to disk without waiting, so that a later sync has less to wait for.
 pub fn start_writeback(file: &File) {
     // SAFETY: the descriptor is open, and the call takes only integers.
     unsafe { libc::sync_file_range(file.as_raw_fd(), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };

@@ -27,7 +27,7 @@ impl Dir {
         Ok(rustix::fs::open(path, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?.into())
     }
 
-    /// Its mount and its inode number, which are asked for once.
+    /// Its mount id and inode number, cached after the first call.
     pub fn identity(&self) -> io::Result<(u64, u64)> {
         match self.identity.get() {
             Some(&known) => Ok(known),
@@ -60,7 +60,7 @@ impl Dir {
         self.open_to_read(path, OFlags::NONBLOCK | OFlags::NOCTTY).map(File::from)
     }
 
-    /// Reading leaves the atime alone, which only the owner may ask for.
+    /// Opens with `O_NOATIME` if possible. Only the file's owner may use that flag.
     fn open_to_read(&self, path: &[u8], flags: OFlags) -> io::Result<OwnedFd> {
         match self.open_with(path, flags | OFlags::RDONLY | OFlags::NOATIME) {
             Err(error) if error.raw_os_error() == Some(libc::EPERM) => self.open_with(path, flags | OFlags::RDONLY),
@@ -127,12 +127,12 @@ impl From<OwnedFd> for Dir {
     }
 }
 
-/// What tells the mount of the directory `path` from others, for as long as it is mounted.
+/// An id for the mount that holds the directory `path`. It is unique for as long as that stays mounted.
 pub fn mount_of(path: &Path) -> io::Result<u64> {
     Ok(Stat::of(Dir::open(path)?)?.mount)
 }
 
-/// Whether `error` means that nothing is at the path, short of following a symlink.
+/// Whether `error` means that nothing is at the path. A path through a symlink counts as absent.
 pub fn is_absent(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENOTDIR | libc::ELOOP))
 }

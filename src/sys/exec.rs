@@ -34,14 +34,14 @@ impl ExecArgs {
         }
     }
 
-    /// Becomes the program at `path`, or says why not.
+    /// Executes the program at `path`. Returns only on failure.
     pub fn exec(&self, path: &CStr) -> Errno {
         // SAFETY: both arrays end in null and point into strings that `self` owns.
         unsafe { libc::execve(path.as_ptr(), self.argv.as_ptr(), self.envp.as_ptr()) };
         Errno::last()
     }
 
-    /// Becomes a shell that reads the script at `path`, or says why not.
+    /// Executes `/bin/sh` on the script at `path`. Returns only on failure.
     pub fn exec_script(&self, path: &CStr) -> Errno {
         if let Some(slot) = self.script_argv.get(1) {
             slot.set(path.as_ptr());

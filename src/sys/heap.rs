@@ -1,4 +1,4 @@
-//! The one setting of the C library's allocator that we depend on.
+//! Tunes glibc's allocator so that large zeroed buffers are cheap.
 
 /// Makes every allocation of `size` bytes or more a fresh mapping, whose pages cost nothing until they are used.
 ///
@@ -15,7 +15,7 @@ pub fn always_map(size: libc::c_int) {
     // SAFETY: `mallopt` takes two integers, and sets the parameter under the allocator's own lock.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, size);
-        // Room to spare for small blocks, but never enough at the top of the heap for a large one.
+        // Keeps some free heap for small blocks, but never enough for a large one.
         libc::mallopt(libc::M_TRIM_THRESHOLD, size / 2);
     }
 }

@@ -1,4 +1,4 @@
-//! System calls that raise a sandbox's walls. None allocates, so a forked child may call them.
+//! The sandbox's system calls that rustix lacks. None allocates, so a forked child may call them.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -19,7 +19,7 @@ pub fn restrict_mounts(mount: BorrowedFd<'_>, attributes: MountAttrFlags) -> nix
     Errno::result(result).map(drop)
 }
 
-/// Asks the kernel for its version of Landlock, only to see whether it answers.
+/// Checks that Landlock is available, by asking the kernel for its version.
 pub fn probe_landlock() -> nix::Result<()> {
     const VERSION: u32 = 1;
     let nothing = std::ptr::null::<u8>();

@@ -22,7 +22,7 @@ pub fn has_writer(file: &File) -> bool {
     // Breaking a lease signals its holder. The default, SIGIO, would end the process; SIGURG is ignored.
     match control(F_SETSIG, libc::SIGURG).and_then(|()| control(libc::F_SETLEASE, libc::F_RDLCK)) {
         Ok(()) => {
-            // Closing the file lets go as well, unless a forked child shares it.
+            // Closing the file would release the lease too, but not while a forked child shares the descriptor.
             let _ = control(libc::F_SETLEASE, libc::F_UNLCK);
             false
         }

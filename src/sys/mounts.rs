@@ -11,7 +11,7 @@ use rustix::fs::StatVfsMountFlags;
 pub struct Mount {
     pub id: u64,
     device: Vec<u8>,
-    /// The part of the filesystem that it shows.
+    /// The directory of the filesystem that is mounted: mountinfo's "root" field.
     part: PathBuf,
     pub point: PathBuf,
     /// The type of its filesystem.

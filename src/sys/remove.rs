@@ -30,7 +30,7 @@ pub fn remove_all(parent: &Dir, name: &[u8]) -> io::Result<()> {
             let _ = rustix::fs::chmod(path_of(&dir), Mode::RWXU);
         }
         let mut entries = dir.list(b"")?;
-        // Numbered files then go in the order in which they were made, which is that of their inodes.
+        // This order removes numbered files in the order in which they were made, which is also inode order.
         entries.sort_unstable_by(|one, other| (one.len(), one).cmp(&(other.len(), other)));
         for (entry, unlinked) in entries.iter().zip(spread(&entries, |entry| unlink(&dir, entry))) {
             if !unlinked? {

@@ -40,7 +40,7 @@ pub fn is_ignored(signal: c_int) -> bool {
     disposition(signal) == libc::SIG_IGN
 }
 
-/// Has `signal` ignored, or else take its default action.
+/// Sets the disposition of `signal` to `SIG_IGN` or `SIG_DFL`.
 pub fn set_ignored(signal: c_int, ignored: bool) {
     // SAFETY: neither disposition runs any code.
     unsafe { libc::signal(signal, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
@@ -153,7 +153,7 @@ pub fn forget_caught() {
     LAST_CAUGHT.store(0, Ordering::SeqCst);
 }
 
-/// Makes signals to this thread wait until this is dropped. A thread that it starts meanwhile takes none.
+/// Blocks all signals on this thread until dropped. A thread that is started meanwhile keeps them blocked for good.
 pub struct DeferredSignals(Option<SigSet>);
 
 impl DeferredSignals {

@@ -1,4 +1,4 @@
-//! Sharing a long run of system calls among cores. Where no thread can start, the caller's does it all.
+//! Runs many system calls in parallel on scoped threads. If no thread can start, the calling thread does all the work.
 
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -17,7 +17,7 @@ pub fn is_many(files: usize) -> bool {
     files >= MANY
 }
 
-/// Does both jobs, at the same time if they concern many `files`, and otherwise in this order.
+/// Runs both jobs: in parallel if they concern many `files`, and otherwise `aside` first.
 pub fn beside<A: Send, B>(files: usize, aside: impl Fn() -> A + Sync, here: impl FnOnce() -> B) -> (A, B) {
     scope(|scope| {
         let Some(Ok(thread)) = is_many(files).then(|| Builder::new().spawn_scoped(scope, &aside)) else {
@@ -28,12 +28,12 @@ pub fn beside<A: Send, B>(files: usize, aside: impl Fn() -> A + Sync, here: impl
     })
 }
 
-/// What `work` gives for each of `items`, in their order.
+/// Maps `items` through `work`, in parallel if there are many. The results keep their order.
 pub fn spread<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     spread_batches(items, |batch| batch.iter().map(&work).collect())
 }
 
-/// As [`spread`], for `work` that gains by seeing neighbours together.
+/// As [`spread`], but `work` gets a batch of neighbouring items at a time.
 pub fn spread_batches<T: Sync, R: Send>(items: &[T], work: impl Fn(&[T]) -> Vec<R> + Sync) -> Vec<R> {
     if !is_many(items.len()) {
         return work(items);
@@ -68,8 +68,8 @@ pub fn try_spread<T: Sync, R: Send, E: Send>(
     spread(items, work).into_iter().flatten().collect()
 }
 
-/// Starts `job` on a thread that nobody waits for, if one can start. It takes no signal, since a commit may be holding
-/// those off by the time one comes.
+/// Runs `job` on a detached thread, if one can start. The thread blocks all signals. Otherwise it would receive those
+/// that a commit is deferring.
 pub fn detach(name: &str, job: impl FnOnce() + Send + 'static) {
     let _deferred = DeferredSignals::new();
     let _ = Builder::new().name(name.into()).spawn(job);

@@ -12,7 +12,7 @@ use super::dir::{Dir, path_of};
 /// Extended attributes by name.
 pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 
-/// The access list that a directory hands down to what is made in it.
+/// The default ACL, which new entries of a directory inherit.
 pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
 
 pub fn has_default_acl(dir: impl AsFd) -> bool {
@@ -42,7 +42,7 @@ pub fn read_all(node: impl AsFd) -> io::Result<Xattrs> {
     Ok(all)
 }
 
-/// The bytes that `call` gives: few as a rule, and never more than the kernel's limit.
+/// Reads a value with `call`: first into a small buffer, then if need be into one of the kernel's maximum size.
 fn fetch(call: impl Fn(&mut [u8]) -> Result<usize, Errno>) -> Result<Vec<u8>, Errno> {
     let with_room = |room| {
         let mut buffer = vec![0; room];
@@ -71,8 +71,8 @@ pub fn set_flags(file: impl AsFd, chosen: u32) -> io::Result<()> {
     Ok(rustix::fs::ioctl_setflags(file, IFlags::from_bits_retain(all))?)
 }
 
-/// Tells apart the quota projects and encryption policies that directories impose on their entries. A rename from one
-/// to another fails with `EXDEV`, even within a mount. It is 0 for a directory that imposes neither.
+/// A hash of the quota project and encryption policy that a directory imposes on its entries, or 0 for neither. A
+/// rename between directories that differ in these fails with `EXDEV`, even within a mount.
 pub fn policy_of(root: &Dir, path: &[u8]) -> u64 {
     const GET_FSXATTR: libc::Ioctl = libc::_IOR::<[u32; 7]>(b'X' as u32, 31);
     const GET_ENCRYPTION_POLICY: libc::Ioctl = libc::_IOWR::<[u8; 9]>(b'f' as u32, 22);

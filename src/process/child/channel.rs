@@ -18,18 +18,19 @@ use super::failure::Failure;
 const MAX_BYTES: usize = 32;
 const MAX_DESCRIPTORS: usize = 3;
 
-/// From the host to a step's supervisor.
+/// A message from the host to a step's supervisor.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Order {
     /// Signal the command.
     Signal(i32),
-    /// The terminal sent this to the host's process group; pass it on if the command leads a group of its own.
+    /// The terminal sent this signal to the host's process group. Pass it on if the command leads a group of its own.
     TerminalSignal(i32),
     /// The same for Ctrl-Z, which does not end a step.
     Suspend,
     /// If the command is stopped now, answer with [`Report::StillStopped`], and wait for [`Order::Resume`].
     ConfirmStop,
-    /// The host runs again. If it says so, continue the command too, and its process group if it leads one.
+    /// The host is running again. With `continues_command`, also continue the command, and its process group if it
+    /// leads one.
     Resume { continues_command: bool },
     /// Ask every process to end, and wait for them all.
     Terminate,
@@ -37,19 +38,19 @@ pub enum Order {
     Kill,
 }
 
-/// From a forked process to the host.
+/// A message from a forked process to the host.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Report {
     Failed(Failure),
-    /// Carries the keeper's mount namespace, root directory and user namespace.
+    /// Carries the mount holder's mount namespace, root directory and user namespace.
     Namespaces,
     /// Carries a mount's device and its root.
     Mounted,
-    /// Carries a sandbox's mount namespace, root directory and postbox.
+    /// Carries a sandbox's mount namespace, root directory and directory of shared files.
     SandboxBuilt,
     /// The command stopped. If the host stopped too, this is out of date by the time it is read.
     Stopped,
-    /// Carries the signal that stopped it.
+    /// The command is still stopped, by this signal.
     StillStopped(i32),
     /// Wakes a host that stopped with the command, which has since been continued or has ended.
     Wake,
@@ -64,7 +65,7 @@ impl Channel {
         Self::pair_of(SocketType::SEQPACKET)
     }
 
-    /// For a single message, from a program that expects a stream.
+    /// A stream socket pair, for receiving a single message from a program that expects a stream.
     pub fn stream_pair() -> Result<(Self, Self)> {
         Self::pair_of(SocketType::STREAM)
     }
@@ -74,7 +75,7 @@ impl Channel {
         Ok((Self(above_stdio(one)?), Self(above_stdio(other)?)))
     }
 
-    /// Sends without waiting. A peer that has gone needs no message, and one with a full queue is not listening.
+    /// Sends without blocking, and ignores errors. They mean that the peer has gone, or has stopped reading.
     pub fn send(&self, message: impl Serialize) {
         let _ = self.transmit(message, &[], SendFlags::DONTWAIT);
     }
@@ -117,7 +118,7 @@ impl Channel {
         Some((postcard::from_bytes(bytes.get(..length)?).ok()?, descriptors))
     }
 
-    /// Shows the peer the end, even while some other forked process holds a copy of this descriptor.
+    /// Gives the peer end-of-file, even while some other forked process holds a copy of this descriptor.
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(self, Shutdown::Both);
     }

@@ -18,20 +18,21 @@ const TABLE: &str = "/proc/thread-self/fd";
 
 pub struct Descriptors {
     stdio: [Option<OwnedFd>; 3],
-    /// Ascending.
+    /// The descriptors to keep open, in ascending order.
     kept: Vec<RawFd>,
     directories: Vec<Directory>,
 }
 
 struct Directory {
     number: RawFd,
-    /// Empty, which cannot be opened, where the directory has no path.
+    /// Empty if the directory has no path, so that reopening it fails.
     path: CString,
     flags: OFlags,
 }
 
 impl Descriptors {
-    /// Runs in the host. `own` are those that the launcher needs for itself.
+    /// Lists the descriptors that the step will inherit. Runs in the host. `own` are those that the launcher needs for
+    /// itself.
     pub fn collect(stdio: [Option<OwnedFd>; 3], own: &[BorrowedFd<'_>]) -> Result<Self> {
         let mut kept: Vec<RawFd> = own.iter().map(AsRawFd::as_raw_fd).collect();
         let mut this = Self { stdio: [None, None, None], kept: Vec::new(), directories: Vec::new() };
@@ -64,7 +65,7 @@ impl Descriptors {
         self.directories.clear();
     }
 
-    /// Runs in the launcher: puts stdio in place, and lets go of all that is the host's alone.
+    /// Installs stdio, and closes every descriptor that the step must not inherit. Runs in the launcher.
     pub fn apply(&self) -> nix::Result<()> {
         for (number, fd) in (0..).zip(&self.stdio) {
             if let Some(fd) = fd {
@@ -86,7 +87,8 @@ impl Descriptors {
     }
 }
 
-/// Moves `fd` out of the way of a step's stdio. It can be there only in a host that has closed its own.
+/// Moves `fd` above 2, so that installing a step's stdio cannot replace it. It can be that low only in a host that has
+/// closed its own stdio.
 pub fn above_stdio(fd: OwnedFd) -> rustix::io::Result<OwnedFd> {
     if fd.as_raw_fd() > 2 { Ok(fd) } else { rustix::io::fcntl_dupfd_cloexec(&fd, 3) }
 }

@@ -47,7 +47,7 @@ pub enum Stage {
     Exec,
 }
 
-/// What a forked process can say without allocating.
+/// A stage and an errno: an error that a forked process can report without allocating.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Failure {
     pub stage: Stage,
@@ -76,7 +76,8 @@ impl Failure {
         Self { stage, errno: errno as i32 }
     }
 
-    /// `subject` is the mount point, the working directory or the command, as the stage requires.
+    /// Turns this into an error with a message and a hint. `subject` is the mount point, the working directory or the
+    /// command, as the stage requires.
     pub fn explain(self, subject: &Path) -> Error {
         let error = self.describe(subject);
         // At this stage the errno is a placeholder: the program explains itself in its output.

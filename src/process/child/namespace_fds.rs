@@ -7,9 +7,9 @@ use rustix::process::{chroot, fchdir};
 
 use super::failure::{At, Failure, Stage};
 
-/// The way into an attempt's namespaces.
+/// An attempt's user namespace, mount namespace and root directory.
 pub struct NamespaceFds {
-    /// `None` where it is the host's own.
+    /// `None` if the attempt uses the host's user namespace.
     pub users: Option<OwnedFd>,
     pub mounts: OwnedFd,
     pub root: OwnedFd,

@@ -8,7 +8,7 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use super::failure::{At, Failure, Stage};
 use crate::sys::isolation;
 
-/// Leaves no more than the host has: for an ordinary user, nothing.
+/// Drops every capability that the host lacks. For an ordinary user, that is all of them.
 pub fn limit_capabilities(host: CapabilitySets) -> rustix::io::Result<()> {
     // Exec gives uid 0 its whole bounding set.
     if geteuid().is_root() {
@@ -28,7 +28,7 @@ pub fn limit_bounding_set(kept: CapabilitySet) -> rustix::io::Result<()> {
     Ok(())
 }
 
-/// Puts this forked process behind the fence.
+/// Restricts this process, and all that it starts, with the Landlock ruleset that protects the real tree.
 pub fn enforce_landlock(ruleset: &OwnedFd) -> Result<(), Failure> {
     rustix::thread::set_no_new_privs(true).at(Stage::ProtectTree)?;
     isolation::enforce_ruleset(ruleset.as_fd()).at(Stage::ProtectTree)

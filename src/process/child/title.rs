@@ -1,4 +1,4 @@
-//! What `ps` shows for a forked process, and what `pkill` matches.
+//! Sets a forked process's title: what `ps` shows, and what `pkill` matches.
 
 use std::ffi::CStr;
 use std::ops::Range;

@@ -36,7 +36,8 @@ impl Fusermount {
         self.call(&["-u", "-z", "-q"], point)
     }
 
-    /// Asks for no flag that is not needed: an AppArmor profile for the program lists those that it may use.
+    /// The command line that mounts. It asks for no needless flag, because an AppArmor profile for the program lists
+    /// those that it may use.
     pub fn mounting(&self, root: &Path, point: &Path, source: &str) -> Result<Call> {
         let beneath = mounts::flags_at(root).context(|| format!("cannot mount {}", root.display()))?;
         let exec = if beneath.contains(StatVfsMountFlags::NOEXEC) { ",noexec" } else { "" };
@@ -57,7 +58,7 @@ pub struct Call {
 }
 
 impl Call {
-    /// Runs it to its end with these as its first descriptors, and no others.
+    /// Runs it and waits for it. It gets `stdio` as descriptors 0, 1 and 2, and no others.
     pub fn run(&self, stdio: &[BorrowedFd<'_>]) -> nix::Result<()> {
         let mut exec = || {
             if (0..).zip(stdio).all(|(number, fd)| fork::install(*fd, number).is_ok()) {

@@ -1,7 +1,7 @@
 //! The Landlock ruleset that keeps a step from writing to the real roots and the state directory.
 //!
-//! Landlock can only grant, and a grant covers all that is beneath it. So each directory above a fenced one gets no
-//! grant, and each of its other entries gets a full one.
+//! Landlock has no deny rules, and a grant covers everything beneath it. So the ancestors of a protected directory get
+//! no grant, and each of their other entries gets a full one.
 
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, OwnedFd};
@@ -64,7 +64,7 @@ pub fn try_landlock() -> Result<()> {
         .with_hint("check whether a container or another sandbox around this one forbids it"))
 }
 
-/// A ruleset that allows writes to `site`, to the step's own stdio, and to all that exists apart from `fenced`.
+/// A ruleset that allows writes to `mount_dir`, to the step's own stdio, and to all that exists outside `protected`.
 pub fn prepare(protected: &[PathBuf], mount_dir: &Path, launch: &Launch) -> Result<OwnedFd> {
     let mounts = mounts::list().context(|| "cannot list the mounts")?;
     let protected: Vec<_> = protected.iter().flat_map(|dir| mounts::paths_to(dir, &mounts)).collect();
@@ -76,13 +76,13 @@ pub fn prepare(protected: &[PathBuf], mount_dir: &Path, launch: &Launch) -> Resu
 
     let mut ruleset = empty_ruleset().context(|| PREPARING)?;
     for (place, access) in beside.chain([mount_dir.into()]).filter_map(|path| grant(&path)) {
-        // What cannot have a rule stays refused.
+        // If a rule cannot be added, writes to that path stay denied.
         let _ = (&mut ruleset).add_rule(PathBeneath::new(place, access));
     }
     let inherited = (io::stdin(), io::stdout(), io::stderr());
     for (given, inherited) in launch.stdio.iter().zip([inherited.0.as_fd(), inherited.1.as_fd(), inherited.2.as_fd()]) {
         let fd = given.as_ref().map_or(inherited, AsFd::as_fd);
-        // For `/dev/stdout` and its kin.
+        // Lets the step reopen `/dev/stdout` and the like.
         if rustix::fs::fcntl_getfl(fd).is_ok_and(|flags| flags.intersects(OFlags::WRONLY | OFlags::RDWR)) {
             let _ = (&mut ruleset).add_rule(PathBeneath::new(fd, AccessFs::WriteFile | AccessFs::Truncate));
         }
@@ -96,7 +96,7 @@ fn grant(path: &Path) -> Option<(OwnedFd, BitFlags<AccessFs>)> {
     match FileType::from_raw_mode(stat.st_mode) {
         FileType::Directory => Some((place, AccessFs::from_write(NEEDED))),
         FileType::Symlink => None,
-        // A rule belongs to the inode, which may have another name in a root.
+        // A rule applies to the inode, so a file with hard links gets none: one of them may be in a root.
         _ => (stat.st_nlink == 1).then_some((place, AccessFs::WriteFile | AccessFs::Truncate)),
     }
 }

@@ -5,7 +5,7 @@
 //! ├─ mounter             runs `fusermount3`; unmounts when the host is done, or dead
 //! └─ launcher            one for each step, as a subreaper
 //!    └─ supervisor
-//!       └─ the command   behind the fence: Landlock refuses its writes to the real roots
+//!       └─ the command   Landlock refuses its writes to the real roots
 //! ```
 
 mod fusermount;
@@ -39,13 +39,13 @@ pub struct Elsewhere {
     mounts: Vec<OwnedFd>,
     _mounter: MountHolderHandle,
     mount_dir: MountDir,
-    /// The roots and the state directory.
+    /// The directories that steps may not write to: the roots and the state directory.
     protected: Vec<PathBuf>,
 }
 
 impl Elsewhere {
     /// Mounts each point of `plan` elsewhere, and returns the mounts' devices in the same order. `records` is the
-    /// folder, within `state_dir`, from which [`sweep_sites`] learns of them.
+    /// folder, within `state_dir`, from which [`sweep_mount_dirs`] learns of them.
     pub fn create(plan: &MountPlan, state_dir: &Path, records: &Path) -> Result<(Self, Vec<OwnedFd>)> {
         landlock::check_supported()?;
         let fusermount = Fusermount::find()?;
@@ -107,7 +107,8 @@ impl Elsewhere {
         exit
     }
 
-    /// Points at the mounts those variables that decide where a step is, and which programs and repository it finds.
+    /// Rewrites `PATH`, `GIT_*` and `PWD` so that they lead into the mounts. Replaces `TMPDIR` if it would be
+    /// read-only.
     fn redirect(&self, launch: &mut Launch) {
         let moved = |path: PathBuf| self.mount_dir.mounted_path(&path).unwrap_or(path);
         for (name, value) in &mut launch.env {
@@ -119,7 +120,7 @@ impl Elsewhere {
         }
         let temp = launch.env.iter().find(|(name, value)| name == "TMPDIR" && !value.is_empty());
         let temp = Path::new(temp.map_or("/tmp".as_ref(), |(_, value)| value.as_os_str())).canonicalize();
-        // The fence lets nothing be made in a directory that holds a root.
+        // The Landlock rules forbid creating anything in a directory that holds a root.
         let is_read_only =
             temp.is_ok_and(|temp| self.protected.iter().any(|path| path.starts_with(&temp) || temp.starts_with(path)));
         let own =

@@ -1,7 +1,8 @@
 //! The private directory that holds an attempt's mount points, and its removal after a run that died.
 //!
-//! The points lie as the roots do to one another, so that git's relative paths between them hold. A site is in use
-//! exactly while someone holds the `flock` on it, and a symlink in the state directory records where it is.
+//! The mount points have the same relative layout as the roots, so git's relative paths between them still work. The
+//! directory is in use exactly while someone holds the `flock` on it. A symlink in the state directory records where it
+//! is.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
@@ -29,7 +30,7 @@ pub struct MountDir {
 }
 
 impl MountDir {
-    /// Makes one that is within none of `fenced`.
+    /// Creates a mount directory outside every `protected` directory.
     pub fn new(roots: Vec<PathBuf>, protected: &[PathBuf], records: &Path) -> Result<Self> {
         // Ubuntu's AppArmor profile for fusermount3 allows mounts in only a few places, these among them.
         let bases = std::env::var_os("XDG_RUNTIME_DIR").map(PathBuf::from).into_iter();
@@ -62,7 +63,7 @@ impl MountDir {
         make(records)?;
         std::os::unix::fs::symlink(&self.path, &self.record)?;
         self.points.iter().chain([&self.temp()]).try_for_each(|dir| make(dir))?;
-        // A write to `../file` must fail, and not succeed where nobody will look.
+        // Read-only, so that a write to `../file` fails. Otherwise it would succeed and never reach the tree.
         self.parent_dirs().iter().try_for_each(|dir| fs::set_permissions(dir, Permissions::from_mode(0o500)))
     }
 
@@ -75,7 +76,7 @@ impl MountDir {
         self.path.join(TEMP)
     }
 
-    /// The site and the directories between it and the points, each before the one that holds it.
+    /// This directory and those between it and the mount points, children first.
     pub fn parent_dirs(&self) -> Vec<PathBuf> {
         let above = self.points.iter().flat_map(|point| point.ancestors().skip(1));
         BTreeSet::from_iter(above.filter(|dir| dir.starts_with(&self.path))).into_iter().rev().map(Into::into).collect()
@@ -102,7 +103,7 @@ impl Drop for MountDir {
     }
 }
 
-/// Unmounts and removes each site in `records` whose run is dead.
+/// Unmounts and removes each mount directory in `records` whose run is dead.
 pub fn sweep_mount_dirs(records: &Path) -> Result<()> {
     for record in fs::read_dir(records).into_iter().flatten().flatten().map(|entry| entry.path()) {
         let Ok(path) = fs::read_link(&record) else { continue };
@@ -136,7 +137,7 @@ fn unmount_and_remove(mount_dir: &Path, record: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Removes directories alone, so that a file which root wrote beside the mounts stays. Enters no mount.
+/// Removes only directories, so that a file which root wrote beside the mounts stays. Enters no mount.
 fn remove_empty(dir: &Path) -> io::Result<()> {
     match fs::remove_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}

@@ -1,7 +1,7 @@
-//! The forked process that mounts through `fusermount3`, hands the mounts to the host, and stays to undo them.
+//! The forked process that mounts through `fusermount3`, passes the mounts to the host, and unmounts them at the end.
 //!
-//! It does for these mounts what the keeper and its namespace do for the others. `auto_unmount` would not: it waits for
-//! the host's descriptors to close, which they never do while one of the host's own threads waits on the mount.
+//! It is the mount holder of `--elsewhere`. The option `auto_unmount` cannot replace it: that waits for the host's
+//! descriptors to close, and they never do while one of the host's own threads waits on the mount.
 
 use std::ffi::CString;
 use std::fs::File;
@@ -30,26 +30,26 @@ struct Point {
 
 struct Mounter {
     channel: Channel,
-    /// Takes what the program says.
+    /// Collects the output of `fusermount3`.
     output: OwnedFd,
-    /// The site's, so that no sweep begins while this process can still tidy up.
+    /// The mount directory's lock. Holding it keeps a sweep from starting while this process can still clean up.
     lock: OwnedFd,
     points: Vec<Point>,
-    /// Empty, with capacity for each point.
+    /// Starts empty, with capacity for each point, so that the child does not allocate.
     mounts: Vec<OwnedFd>,
     parent_dirs: Vec<CString>,
     temp: CString,
     record: CString,
 }
 
-/// Mounts at each point of `site`, and returns the mounts' devices and roots.
+/// Mounts at each point of `mount_dir`, and returns the mounts' devices and roots.
 pub fn start(
     program: &Fusermount,
     mount_dir: &MountDir,
     source: &str,
 ) -> Result<(MountHolderHandle, Vec<OwnedFd>, Vec<OwnedFd>)> {
     let preparing = || format!("cannot prepare to run {PROGRAM}");
-    // The program opens it as the user too, but would explain less.
+    // `fusermount3` opens the device as the user too, but its error would explain less.
     mount_holder::open_device().map_err(|failure| failure.explain(Path::new("/")))?;
     let (channel, mounters_end) = Channel::pair().context(preparing)?;
     let mut output = File::from(rustix::fs::memfd_create(PROGRAM, MemfdFlags::CLOEXEC).context(preparing)?);
@@ -80,7 +80,7 @@ pub fn start(
 }
 
 impl Mounter {
-    /// The whole life of the process, which starts with every signal blocked.
+    /// The child's main function. It starts with every signal blocked.
     fn run_in_child(&mut self) {
         let mut own = [self.channel.as_fd().as_raw_fd(), self.output.as_raw_fd(), self.lock.as_raw_fd()];
         own.sort_unstable();
@@ -111,7 +111,7 @@ impl Mounter {
         Ok(())
     }
 
-    /// Files that steps left keep the site, and its record, for the host or a sweep.
+    /// If steps left files behind, the directory and its record stay, for the host or a later sweep to remove.
     fn remove_mount_dir(&self) {
         for dir in &self.parent_dirs {
             let _ = rustix::fs::chmod(&**dir, Mode::RWXU);

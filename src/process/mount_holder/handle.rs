@@ -13,15 +13,17 @@ use crate::process::child::channel::{Channel, Report};
 use crate::process::child::failure::{Failure, Stage};
 use crate::sys::fork;
 
-/// The keeper, and the thread that is its parent. The kernel tells a child of its parent *thread's* death, so that
-/// thread lives exactly as long as the keeper is wanted, whichever threads create and use the namespace.
+/// A running mount holder, and the thread that forked it.
+///
+/// The kernel sends the parent-death signal when the parent *thread* exits. So a dedicated thread forks the holder and
+/// lives as long as this handle, whichever threads create and use the namespace.
 pub struct MountHolderHandle {
     channel: Channel,
     parent: Option<JoinHandle<()>>,
 }
 
 impl MountHolderHandle {
-    /// Calls `fork` on the new thread, and passes on what that returns beside the child's pid.
+    /// Calls `fork` on a new thread. Returns the value that `fork` gives along with the child's pid.
     pub fn start<T: Copy + Send + 'static>(
         channel: Channel,
         fork: impl FnOnce() -> Result<(Pid, T), Failure> + Send + 'static,
@@ -40,7 +42,7 @@ impl MountHolderHandle {
         Ok((handle, told))
     }
 
-    /// The descriptors of the keeper's next report, which is about `subject`.
+    /// Receives the descriptors of the holder's next report. `subject` is the path to name in an error.
     pub fn receive(&self, subject: &Path) -> Result<(OwnedFd, OwnedFd, Option<OwnedFd>)> {
         match self.channel.receive_with() {
             Some((Report::Failed(failure), _)) => Err(failure.explain(subject)),
@@ -60,7 +62,7 @@ impl Drop for MountHolderHandle {
     }
 }
 
-/// The kernel drops the descriptors of a message that the receiver has no room for.
+/// The error for a report that lacks its descriptors. The kernel drops them when the receiver is at its limit.
 pub fn out_of_descriptors() -> Error {
     Failure::new(Stage::Handover, Errno::EMFILE).explain(Path::new("/"))
 }

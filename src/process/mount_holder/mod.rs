@@ -1,8 +1,8 @@
-//! The forked process that makes the mounts, hands them to the host, and stays to end them.
+//! The mount holder: a forked process that makes the mounts, passes them to the host, and aborts them at the end.
 //!
-//! A host that is killed while one of its threads waits on its own mount never finishes dying, so its devices are never
-//! closed and everything in the mount hangs. The keeper therefore watches for the death of the one thread that forked
-//! it, which waits on nothing else, and then aborts the connections from outside.
+//! If the host is killed while one of its threads waits on its own mount, it never finishes exiting. Its FUSE devices
+//! then stay open, and everything in the mount hangs. So the mount holder watches the one thread that forked it, which
+//! waits on nothing else. When that thread dies, the mount holder aborts the FUSE connections.
 
 mod handle;
 
@@ -27,7 +27,7 @@ use crate::sys::fork;
 
 pub struct MountPoint {
     pub path: CString,
-    /// Those of the filesystem underneath that the mount should share.
+    /// The mount flags to copy from the filesystem underneath.
     pub flags: MountFlags,
 }
 
@@ -35,7 +35,7 @@ pub struct MountHolder {
     pub channel: Channel,
     pub source: CString,
     pub points: Vec<MountPoint>,
-    /// Empty, with capacity for each point.
+    /// Starts empty, with capacity for each point, so that the child does not allocate.
     pub mounts: Vec<OwnedFd>,
     pub uid: Uid,
     pub gid: Gid,
@@ -58,7 +58,7 @@ impl MountHolder {
         Ok((fork::spawn(namespaces, &mut || self.run_in_child(true)).at(Stage::UserNamespace)?, true))
     }
 
-    /// The whole life of the process, which starts in its new namespaces with every signal blocked.
+    /// The child's main function. It starts in its new namespaces with every signal blocked.
     fn run_in_child(&mut self, own_user_namespace: bool) {
         fork::close_all_but(&[self.channel.as_fd().as_raw_fd()]);
         let set_up = detach_from_host().and_then(|host_died| self.set_up(own_user_namespace).map(|()| host_died));
@@ -121,16 +121,16 @@ impl MountHolder {
     }
 }
 
-/// Readies this forked process to outlive the host, and returns the descriptor that tells of the host's death.
+/// Prepares this forked process to outlive the host. Returns a signalfd that becomes readable when the host dies.
 pub fn detach_from_host() -> Result<SignalFd, Failure> {
-    // Out of reach of the terminal, and of a SIGKILL to the host's process group.
+    // A process group of its own gets no signal from the terminal, and survives a SIGKILL to the host's group.
     let _ = setpgid(None, None);
     let _ = rustix::thread::set_name(c"overlay-keeper");
     let host_died = SignalFd::with_flags(&SigSet::from(SIGUSR1), SfdFlags::SFD_CLOEXEC).at(Stage::Handover)?;
     set_parent_process_death_signal(Some(Signal::USR1)).at(Stage::Handover).map(|()| host_died)
 }
 
-/// Returns when the host is done or dead, or has been told that setting up failed.
+/// Blocks until the host hangs up or dies. If setting up failed, reports that and returns at once.
 pub fn wait_for_host(channel: &Channel, set_up: Result<SignalFd, Failure>) {
     match set_up {
         Ok(host_died) => {
@@ -148,7 +148,7 @@ pub fn abort(root: &OwnedFd) {
     if unmount(path.as_c_str(), UnmountFlags::FORCE) != Err(rustix::io::Errno::PERM) {
         return;
     }
-    // Older kernels keep MNT_FORCE for the real root, but give each connection's owner a control file.
+    // Older kernels allow MNT_FORCE only to the real root user, but give each connection's owner an `abort` file.
     let _ = abort_file(root).and_then(|file| write(file.as_c_str(), c"1"));
 }
 

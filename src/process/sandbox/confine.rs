@@ -1,4 +1,4 @@
-//! The walls that are raised anew for each step: by its init, and then by the command's own process before it executes.
+//! Confines one step: its init sets up the namespaces, and the command drops its privileges before it executes.
 //!
 //! Init keeps the namespace's capabilities, the host's memory and the channel. The command has no capability, and init
 //! is not dumpable, so the command can neither trace it nor see it in `/proc`.
@@ -22,7 +22,7 @@ use crate::sys::{fork, isolation, rlimit};
 /// How many processes and threads a step may have at once.
 const MAX_PROCESSES: u64 = 8192;
 
-/// What uid 0 can read in `/proc` about the host, even without capabilities.
+/// Files in `/proc` that tell uid 0 about the host, even without capabilities. Each is covered with `/dev/null`.
 const MASKED_PROC_FILES: [&CStr; 6] = [
     c"/proc/keys",
     c"/proc/kpagecgroup",
@@ -32,8 +32,8 @@ const MASKED_PROC_FILES: [&CStr; 6] = [
     c"/proc/vmallocinfo",
 ];
 
-/// The host's devices that are the same whoever opens them. Uid 0 owns them, and so needs no capability to change their
-/// mode through a descriptor from the host.
+/// Devices that behave the same whoever opens them, and so can be reopened inside the sandbox. Uid 0 owns them, and
+/// could change their mode through a descriptor inherited from the host, even without capabilities.
 const PLAIN_DEVICES: [&CStr; 5] = [c"/dev/null", c"/dev/zero", c"/dev/full", c"/dev/random", c"/dev/urandom"];
 
 pub struct Confiner<'a> {
@@ -43,7 +43,8 @@ pub struct Confiner<'a> {
     net: bool,
     /// Root is exempt from `RLIMIT_NPROC`, so its namespace is given only so many process ids.
     limits_pids: bool,
-    /// For each of stdio that is a plain device, how to open that on the sandbox's read-only mount instead.
+    /// For each of stdio that is a plain device, the path and flags with which to reopen it on the sandbox's read-only
+    /// mount.
     devices: [Option<(&'static CStr, OFlags)>; 3],
 }
 
@@ -59,7 +60,7 @@ impl<'a> Confiner<'a> {
         Self { filter, ruleset, net, limits_pids, devices: stdio.map(plain_device) }
     }
 
-    /// What must stay open until the command executes.
+    /// The Landlock ruleset, which must stay open until the command executes.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.ruleset.as_ref().map(AsFd::as_fd)
     }

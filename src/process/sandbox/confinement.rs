@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-/// The world of a sandboxed step.
+/// Everything that a sandboxed step can see and use.
 #[derive(Debug, Default)]
 pub struct Confinement {
     /// What is at each path, none of which leads through a symlink. `/dev` and `/proc` are always there.
@@ -29,6 +29,6 @@ pub enum Place {
     Host { writable: bool },
     /// An empty directory in memory.
     Private,
-    /// Something that cannot be opened, over a part of a [`Place::Host`].
+    /// Hides a part of a [`Place::Host`], by covering it with something that cannot be opened.
     Mask,
 }

@@ -1,7 +1,7 @@
-//! The Landlock ruleset: a second wall, which says again what the mounts say, and adds what they cannot.
+//! The sandbox's Landlock ruleset. It repeats the mounts' restrictions as a second defence, and adds some of its own.
 //!
-//! It keeps a step from opening its stdio anew with more access, and from the sockets and processes of the host. The
-//! kernel enforces as much of it as it knows.
+//! It keeps a step from reopening its stdio with more access, and from reaching the host's sockets and processes. The
+//! kernel enforces as much of it as its version of Landlock supports.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -42,7 +42,8 @@ impl Grant {
     }
 }
 
-/// Only a kernel that lacks Landlock excuses this wall. The `landlock` crate takes any refusal for that.
+/// Fails if the kernel has Landlock but we may not use it. The `landlock` crate would take any refusal to mean that the
+/// kernel lacks it, and silently enforce nothing.
 pub fn check_not_forbidden() -> Result<()> {
     match isolation::probe_landlock() {
         Ok(()) | Err(Errno::ENOSYS | Errno::EOPNOTSUPP) => Ok(()),
@@ -67,7 +68,8 @@ pub fn prepare<'a>(
     let handled = Ruleset::default().handle_access(AccessFs::from_all(KNOWN));
     let mut ruleset =
         handled.and_then(|handled| handled.scope(Scope::from_all(KNOWN))?.create()).map_err(io::Error::other)?;
-    // Adding a rule reads the status of its place, which may be in our own mount. The proxy shares the kernel's ruleset.
+    // Adding a rule stats its path, which may be in our own mount, so a helper process does it. The helper's descriptor
+    // refers to the same ruleset in the kernel.
     helper_pool::once(None, || {
         let mut allow = |place, access| {
             let added = (&mut ruleset).add_rule(PathBeneath::new(place, access));
@@ -77,7 +79,7 @@ pub fn prepare<'a>(
         grants.try_for_each(|(place, grant)| allow(place, grant.access()))
     })?;
     for (fd, access) in stdio.into_iter().filter_map(|fd| Some((fd, access_of(fd)?))) {
-        // For `/dev/stdout` and its kin. A pipe or a socket can have no rule, and needs none.
+        // Lets the step reopen `/dev/stdout` and the like. A pipe or a socket can have no rule, and needs none.
         let _ = (&mut ruleset).add_rule(PathBeneath::new(fd, access));
     }
     Ok(ruleset.into())
@@ -87,7 +89,7 @@ pub fn is_directory(fd: BorrowedFd<'_>) -> bool {
     rustix::fs::fstat(fd).is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Directory)
 }
 
-/// What `fd` allows already.
+/// The access that `fd` was opened with, as Landlock rights.
 fn access_of(fd: BorrowedFd<'_>) -> Option<BitFlags<AccessFs>> {
     let flags = rustix::fs::fcntl_getfl(fd).ok().filter(|flags| !flags.contains(OFlags::PATH))?;
     let (read, write) = (AccessFs::ReadFile | AccessFs::IoctlDev, Grant::Devices.access());

@@ -1,8 +1,8 @@
-//! The walls around a sandboxed attempt's steps. What they are to see is the caller's choice, given as [`Confinement`].
+//! Enforces a sandbox. The caller says what steps may see, in a [`Confinement`].
 //!
-//! The root directory is built once for the attempt (`root`), and holds all that steps share. The rest is raised for
-//! each step (`cell`), with a seccomp program (`filter`) and a Landlock ruleset (`rules`) that the host prepares. A wall
-//! that cannot be raised is an error, and the command does not start.
+//! `root` builds the root directory once for the attempt; it is where paths are shown or hidden. `confine` sets up the
+//! rest for each step, with a `seccomp` filter and a `landlock` ruleset that the host prepares. If any part cannot be
+//! enforced, that is an error and the command does not start.
 
 mod confine;
 mod confinement;
@@ -34,14 +34,14 @@ pub struct PreparedSandbox {
     /// Opens paths in the sandbox, which may lead through our own mounts.
     opener: HelperPool,
     shared_files: OwnedFd,
-    /// The places that steps may write to, held open so that no step can put another in their stead.
+    /// The places that steps may write to. They are held open so that no step can swap one for another.
     grants: Vec<(PathBuf, OwnedFd, Grant)>,
     filter: seccompiler::BpfProgram,
     net: bool,
 }
 
 impl PreparedSandbox {
-    /// Builds the root directory from the namespace behind `outer`, whose `mounts` are being served.
+    /// Builds the root directory from the mounts of the namespace `outer`. `mounts` must be being served.
     pub fn build(outer: &NamespaceFds, mounts: &[OwnedFd], confinement: &Confinement) -> Result<Self> {
         landlock::check_not_forbidden()?;
         let filter = seccomp::compile(landlock::scopes_signals())?;
@@ -67,7 +67,7 @@ impl PreparedSandbox {
         })
     }
 
-    /// The walls of one step.
+    /// Prepares what confines one step.
     pub fn confiner(&self, launch: &Launch) -> Result<Confiner<'_>> {
         let inherited = (io::stdin(), io::stdout(), io::stderr());
         let mut stdio = [inherited.0.as_fd(), inherited.1.as_fd(), inherited.2.as_fd()];
@@ -88,7 +88,7 @@ impl PreparedSandbox {
         ))
     }
 
-    /// Copies the file at `path` to where steps can read it, and returns the path by which they do.
+    /// Copies the file at `path` into the sandbox, and returns its path there.
     pub fn share_file(&self, path: &Path) -> io::Result<PathBuf> {
         let name = path.file_name().ok_or(io::ErrorKind::InvalidInput)?;
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC | OFlags::CLOEXEC;

@@ -1,7 +1,10 @@
 //! The sandbox's root directory: planned in the host, and built in a mount namespace of its own by a forked process.
 //!
-//! The root is a tmpfs that holds a mount point for every place, and the private places' contents. Each place is first
-//! taken as a detached mount, and attached only once the host's root is gone, so no path can lead out while building.
+//! The root is a tmpfs that holds a mount point for every place, and the private places' contents. A host path that no
+//! place covers is simply absent, and [`Place::Mask`] hides a path inside one that is shown.
+//!
+//! Each place is first cloned as a detached mount. It is attached only once the host's root is unmounted, so no path
+//! can lead out while building.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
@@ -25,7 +28,7 @@ use crate::process::child::namespace_fds::NamespaceFds;
 use crate::sys::fork;
 use crate::sys::isolation::restrict_mounts;
 
-/// Where steps find, read-only, the files that the host posts to them.
+/// The read-only directory in which steps find the files that the host shares with them.
 pub const SHARED_FILES_DIR: &str = "/.overlay-run";
 
 const DEVICES: [&str; 6] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"];
@@ -65,7 +68,7 @@ struct PlannedMount<'a> {
 struct RootBuilder<'a> {
     outer: &'a NamespaceFds,
     channel: Channel,
-    /// Ascending.
+    /// The descriptors to keep open, in ascending order.
     kept: Vec<RawFd>,
     size: CString,
     inodes: CString,
@@ -75,7 +78,7 @@ struct RootBuilder<'a> {
     planned_mounts: Vec<PlannedMount<'a>>,
 }
 
-/// Returns the way into the new root, and the directory through which to write what steps see in the postbox.
+/// Builds the root. Returns its namespaces, and a writable descriptor of [`SHARED_FILES_DIR`].
 pub fn build(outer: &NamespaceFds, mounts: &[OwnedFd], confinement: &Confinement) -> Result<(NamespaceFds, OwnedFd)> {
     let (channel, builders_end) = Channel::pair().context(|| "cannot create a socket")?;
     let mut builder = RootBuilder::plan(outer, mounts, confinement, builders_end)?;
@@ -125,7 +128,7 @@ impl<'a> PlannedMount<'a> {
         Self::new(path, source, attributes, is_dir)
     }
 
-    /// Takes what only the old namespace has.
+    /// Clones or creates its mount, while the host's mounts can still be reached.
     fn detach_source(&mut self) -> rustix::io::Result<()> {
         self.detached = match &self.source {
             Source::Host(path) => Some(detach(CWD, path, OpenTreeFlags::AT_RECURSIVE)?),
@@ -136,7 +139,7 @@ impl<'a> PlannedMount<'a> {
         Ok(())
     }
 
-    /// Makes its mount point in the new root, where a place that is attached above it may well cover that.
+    /// Creates its mount point in the new root's tmpfs. A place that is attached above it may later cover that.
     fn make_mount_point(&mut self) -> rustix::io::Result<()> {
         if !self.is_dir {
             rustix::fs::mknodat(CWD, &*self.path, FileType::RegularFile, Mode::empty(), 0)?;
@@ -163,7 +166,8 @@ impl<'a> RootBuilder<'a> {
     ) -> Result<Self> {
         let terminals = Source::Fresh(c"devpts", &[(c"ptmxmode", c"0666"), (c"mode", c"0620")]);
         let mut planned_mounts = vec![
-            // The kernel mounts a new /proc for an ordinary user only beside an old one. Each step's covers this.
+            // The kernel lets an ordinary user mount a new /proc only where an old one is mounted. Each step mounts its
+            // own over this.
             PlannedMount::new(Path::new("/proc"), Source::Host(c"/proc".into()), WRITABLE, true)?,
             PlannedMount::new(Path::new("/dev/pts"), terminals, DEVICE, true)?,
         ];
@@ -199,7 +203,7 @@ impl<'a> RootBuilder<'a> {
         })
     }
 
-    /// The whole life of the process.
+    /// The child's main function.
     fn run_in_child(&mut self) {
         fork::close_all_but(&self.kept);
         if let Err(failure) = self.build() {
@@ -238,9 +242,9 @@ impl<'a> RootBuilder<'a> {
     }
 }
 
-/// Makes `root` the namespace's root, and lets go of every other mount.
+/// Makes `root` the namespace's root, and unmounts everything else.
 fn pivot_into(root: &OwnedFd) -> rustix::io::Result<()> {
-    // Any directory will do to hold it for a moment, and this one is known to exist.
+    // `pivot_root` needs it attached somewhere. Any directory will do, and this one is known to exist.
     attach(root, c"/proc")?;
     rustix::process::fchdir(root)?;
     rustix::process::pivot_root(c".", c".")?;
@@ -248,7 +252,7 @@ fn pivot_into(root: &OwnedFd) -> rustix::io::Result<()> {
     rustix::process::chdir(c"/")
 }
 
-/// Returns a second mount of it, which stays writable and detached.
+/// Mounts [`SHARED_FILES_DIR`] read-only. Returns a second mount of it, which stays writable and detached.
 fn make_shared_files_dir() -> rustix::io::Result<OwnedFd> {
     let path = crate::process::child::stack_string::StackString::new(format_args!("{SHARED_FILES_DIR}"));
     attach(&new_filesystem(c"tmpfs", &[(c"mode", c"0755")])?, path.as_c_str())?;
@@ -256,7 +260,7 @@ fn make_shared_files_dir() -> rustix::io::Result<OwnedFd> {
     make_read_only(path.as_c_str()).map(|()| writable)
 }
 
-/// Leaves the mounts beneath it as they are.
+/// Remounts `path` read-only, but not the mounts beneath it.
 fn make_read_only(path: &CStr) -> rustix::io::Result<()> {
     mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV, c"")
 }

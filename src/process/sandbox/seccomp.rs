@@ -1,4 +1,4 @@
-//! The seccomp program: system calls that reach past the namespaces, or that would give a step capabilities again.
+//! The seccomp filter. It denies system calls that bypass the namespaces, or that would give a step capabilities again.
 //!
 //! These fail with `EPERM`, and all others are allowed. A call for another architecture kills its process.
 
@@ -17,7 +17,7 @@ const REFUSED: &[c_long] = &[
     libc::SYS_add_key,
     libc::SYS_keyctl,
     libc::SYS_request_key,
-    // Code in the kernel, and views into it.
+    // Loading code into the kernel, or inspecting it.
     libc::SYS_bpf,
     libc::SYS_init_module,
     libc::SYS_finit_module,
@@ -26,9 +26,9 @@ const REFUSED: &[c_long] = &[
     libc::SYS_perf_event_open,
     libc::SYS_syslog,
     libc::SYS_userfaultfd,
-    // Its operations pass no filter.
+    // io_uring's operations bypass seccomp.
     libc::SYS_io_uring_setup,
-    // Mounts, and ways round them.
+    // Changing mounts, or bypassing them.
     libc::SYS_mount,
     libc::SYS_umount2,
     libc::SYS_pivot_root,
@@ -45,7 +45,8 @@ const REFUSED: &[c_long] = &[
 const X32: u32 = 0x4000_0000;
 const PIDFD_SIGNAL_PROCESS_GROUP: u64 = 4;
 
-/// Unless `signals_are_scoped` already, it also refuses signals to the caller's process group, which may be the host's.
+/// Compiles the filter. Unless Landlock already scopes signals, it also denies signals to the caller's process group,
+/// which may be the host's.
 pub fn compile(signals_are_scoped: bool) -> Result<BpfProgram> {
     let eperm_rules = eperm_rules(signals_are_scoped).context(|| "cannot build the sandbox's seccomp filter")?;
     Ok(enosys_prelude().into_iter().chain(eperm_rules).collect())
@@ -69,7 +70,7 @@ fn eperm_rules(signals_are_scoped: bool) -> Result<BpfProgram, BackendError> {
         (libc::SYS_unshare, vec![has(0, new_users)?]),
         // The caller's process group may be the host's.
         (libc::SYS_setpriority, vec![own_group]),
-        // No network namespace stands between a virtual machine and its host.
+        // Network namespaces do not isolate vsock, which leads from a virtual machine to its host.
         (libc::SYS_socket, vec![equals(0, libc::AF_VSOCK as u64)?]),
     ]);
     if !signals_are_scoped {
@@ -81,7 +82,7 @@ fn eperm_rules(signals_are_scoped: bool) -> Result<BpfProgram, BackendError> {
     SeccompFilter::new(rules, SeccompAction::Allow, refuse, std::env::consts::ARCH.try_into()?)?.try_into()
 }
 
-/// Instructions by which x32 calls and `clone3` seem not to exist. A filter cannot read the flags of `clone3`, and on
+/// Instructions that make x32 calls and `clone3` fail with `ENOSYS`. A filter cannot read the flags of `clone3`, and on
 /// `ENOSYS` programs fall back to `clone`.
 fn enosys_prelude() -> [sock_filter; 4] {
     let instruction = |code: u32, k, jt, jf| sock_filter { code: code as u16, jt, jf, k };

@@ -1,4 +1,4 @@
-//! Reaching every process of a step, from the forked process that is the ancestor of them all.
+//! Signals and reaps every process of a step. Runs in the forked process that is the ancestor of them all.
 
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
@@ -15,7 +15,8 @@ const MAX_DEPTH: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub struct Descendants {
-    /// Whether they are all the other processes of this PID namespace. If not, they are found through `/proc`.
+    /// Whether this is the init of a PID namespace, so that `kill(-1)` reaches them. If not, they are found through
+    /// `/proc`.
     is_namespace_init: bool,
 }
 
@@ -58,8 +59,8 @@ impl Descendants {
         }
     }
 
-    /// Kills and reaps them all, showing `reaped` each one's wait status. A process forked during a sweep comes to us
-    /// when its parent dies, and the next sweep finds it.
+    /// Kills and reaps them all, and calls `reaped` with each one's wait status. A process that is forked during a pass
+    /// is reparented to us when its parent dies, and the next pass finds it.
     pub fn kill_and_reap(self, mut reaped: impl FnMut(Pid, i32)) {
         let mut flags = libc::WNOHANG;
         while let Ok(ended) = fork::wait_any(flags) {

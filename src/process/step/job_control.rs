@@ -25,7 +25,7 @@ impl JobControl {
         Self { foreground: None, _ctrl_z: CtrlZ::catch() }
     }
 
-    /// Answers the report that `signal` has stopped the command below `launcher`. Returns when the host runs again.
+    /// Stops the host, because `signal` has stopped the command below `launcher`. Returns when the host runs again.
     pub fn follow_stop(&mut self, signal: i32, terminal: &Terminal, launcher: Pid, channel: &Channel) {
         let foreground_group = terminal
             .foreground_group()
@@ -35,7 +35,7 @@ impl JobControl {
             Ok(signal) if parent_has_job_control() => Some(signal),
             // Unlike `SIGSTOP`, this has no effect where there is no shell to continue us.
             _ if signal == libc::SIGTSTP || foreground_group.is_some() => Some(Signal::SIGTSTP),
-            // No shell would notice, so the mount and the time limit keep working.
+            // No shell would notice a stop. The host keeps running, so that the mount and the time limit still work.
             _ => None,
         };
         if let Some(signal) = own_signal {

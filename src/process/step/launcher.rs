@@ -1,7 +1,7 @@
-//! The forked process that joins the attempt's namespaces and starts one step's supervisor.
+//! The launcher: a forked process that joins the attempt's namespaces and starts one step's supervisor.
 //!
-//! It is forked from the host for each step, and not from the keeper, so that the step inherits the host as it is now.
-//! The thread that forked it waits for the step, so that thread's death is the host's.
+//! The host forks it for each step, so that the step inherits the host's current state and not the mount holder's. The
+//! thread that forked it waits for the step, so that thread exits early only if the host dies.
 
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -33,9 +33,9 @@ pub struct Launcher<'a> {
 }
 
 impl Launcher<'_> {
-    /// The whole life of the process, which starts with every signal blocked.
+    /// The child's main function. It starts with every signal blocked.
     pub fn run_in_child(&self) {
-        // Whoever kills every overlay-run by name must miss this process, or nothing would be left to end the step.
+        // `pkill overlay-run` must not match this process, or nothing would be left to end the step.
         title::set(c"overlay-step");
         if let Err(failure) = self.launch() {
             self.channel.send(Report::Failed(failure));
@@ -46,7 +46,8 @@ impl Launcher<'_> {
         self.descriptors.apply().at(Stage::Descriptors)?;
         self.namespaces.map_or(Ok(()), NamespaceFds::join)?;
         signal::set_ignored(libc::SIGCHLD, false);
-        // After joining, which may clear it. A death before this shows as the end of the channel.
+        // Joining a namespace may clear this setting, so it comes afterwards. If the host died earlier, the channel is
+        // closed.
         set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
         if let Some(confiner) = self.confiner {
             return self.run_with_own_pids(|| confiner.set_up_namespaces());
@@ -66,7 +67,7 @@ impl Launcher<'_> {
     /// it would keep the host's group from counting as orphaned, which changes what Ctrl-Z does.
     fn run_with_host_pids(&self, descendants: Descendants) -> Result<(), Failure> {
         let host = getppid();
-        // A subreaper has to outlive the host, to end the step. Being woken is enough.
+        // A subreaper has to outlive the host to end the step, so the host's death only wakes it.
         set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
         let (ready, supervisors_end) = Channel::pair().at(Stage::Supervise)?;
         let launcher = getpid();
@@ -89,7 +90,7 @@ impl Launcher<'_> {
         Ok(())
     }
 
-    /// Runs the step in a PID namespace, whose init calls `prepare_init` and is then the supervisor.
+    /// Runs the step in a new PID namespace. Its init calls `prepare_init`, and then acts as the supervisor.
     fn run_with_own_pids(&self, prepare_init: impl Fn() -> Result<(), Failure>) -> Result<(), Failure> {
         let set_up = || {
             set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
@@ -108,7 +109,7 @@ impl Launcher<'_> {
 
     fn supervise(&self, parent: Option<Pid>, descendants: Descendants) {
         let report = supervise(&self.channel, &self.program, &self.descriptors, self.confiner, parent, descendants);
-        // This one waits for room, since a stopped host may have left many reports unread.
+        // This send blocks, since a stopped host may have left the queue full of unread reports.
         let _ = self.channel.send_with(report.map_or_else(Report::Failed, Report::Ended), &[]);
     }
 }

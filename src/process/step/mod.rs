@@ -45,7 +45,7 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    /// `fence` is a Landlock ruleset for a step that has no `entrance`.
+    /// Forks the launcher. `landlock_ruleset` protects the real tree from a step that has no `namespaces`.
     pub fn start(
         namespaces: Option<&NamespaceFds>,
         confiner: Option<&Confiner<'_>>,
@@ -67,7 +67,8 @@ impl<'a> Step<'a> {
         let terminal = launch.foreground.then(Terminal::save).flatten();
         if confiner.is_some() {
             descriptors.keep_only_stdio(&own);
-            // The host's process group has no number in the sandbox, so such a shell gets one that has.
+            // The host's process group has no id in the sandbox's PID namespace, so such a shell gets a group of its
+            // own.
             program.takes_terminal =
                 terminal.as_ref().is_some_and(Terminal::is_ours) && is_interactive_ash(&launch.argv);
         }

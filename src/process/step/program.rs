@@ -31,12 +31,12 @@ pub struct Program {
     cwd: CString,
     mask: SigSet,
     ignores_children: bool,
-    /// The host's own, where the step joins a user namespace and so gains them all.
+    /// The host's capabilities, to go back to. Set only if the step joins a user namespace, which grants all of them.
     capabilities: Option<CapabilitySets>,
     pub foreground: bool,
     /// Whether it starts in a process group of its own, which has the terminal.
     pub takes_terminal: bool,
-    /// The Landlock ruleset that keeps it from the real roots, where no mount covers them.
+    /// The Landlock ruleset that denies writes to the real roots, for when no mount covers them.
     pub landlock_ruleset: Option<OwnedFd>,
 }
 

@@ -1,4 +1,4 @@
-//! The work of a step's supervisor: start the command, reap orphans, obey the host, and leave nothing behind.
+//! The supervisor: starts a step's command, reaps orphans, carries out the host's orders, and kills what is left.
 //!
 //! Every signal stays blocked, so those that the terminal sends to the process group have no effect here.
 
@@ -33,7 +33,7 @@ pub fn supervise(
     let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
     let signals = SignalFd::with_flags(&SigSet::from(SIGCHLD), flags).at(Stage::Supervise)?;
     if !descendants.die_with_this_process() {
-        // A subreaper has to outlive its parent, to end the step. Being woken is enough.
+        // A subreaper has to outlive its parent to end the step, so the parent's death only wakes it.
         set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
     }
     if let Some(signal) = early_signal(channel) {
@@ -93,7 +93,7 @@ fn early_signal(channel: &Channel) -> Option<i32> {
     None
 }
 
-/// The host stops when the command does, because it is the host that the user's shell watches.
+/// The host's job-control state. It stops when the command does, because the user's shell watches the host.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Host {
     Running,
@@ -132,7 +132,7 @@ impl Running<'_> {
         }
     }
 
-    /// Collects the processes that have ended, reports a new stop, and says whether the step goes on.
+    /// Reaps the processes that have ended, and reports a new stop. Returns whether the step goes on.
     fn reap(&mut self) -> bool {
         let has_children = loop {
             match fork::wait_any(libc::WNOHANG | libc::WCONTINUED) {
@@ -148,13 +148,14 @@ impl Running<'_> {
         has_children && (self.status.is_none() || self.terminating)
     }
 
-    /// The signal by which the command is stopped now. The kernel tells of each stop until it is asked without `NOWAIT`.
+    /// The signal that has stopped the command, if it is stopped now. `waitid` keeps reporting a stop until it is
+    /// called without `NOWAIT`.
     fn stopped_by(&self, options: WaitIdOptions) -> Option<i32> {
         let command = self.status.is_none().then_some(self.command)?;
         waitid(WaitId::Pid(command), options | WaitIdOptions::STOPPED | WaitIdOptions::NOHANG).ok()??.stopping_signal()
     }
 
-    /// Says whether the step goes on.
+    /// Returns whether the step goes on.
     fn handle_order(&mut self, order: Order) -> bool {
         match order {
             Order::Kill => return false,

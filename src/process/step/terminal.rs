@@ -1,4 +1,4 @@
-//! The controlling terminal around a step, which may die while holding it or leave it in raw mode.
+//! Saves and restores the controlling terminal. A step may die while it is in the foreground, or leave raw mode on.
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
@@ -51,7 +51,7 @@ impl Terminal {
         self.modes.is_some()
     }
 
-    /// The foreground process group.
+    /// The foreground process group, if it has an id in this PID namespace.
     pub fn foreground_group(&self) -> Option<Pid> {
         process_group::foreground(&self.tty).ok().flatten()
     }
@@ -64,15 +64,17 @@ impl Terminal {
     }
 }
 
-/// Gives the terminal to a new process group, led by this forked process, in which `SIGTTOU` is blocked.
+/// Makes this forked process the leader of a new foreground process group. `SIGTTOU` must be blocked.
 pub fn take() -> rustix::io::Result<()> {
     let tty = rustix::fs::open(c"/dev/tty", OFlags::RDWR | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
     rustix::process::setpgid(None, None)?;
     tcsetpgrp(tty, rustix::process::getpid())
 }
 
-/// Whether `argv` is an interactive Almquist shell. On exit these hand the terminal back, by number, to the process group
-/// that they began in. Ours has no number inside a PID namespace, and the failure would turn `exit 0` into status 2.
+/// Whether `argv` is an interactive Almquist shell.
+///
+/// On exit, such a shell gives the terminal back to the process group that it began in. The host's group has no id
+/// inside a PID namespace, so that would fail and turn `exit 0` into status 2.
 pub fn is_interactive_ash(argv: &[OsString]) -> bool {
     let Some((program, args)) = argv.split_first() else { return false };
     let is_option = |arg: &OsString| arg.to_str().is_some_and(|arg| arg.starts_with('-') && !arg.contains('c'));
