@@ -162,14 +162,14 @@ impl Attempt {
         report: &mut Report,
     ) -> Result<()> {
         let changes = &self.work.changes;
-        let own = git::Own { layout: &self.tree.layout, contents: self.claim.contents() };
+        let own = git::GitFiles { layout: &self.tree.layout, contents: self.claim.contents() };
         if options.force {
             let summary = own.summary_if_forced(changes);
             report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
         }
         let mut tries = 1;
         let receipt = loop {
-            let (mut treated, held) = own.treat(changes, options.allow_git_config)?;
+            let (mut treated, held) = own.rewrite(changes, options.allow_git_config)?;
             if self.work.history.sandbox.is_some() && !options.allow_git_config {
                 gitfile::check(&treated, self.claim.contents())?;
             }
@@ -216,7 +216,7 @@ impl Attempt {
         }
         let (mut part, mut rest) = whole.split(|path| wanted.iter().any(|wanted| path.is_within(wanted)));
         for side in [&mut part, &mut rest] {
-            git::environment::hook_index::carry_marks(whole, side);
+            git::hook_index::carry_marks(whole, side);
         }
         let others = self.work.changes.roots.iter().skip(1).cloned();
         let rest = ChangeSet { roots: std::iter::once(rest).chain(others).collect() };
@@ -255,7 +255,7 @@ pub(super) fn is_retryable_conflict(error: &Error, changes: &ChangeSet) -> bool 
 }
 
 /// The state of the repository to store in the undo record. An undo uses it to tell whether git has moved on since.
-pub(super) fn note_for_undo(own: git::Own, changes: &ChangeSet) -> Result<Vec<u8>> {
+pub(super) fn note_for_undo(own: git::GitFiles, changes: &ChangeSet) -> Result<Vec<u8>> {
     serde_json::to_vec(&own.notes_for_undo(changes)).context(|| "cannot record the state of the repository")
 }
 

@@ -39,8 +39,8 @@ use self::work::Work;
 use crate::change::ChangeSet;
 use crate::error::{Context, Error, Result};
 use crate::fuse::Counts;
-use crate::git::environment::hook_index::{HookIndex, retarget_after_hook};
-use crate::git::{Baseline, Conduct, Variables};
+use crate::git::hook_index::{HookIndex, retarget_after_hook};
+use crate::git::{Baseline, EnvPolicy, Variables};
 use crate::mount::{MountOptions, Mounted};
 use crate::process::Launch;
 use crate::report::{Candidate, Change, Outcome, Report, StepRecord, Verdict};
@@ -181,7 +181,7 @@ impl Attempt {
         let mut variables = Variables::from_iter(all);
         pnpm::pin_store(self.tree.path(), &self.tree.start, argv, self.options.sandbox.is_some(), &mut variables);
         let AttemptOptions { keep_git_env, allow_prompts, .. } = self.options;
-        Conduct { keep_git_env, allow_prompts, inside_attempt: true }.apply(&mut variables);
+        EnvPolicy { keep_git_env, allow_prompts, inside_attempt: true }.apply(&mut variables);
         variables.into_iter().collect()
     }
 
@@ -201,7 +201,7 @@ impl Attempt {
 
     pub(crate) fn collect_changes(&mut self) -> Result<()> {
         if let Some(mounted) = self.mounted.as_ref().filter(|_| self.work_is_stale) {
-            let take_read = || mounted.of_tree().map(|(layer, _)| layer.take_read_outside()).unwrap_or_default();
+            let take_read = || mounted.of_tree().map(|(layer, _)| layer.take_externally_opened()).unwrap_or_default();
             self.work.history.periods.read_outside.extend(take_read());
             self.work.changes = mounted.changes()?;
             // Collecting the changes opens the old files. Those reads are ours and not a build tool's, so discard them.

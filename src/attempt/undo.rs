@@ -90,7 +90,7 @@ impl Tree {
                 .with_hint("to have it back, undo the commit that undid it; `overlay-run log` shows which"));
         }
         let mut work = Work::default().with_changes(std::mem::take(&mut record.changes));
-        git::environment::hook_index::leave_out_ended_hooks(&mut work.changes);
+        git::hook_index::leave_out_ended_hooks(&mut work.changes);
         if options.force {
             accept_replaced_roots(&mut work.changes);
         }
@@ -100,11 +100,11 @@ impl Tree {
         mtimes::accept_mtimes_of_later_undos(self, id, &mut work.changes);
         let locked = commit::lock(&self.store, &roots)?;
         mtimes::before_undo(self, &mut work.changes, &record.contents);
-        let notes: git::Notes = match serde_json::from_slice(&record.note) {
-            Err(_) if record.note.is_empty() || options.force => git::Notes::default(),
+        let notes: git::Preconditions = match serde_json::from_slice(&record.note) {
+            Err(_) if record.note.is_empty() || options.force => git::Preconditions::default(),
             notes => notes.context(|| format!("the record of commit {id} cannot be read"))?,
         };
-        let (own, mut tries) = (git::Own { layout: &self.layout, contents: &record.contents }, 1);
+        let (own, mut tries) = (git::GitFiles { layout: &self.layout, contents: &record.contents }, 1);
         let receipt = loop {
             let mut changes = work.changes.clone();
             own.reconcile_undo(&mut changes, &notes, options.force)?;

@@ -27,7 +27,7 @@ pub struct Work {
     pub changes: ChangeSet,
     pub history: RunHistory,
     /// The state of the repository that its changes to git's own files depend on.
-    pub git: git::Notes,
+    pub git: git::Preconditions,
     labels: Labels,
 }
 
@@ -42,7 +42,7 @@ pub struct RunHistory {
     #[serde(rename = "confinement")]
     pub sandbox: Option<SandboxHistory>,
     /// The commits that `--git-commit` made. They can be replayed if the branch moves.
-    pub recorded: git::record::Recorded,
+    pub recorded: git::Recorded,
     pub periods: Periods,
 }
 
@@ -104,9 +104,9 @@ impl Work {
     /// repository that the changes depend on.
     pub fn describe(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
         self.history.sandbox.iter_mut().for_each(|sandbox| sandbox.strip_privileges(&mut self.changes));
-        let own = git::Own { layout: &tree.layout, contents };
+        let own = git::GitFiles { layout: &tree.layout, contents };
         own.observe(&mut self.changes, &mut self.git, baseline);
-        match own.treat(&self.changes, false) {
+        match own.rewrite(&self.changes, false) {
             Ok((_, held)) => report.hold_back(held),
             // This error will stop a commit, but it must not prevent saving the attempt.
             Err(error) => tracing::warn!("{error}"),
@@ -121,7 +121,7 @@ impl Work {
 
     /// Puts the changes in `report`. A path keeps the label that it first got.
     pub fn list(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
-        let summary = git::Own { layout: &tree.layout, contents }.summary(&self.changes);
+        let summary = git::GitFiles { layout: &tree.layout, contents }.summary(&self.changes);
         report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
         let (dir, mut labels) = (tree.dir()?, std::mem::take(&mut self.labels));
         let changes = self.in_tree()?;

@@ -100,7 +100,7 @@ impl Server {
     }
 
     /// Prefetches directories during bursts of lookups, until the result is dropped. `root` is the root of the mount.
-    pub fn list_ahead(&self, root: OwnedFd) -> PrefetchGuard {
+    pub fn prefetch(&self, root: OwnedFd) -> PrefetchGuard {
         self.prefetcher.begin(root)
     }
 

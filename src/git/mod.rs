@@ -3,17 +3,17 @@
 //!
 //! Rolling back never depends on this module. Only `publish` makes commits and moves refs by running git.
 
-pub mod dirs;
-pub mod environment;
-pub mod gitdir;
-pub mod index;
-pub mod label;
-pub mod layout;
-pub mod merge;
-pub mod patch;
-pub mod patterns;
-pub mod program;
-pub mod publish;
+mod dirs;
+mod environment;
+mod gitdir;
+mod index;
+mod label;
+mod layout;
+mod merge;
+mod patch;
+mod patterns;
+mod program;
+mod publish;
 
 #[cfg(test)]
 #[path = "../../tests/it/support/git.rs"]
@@ -22,19 +22,22 @@ mod hermetic;
 mod tests;
 
 pub use self::dirs::{GitDirs, lost_repositories};
-pub use self::environment::{EnvPolicy as Conduct, Variables};
+pub use self::environment::hook_index;
+pub use self::environment::{EnvPolicy, Variables};
 pub use self::gitdir::baseline::Baseline;
 pub use self::gitdir::{
-    GitDamage, GitFiles as Own, HeldBack as Held, Preconditions as Notes, damage, is_index, is_named_after_contents,
-    portable_pointers,
+    GitDamage, GitFiles, HeldBack, Preconditions, damage, is_index, is_named_after_contents, portable_pointers,
 };
 pub use self::label::{Disposition, Label, label};
+pub use self::layout::VisitedRepositories;
 pub use self::layout::{Layout, find_layout};
 pub use self::merge::merge_with_tree;
+pub use self::patch::Format;
 pub use self::patch::{Blob, Patch, git_mode};
 pub use self::patterns::Patterns;
+pub use self::program::interruptible;
 pub use self::program::{Git, Place};
 pub use self::publish::push::PushPlan;
-pub use self::publish::record;
+pub use self::publish::record::{Recorded, Replay};
 pub use self::publish::record::{check_hidden_files_stay, check_new_branch};
 pub use self::publish::selection::{Candidates, Selection};

@@ -122,7 +122,7 @@ impl Layer {
 
     /// Returns the files that the attempt replaced or removed, and that another program has opened in the tree since
     /// the last call.
-    pub fn take_read_outside(&self) -> Vec<RelPath> {
+    pub fn take_externally_opened(&self) -> Vec<RelPath> {
         self.readers.take_opened(&self.tree)
     }
 

@@ -20,8 +20,8 @@ use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
 use crate::fuse::{Counts, Identity, Server};
 use crate::git;
-use crate::git::environment::hook_index::HookIndex;
-use crate::git::layout::Encounters;
+use crate::git::VisitedRepositories;
+use crate::git::hook_index::HookIndex;
 use crate::layer::{self, Contents, Layer, Mark};
 use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
 use crate::runner::FAILURE_LOG;
@@ -35,7 +35,7 @@ pub struct Mounted {
     mounts: Option<Mounts>,
     pointers: GitPointers,
     hook_index: Option<HookIndex>,
-    encounters: Arc<Encounters>,
+    encounters: Arc<VisitedRepositories>,
     /// Git has to be told that the repository is another user's.
     overrides_owner: bool,
     /// The throwaway layers, in a sandbox.
@@ -126,7 +126,7 @@ impl Mounted {
         // Steps that keep `GIT_INDEX_FILE` find the file at its own path.
         let shows_hook_index = !options.keep_git_env;
         let identity = if mounts.is_rootless() { Identity::of_this_process() } else { Identity::All };
-        let encounters = Arc::new(Encounters::new(layout));
+        let encounters = Arc::new(VisitedRepositories::new(layout));
         let mut mounted = Self {
             mounts: Some(mounts),
             pointers,
@@ -195,7 +195,7 @@ impl Mounted {
             .iter()
             .enumerate()
             .filter_map(|(index, server)| Some((server, mounts.open_mount(index).ok()?)));
-        let listings: Vec<_> = roots.map(|(server, root)| server.list_ahead(root)).collect();
+        let listings: Vec<_> = roots.map(|(server, root)| server.prefetch(root)).collect();
         let writers: Vec<_> = self.layers.iter().map(Layer::write_behind).collect();
         let exit = mounts.run(launch, control);
         drop((listings, writers));
@@ -224,9 +224,9 @@ impl Mounted {
     pub fn return_to(&mut self, marks: &Marks) -> Result<()> {
         self.savepoints.retain(|&serial| serial <= marks.serial);
         for ((layer, server), &mark) in self.layers.iter().zip(&self.servers).zip(&marks.marks) {
-            let stale = layer
-                .return_to(mark)
-                .inspect_err(|error| self.contents.record_fault(format!("a return to a savepoint failed: {error}")));
+            let stale = layer.return_to(mark).inspect_err(|error| {
+                self.contents.record_io_fault(format!("a return to a savepoint failed: {error}"), error)
+            });
             server.invalidate(&stale.context(|| "cannot return to the savepoint")?);
         }
         Ok(())

@@ -10,13 +10,13 @@ use std::sync::Arc;
 
 use crate::change::RelPath;
 use crate::fuse::Identity;
-use crate::git::layout::{Encounters, Layout};
+use crate::git::{Layout, VisitedRepositories};
 use crate::layer::Layer;
 use crate::sys::stat::{Kind, Stat};
 
 /// Observes each entry that `layer` shows. All are reported to `encounters`, and repositories that git refuses are
 /// marked in `identity`.
-pub fn observe(layer: Layer, encounters: &Arc<Encounters>, identity: &Identity) -> Layer {
+pub fn observe(layer: Layer, encounters: &Arc<VisitedRepositories>, identity: &Identity) -> Layer {
     let (root, encounters, identity) = (layer.root().path().to_owned(), encounters.clone(), identity.clone());
     if let Ok(stat) = Stat::of(layer.tree()) {
         mark_if_distrusted(&root, &RelPath::root(), b"", &stat, &encounters, &identity);
@@ -32,7 +32,7 @@ fn mark_if_distrusted(
     dir: &RelPath,
     name: &[u8],
     stat: &Stat,
-    encounters: &Encounters,
+    encounters: &VisitedRepositories,
     identity: &Identity,
 ) {
     let Identity::Only { uid, .. } = identity else { return };
@@ -51,7 +51,7 @@ fn mark_if_distrusted(
 
 /// Whether git has to be told that the tree's repository is another user's. In a user namespace every other owner shows
 /// as the overflow user, usually `nobody`, so to that user all files look like its own.
-pub fn needs_owner_override(layout: &Layout, encounters: &Encounters) -> bool {
+pub fn needs_owner_override(layout: &Layout, encounters: &VisitedRepositories) -> bool {
     let user = rustix::process::geteuid().as_raw();
     let overflow = || std::fs::read_to_string("/proc/sys/kernel/overflowuid").ok()?.trim().parse().ok();
     user != 0 && encounters.distrusts_own(layout) && user == overflow().unwrap_or(65534)

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use crate::change::{FileChange, RelPath, RootChanges, Side};
 use crate::error::{Context, Result};
-use crate::git::patch::Format;
+use crate::git::Format;
 use crate::git::{Blob, GitDirs, Layout, Patch, git_mode};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;

@@ -22,7 +22,7 @@ pub use self::sentence::sentence;
 pub use self::step_record::StepRecord;
 pub use self::verdict::{REJECTED, Reason, TIMED_OUT, Verdict};
 use crate::error::{Error, ErrorKind};
-use crate::git::Held;
+use crate::git::HeldBack;
 
 /// How an attempt ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -129,8 +129,8 @@ impl Report {
         Self::new("", tree, Outcome::RolledBack, error.into())
     }
 
-    pub(crate) fn hold_back(&mut self, held: Vec<Held>) {
-        let shown = |held: &Held| held.path.strip_prefix(&self.tree).unwrap_or(&held.path).to_owned();
+    pub(crate) fn hold_back(&mut self, held: Vec<HeldBack>) {
+        let shown = |held: &HeldBack| held.path.strip_prefix(&self.tree).unwrap_or(&held.path).to_owned();
         self.held_back = held.iter().map(shown).collect();
         self.held_back_keys =
             held.into_iter().filter(|held| !held.keys.is_empty()).map(|held| (shown(&held), held.keys)).collect();

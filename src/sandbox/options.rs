@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 /// Confinement for every step of an attempt. By default they can write only to the attempt's layer and to throwaway
-/// space, and can reach no network, credential store or process outside. `docs/sandbox.md` has the threat model.
+/// space, and can reach no network, credential store or process outside. `docs/threat-model.md` has the threat model.
 ///
 /// A path is absolute, or relative to the directory from which the tree was found.
 #[derive(Clone, Debug, Default)]

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use crate::support::{Run, Scratch, git};
 
-const RUNNER: &str = "src/git/program.rs";
+const RUNNER: &str = "src/git/program/mod.rs";
 
 /// The file and program of each `Command` that is made some other way, one entry for each.
 const EXCEPTIONS: &[(&str, &str)] = &[

@@ -10,7 +10,7 @@ use crate::attempt::tree::Tree;
 use crate::attempt::work::Work;
 use crate::change::RelPath;
 use crate::error::Result;
-use crate::git::patch::Format;
+use crate::git::Format;
 use crate::git::{Git, Place};
 use crate::sandbox::SandboxHistory;
 

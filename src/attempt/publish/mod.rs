@@ -15,8 +15,8 @@ use super::work::Work;
 use crate::change::{Authors, ChangeSet};
 use crate::commit;
 use crate::error::{Error, ErrorKind, Result};
-use crate::git::program::interruptible;
-use crate::git::record::Recorded;
+use crate::git::Recorded;
+use crate::git::interruptible;
 use crate::git::{self, Candidates, Git, Place, PushPlan, Selection};
 use crate::report::Report;
 
@@ -180,8 +180,8 @@ impl Attempt {
         Ok(packed.commit)
     }
 
-    fn own(&self) -> git::Own<'_> {
-        git::Own { layout: &self.tree.layout, contents: self.claim.contents() }
+    fn own(&self) -> git::GitFiles<'_> {
+        git::GitFiles { layout: &self.tree.layout, contents: self.claim.contents() }
     }
 
     /// The paths at which the attempt's changes must be hidden from our git commands.
@@ -189,7 +189,7 @@ impl Attempt {
         if allow_git_config {
             return Ok(Vec::new());
         }
-        let (_, held) = self.own().treat(&self.work.changes, false)?;
+        let (_, held) = self.own().rewrite(&self.work.changes, false)?;
         Ok(held.into_iter().map(|held| held.path).chain(self.tree.layout.settings()).collect())
     }
 
@@ -214,7 +214,7 @@ impl Attempt {
         let elsewhere =
             |top| format!("changes in {top} are not in the git commit, since that is a repository of its own");
         let untouched = Work::new(&self.tree)?.changes;
-        let (standing, _) = self.with_git_in(&untouched, |git| candidates.standing(git))?;
+        let (standing, _) = self.with_git_in(&untouched, |git| candidates.user_state(git))?;
         let mut notes: Vec<_> = candidates.nested.iter().map(elsewhere).collect();
         share_new_dirs(&self.tree.layout.checked_out_dirs(), &mut visible);
         let (result, changes) = self.with_git_in(&visible, |git| {

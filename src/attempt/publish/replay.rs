@@ -8,7 +8,7 @@ use crate::attempt::Attempt;
 use crate::change::{Body, ChangeSet, Known, Node, RelPath};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::Baseline;
-use crate::git::record::{Recorded, Replay};
+use crate::git::{Recorded, Replay};
 
 impl Attempt {
     /// Whether `error` is a conflict that involves the files of the tree's own repository.
@@ -35,7 +35,7 @@ impl Attempt {
                 return Ok(false);
             }
         };
-        let own = crate::git::Own { layout: &self.tree.layout, contents: self.claim.contents() };
+        let own = crate::git::GitFiles { layout: &self.tree.layout, contents: self.claim.contents() };
         own.forget_head(&self.work.changes, &mut self.work.git);
         (self.work.changes, self.work.history.recorded, self.baseline) = (changes, recorded, baseline);
         Ok(true)

@@ -31,7 +31,7 @@ fn listings(clock: fn() -> Instant, script: &str) -> u64 {
     let counts = Arc::<Counts>::default();
     let server = Server::start_with_clock(layer.clone(), devices.remove(0), identity, counts.clone(), clock).unwrap();
     layer.begin_step("step");
-    let listing = server.list_ahead(namespace.open_mount(0).unwrap());
+    let listing = server.prefetch(namespace.open_mount(0).unwrap());
     let launch = Launch {
         argv: ["sh", "-ec", script].map(Into::into).into(),
         env: std::env::vars_os().collect(),

@@ -2,7 +2,7 @@
 //! made outside is a conflict. `docs/git.md` has the table.
 //!
 //! There are three stages. After a run, [`GitFiles::observe`] records [`Preconditions`], which are stored with the
-//! attempt. Before a commit, [`GitFiles::treat`] rewrites a copy of the change set. Under the commit's lock,
+//! attempt. Before a commit, [`GitFiles::rewrite`] rewrites a copy of the change set. Under the commit's lock,
 //! [`GitFiles::reconcile`] adapts that copy to the repository's current state.
 //!
 //! Only the last stage runs git, and only in a temporary repository. Its only write to a root is the mtime of an

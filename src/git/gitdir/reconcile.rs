@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::sys::dir::Dir;
 
 impl GitFiles<'_> {
-    /// Adapts an attempt's `changes`, which [`Self::treat`] has rewritten. A ref that also changed outside is a
+    /// Adapts an attempt's `changes`, which [`Self::rewrite`] has rewritten. A ref that also changed outside is a
     /// conflict, unless `force` is set. Fails if a needed object is gone.
     pub fn reconcile(&self, changes: &mut Cow<ChangeSet>, notes: &Preconditions, force: bool) -> Result<()> {
         // Changes that touch a git directory were copied when they were rewritten, so borrowed ones touch none.

@@ -38,7 +38,7 @@ pub struct HeldBack {
 
 impl GitFiles<'_> {
     /// Returns the changes to land, and the paths that are held back. With `allow`, nothing is held back.
-    pub fn treat<'c>(&self, changes: &'c ChangeSet, allow: bool) -> Result<(Cow<'c, ChangeSet>, Vec<HeldBack>)> {
+    pub fn rewrite<'c>(&self, changes: &'c ChangeSet, allow: bool) -> Result<(Cow<'c, ChangeSet>, Vec<HeldBack>)> {
         let (mut treated, mut held) = (Cow::Borrowed(changes), Vec::new());
         for (number, given) in changes.roots.iter().enumerate() {
             // The commit reports a missing root.

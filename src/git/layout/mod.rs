@@ -11,7 +11,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
-pub use self::visited::VisitedRepositories as Encounters;
+pub use self::visited::VisitedRepositories;
 use crate::error::{Context, Error, Result};
 
 /// The directories that an attempt covers.

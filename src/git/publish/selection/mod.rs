@@ -126,7 +126,7 @@ impl Candidates {
     }
 
     /// Reads the user's state. `git` must run in a mount with no changes.
-    pub fn standing(&self, git: &Git<'_>) -> Result<UserState> {
+    pub fn user_state(&self, git: &Git<'_>) -> Result<UserState> {
         let (head, mut paths) = (git.head()?, self.paths());
         let (mut staged, mut flagged) = git.entries_and_flags(|path| paths.contains(path))?;
         hidden_edits::keep_those_on_disk(&mut flagged, &git.repository.work_tree);
