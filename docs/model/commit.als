@@ -14,7 +14,7 @@ enum Phase { Building, Kept, Swapping, Landed, Reverting, Withdrawing, Returning
 
 one sig Run {
   var phase: one Phase,
-  // In memory, so a crash loses them: the step at hand, and `Reverter::spoken_for`.
+  // In memory, so a crash loses them: the step at hand, and `Aborter::reserved`.
   var step: lone Step,
   var spokenFor: set Place,
   // The tree as the attempt sees it.
@@ -32,7 +32,7 @@ pred keepsTheRest { layer' = layer and rescued' = rescued and spokenFor' = spoke
 pred movesNothing { holds' = holds and writeBack }
 pred moves[a, b: Place] { holds' = exchanged[holds, a, b] and writeBack }
 
-// `Ground::place`: a name can be used only while its directory is in the tree.
+// `OpenDirs::place`: a name can be used only while its directory is in the tree.
 pred canReach[s: Step] { site[s] in reachable[holds] }
 fun found[p: Place]: lone Node { (p & (Slot + reachable[holds])).holds }
 pred is[a, b: lone Node] { some a and a = b }
@@ -56,7 +56,7 @@ pred rollback {
   holds' = (some TwoBuckets => TwoBuckets.tracked <: oldTree else holds) and sync
 }
 
-// ---- The commit: src/commit/transaction.rs and apply.rs
+// ---- The commit: src/commit/transaction.rs and steps/apply.rs
 
 // Check, stage, and publish the journal. A conflict leaves the attempt kept.
 pred prepare {
@@ -65,7 +65,7 @@ pred prepare {
   holds' = holds + Attempt.staged and sync
 }
 
-// src/commit/waves.rs, for waves of two.
+// src/commit/steps/batches.rs, for batches of two.
 pred shareAWave[s, t: Step] {
   no (s + t).(node + displaced) & Dir and no s.(from + to) & t.(from + to)
   (s + t).from in Slot or (s + t).to in Slot
@@ -113,7 +113,7 @@ pred restart {
 pred kill { restart and movesNothing }
 pred powerCut { restart and holds' = Run.durable and sync }
 
-// ---- Recovery: src/commit/revert.rs and finish.rs
+// ---- Recovery: src/commit/recovery/abort.rs and recovery/mod.rs
 
 pred goOn[s: Step, speaksFor: set Place] {
   goTo[Reverting, following.s] and Run.spokenFor' = Run.spokenFor + speaksFor

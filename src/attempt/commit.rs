@@ -100,12 +100,12 @@ impl Attempt {
     /// Describes the changes and saves them, so that neither a conflict nor a crash can lose them. Says whether there
     /// is anything to commit.
     fn prepare_commit(&mut self, files: usize, options: &CommitOptions, report: &mut Report) -> Result<bool> {
-        let contents = self.claim.contents().file(b"").context(|| "cannot open the attempt's folder")?;
+        let contents = self.attempt_lock.contents().file(b"").context(|| "cannot open the attempt's folder")?;
         let sync = || if is_many(files) { rustix::fs::syncfs(&contents) } else { Ok(()) };
         let (synced, described) = beside(files, sync, || self.describe(report));
         synced.context(|| "cannot write the attempt's files to disk")?;
         report.verdict = Verdict::default();
-        if self.work.changes.is_empty() && options.paths.is_empty() && self.claim.load()?.is_none() {
+        if self.work.changes.is_empty() && options.paths.is_empty() && self.attempt_lock.load()?.is_none() {
             return described.map(|()| false);
         }
         // Save the changes even if they cannot be described.
@@ -119,7 +119,7 @@ impl Attempt {
         for changes in self.work.changes.roots.iter_mut().filter(|_| options.merge) {
             let root = changes.root.path();
             let dir = Dir::open(root).context(|| format!("cannot open {}", root.display()))?;
-            git::merge_with_tree(changes, &dir, self.claim.contents());
+            git::merge_with_tree(changes, &dir, self.attempt_lock.contents());
         }
         Ok(())
     }
@@ -135,7 +135,12 @@ impl Attempt {
         let roots: Vec<_> = self.work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
         let locked = commit::lock(&self.tree.store, &roots)?;
         report.warnings.extend(locked.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
-        mtimes::before_commit(&self.tree, &self.work.history.periods, &mut self.work.changes, self.claim.contents());
+        mtimes::before_commit(
+            &self.tree,
+            &self.work.history.periods,
+            &mut self.work.changes,
+            self.attempt_lock.contents(),
+        );
         let as_kept = report.git.clone();
         let mut landed = self.commit_with(&locked, options, rest, unmount, report);
         // The lock keeps other runs out, but git itself can move the branch again.
@@ -162,20 +167,20 @@ impl Attempt {
         report: &mut Report,
     ) -> Result<()> {
         let changes = &self.work.changes;
-        let own = git::GitFiles { layout: &self.tree.layout, contents: self.claim.contents() };
+        let git_files = git::GitFiles { layout: &self.tree.layout, contents: self.attempt_lock.contents() };
         if options.force {
-            let summary = own.summary_if_forced(changes);
+            let summary = git_files.summary_if_forced(changes);
             report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
         }
         let mut tries = 1;
         let receipt = loop {
-            let (mut treated, held) = own.rewrite(changes, options.allow_git_config)?;
+            let (mut rewritten, held) = git_files.rewrite(changes, options.allow_git_config)?;
             if self.work.history.sandbox.is_some() && !options.allow_git_config {
-                gitfile::check(&treated, self.claim.contents())?;
+                gitfile::check(&rewritten, self.attempt_lock.contents())?;
             }
-            own.reconcile(&mut treated, &self.work.git, options.force)?;
+            git_files.reconcile(&mut rewritten, &self.work.git, options.force)?;
             report.hold_back(held);
-            let note = note_for_undo(own, &treated)?;
+            let note = note_for_undo(git_files, &rewritten)?;
             let how = commit::Options {
                 force: options.force,
                 remainder: rest,
@@ -185,8 +190,8 @@ impl Attempt {
                 before_swapping: Some(unmount),
                 progress: self.options.progress.as_deref().map(|tell| tell as _),
             };
-            match locked.commit(&self.claim, &treated, how) {
-                Err(error) if tries < TRIES && is_retryable_conflict(&error, &treated) => tries += 1,
+            match locked.commit(&self.attempt_lock, &rewritten, how) {
+                Err(error) if tries < TRIES && is_retryable_conflict(&error, &rewritten) => tries += 1,
                 result => break result.map_err(|error| self.add_merge_hint(error, options))?,
             }
         };
@@ -255,8 +260,8 @@ pub(super) fn is_retryable_conflict(error: &Error, changes: &ChangeSet) -> bool 
 }
 
 /// The state of the repository to store in the undo record. An undo uses it to tell whether git has moved on since.
-pub(super) fn note_for_undo(own: git::GitFiles, changes: &ChangeSet) -> Result<Vec<u8>> {
-    serde_json::to_vec(&own.notes_for_undo(changes)).context(|| "cannot record the state of the repository")
+pub(super) fn note_for_undo(git_files: git::GitFiles, changes: &ChangeSet) -> Result<Vec<u8>> {
+    serde_json::to_vec(&git_files.notes_for_undo(changes)).context(|| "cannot record the state of the repository")
 }
 
 /// Whether nothing changes but timestamps.

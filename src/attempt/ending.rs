@@ -36,7 +36,7 @@ impl Attempt {
     /// Discards what it did since it was begun or opened. What was kept before that stays kept.
     pub fn roll_back(self) -> Result<()> {
         drop(self.mounted);
-        self.claim.release()
+        self.attempt_lock.release()
     }
 
     /// Ends the attempt as `ending` says. Whatever goes wrong is in the report.

@@ -163,17 +163,17 @@ fn test(scratch: &Path, ops: &[Op], new: Look) {
     plant(&tree);
     let old = look(&tree);
     let store = Store::open(&state, &tree).unwrap();
-    let (claim, root) = (store.claim(None).unwrap(), Root::at(&tree).unwrap());
-    let contents = Contents::new(claim.contents().dir(b"").unwrap(), 1, Default::default());
+    let (attempt_lock, root) = (store.lock_attempt(None).unwrap(), Root::at(&tree).unwrap());
+    let contents = Contents::new(attempt_lock.contents().dir(b"").unwrap(), 1, Default::default());
     let layer = Layer::new(root.clone(), contents, Default::default()).unwrap();
     ops.iter().for_each(|&op| on_layer(&layer, op).unwrap_or_else(|error| panic!("{op:?} of {ops:?}: {error}")));
     let changes = ChangeSet { roots: vec![layer.changes().unwrap()] };
     assert_eq!(look_through(&layer), new, "the layer after {ops:?}");
     assert_eq!(look(&tree), old, "the tree beneath {ops:?}");
 
-    claim.save(&Manifest { changes, ..Manifest::default() }).unwrap();
-    let (changes, locked) = (claim.load().unwrap().unwrap().changes, commit::lock(&store, &[root]).unwrap());
-    locked.commit(&claim, &changes, Default::default()).unwrap_or_else(|error| panic!("{ops:?}: {error}"));
+    attempt_lock.save(&Manifest { changes, ..Manifest::default() }).unwrap();
+    let (changes, locked) = (attempt_lock.load().unwrap().unwrap().changes, commit::lock(&store, &[root]).unwrap());
+    locked.commit(&attempt_lock, &changes, Default::default()).unwrap_or_else(|error| panic!("{ops:?}: {error}"));
     assert_eq!(look(&tree), new, "the commit of {ops:?}");
 
     if let Some(last) = commit::log(&store).unwrap().first() {
@@ -182,7 +182,7 @@ fn test(scratch: &Path, ops: &[Op], new: Look) {
     }
     assert_eq!(look(&tree), old, "the undo of {ops:?}");
     assert_eq!(["f", "d/f"].map(|path| tree.join(path).metadata().unwrap().modified().unwrap()), [old_time(); 2]);
-    drop(claim);
+    drop(attempt_lock);
     fs::remove_dir_all(state).unwrap();
 }
 

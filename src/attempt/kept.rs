@@ -72,12 +72,12 @@ impl Tree {
     /// As [`Self::begin`], but the attempt that `options` names must have been kept.
     pub fn open(&self, options: &AttemptOptions) -> Result<Attempt> {
         let name = self.recovered(options.name.as_deref().unwrap_or_default())?;
-        Attempt::new(self, self.store.claim_kept(&name)?, options)
+        Attempt::new(self, self.store.lock_kept_attempt(&name)?, options)
     }
 
     /// Removes the kept attempt `name` for good, without reading it.
     pub fn discard(&self, name: &str) -> Result<()> {
-        self.store.claim_kept(&self.recovered(name)?)?.discard()
+        self.store.lock_kept_attempt(&self.recovered(name)?)?.discard()
     }
 
     /// Returns the kept attempt `name` to the end of its `run`th run, counting from 1.
@@ -85,14 +85,14 @@ impl Tree {
         if run == 0 {
             return Err(Error::usage("runs are counted from 1").with_hint("discard the attempt to be rid of them all"));
         }
-        let claim = self.store.claim_kept(&self.recovered(name)?)?;
-        if let Some(mut work) = claim.load_run(run)?.map(Work::from_manifest).transpose()?
-            && mtimes::before_rewind(self, &work.history.periods, &mut work.changes, &claim, run)
+        let attempt_lock = self.store.lock_kept_attempt(&self.recovered(name)?)?;
+        if let Some(mut work) = attempt_lock.load_run(run)?.map(Work::from_manifest).transpose()?
+            && mtimes::before_rewind(self, &work.history.periods, &mut work.changes, &attempt_lock, run)
         {
-            claim.replace_run(run, &work.into_manifest()?)?;
+            attempt_lock.replace_run(run, &work.into_manifest()?)?;
         }
-        claim.truncate_runs(run)?;
-        claim.release()
+        attempt_lock.truncate_runs(run)?;
+        attempt_lock.release()
     }
 
     /// Validates `name`, and recovers any interrupted commit.

@@ -46,17 +46,17 @@ use crate::process::Launch;
 use crate::report::{Candidate, Change, Outcome, Report, StepRecord, Verdict};
 use crate::runner::{FAILURE_LOG, Step, pnpm};
 use crate::sandbox::{Sandbox, SandboxHistory};
-use crate::store::{Claim, Name};
+use crate::store::{AttemptLock, Name};
 
 /// One transaction over a tree. Dropping it rolls it back.
 #[must_use = "an attempt that is dropped is rolled back"]
 pub struct Attempt {
     tree: Tree,
     options: AttemptOptions,
-    /// Declared before `claim` so that it is dropped first. Nothing may still be writing to the attempt's folder when
+    /// Declared before `attempt_lock` so that it is dropped first. Nothing may still be writing to the attempt's folder when
     /// that folder is cleared.
     mounted: Option<Mounted>,
-    claim: Claim,
+    attempt_lock: AttemptLock,
     baseline: Baseline,
     counts: Arc<Counts>,
     work: Work,
@@ -80,13 +80,13 @@ impl Tree {
     pub fn begin(&self, options: &AttemptOptions) -> Result<Attempt> {
         let name = options.name.as_deref().map(Name::new).transpose()?;
         self.recover()?;
-        Attempt::new(self, self.store.claim(name.as_ref())?, options)
+        Attempt::new(self, self.store.lock_attempt(name.as_ref())?, options)
     }
 }
 
 impl Attempt {
-    fn new(tree: &Tree, claim: Claim, options: &AttemptOptions) -> Result<Self> {
-        let kept = claim.load()?.map(Work::from_manifest).transpose()?;
+    fn new(tree: &Tree, attempt_lock: AttemptLock, options: &AttemptOptions) -> Result<Self> {
+        let kept = attempt_lock.load()?.map(Work::from_manifest).transpose()?;
         let is_saved = kept.is_some();
         let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
         let mut notes =
@@ -97,7 +97,7 @@ impl Attempt {
             tree: tree.clone(),
             options,
             mounted: None,
-            claim,
+            attempt_lock,
             baseline: Baseline::take(&tree.layout),
             counts: Arc::default(),
             is_saved,
@@ -113,7 +113,7 @@ impl Attempt {
 
     /// The name that it was given, or that was chosen for it.
     pub fn name(&self) -> &str {
-        self.claim.name().as_str()
+        self.attempt_lock.name().as_str()
     }
 
     /// Runs a step to its end; no process of it outlives the call. A step that runs and fails is not an error.
@@ -169,7 +169,7 @@ impl Attempt {
             elsewhere: self.options.elsewhere,
             keep_git_env: self.options.keep_git_env,
         };
-        Mounted::new(&self.claim, changes, &options, &self.counts)
+        Mounted::new(&self.attempt_lock, changes, &options, &self.counts)
     }
 
     fn environment(&self, argv: &[OsString], extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
@@ -187,7 +187,7 @@ impl Attempt {
 
     /// A folder outside the roots, for files that steps must be able to read. It is removed with the attempt.
     pub(crate) fn log_dir(&mut self) -> Result<PathBuf> {
-        let own = self.claim.scratch()?;
+        let own = self.attempt_lock.scratch()?;
         if !self.tree.layout.roots.iter().any(|root| own.starts_with(root)) {
             return Ok(own);
         }
@@ -219,7 +219,7 @@ impl Attempt {
     /// Puts its changes in `report`.
     fn describe(&mut self, report: &mut Report) -> Result<()> {
         self.collect_changes()?;
-        self.work.describe(&self.tree, &self.baseline, self.claim.contents(), report)
+        self.work.describe(&self.tree, &self.baseline, self.attempt_lock.contents(), report)
     }
 
     /// Saves its changes even if they cannot be described, as when the tree has moved.
@@ -246,7 +246,7 @@ impl Attempt {
     fn save(&mut self) -> Result<()> {
         self.unmount()?;
         if !self.is_saved {
-            self.work.save(&self.claim)?;
+            self.work.save(&self.attempt_lock)?;
             self.is_saved = true;
         }
         Ok(())

@@ -104,14 +104,17 @@ impl Tree {
             Err(_) if record.note.is_empty() || options.force => git::Preconditions::default(),
             notes => notes.context(|| format!("the record of commit {id} cannot be read"))?,
         };
-        let (own, mut tries) = (git::GitFiles { layout: &self.layout, contents: &record.contents }, 1);
+        let (git_files, mut tries) = (git::GitFiles { layout: &self.layout, contents: &record.contents }, 1);
         let receipt = loop {
             let mut changes = work.changes.clone();
-            own.reconcile_undo(&mut changes, &notes, options.force)?;
-            let summary = own.summary_if_forced(&changes);
+            git_files.reconcile_undo(&mut changes, &notes, options.force)?;
+            let summary = git_files.summary_if_forced(&changes);
             report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
-            let how =
-                commit::Options { force: options.force, note: note_for_undo(own, &changes)?, ..Default::default() };
+            let how = commit::Options {
+                force: options.force,
+                note: note_for_undo(git_files, &changes)?,
+                ..Default::default()
+            };
             match locked.undo(&record, &changes, how) {
                 Err(error) if tries < TRIES && is_retryable_conflict(&error, &changes) => tries += 1,
                 result => break result?,

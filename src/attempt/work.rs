@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
 use crate::report::{GitSummary, Labels, Outcome, Report, StepRecord, Verdict, listing, sentence};
 use crate::sandbox::SandboxHistory;
-use crate::store::{Claim, Manifest};
+use crate::store::{AttemptLock, Manifest};
 use crate::sys::dir::Dir;
 
 /// The keys of the manifest's notes. The history and git notes are JSON, so that fields can be added. The labels are
@@ -73,11 +73,11 @@ impl Work {
         Ok(Manifest { notes: self.notes()?, changes: self.changes })
     }
 
-    /// Stores it as the next run of the attempt that `claim` locks.
-    pub fn save(&mut self, claim: &Claim) -> Result<()> {
+    /// Stores it as the next run of the attempt that `attempt_lock` locks.
+    pub fn save(&mut self, attempt_lock: &AttemptLock) -> Result<()> {
         // Move the changes out and back, because cloning a large change set is slow.
         let manifest = Manifest { notes: self.notes()?, changes: std::mem::take(&mut self.changes) };
-        let saved = claim.save(&manifest);
+        let saved = attempt_lock.save(&manifest);
         self.changes = manifest.changes;
         saved
     }
@@ -104,9 +104,9 @@ impl Work {
     /// repository that the changes depend on.
     pub fn describe(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
         self.history.sandbox.iter_mut().for_each(|sandbox| sandbox.strip_privileges(&mut self.changes));
-        let own = git::GitFiles { layout: &tree.layout, contents };
-        own.observe(&mut self.changes, &mut self.git, baseline);
-        match own.rewrite(&self.changes, false) {
+        let git_files = git::GitFiles { layout: &tree.layout, contents };
+        git_files.observe(&mut self.changes, &mut self.git, baseline);
+        match git_files.rewrite(&self.changes, false) {
             Ok((_, held)) => report.hold_back(held),
             // This error will stop a commit, but it must not prevent saving the attempt.
             Err(error) => tracing::warn!("{error}"),

@@ -29,13 +29,13 @@ pub use self::recovery::Recovered;
 use self::transaction::{Source, Transaction};
 use crate::change::ChangeSet;
 use crate::error::Result;
-use crate::store::Claim;
+use crate::store::AttemptLock;
 
 impl Locked {
     /// Commits `changes`, whose content files belong to the locked attempt. The attempt must have been saved, so that
     /// it is still kept after a failure or a crash. A success removes its content files, except those of the remainder.
-    pub fn commit(&self, claim: &Claim, changes: &ChangeSet, options: Options) -> Result<Receipt> {
-        self.land(&RealDisk, Source::Attempt(claim), changes, &options)
+    pub fn commit(&self, attempt_lock: &AttemptLock, changes: &ChangeSet, options: Options) -> Result<Receipt> {
+        self.land(&RealDisk, Source::Attempt(attempt_lock), changes, &options)
     }
 
     /// Commits `changes`, which are those of `record` or derive from them. The undo gets an undo record of its own.

@@ -30,7 +30,7 @@ use super::steps::stop::Stop;
 use super::steps::undo_plan::{UndoInputs, UndoPlanner};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Version};
 use crate::error::{Error, Result};
-use crate::store::{Claim, Name, PENDING, Store, pending_marker, stored_contents};
+use crate::store::{AttemptLock, Name, PENDING, Store, pending_marker, stored_contents};
 use crate::sys::dir::Dir;
 use crate::sys::signal::DeferredSignals;
 use crate::sys::stat::Time;
@@ -39,7 +39,7 @@ use crate::sys::threads::{beside, try_spread};
 /// Where the changes, and their content files, come from.
 #[derive(Clone, Copy)]
 pub enum Source<'a> {
-    Attempt(&'a Claim),
+    Attempt(&'a AttemptLock),
     Record(&'a Record),
 }
 
@@ -143,13 +143,13 @@ impl Transaction<'_> {
 
     fn contents(&self) -> &Dir {
         match self.source {
-            Source::Attempt(claim) => claim.contents(),
+            Source::Attempt(attempt_lock) => attempt_lock.contents(),
             Source::Record(record) => &record.contents,
         }
     }
 
     fn attempt(&self) -> Option<&Name> {
-        if let Source::Attempt(claim) = self.source { Some(claim.name()) } else { None }
+        if let Source::Attempt(attempt_lock) = self.source { Some(attempt_lock.name()) } else { None }
     }
 
     fn check<'a>(
@@ -269,7 +269,7 @@ impl Transaction<'_> {
 
     fn info(&self, id: u64, resolved_roots: &[ResolvedRoot], bytes: u64) -> RecordInfo {
         let (name, undoes) = match self.source {
-            Source::Attempt(claim) => (claim.name().to_string(), None),
+            Source::Attempt(attempt_lock) => (attempt_lock.name().to_string(), None),
             Source::Record(record) => (record.info.name.clone(), Some(record.info.id)),
         };
         RecordInfo {

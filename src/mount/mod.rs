@@ -26,7 +26,7 @@ use crate::layer::{self, Contents, Layer, Mark};
 use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
 use crate::runner::FAILURE_LOG;
 use crate::sandbox::Visibility;
-use crate::store::Claim;
+use crate::store::AttemptLock;
 use crate::sys::stat::Time;
 use crate::sys::threads::detach;
 
@@ -35,7 +35,7 @@ pub struct Mounted {
     mounts: Option<Mounts>,
     pointers: GitPointers,
     hook_index: Option<HookIndex>,
-    encounters: Arc<VisitedRepositories>,
+    visited: Arc<VisitedRepositories>,
     /// Git has to be told that the repository is another user's.
     overrides_owner: bool,
     /// The throwaway layers, in a sandbox.
@@ -101,18 +101,23 @@ pub struct Marks {
 
 impl Mounted {
     /// Mounts each root of `kept` with those changes on top.
-    pub fn new(claim: &Claim, kept: &ChangeSet, options: &MountOptions, counts: &Arc<Counts>) -> Result<Self> {
+    pub fn new(
+        attempt_lock: &AttemptLock,
+        kept: &ChangeSet,
+        options: &MountOptions,
+        counts: &Arc<Counts>,
+    ) -> Result<Self> {
         let MountOptions { layout, store, start, .. } = *options;
-        let dir = claim.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
-        let contents = Contents::new(dir, claim.next_content_number()?, options.limits);
+        let dir = attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
+        let contents = Contents::new(dir, attempt_lock.next_content_number()?, options.limits);
         let points: Vec<_> = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
         let visibility =
             options.sandbox.map(|sandbox| Visibility::new(sandbox, start, store.state_dir(), &points, options.limits));
         let visibility = visibility.transpose()?;
-        let throwaway = visibility.as_ref().map(|_| ThrowawayLayers::new(claim, options.limits)).transpose()?;
+        let throwaway = visibility.as_ref().map(|_| ThrowawayLayers::new(attempt_lock, options.limits)).transpose()?;
         // The mount's source name is unique. A nested attempt uses it to keep its state apart from that of any other.
         let Time { seconds, nanos } = Time::now();
-        let source = format!("{}-{seconds:x}{nanos:08x}", claim.name());
+        let source = format!("{}-{seconds:x}{nanos:08x}", attempt_lock.name());
         let view_points = throwaway.as_ref().map_or(&[][..], |throwaway| &throwaway.points);
         let plan = MountPlan { points, source };
         let (mounts, devices, pointers) = if options.elsewhere {
@@ -126,13 +131,13 @@ impl Mounted {
         // Steps that keep `GIT_INDEX_FILE` find the file at its own path.
         let shows_hook_index = !options.keep_git_env;
         let identity = if mounts.is_rootless() { Identity::of_this_process() } else { Identity::All };
-        let encounters = Arc::new(VisitedRepositories::new(layout));
+        let visited = Arc::new(VisitedRepositories::new(layout));
         let mut mounted = Self {
             mounts: Some(mounts),
             pointers,
             hook_index: HookIndex::find(layout, kept),
-            overrides_owner: !options.elsewhere && safe_directory::needs_owner_override(layout, &encounters),
-            encounters,
+            overrides_owner: !options.elsewhere && safe_directory::needs_owner_override(layout, &visited),
+            visited,
             throwaway,
             servers: Vec::new(),
             layers: Vec::new(),
@@ -163,7 +168,7 @@ impl Mounted {
                 is_immutable: Some(git::is_named_after_contents),
             };
             let layer = Layer::new(changes.root.clone(), mounted.contents.clone(), options)?;
-            let layer = Arc::new(safe_directory::observe(layer, &mounted.encounters, &identity));
+            let layer = Arc::new(safe_directory::observe(layer, &mounted.visited, &identity));
             let mut shown = Cow::Borrowed(changes);
             if let Some(index) = mounted.hook_index.as_mut().filter(|index| shows_hook_index && index.is_in(number)) {
                 index.show(shown.to_mut(), layer.tree());
@@ -241,7 +246,7 @@ impl Mounted {
 
     /// The parts of repositories that lie outside the roots and have changed.
     pub fn changed_outside(&self) -> Vec<PathBuf> {
-        self.encounters.changed_outside()
+        self.visited.changed_outside()
     }
 
     /// How many files the steps have written or made.

@@ -14,16 +14,16 @@ use crate::git::{Layout, VisitedRepositories};
 use crate::layer::Layer;
 use crate::sys::stat::{Kind, Stat};
 
-/// Observes each entry that `layer` shows. All are reported to `encounters`, and repositories that git refuses are
+/// Observes each entry that `layer` shows. All are reported to `visited`, and repositories that git refuses are
 /// marked in `identity`.
-pub fn observe(layer: Layer, encounters: &Arc<VisitedRepositories>, identity: &Identity) -> Layer {
-    let (root, encounters, identity) = (layer.root().path().to_owned(), encounters.clone(), identity.clone());
+pub fn observe(layer: Layer, visited: &Arc<VisitedRepositories>, identity: &Identity) -> Layer {
+    let (root, visited, identity) = (layer.root().path().to_owned(), visited.clone(), identity.clone());
     if let Ok(stat) = Stat::of(layer.tree()) {
-        mark_if_distrusted(&root, &RelPath::root(), b"", &stat, &encounters, &identity);
+        mark_if_distrusted(&root, &RelPath::root(), b"", &stat, &visited, &identity);
     }
     layer.observed_by(Box::new(move |dir, name, stat| {
-        encounters.note(&root, dir, name, stat);
-        mark_if_distrusted(&root, dir, name, stat, &encounters, &identity);
+        visited.note(&root, dir, name, stat);
+        mark_if_distrusted(&root, dir, name, stat, &visited, &identity);
     }))
 }
 
@@ -32,7 +32,7 @@ fn mark_if_distrusted(
     dir: &RelPath,
     name: &[u8],
     stat: &Stat,
-    encounters: &VisitedRepositories,
+    visited: &VisitedRepositories,
     identity: &Identity,
 ) {
     let Identity::Only { uid, .. } = identity else { return };
@@ -43,7 +43,7 @@ fn mark_if_distrusted(
     };
     // Mark only the `.git` of a work tree. That is enough for git, and the work tree stays writable.
     if (name == b".git" || !top.join(".git").exists())
-        && let Some(owner) = encounters.distrusted_owner(&top)
+        && let Some(owner) = visited.distrusted_owner(&top)
     {
         identity.show_as_foreign(stat, owner);
     }
@@ -51,8 +51,8 @@ fn mark_if_distrusted(
 
 /// Whether git has to be told that the tree's repository is another user's. In a user namespace every other owner shows
 /// as the overflow user, usually `nobody`, so to that user all files look like its own.
-pub fn needs_owner_override(layout: &Layout, encounters: &VisitedRepositories) -> bool {
+pub fn needs_owner_override(layout: &Layout, visited: &VisitedRepositories) -> bool {
     let user = rustix::process::geteuid().as_raw();
     let overflow = || std::fs::read_to_string("/proc/sys/kernel/overflowuid").ok()?.trim().parse().ok();
-    user != 0 && encounters.distrusts_own(layout) && user == overflow().unwrap_or(65534)
+    user != 0 && visited.distrusts_own(layout) && user == overflow().unwrap_or(65534)
 }

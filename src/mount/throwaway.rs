@@ -14,7 +14,7 @@ use crate::error::{Context, Result};
 use crate::fuse::{Identity, Server};
 use crate::layer::{self, Contents, Layer, Limits};
 use crate::sandbox::Visibility;
-use crate::store::Claim;
+use crate::store::AttemptLock;
 use crate::sys::dir::Dir;
 
 /// The user and group that own nothing.
@@ -31,9 +31,9 @@ pub struct ThrowawayLayers {
 }
 
 impl ThrowawayLayers {
-    pub fn new(claim: &Claim, limits: Limits) -> Result<Self> {
+    pub fn new(attempt_lock: &AttemptLock, limits: Limits) -> Result<Self> {
         let making = || "cannot make the sandbox's throwaway space";
-        let folder = TempDir::with_prefix_in("throwaway-", claim.scratch()?).context(making)?;
+        let folder = TempDir::with_prefix_in("throwaway-", attempt_lock.scratch()?).context(making)?;
         let names = ["caller"].into_iter().chain(Visibility::has_unprivileged_view().then_some("stranger"));
         let points: Vec<_> = names.map(|name| folder.path().join(name)).collect();
         points.iter().try_for_each(std::fs::create_dir).context(making)?;

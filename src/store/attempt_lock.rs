@@ -31,7 +31,7 @@ const LOCK_RETRIES: u32 = 20;
 
 /// An attempt's folder, which nobody else can use until this is dropped.
 #[derive(Debug)]
-pub struct Claim {
+pub struct AttemptLock {
     store: Store,
     name: Name,
     locked: LockedFolder,
@@ -40,8 +40,8 @@ pub struct Claim {
 }
 
 impl Store {
-    /// Claims the attempt `name`, making it if need be, or a new attempt with a name of our choosing.
-    pub fn claim(&self, name: Option<&Name>) -> Result<Claim> {
+    /// Locks the attempt `name`, making it if need be, or a new attempt with a name of our choosing.
+    pub fn lock_attempt(&self, name: Option<&Name>) -> Result<AttemptLock> {
         let mut taken = 0;
         loop {
             let chosen = name.cloned().unwrap_or_else(|| Name::random(taken));
@@ -51,17 +51,17 @@ impl Store {
                 Ok(()) | Err(Errno::EXIST) => {}
                 Err(error) => return Err(self.unwritable(error.into())),
             }
-            if let Some(claim) = self.lock_attempt(chosen)? {
-                return Ok(claim);
+            if let Some(attempt_lock) = self.try_lock_attempt(chosen)? {
+                return Ok(attempt_lock);
             }
         }
     }
 
-    /// Claims an attempt that was kept.
-    pub fn claim_kept(&self, name: &Name) -> Result<Claim> {
-        let claim = self.lock_attempt(name.clone())?.ok_or_else(|| not_kept(name))?;
-        let kept = !claim.locked.runs().context(|| format!("cannot read the attempt {name}"))?.is_empty();
-        if kept { Ok(claim) } else { Err(not_kept(name)) }
+    /// Locks an attempt that was kept.
+    pub fn lock_kept_attempt(&self, name: &Name) -> Result<AttemptLock> {
+        let attempt_lock = self.try_lock_attempt(name.clone())?.ok_or_else(|| not_kept(name))?;
+        let kept = !attempt_lock.locked.runs().context(|| format!("cannot read the attempt {name}"))?.is_empty();
+        if kept { Ok(attempt_lock) } else { Err(not_kept(name)) }
     }
 
     /// Removes the folders of runs that died without keeping anything. Returns how many it removed.
@@ -90,7 +90,7 @@ impl Store {
     }
 
     /// Locks the attempt's folder; `None` if it is missing, or was removed while we waited.
-    fn lock_attempt(&self, name: Name) -> Result<Option<Claim>> {
+    fn try_lock_attempt(&self, name: Name) -> Result<Option<AttemptLock>> {
         let locked = match LockedFolder::take(&self.attempts_dir().join(name.as_str()), LOCK_RETRIES) {
             Ok(Some(locked)) => locked,
             Ok(None) => return Ok(None),
@@ -105,7 +105,7 @@ impl Store {
                 .with_hint("run `overlay-run recover`, then try again"));
         }
         let contents = open_contents(&locked.path.join(CONTENTS)).map_err(|error| self.unwritable(error))?;
-        Ok(Some(Claim { store: self.clone(), name, locked, contents, finished: false }))
+        Ok(Some(AttemptLock { store: self.clone(), name, locked, contents, finished: false }))
     }
 
     fn is_committing(&self, name: &Name) -> bool {
@@ -130,7 +130,7 @@ fn open_contents(path: &Path) -> io::Result<Dir> {
     Ok(dir)
 }
 
-impl Claim {
+impl AttemptLock {
     pub fn name(&self) -> &Name {
         &self.name
     }
@@ -262,7 +262,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for AttemptLock {
     fn drop(&mut self) {
         if !self.finished
             && let Err(error) = self.clean_up()

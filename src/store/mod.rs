@@ -1,4 +1,4 @@
-//! The state directory: its layout, formats, locks and clean-up. `docs/safety.md` draws the layout.
+//! The state directory: its layout, formats, locks and clean-up. `docs/storage.md` draws the layout.
 //!
 //! Each tree has a folder, and each attempt has a folder within that. An attempt is kept if its folder holds a
 //! manifest. It is in use if someone holds the `flock` on that folder. So a run that dies leaves no state to repair.
@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, StatxFlags};
 
-pub use self::attempt_lock::{Claim, DISCARDED};
+pub use self::attempt_lock::{AttemptLock, DISCARDED};
 pub use self::manifest::{CONTENTS, Manifest, relocate, run_file, runs, stored_contents};
 pub use self::name::Name;
 pub use self::validate::validate;

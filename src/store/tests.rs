@@ -11,8 +11,8 @@ fn scratch_store() -> (tempfile::TempDir, Store, Name) {
 }
 
 /// Writes the content file `number`, and returns a manifest that names it alone.
-fn run_with(store: &Store, claim: &Claim, number: &str) -> Manifest {
-    claim.contents().open_with(number.as_bytes(), rustix::fs::OFlags::CREATE).unwrap();
+fn run_with(store: &Store, attempt_lock: &AttemptLock, number: &str) -> Manifest {
+    attempt_lock.contents().open_with(number.as_bytes(), rustix::fs::OFlags::CREATE).unwrap();
     let body = Body::File { content: Content::Stored(RelPath::new(number).unwrap()), size: 0 };
     let meta = Meta { mode: libc::S_IFREG | 0o644, ..Meta::default() };
     let after = [(RelPath::new("file").unwrap(), Node { body, meta, from: None, link: None, by: Default::default() })];
@@ -48,28 +48,28 @@ fn only_our_own_mounts_give_a_tree_separate_state() {
 #[test]
 fn two_runs_cannot_use_one_attempt() {
     let (_temp, store, name) = scratch_store();
-    let claim = store.claim(Some(&name)).unwrap();
-    claim.save(&run_with(&store, &claim, "1")).unwrap();
-    assert!(store.claim(Some(&name)).unwrap_err().to_string().contains("in use"));
+    let attempt_lock = store.lock_attempt(Some(&name)).unwrap();
+    attempt_lock.save(&run_with(&store, &attempt_lock, "1")).unwrap();
+    assert!(store.lock_attempt(Some(&name)).unwrap_err().to_string().contains("in use"));
     assert!(store.kept().unwrap()[0].in_use);
-    drop(claim);
+    drop(attempt_lock);
     assert!(!store.kept().unwrap()[0].in_use);
-    store.claim_kept(&name).unwrap().discard().unwrap();
-    assert!(store.claim_kept(&name).unwrap_err().hint().is_some());
+    store.lock_kept_attempt(&name).unwrap().discard().unwrap();
+    assert!(store.lock_kept_attempt(&name).unwrap_err().hint().is_some());
     assert!(store.entries().unwrap().is_empty());
 }
 
 #[test]
 fn returning_to_an_earlier_run_drops_the_later_content_files() {
     let (_temp, store, name) = scratch_store();
-    let claim = store.claim(Some(&name)).unwrap();
-    let runs = ["1", "2"].map(|number| run_with(&store, &claim, number));
-    runs.iter().for_each(|run| claim.save(run).unwrap());
-    assert_eq!(claim.load().unwrap().as_ref(), Some(&runs[1]));
-    assert_eq!(claim.next_content_number().unwrap(), 3);
-    assert_eq!(claim.truncate_runs(3).unwrap_err().kind(), ErrorKind::Usage);
-    claim.truncate_runs(1).unwrap();
-    claim.release().unwrap();
+    let attempt_lock = store.lock_attempt(Some(&name)).unwrap();
+    let runs = ["1", "2"].map(|number| run_with(&store, &attempt_lock, number));
+    runs.iter().for_each(|run| attempt_lock.save(run).unwrap());
+    assert_eq!(attempt_lock.load().unwrap().as_ref(), Some(&runs[1]));
+    assert_eq!(attempt_lock.next_content_number().unwrap(), 3);
+    assert_eq!(attempt_lock.truncate_runs(3).unwrap_err().kind(), ErrorKind::Usage);
+    attempt_lock.truncate_runs(1).unwrap();
+    attempt_lock.release().unwrap();
     let (manifest, contents) = store.peek(&name).unwrap();
     assert_eq!((manifest, contents.list(b"").unwrap()), (runs[0].clone(), vec![b"1".to_vec()]));
 }
@@ -77,10 +77,10 @@ fn returning_to_an_earlier_run_drops_the_later_content_files() {
 #[test]
 fn a_sweep_spares_kept_attempts_and_live_runs() {
     let (_temp, store, name) = scratch_store();
-    let kept = store.claim(Some(&name)).unwrap();
+    let kept = store.lock_attempt(Some(&name)).unwrap();
     kept.save(&run_with(&store, &kept, "1")).unwrap();
     drop(kept);
-    let _live = store.claim(None).unwrap();
+    let _live = store.lock_attempt(None).unwrap();
     fs::create_dir_all(store.attempts_dir().join("dead/contents")).unwrap();
     assert_eq!((store.sweep().unwrap(), store.entries().unwrap().len()), (1, 2));
 }
@@ -88,16 +88,16 @@ fn a_sweep_spares_kept_attempts_and_live_runs() {
 #[test]
 fn damaged_or_newer_state_is_refused_and_left_in_place() {
     let (_temp, store, name) = scratch_store();
-    let claim = store.claim(Some(&name)).unwrap();
-    claim.save(&run_with(&store, &claim, "1")).unwrap();
-    drop(claim);
+    let attempt_lock = store.lock_attempt(Some(&name)).unwrap();
+    attempt_lock.save(&run_with(&store, &attempt_lock, "1")).unwrap();
+    drop(attempt_lock);
     let path = store.attempts_dir().join("one/run.1");
     let sound = fs::read(&path).unwrap();
     for (at, expected) in [(0, "is damaged"), (8, "has format 3"), (20, "is damaged")] {
         let mut bytes = sound.clone();
         bytes[at] ^= 2;
         fs::write(&path, &bytes).unwrap();
-        assert!(store.claim_kept(&name).unwrap().load().unwrap_err().to_string().contains(expected));
+        assert!(store.lock_kept_attempt(&name).unwrap().load().unwrap_err().to_string().contains(expected));
         store.sweep().unwrap();
         assert_eq!(fs::read(&path).unwrap(), bytes);
         assert!(path.with_file_name("contents/1").exists());

@@ -25,7 +25,7 @@ impl Attempt {
     /// As [`KeptView::diff`].
     pub fn diff(&mut self, paths: &[PathBuf]) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'_>> {
         self.collect_changes()?;
-        diff(&self.tree, &self.work, self.claim.contents(), paths)
+        diff(&self.tree, &self.work, self.attempt_lock.contents(), paths)
     }
 }
 

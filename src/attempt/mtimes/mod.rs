@@ -23,7 +23,7 @@ use crate::change::{Base, ChangeSet, Known, RootChanges, Version};
 use crate::fuse::Server;
 use crate::git::GitDirs;
 use crate::layer::Layer;
-use crate::store::Claim;
+use crate::store::AttemptLock;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
@@ -48,16 +48,22 @@ pub fn before_undo(tree: &Tree, changes: &mut ChangeSet, contents: &Dir) {
 
 /// Updates the mtimes in `changes`, the `count`th run of a kept attempt, before the later runs are removed. Returns
 /// whether any file had other contents in those runs.
-pub fn before_rewind(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, claim: &Claim, count: usize) -> bool {
+pub fn before_rewind(
+    tree: &Tree,
+    periods: &Periods,
+    changes: &mut ChangeSet,
+    attempt_lock: &AttemptLock,
+    count: usize,
+) -> bool {
     let (Some(changes), Ok(dir)) = (changes.roots.first_mut(), tree.dir()) else { return false };
     let mut differing = BTreeSet::new();
     // Stop at a run that cannot be read, so that damage does not prevent its removal.
-    for later in (count + 1..).map_while(|run| claim.load_run(run).ok()?) {
+    for later in (count + 1..).map_while(|run| attempt_lock.load_run(run).ok()?) {
         if let Some(later) = later.changes.roots.first() {
             warn(change_set::differences(changes, later, &dir).map(|paths| differing.extend(paths)));
         }
     }
-    warn(retime(tree, changes, claim.contents(), &Operation::Rewind(periods, &differing)));
+    warn(retime(tree, changes, attempt_lock.contents(), &Operation::Rewind(periods, &differing)));
     !differing.is_empty()
 }
 

@@ -128,7 +128,7 @@ impl Attempt {
     fn recorded_with(&self, commit: Commit) -> Recorded {
         let Commit { id, branch, base, is_on_its_base } = commit;
         let mut recorded = self.work.history.recorded.clone();
-        if self.own().summary(&self.work.changes).head.is_none() {
+        if self.git_files().summary(&self.work.changes).head.is_none() {
             recorded = Recorded { branch: branch.clone(), base: base.clone(), commits: Vec::new() };
         } else if recorded.commits.is_empty() || recorded.commits.last() != base.as_ref() {
             return Recorded::default();
@@ -158,9 +158,9 @@ impl Attempt {
         self.unmount()?;
         // Unless the attempt has commits of its own, this one goes on top of whatever was committed outside meanwhile.
         let (mut changes, is_on_top) =
-            (self.work.changes.clone(), self.own().summary(&self.work.changes).head.is_none());
+            (self.work.changes.clone(), self.git_files().summary(&self.work.changes).head.is_none());
         if let Some(in_tree) = changes.roots.first_mut().filter(|_| is_on_top) {
-            git::merge_with_tree(in_tree, &self.tree.dir()?, self.claim.contents());
+            git::merge_with_tree(in_tree, &self.tree.dir()?, self.attempt_lock.contents());
         }
         let (packed, changes, notes) =
             self.with_selection(changes, &self.held_back(false)?, |git, selection, known| {
@@ -176,12 +176,12 @@ impl Attempt {
                 .with_hint("ignored files, and files that existed untracked, are never exported")
         })?;
         self.check_not_interrupted()?;
-        packed.unpack(&self.git_outside()?, branch, &changes, self.claim.contents())?;
+        packed.unpack(&self.git_outside()?, branch, &changes, self.attempt_lock.contents())?;
         Ok(packed.commit)
     }
 
-    fn own(&self) -> git::GitFiles<'_> {
-        git::GitFiles { layout: &self.tree.layout, contents: self.claim.contents() }
+    fn git_files(&self) -> git::GitFiles<'_> {
+        git::GitFiles { layout: &self.tree.layout, contents: self.attempt_lock.contents() }
     }
 
     /// The paths at which the attempt's changes must be hidden from our git commands.
@@ -189,7 +189,7 @@ impl Attempt {
         if allow_git_config {
             return Ok(Vec::new());
         }
-        let (_, held) = self.own().rewrite(&self.work.changes, false)?;
+        let (_, held) = self.git_files().rewrite(&self.work.changes, false)?;
         Ok(held.into_iter().map(|held| held.path).chain(self.tree.layout.settings()).collect())
     }
 
@@ -210,7 +210,7 @@ impl Attempt {
         copy_changes_at(held_back, &ChangeSet::default(), &mut visible)?;
         let in_tree = visible.roots.first().ok_or_else(|| Error::failed("the attempt covers no tree"))?;
         let candidates =
-            Candidates::of(&self.tree.layout, in_tree, &self.tree.dir()?, self.claim.contents(), is_author)?;
+            Candidates::of(&self.tree.layout, in_tree, &self.tree.dir()?, self.attempt_lock.contents(), is_author)?;
         let elsewhere =
             |top| format!("changes in {top} are not in the git commit, since that is a repository of its own");
         let untouched = Work::new(&self.tree)?.changes;

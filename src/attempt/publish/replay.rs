@@ -21,7 +21,7 @@ impl Attempt {
     /// Puts the attempt's git commits on top of today's `HEAD`, if `--git-commit` made them all and nothing overlaps.
     /// Says whether it did. The caller holds the commit lock. The attempt stays kept as it was.
     pub(in crate::attempt) fn replay_git_commits(&mut self, allow_git_config: bool) -> Result<bool> {
-        let summary = self.own().summary(&self.work.changes);
+        let summary = self.git_files().summary(&self.work.changes);
         let tip = self.work.history.recorded.commits.last();
         if tip.is_none() || summary.head.and_then(|[_, new]| new).as_ref() != tip {
             return Ok(false);
@@ -35,8 +35,8 @@ impl Attempt {
                 return Ok(false);
             }
         };
-        let own = crate::git::GitFiles { layout: &self.tree.layout, contents: self.claim.contents() };
-        own.forget_head(&self.work.changes, &mut self.work.git);
+        let git_files = crate::git::GitFiles { layout: &self.tree.layout, contents: self.attempt_lock.contents() };
+        git_files.forget_head(&self.work.changes, &mut self.work.git);
         (self.work.changes, self.work.history.recorded, self.baseline) = (changes, recorded, baseline);
         Ok(true)
     }
@@ -80,7 +80,7 @@ impl Attempt {
         let base = changes.before.get(&path);
         let found = match base.map(|base| &base.known) {
             Some(Known::Bytes(content)) => {
-                let size = content.open(self.claim.contents()).and_then(|opened| opened.size());
+                let size = content.open(self.attempt_lock.contents()).and_then(|opened| opened.size());
                 Some(Body::File { content: content.clone(), size: size.context(|| "cannot read the old index")? })
             }
             Some(_) => return Err(unknown()),

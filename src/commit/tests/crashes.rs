@@ -264,7 +264,7 @@ fn edits_after_a_crash_stay_and_what_they_block_is_rescued() {
             run(dir, "write a new; write b !new; rm c; write d new; mkdir made; write made/f new");
         });
         crash_at_the_commit_point(&fixture, plain_renames, false, &Options::default());
-        assert!(fixture.store.claim_kept(&fixture.name).unwrap_err().to_string().contains("has not finished"));
+        assert!(fixture.store.lock_kept_attempt(&fixture.name).unwrap_err().to_string().contains("has not finished"));
         fixture.outside("save a mine; write b mine; write c mine; write made/draft mine");
         let recovered = fixture.recover_on(&FaultyDisk { plain_renames, ..FaultyDisk::default() }).unwrap().unwrap();
         assert_eq!(

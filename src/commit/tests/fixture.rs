@@ -18,7 +18,7 @@ use crate::commit::lock::lock_on;
 use crate::commit::transaction::Source;
 use crate::commit::{Options, Receipt, Recovered, log, record};
 use crate::error::Result;
-use crate::store::{Claim, Manifest, Name, Store};
+use crate::store::{AttemptLock, Manifest, Name, Store};
 use crate::sys::dir::{Dir, mount_of};
 use crate::sys::remove::remove_all;
 use crate::sys::stat::{Kind, Time};
@@ -74,13 +74,13 @@ impl Fixture {
         let (old, state_dir) = (snapshot(&tree), temps[usize::from(state != State::Container)].path().join("state"));
         let (store, name) = (Store::open(&state_dir, &tree).unwrap(), Name::new("try").unwrap());
         let mut fixture = Self { temps, tree, store, name, old, new: snapshot(&plain), changes: ChangeSet::default() };
-        let claim = fixture.store.claim(Some(&fixture.name)).unwrap();
-        fixture.changes.roots.push(fixture.difference(&plain_old, &claim));
-        claim.save(&Manifest { changes: fixture.changes.clone(), ..Manifest::default() }).unwrap();
+        let attempt_lock = fixture.store.lock_attempt(Some(&fixture.name)).unwrap();
+        fixture.changes.roots.push(fixture.difference(&plain_old, &attempt_lock));
+        attempt_lock.save(&Manifest { changes: fixture.changes.clone(), ..Manifest::default() }).unwrap();
         fixture
     }
 
-    fn difference(&self, plain_old: &Snapshot, claim: &Claim) -> RootChanges {
+    fn difference(&self, plain_old: &Snapshot, attempt_lock: &AttemptLock) -> RootChanges {
         let mut changes = RootChanges { root: Root::at(&self.tree).unwrap(), ..RootChanges::default() };
         let origins: HashMap<_, _> = plain_old.iter().map(|(path, seen)| (seen.stat.ino, path)).collect();
         let mut gone = self.old.clone();
@@ -108,7 +108,7 @@ impl Fixture {
                     changes.before.insert(from.clone(), base(&old));
                     Body::Existing { altered }
                 }
-                None => body(seen, claim),
+                None => body(seen, attempt_lock),
             };
             let link = (from.is_none() && stat.kind() == Kind::File && stat.nlink > 1).then_some(stat.ino);
             let meta = Meta::new(stat, xattrs.clone());
@@ -150,8 +150,8 @@ impl Fixture {
     }
 
     pub fn commit_on(&self, disk: &FaultyDisk, options: &Options) -> Result<Receipt> {
-        let claim = self.store.claim_kept(&self.name)?;
-        lock_on(disk, &self.store, &self.roots())?.land(disk, Source::Attempt(&claim), &self.changes, options)
+        let attempt_lock = self.store.lock_kept_attempt(&self.name)?;
+        lock_on(disk, &self.store, &self.roots())?.land(disk, Source::Attempt(&attempt_lock), &self.changes, options)
     }
 
     pub fn undo_on(&self, disk: &FaultyDisk, id: u64) -> Result<Receipt> {
@@ -229,11 +229,11 @@ fn base(seen: &Seen) -> Base {
     Base { version: (&seen.stat).into(), known, since: Time::now(), by: Default::default() }
 }
 
-fn body(Seen { stat, bytes, .. }: &Seen, claim: &Claim) -> Body {
+fn body(Seen { stat, bytes, .. }: &Seen, attempt_lock: &AttemptLock) -> Body {
     match stat.kind() {
         Kind::File if bytes.starts_with(b"!") => {
-            let name = rel(&claim.next_content_number().unwrap().to_string());
-            let file = claim.contents().open_with(&name, OFlags::WRONLY | OFlags::CREATE).unwrap();
+            let name = rel(&attempt_lock.next_content_number().unwrap().to_string());
+            let file = attempt_lock.contents().open_with(&name, OFlags::WRONLY | OFlags::CREATE).unwrap();
             std::fs::File::from(file).write_all(bytes).unwrap();
             Body::File { content: Content::Stored(name), size: stat.size }
         }

@@ -131,10 +131,10 @@ fn a_content_file_is_linked_only_if_nothing_else_needs_it() {
 fn several_roots_land_together_or_not_at_all() {
     let (mut fixture, other) = (Fixture::new("write f old", "write f new"), Fixture::new("write g old", "write g new"));
     fixture.changes.roots.extend(other.changes.roots.clone());
-    let claim = fixture.store.claim_kept(&fixture.name).unwrap();
-    let unlocked = lock(&fixture.store, &[]).unwrap().commit(&claim, &fixture.changes, Options::default());
+    let attempt_lock = fixture.store.lock_kept_attempt(&fixture.name).unwrap();
+    let unlocked = lock(&fixture.store, &[]).unwrap().commit(&attempt_lock, &fixture.changes, Options::default());
     assert!(unlocked.unwrap_err().to_string().contains("not locked"));
-    drop(claim);
+    drop(attempt_lock);
     super::crashes::crash_at_the_commit_point(&fixture, false, false, &Options::default());
     assert!(!crate::commit::recover(&fixture.store).unwrap().unwrap().landed);
     assert_eq!([fixture.read("f"), other.read("g")], ["old", "old"]);

@@ -22,7 +22,7 @@ fn commit_text(fixture: &Fixture, text: &str) {
     root.after.get_mut(&path).unwrap().body =
         Body::File { content: Content::inline(text.into()), size: text.len() as u64 };
     let options = Options { note: text.into(), ..Options::default() };
-    locked.commit(&fixture.store.claim(None).unwrap(), &changes, options).unwrap();
+    locked.commit(&fixture.store.lock_attempt(None).unwrap(), &changes, options).unwrap();
 }
 
 fn ids(fixture: &Fixture) -> Vec<u64> {
