@@ -64,19 +64,24 @@ impl Work {
         }
         let mut history: RunHistory = note(&manifest, HISTORY, |bytes| serde_json::from_slice(bytes))?;
         history.periods.estimate_if_missing(&manifest.changes, &history.steps);
+        if let (Some(sandbox), Some(from), Some(tree)) =
+            (&mut history.sandbox, &manifest.moved_from, manifest.changes.roots.first())
+        {
+            sandbox.follow_move(from, tree.root.path());
+        }
         let labels = note(&manifest, LABELS, |bytes| postcard::from_bytes(bytes))?;
         let git = note(&manifest, GIT, |bytes| serde_json::from_slice(bytes))?;
         Ok(Self { changes: manifest.changes, history, git, labels })
     }
 
     pub fn into_manifest(self) -> Result<Manifest> {
-        Ok(Manifest { notes: self.notes()?, changes: self.changes })
+        Ok(Manifest { notes: self.notes()?, changes: self.changes, moved_from: None })
     }
 
     /// Stores it as the next run of the attempt that `attempt_lock` locks.
     pub fn save(&mut self, attempt_lock: &AttemptLock) -> Result<()> {
         // Move the changes out and back, because cloning a large change set is slow.
-        let manifest = Manifest { notes: self.notes()?, changes: std::mem::take(&mut self.changes) };
+        let manifest = Manifest { notes: self.notes()?, changes: std::mem::take(&mut self.changes), moved_from: None };
         let saved = attempt_lock.save(&manifest);
         self.changes = manifest.changes;
         saved

@@ -56,6 +56,13 @@ impl SandboxHistory {
         Ok(notes)
     }
 
+    /// Keeps the hidden paths inside the tree hidden after the tree has moved.
+    pub fn follow_move(&mut self, from: &Path, to: &Path) {
+        let moved =
+            |path: OsString| Path::new(&path).strip_prefix(from).map_or(path.clone(), |rest| to.join(rest).into());
+        self.hidden = std::mem::take(&mut self.hidden).into_iter().map(moved).collect();
+    }
+
     /// Removes device nodes, setuid and setgid bits, and file capabilities from `changes`. They could give a program
     /// more rights than its user has.
     pub fn strip_privileges(&mut self, changes: &mut ChangeSet) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -22,6 +22,9 @@ pub struct Manifest {
     pub changes: ChangeSet,
     /// Opaque data of higher modules. A content file that only a note refers to is not kept.
     pub notes: BTreeMap<String, ByteBuf>,
+    /// Where the tree was when this was written, if it has moved since. Absolute paths in `notes` must follow it.
+    #[serde(skip)]
+    pub moved_from: Option<PathBuf>,
 }
 
 impl Manifest {
@@ -63,16 +66,15 @@ pub(super) fn latest(attempt: &Path, tree: &Path) -> Result<Option<Manifest>> {
 pub(super) fn read(attempt: &Path, run: u64, tree: &Path) -> Result<Option<Manifest>> {
     let path = attempt.join(run_file(run));
     let Some(mut manifest) = format::read::<Manifest>(&path, Manifest::MAGIC)? else { return Ok(None) };
-    relocate(manifest.changes.roots.first_mut().map(|changes| &mut changes.root), tree);
+    manifest.moved_from = relocate(manifest.changes.roots.first_mut().map(|changes| &mut changes.root), tree);
     validate(&manifest.changes, tree).map_err(|why| format::damaged(&path, why))?;
     Ok(Some(manifest))
 }
 
 /// Updates the path of a stored root if the tree has moved: that is, if its inode and birth time match those at `tree`.
-pub fn relocate(stored: Option<&mut Root>, tree: &Path) {
-    if let Some(stored) = stored.filter(|stored| stored.path() != tree && stored.born.is_some())
-        && Root::at(tree).is_ok_and(|now| (now.ino, now.born) == (stored.ino, stored.born))
-    {
-        stored.path = tree.into();
-    }
+/// Returns the old path if so.
+pub fn relocate(stored: Option<&mut Root>, tree: &Path) -> Option<PathBuf> {
+    let stored = stored.filter(|stored| stored.path() != tree && stored.born.is_some())?;
+    let is_same = Root::at(tree).is_ok_and(|now| (now.ino, now.born) == (stored.ino, stored.born));
+    is_same.then(|| std::mem::replace(&mut stored.path, tree.into()).into())
 }

@@ -1,5 +1,3 @@
-use std::collections::BTreeMap;
-
 use super::*;
 use crate::change::{Body, ChangeSet, Content, Meta, Node, RelPath, Root, RootChanges};
 use crate::error::ErrorKind;
@@ -17,7 +15,7 @@ fn run_with(store: &Store, attempt_lock: &AttemptLock, number: &str) -> Manifest
     let meta = Meta { mode: libc::S_IFREG | 0o644, ..Meta::default() };
     let after = [(RelPath::new("file").unwrap(), Node { body, meta, from: None, link: None, by: Default::default() })];
     let root = RootChanges { root: Root::at(store.tree()).unwrap(), after: after.into(), ..Default::default() };
-    Manifest { changes: ChangeSet { roots: vec![root] }, notes: BTreeMap::new() }
+    Manifest { changes: ChangeSet { roots: vec![root] }, ..Manifest::default() }
 }
 
 #[test]

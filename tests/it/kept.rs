@@ -238,6 +238,20 @@ fn attempts_and_undo_records_follow_a_tree_that_was_moved() {
     });
 }
 
+#[test]
+fn a_hidden_file_stays_hidden_after_the_tree_was_moved() {
+    each_user(|scratch| {
+        if !needs::that(scratch.tree.metadata().unwrap().created().is_ok(), "a filesystem with birth times") {
+            return;
+        }
+        scratch.sh("echo key >secret");
+        scratch.attempt(&["--keep", "--name", "work", "--sandbox", "--hide", "secret"], "touch new").succeeds();
+        let look = r#""$OVERLAY_RUN" --keep --name work -- ls"#;
+        let moved = format!("mv ../tree ../one; cd ../one; {look}; mv ../one ../two; cd ../two; {look}");
+        assert_eq!(scratch.sh(&moved), "new\nnew\n");
+    });
+}
+
 /// Runs `script`, moves the tree before that ends, and then runs `there` in its new place.
 fn moved_during(scratch: &Scratch, options: &[&str], script: &str, there: &str) -> Outcome {
     let mut running = scratch.builder(options, &format!("{script}; pause")).start();
