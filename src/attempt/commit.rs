@@ -7,7 +7,6 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-use super::recovery::Recovery;
 use super::work::Work;
 use super::{Attempt, mtimes};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
@@ -133,8 +132,8 @@ impl Attempt {
         report: &mut Report,
     ) -> Result<()> {
         let roots: Vec<_> = self.work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
-        let locked = commit::lock(&self.tree.store, &roots)?;
-        report.warnings.extend(locked.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
+        let (locked, recovery) = self.tree.lock(&roots)?;
+        report.warnings.extend(recovery.map(|recovery| recovery.to_string()));
         mtimes::before_commit(
             &self.tree,
             &self.work.history.periods,

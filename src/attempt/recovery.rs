@@ -1,14 +1,18 @@
 //! Recovers from an interrupted commit, and reports the result.
 
+use std::cell::Cell;
 use std::fmt;
 use std::path::PathBuf;
 
 use serde::Serialize;
 
 use super::tree::Tree;
-use crate::commit::{self, Recovered};
+use crate::change::{ChangeSet, Root};
+use crate::commit::{self, Locked, Recovered};
 use crate::error::Result;
+use crate::git::{self, ReversalCheck};
 use crate::report::all_lossy;
+use crate::sys::dir::Dir;
 
 /// How many paths of each kind the message names.
 const NAMED: usize = 20;
@@ -31,33 +35,69 @@ pub struct Recovery {
     /// The folder that holds the versions that could not be restored to those paths. If the commit landed, it holds the
     /// files written into a removed directory since the interruption.
     pub rescued: Option<PathBuf>,
+    /// Git directories that were not reversed, because git has since pruned objects that their earlier files refer to.
+    #[serde(serialize_with = "all_lossy", skip_serializing_if = "Vec::is_empty")]
+    pub pruned: Vec<PathBuf>,
+    /// Git directories that were reversed, but may lack objects.
+    #[serde(serialize_with = "all_lossy", skip_serializing_if = "Vec::is_empty")]
+    pub unverified: Vec<PathBuf>,
 }
 
 impl Tree {
     /// Finishes an interrupted commit, if there is one. Every other call on the tree does this first, without reporting
     /// it.
     pub fn recover(&self) -> Result<Option<Recovery>> {
-        Ok(commit::recover(&self.store)?.map(Recovery::from))
+        if commit::is_pending(&self.store) { Ok(self.lock(&[])?.1) } else { Ok(None) }
+    }
+
+    /// Waits for the commit lock of the tree and of `roots`, then finishes an interrupted commit, if there is one.
+    pub(super) fn lock(&self, roots: &[Root]) -> Result<(Locked, Option<Recovery>)> {
+        let checked = Cell::new(ReversalCheck::default());
+        let exempt = |reversal: ChangeSet, contents: &Dir| {
+            let check = git::check_reversal(reversal, contents);
+            let pruned = check.pruned.iter().cloned().collect();
+            checked.set(check);
+            pruned
+        };
+        let locked = commit::lock_exempting(&self.store, roots, &exempt)?;
+        let recovery = locked.recovered().cloned().map(|Recovered { attempt, landed, left, missing, rescued }| {
+            let ReversalCheck { pruned, unverified } = checked.take();
+            let [pruned, unverified] = [pruned, unverified].map(Vec::from_iter);
+            Recovery { attempt, landed, left, missing, rescued, pruned, unverified }
+        });
+        Ok((locked, recovery))
     }
 }
 
 impl From<Recovered> for Recovery {
     fn from(Recovered { attempt, landed, left, missing, rescued }: Recovered) -> Self {
-        Self { attempt, landed, left, missing, rescued }
+        Self { attempt, landed, left, missing, rescued, pruned: Vec::new(), unverified: Vec::new() }
     }
 }
 
 impl fmt::Display for Recovery {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let of = if self.attempt.is_empty() { String::new() } else { format!(" of {}", self.attempt) };
-        let is_whole = self.left.is_empty() && self.missing.is_empty() && self.rescued.is_none();
+        let is_reversed = self.missing.is_empty() && self.pruned.is_empty();
+        let is_whole = is_reversed && self.left.is_empty() && self.unverified.is_empty() && self.rescued.is_none();
         match self.landed {
             true => write!(out, "finished an interrupted commit{of}: it has landed whole")?,
             false if is_whole => {
                 write!(out, "reversed an interrupted commit{of}: the tree is as it was before, and nothing is lost")?
             }
-            false if self.missing.is_empty() => write!(out, "reversed an interrupted commit{of}")?,
+            false if is_reversed => write!(out, "reversed an interrupted commit{of}")?,
             false => write!(out, "could reverse only part of an interrupted commit{of}")?,
+        }
+        for dir in &self.pruned {
+            write!(
+                out,
+                ". {} stays as the commit left it, because git has since pruned objects that its earlier state needs. \
+                 To finish, repeat the `overlay-run commit` or `overlay-run undo` with `--force`",
+                dir.display()
+            )?;
+        }
+        for dir in &self.unverified {
+            write!(out, ". Git may have pruned objects that {} needs: run `git fsck` there", dir.display())?;
         }
         let why = if self.landed { "Could not be removed" } else { "Edited since, and left alone" };
         for (why, paths) in [(why, &self.left), ("Missing, so not put back", &self.missing)] {

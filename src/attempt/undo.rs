@@ -98,7 +98,8 @@ impl Tree {
         work.list(self, &Baseline::take(&self.layout), &record.contents, &mut report)?;
         let roots: Vec<_> = work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
         mtimes::accept_mtimes_of_later_undos(self, id, &mut work.changes);
-        let locked = commit::lock(&self.store, &roots)?;
+        let (locked, recovery) = self.lock(&roots)?;
+        report.warnings.extend(recovery.map(|recovery| recovery.to_string()));
         mtimes::before_undo(self, &mut work.changes, &record.contents);
         let notes: git::Preconditions = match serde_json::from_slice(&record.note) {
             Err(_) if record.note.is_empty() || options.force => git::Preconditions::default(),

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use super::disk::{Disk, RealDisk};
 use super::journal::Journal;
-use super::recovery::{Pending, Recovered, pending_path};
+use super::recovery::{Exempt, Pending, Recovered, pending_path};
 use crate::change::{ChangeSet, Root};
 use crate::error::{Context, Error, Result};
 use crate::store::{Store, validate};
@@ -24,15 +24,20 @@ pub struct Locked {
 
 /// Waits for the locks of the tree and of `roots`, then recovers any interrupted commit.
 pub fn lock(store: &Store, roots: &[Root]) -> Result<Locked> {
-    lock_on(&RealDisk, store, roots)
+    lock_exempting(store, roots, &|_, _| Vec::new())
 }
 
-/// Finishes an interrupted commit, if there is one. If a commit is under way, this waits for it.
-pub fn recover(store: &Store) -> Result<Option<Recovered>> {
-    if pending_path(store).exists() { Ok(lock(store, &[])?.recovered.take()) } else { Ok(None) }
+/// As [`lock`], but asks `exempt` before it reverses a commit.
+pub fn lock_exempting(store: &Store, roots: &[Root], exempt: Exempt) -> Result<Locked> {
+    lock_on(&RealDisk, store, roots, exempt)
 }
 
-pub(super) fn lock_on(disk: &dyn Disk, store: &Store, roots: &[Root]) -> Result<Locked> {
+/// Whether a commit is under way or was interrupted.
+pub fn is_pending(store: &Store) -> bool {
+    pending_path(store).exists()
+}
+
+pub(super) fn lock_on(disk: &dyn Disk, store: &Store, roots: &[Root], exempt: Exempt) -> Result<Locked> {
     let mut wanted: BTreeSet<PathBuf> = roots.iter().map(Root::path).chain([store.tree()]).map(Into::into).collect();
     loop {
         // Every process locks in path order, which prevents deadlock.
@@ -45,6 +50,7 @@ pub(super) fn lock_on(disk: &dyn Disk, store: &Store, roots: &[Root]) -> Result<
         wanted.extend(pending.roots().iter().map(|root| root.path().into()));
         if wanted == locked.roots {
             pending.journal.iter_mut().for_each(Journal::keep_additions);
+            pending.exempt = pending.ask(store, exempt);
             let _deferred = DeferredSignals::new();
             locked.recovered = Some(pending.finish(store, disk)?);
             return Ok(locked);
@@ -78,7 +84,7 @@ impl Locked {
         if let Some(root) = changes.roots.iter().find(|root| !self.roots.contains(root.root.path())) {
             return Err(refuse(format!("{:?} is not locked", root.root.path)));
         }
-        if pending_path(&self.store).exists() {
+        if is_pending(&self.store) {
             return Err(refuse("an earlier commit has not finished".into()).with_hint("run `overlay-run recover`"));
         }
         Ok(())

@@ -103,8 +103,8 @@ impl Transaction<'_> {
         });
         match landed {
             Ok(journal) => {
-                let finished =
-                    Pending { landed: true, journal: Some(journal), intent: None }.finish(self.store, self.disk);
+                let finished = Pending { landed: true, journal: Some(journal), intent: None, exempt: Vec::new() }
+                    .finish(self.store, self.disk);
                 let unfinished = match finished {
                     Ok(Recovered { rescued: Some(folder), .. }) => {
                         Some(format!("another program wrote into a removed directory: see {}", folder.display()))

@@ -26,7 +26,8 @@ pub use self::environment::hook_index;
 pub use self::environment::{EnvPolicy, Variables};
 pub use self::gitdir::baseline::Baseline;
 pub use self::gitdir::{
-    GitDamage, GitFiles, HeldBack, Preconditions, damage, is_index, is_named_after_contents, portable_pointers,
+    GitDamage, GitFiles, HeldBack, Preconditions, ReversalCheck, check_reversal, damage, is_index,
+    is_named_after_contents, portable_pointers,
 };
 pub use self::label::{Disposition, Label, label};
 pub use self::layout::VisitedRepositories;

@@ -189,3 +189,82 @@ fn a_list_of_reftables_that_names_a_merged_table_does_not_land() {
     scratch.overlay(&["undo", "--force"]).run().exits(122).says("merged into another table");
     assert_eq!(scratch.sh("git tag | wc -l"), "201\n");
 }
+
+/// Kills `verb` at each of its renames in turn, prunes, and recovers. Where recovery cannot reverse the git directory,
+/// it must say so, and forcing the verb must give the state that `finished` tests for.
+fn survives_a_prune_after_a_crash(options: &str, set_up: &str, verb: &str, finished: &str) {
+    if !needs::tool("strace") {
+        return;
+    }
+    let (scratch, mut stayed) = (Scratch::new(), 0);
+    // The swaps use the first, and the commit point uses the second.
+    for rename in ["renameat2", "renameat"] {
+        for call in 1..100 {
+            scratch.sh(r#"rm -rf "${OVERLAY_RUN_STATE_DIR:?}"/*"#);
+            fresh(&scratch, options, set_up);
+            let kill = format!("strace -f -o /dev/null -e trace={rename} -e inject={rename}:signal=KILL:when={call}");
+            if scratch.sh(&format!("{kill} $OVERLAY_RUN {verb} >/dev/null 2>&1 || echo killed")).is_empty() {
+                break;
+            }
+            let said = scratch.sh("git prune; $OVERLAY_RUN recover 2>&1");
+            assert_eq!(scratch.sh("git fsck --no-dangling --no-reflogs 2>&1 || :"), "", "{rename} {call}: {said}");
+            if said.contains("/.git stays as the commit left it") {
+                assert!(!said.contains("nothing is lost"), "{said}");
+                scratch.sh(&format!("$OVERLAY_RUN {verb} --force; {finished}"));
+                assert_sound(&scratch);
+                stayed += 1;
+            } else {
+                let is_whole =
+                    ["nothing is lost", "landed whole", "no commit was"].iter().any(|text| said.contains(text));
+                assert!(is_whole, "{rename} {call}: {said}");
+            }
+        }
+    }
+    assert!(stayed > 0, "no kill came after git's files were swapped");
+}
+
+#[test]
+fn recovery_does_not_put_back_an_index_whose_blob_was_pruned() {
+    let set_up = "echo staged >f; git add f; $OVERLAY_RUN -k -- sh -c 'echo new >f; git commit -qam new'";
+    survives_a_prune_after_a_crash("", set_up, "commit", "git diff --quiet HEAD; grep -q new f");
+}
+
+#[test]
+fn recovery_does_not_put_back_a_stash_that_was_pruned() {
+    let set_up = "echo 2 >f; git stash -q; $OVERLAY_RUN -k -- git stash pop -q";
+    survives_a_prune_after_a_crash("", set_up, "commit", "test -z \"$(git stash list)\"; grep -q 2 f");
+}
+
+#[test]
+fn recovery_does_not_put_back_a_worktree_whose_head_was_pruned() {
+    let set_up = "git worktree add -q --detach w; git -C w commit -q --allow-empty -m w
+        $OVERLAY_RUN -k -- git worktree remove w";
+    survives_a_prune_after_a_crash("", set_up, "commit", "test ! -e w");
+}
+
+#[test]
+fn recovery_of_an_undo_does_not_put_back_a_ref_that_was_pruned() {
+    let set_up = "$OVERLAY_RUN -- sh -c 'echo 2 >f; git tag t $(git commit-tree -m t HEAD^{tree})'";
+    survives_a_prune_after_a_crash("", set_up, "undo", "test -z \"$(git tag)\"; grep -q 1 f");
+}
+
+#[test]
+fn recovery_reverses_a_git_directory_whose_objects_are_all_there() {
+    if needs::tool("strace") {
+        let scratch = Scratch::new();
+        fresh(&scratch, "", "echo staged >f; git add f; $OVERLAY_RUN -k -- git commit -q --amend -m new");
+        let said = scratch.sh("until git log --format=%s | grep -q new; do $OVERLAY_RUN recover; n=$((${n:-0} + 1))
+                strace -f -o /dev/null -e inject=renameat:signal=KILL:when=$n $OVERLAY_RUN commit || :
+            done; $OVERLAY_RUN recover 2>&1; git log --format=%s");
+        assert!(said.ends_with("nothing is lost.\nbase\n"), "{said}");
+    }
+}
+
+#[test]
+fn recovery_does_not_put_back_a_packed_ref_or_a_reftable_whose_commit_was_pruned() {
+    let set_up = "git tag t $(git commit-tree -m t HEAD^{tree}); git pack-refs --all; $OVERLAY_RUN -k -- git tag -d t";
+    survives_a_prune_after_a_crash("", set_up, "commit", "test -z \"$(git tag)\"");
+    if needs::newer_git(git::is_at_least(2, 45), "git 2.45, for reftable") {
+        survives_a_prune_after_a_crash("--ref-format=reftable", set_up, "commit", "test -z \"$(git tag)\"");
+    }
+}

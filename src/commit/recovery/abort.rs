@@ -7,6 +7,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 
 use super::rescue::Rescue;
 use crate::change::{RelPath, Version};
@@ -25,6 +26,8 @@ pub struct Aborter<'a> {
     writer: &'a Writer<'a>,
     open_dirs: &'a OpenDirs,
     journal: &'a Journal,
+    /// Directories whose contents stay as they are.
+    exempt: &'a [PathBuf],
     writers: WriterProbe,
     /// Places that hold a node displaced by a step that was not reversed. Reversing an earlier step must not move it.
     reserved: HashSet<&'a Place>,
@@ -34,14 +37,15 @@ pub struct Aborter<'a> {
 }
 
 impl<'a> Aborter<'a> {
-    pub fn new(writer: &'a Writer<'a>, open_dirs: &'a OpenDirs, journal: &'a Journal) -> Self {
+    pub fn new(writer: &'a Writer<'a>, open_dirs: &'a OpenDirs, journal: &'a Journal, exempt: &'a [PathBuf]) -> Self {
         let (reserved, left, emptied) = Default::default();
-        Self { writer, open_dirs, journal, writers: WriterProbe::new(), reserved, left, emptied }
+        Self { writer, open_dirs, journal, exempt, writers: WriterProbe::new(), reserved, left, emptied }
     }
 
     pub fn abort(&mut self) -> io::Result<()> {
         for op in self.journal.ops.iter().rev() {
             match op {
+                Op::Rename(step) if self.stands(step) => {}
                 Op::Rename(step @ Rename { to: Place::Tree { tree_path, .. }, .. }) => {
                     self.reverse_arrival(step, tree_path)?
                 }
@@ -58,7 +62,25 @@ impl<'a> Aborter<'a> {
                 }
             }
         }
+        self.left = self.left.iter().copied().filter(|tree_path| !self.is_exempt(tree_path)).collect();
         self.open_dirs.areas.iter().flatten().try_for_each(|area| self.writer.dirtied_filesystem(area))
+    }
+
+    fn is_exempt(&self, tree_path: &TreePath) -> bool {
+        let is_inside = |dir| self.journal.intent.absolute(tree_path).parent().is_some_and(|up| up.starts_with(dir));
+        self.exempt.iter().any(is_inside)
+    }
+
+    /// Whether `step` is exempt from reversal. A node that made way for one that never arrived goes back all the same.
+    fn stands(&self, step: &Rename) -> bool {
+        match (&step.from, &step.to) {
+            (_, Place::Tree { tree_path, .. }) => self.is_exempt(tree_path),
+            (Place::Tree { tree_path, .. }, _) => {
+                let undo = self.journal.undo.roots.get(tree_path.root);
+                self.is_exempt(tree_path) && !undo.is_some_and(|undo| undo.before.contains_key(&tree_path.path))
+            }
+            _ => false,
+        }
     }
 
     fn look(&self, place: &Place) -> io::Result<(Option<OpenEntry>, Option<Stat>)> {
@@ -210,6 +232,7 @@ impl<'a> Aborter<'a> {
                 }
             }
         }
+        missing.retain(|tree_path| !self.is_exempt(tree_path));
         Ok(missing)
     }
 

@@ -6,6 +6,7 @@ pub mod attempt_folder;
 mod removed_directories;
 mod rescue;
 mod restore_staging;
+mod reversal;
 
 use std::collections::HashSet;
 use std::io;
@@ -13,6 +14,7 @@ use std::path::{Path, PathBuf};
 
 use self::abort::Aborter;
 use self::rescue::Rescue;
+pub use self::reversal::Exempt;
 use super::disk::errors::present;
 use super::disk::metadata::Attr;
 use super::disk::read_only::{even_if_read_only, remove_from_root};
@@ -53,6 +55,8 @@ pub struct Pending {
     /// `None` if no step was taken, or if all have been reversed.
     pub journal: Option<Journal>,
     pub intent: Option<Intent>,
+    /// Directories whose contents a reversal leaves as they are.
+    pub exempt: Vec<PathBuf>,
 }
 
 impl Pending {
@@ -66,7 +70,15 @@ impl Pending {
             None => (false, Journal::read(&path.join(JOURNAL), store)?),
         };
         let intent = if journal.is_some() { None } else { Intent::read(&path, store)? };
-        Ok(Some(Self { landed, journal, intent }))
+        Ok(Some(Self { landed, journal, intent, exempt: Vec::new() }))
+    }
+
+    /// Asks `exempt` for its directories, if there are steps to reverse.
+    pub fn ask(&self, store: &Store, exempt: Exempt) -> Vec<PathBuf> {
+        match (&self.journal, Dir::open(&pending_path(store))) {
+            (Some(journal), Ok(contents)) if !self.landed => exempt(reversal::changes(journal), &contents),
+            _ => Vec::new(),
+        }
     }
 
     fn intent(&self) -> Option<&Intent> {
@@ -130,7 +142,7 @@ impl Pending {
                 return Ok(recovered);
             }
             Some(journal) => {
-                let mut aborter = Aborter::new(writer, &open_dirs, journal);
+                let mut aborter = Aborter::new(writer, &open_dirs, journal, &self.exempt);
                 aborter.abort()?;
                 apply::release_locks(writer, &open_dirs, journal)?;
                 let missing = aborter.missing(&rescue)?;

@@ -8,10 +8,10 @@ use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
 
 use super::crashes::{crash_at_the_commit_point, fault_every_call};
-use super::fixture::{Fault, FaultyDisk, Fixture, State, as_an_ordinary_user, mount_tmpfs, with_mounts};
+use super::fixture::{Fault, FaultyDisk, Fixture, State, as_an_ordinary_user, mount_tmpfs, recover, with_mounts};
 use super::model::{command, seeded};
 use super::script::{identity, run, snapshot, try_run};
-use crate::commit::{Options, log, recover};
+use crate::commit::{Options, log};
 use crate::sys::stat::Kind;
 
 fn container() -> Fixture {

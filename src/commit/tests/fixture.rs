@@ -16,7 +16,7 @@ use crate::change::{Altered, Base, Body, ChangeSet, Content, Known, Meta, Node, 
 use crate::commit::disk::{Call, Disk};
 use crate::commit::lock::lock_on;
 use crate::commit::transaction::Source;
-use crate::commit::{Options, Receipt, Recovered, log, record};
+use crate::commit::{Locked, Options, Receipt, Recovered, log, record};
 use crate::error::Result;
 use crate::store::{AttemptLock, Manifest, Name, Store};
 use crate::sys::dir::{Dir, mount_of};
@@ -151,12 +151,17 @@ impl Fixture {
 
     pub fn commit_on(&self, disk: &FaultyDisk, options: &Options) -> Result<Receipt> {
         let attempt_lock = self.store.lock_kept_attempt(&self.name)?;
-        lock_on(disk, &self.store, &self.roots())?.land(disk, Source::Attempt(&attempt_lock), &self.changes, options)
+        lock_on(disk, &self.store, &self.roots(), &|_, _| Vec::new())?.land(
+            disk,
+            Source::Attempt(&attempt_lock),
+            &self.changes,
+            options,
+        )
     }
 
     pub fn undo_on(&self, disk: &FaultyDisk, id: u64) -> Result<Receipt> {
         let record = record(&self.store, id)?;
-        lock_on(disk, &self.store, &self.roots())?.land(
+        lock_on(disk, &self.store, &self.roots(), &|_, _| Vec::new())?.land(
             disk,
             Source::Record(&record),
             &record.changes,
@@ -169,7 +174,7 @@ impl Fixture {
     }
 
     pub fn recover_on(&self, disk: &FaultyDisk) -> Result<Option<Recovered>> {
-        Ok(lock_on(disk, &self.store, &[])?.recovered().cloned())
+        Ok(lock_on(disk, &self.store, &[], &|_, _| Vec::new())?.recovered().cloned())
     }
 
     pub fn recover(&self) -> Option<Recovered> {
@@ -338,4 +343,12 @@ fn mount_overlay(top: &Path, layers: &Path) {
     let (lower, layers) = (top.display(), layers.display());
     let options = format!("lowerdir={lower},upperdir={layers}/upper,workdir={layers}/work,redirect_dir=off");
     mount(Some("overlay"), top, Some("overlay"), MsFlags::empty(), Some(&options[..])).unwrap();
+}
+
+pub fn lock(store: &Store, roots: &[Root]) -> Result<Locked> {
+    crate::commit::lock(store, roots)
+}
+
+pub fn recover(store: &Store) -> Result<Option<Recovered>> {
+    Ok(lock(store, &[])?.recovered().cloned())
 }

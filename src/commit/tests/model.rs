@@ -5,10 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::fixture::{Fault, FaultyDisk, Fixture, STATES, as_an_ordinary_user};
+use super::fixture::{Fault, FaultyDisk, Fixture, STATES, as_an_ordinary_user, lock, recover};
 use super::script::{rel, run, snapshot, try_run};
 use crate::change::{Body, Content, MAX_DEPTH};
-use crate::commit::{Options, lock, log};
+use crate::commit::{Options, log};
 use crate::store::Manifest;
 
 pub fn seeded(cases: u32) -> Config {
@@ -136,7 +136,7 @@ fn several_roots_land_together_or_not_at_all() {
     assert!(unlocked.unwrap_err().to_string().contains("not locked"));
     drop(attempt_lock);
     super::crashes::crash_at_the_commit_point(&fixture, false, false, &Options::default());
-    assert!(!crate::commit::recover(&fixture.store).unwrap().unwrap().landed);
+    assert!(!recover(&fixture.store).unwrap().unwrap().landed);
     assert_eq!([fixture.read("f"), other.read("g")], ["old", "old"]);
     fixture.commit().unwrap();
     assert_eq!([fixture.read("f"), other.read("g")], ["new", "new"]);

@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use super::crashes::crash_at_the_commit_point;
-use super::fixture::{FaultyDisk, Fixture};
+use super::fixture::{FaultyDisk, Fixture, lock};
 use super::script::rel;
 use crate::change::{Base, Body, Content, Known};
-use crate::commit::{Options, Retention, lock, log, prune, record};
+use crate::commit::{Options, Retention, log, prune, record};
 use crate::error::ErrorKind;
 use crate::sys::stat::{Stat, Time};
 
