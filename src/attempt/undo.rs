@@ -129,7 +129,7 @@ impl Tree {
     /// unfinished commits are never touched. [`super::Attempt::end`] does this too, with the default retention.
     pub fn collect_garbage(&self, retention: &Retention) -> Result<Collected> {
         let Retention { count, age, size } = *retention;
-        let unmounted = crate::process::sweep_sites(&self.store.mounts_dir());
+        let unmounted = crate::process::sweep_mount_dirs(&self.store.mounts_dir());
         let (layers, pruned) =
             (self.store.sweep()?, commit::prune(&self.store, &commit::Retention { count, age, size })?);
         unmounted.map(|()| Collected { records: pruned.records, bytes: pruned.bytes, layers })

@@ -1,13 +1,13 @@
 //! Sends the kernel the notifications that make it drop cached names, attributes and pages.
 //!
-//! Dropping a name or a page waits for any request that is using it, so those notifications go through a [`Proxy`].
+//! Dropping a name or a page waits for any request that is using it, so those notifications go through a [`HelperPool`].
 //! The messages are those of `<linux/fuse.h>`.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use crate::layer::{Id, Stale};
-use crate::process::{Answer, Proxy};
+use crate::process::{HelperResult, HelperPool};
 
 const FUSE_NOTIFY_INVAL_INODE: i32 = 2;
 const FUSE_NOTIFY_INVAL_ENTRY: i32 = 3;
@@ -16,12 +16,12 @@ const HEADER: usize = 16;
 
 pub struct Notifier {
     device: OwnedFd,
-    proxy: Proxy,
+    helpers: HelperPool,
 }
 
 impl Notifier {
     pub fn new(device: &OwnedFd) -> io::Result<Self> {
-        Ok(Self { device: device.try_clone()?, proxy: Proxy::new(device.try_clone()?, write_each) })
+        Ok(Self { device: device.try_clone()?, helpers: HelperPool::new(device.try_clone()?, write_each) })
     }
 
     /// Returns once the kernel has dropped all that is `stale`.
@@ -32,7 +32,7 @@ impl Notifier {
                 Stale::Entry(dir, name) => inval_entry(*dir, name),
                 Stale::Dir(id) | Stale::Bytes(id) => inval_inode(*id, 0),
             };
-            if batch.len() + message.len() > Proxy::LONGEST_REQUEST {
+            if batch.len() + message.len() > HelperPool::LONGEST_REQUEST {
                 self.send(&std::mem::take(&mut batch));
             }
             batch.extend(message);
@@ -47,7 +47,7 @@ impl Notifier {
 
     fn send(&self, batch: &[u8]) {
         if !batch.is_empty() {
-            let _ = self.proxy.call(batch);
+            let _ = self.helpers.call(batch);
         }
     }
 }
@@ -71,7 +71,7 @@ fn message(code: i32, fields: &[&[u8]]) -> Vec<u8> {
 }
 
 /// The kernel takes one message for each write. Each begins with its length.
-fn write_each(device: BorrowedFd<'_>, mut batch: &[u8]) -> Answer {
+fn write_each(device: BorrowedFd<'_>, mut batch: &[u8]) -> HelperResult {
     while let Some(&length) = batch.first_chunk()
         && let Some((message, rest)) = batch.split_at_checked(HEADER.max(u32::from_ne_bytes(length) as usize))
     {

@@ -83,7 +83,7 @@ impl Mounts {
         match self {
             Self::InPlace(namespace) => {
                 for (_, log) in launch.env.iter_mut().filter(|(name, _)| name == FAILURE_LOG) {
-                    *log = namespace.post(log.as_ref())?.into();
+                    *log = namespace.share_file(log.as_ref())?.into();
                 }
                 namespace.run(launch, control)
             }
@@ -180,7 +180,7 @@ impl Mounted {
         match (&mut mounted.mounts, &visibility, &mut mounted.throwaway) {
             (Some(Mounts::InPlace(namespace)), Some(visibility), Some(throwaway)) => {
                 throwaway.serve(devices, visibility, identity)?;
-                namespace.enclose(&visibility.confinement)?;
+                namespace.build_sandbox(&visibility.confinement)?;
             }
             (Some(Mounts::Elsewhere(mounts)), ..) => mounted.pointers.show(mounts, &mounted.layers)?,
             _ => {}

@@ -32,10 +32,10 @@ mod step;
 mod tests;
 
 pub use control::{Control, SignalGuard, forward_signals};
-pub use elsewhere::{Elsewhere, sweep_mount_dirs as sweep_sites, try_landlock};
-pub use helper_pool::{HelperPool as Proxy, HelperResult as Answer};
+pub use elsewhere::{Elsewhere, sweep_mount_dirs, try_landlock};
+pub use helper_pool::{HelperPool, HelperResult};
 pub use launch::{Exit, Launch};
 pub use mount_plan::MountPlan;
 pub use namespace::Namespace;
 pub use probe::{check_kernel, try_device, try_fresh_proc, try_user_namespace};
-pub use sandbox::{Confinement as Walls, Place};
+pub use sandbox::{Confinement, Place};

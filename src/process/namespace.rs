@@ -75,13 +75,13 @@ impl Namespace {
     }
 
     /// Puts every later step in a sandbox. The mounts must be being served.
-    pub fn enclose(&mut self, confinement: &Confinement) -> Result<()> {
+    pub fn build_sandbox(&mut self, confinement: &Confinement) -> Result<()> {
         self.sandbox = Some(PreparedSandbox::build(&self.namespaces, &self.mounts, confinement)?);
         Ok(())
     }
 
     /// Makes the host's file `path` readable to steps, and returns the path that they must use. A sandbox gets a copy.
-    pub fn post(&self, path: &Path) -> Result<PathBuf> {
+    pub fn share_file(&self, path: &Path) -> Result<PathBuf> {
         let Some(sandbox) = &self.sandbox else { return Ok(path.into()) };
         sandbox.share_file(path).context(|| format!("cannot copy {} into the sandbox", path.display()))
     }

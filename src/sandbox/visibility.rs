@@ -17,7 +17,7 @@ use crate::change::RelPath;
 use crate::error::{Error, Result};
 use crate::git::Variables;
 use crate::layer::Limits;
-use crate::process::{Place, Walls};
+use crate::process::{Place, Confinement};
 
 const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /snap /nix/store /gnu/store \
     /sys/devices/system/cpu /sys/fs/cgroup";
@@ -28,7 +28,7 @@ const MAX_LINKS: usize = 40;
 /// What a sandbox shows and hides. Its FUSE mounts are numbered: the roots, the caller's view, then the unprivileged
 /// view if there is one.
 pub struct Visibility {
-    pub confinement: Walls,
+    pub confinement: Confinement,
     hidden: BTreeSet<PathBuf>,
     /// The index of the caller's view among the mounts.
     view: usize,
@@ -46,7 +46,7 @@ impl Visibility {
         let variables = sandbox.variables();
         let places = roots.iter().enumerate().map(|(index, root)| (root.clone(), Place::Mount(index))).collect();
         let [max_size, max_files] = [limits.size, limits.files].map(|limit| limit.unwrap_or(u64::MAX));
-        let confinement = Walls { places, net: sandbox.net, max_size, max_files, ..Walls::default() };
+        let confinement = Confinement { places, net: sandbox.net, max_size, max_files, ..Confinement::default() };
         let mut visibility = Self { confinement, hidden: BTreeSet::new(), view: roots.len() };
         let state: Vec<_> = names_of(state_dir).collect();
         let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| names_of(&start.join(path))).collect();

@@ -1,7 +1,7 @@
 //! Prefetches whole directories for a program that looks up their files one by one, as `git status` does.
 //!
 //! One `readdirplus` reply gives the kernel dozens of entries, but the kernel sends that request only when a process
-//! reads the directory. So during a burst of lookups, a [`Proxy`] reads each directory that they fall in, through the
+//! reads the directory. So during a burst of lookups, a [`HelperPool`] reads each directory that they fall in, through the
 //! mount. The reply to the lookup that triggered this is delayed until the listing arrives. Otherwise the program would
 //! outrun the prefetch.
 //!
@@ -30,7 +30,7 @@ use rustix::io::Errno;
 
 use self::lookup_rate::LookupRate;
 use crate::layer::{Id, Layer};
-use crate::process::{self, Proxy};
+use crate::process::{self, HelperPool};
 
 const MAX_WAIT: Duration = Duration::from_millis(100);
 /// A program that enters this many directories while lookups are dense is taken to be walking the tree.
@@ -56,7 +56,7 @@ pub struct Prefetcher {
 #[derive(Default)]
 struct State {
     /// Lists paths beneath the mount's root, while a step runs.
-    root: Option<Arc<Proxy>>,
+    root: Option<Arc<HelperPool>>,
     threads: Vec<JoinHandle<()>>,
     rate: LookupRate,
     /// How many directories were listed for a lookup since lookups became dense.
@@ -82,7 +82,7 @@ impl Prefetcher {
 
     /// Enables prefetching. `root` is the root directory of the mount.
     pub fn begin(self: &Arc<Self>, root: OwnedFd) -> PrefetchGuard {
-        *self.state.lock() = State { root: Some(Arc::new(Proxy::new(root, read_directory))), ..State::default() };
+        *self.state.lock() = State { root: Some(Arc::new(HelperPool::new(root, read_directory))), ..State::default() };
         PrefetchGuard { prefetcher: self.clone() }
     }
 
@@ -165,14 +165,14 @@ impl Prefetcher {
         }
     }
 
-    fn list_one(&self, root: &Proxy, dir: Id) {
+    fn list_one(&self, root: &HelperPool, dir: Id) {
         // If it cannot be listed, its files are simply looked up one by one.
         let _ = self.layer.path_of(dir).map(|path| root.call(&[&b"./"[..], &path, b"\0"].concat()));
         self.release(dir);
     }
 
     /// Prefetches the directories that a walk in name order would enter after `dir`.
-    fn list_following(&self, root: &Proxy, dir: Id) {
+    fn list_following(&self, root: &HelperPool, dir: Id) {
         let Some((parent, name)) = self.layer.origin_of(dir) else { return };
         let mut next: Vec<_> = self.layer.known_dirs(parent, &name).into_iter().take(BATCH).rev().collect();
         for _ in 0..BATCH {
@@ -202,7 +202,7 @@ impl Prefetcher {
 }
 
 /// Reads the directory at `path`, which ends in a NUL, only so that the kernel caches its entries.
-fn read_directory(root: BorrowedFd<'_>, path: &[u8]) -> process::Answer {
+fn read_directory(root: BorrowedFd<'_>, path: &[u8]) -> process::HelperResult {
     let path = CStr::from_bytes_with_nul(path).or(Err(Errno::INVAL))?;
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let dir = rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)?;
