@@ -172,7 +172,8 @@ fn test(scratch: &Path, ops: &[Op], new: Look) {
     assert_eq!(look(&tree), old, "the tree beneath {ops:?}");
 
     attempt_lock.save(&Manifest { changes, ..Manifest::default() }).unwrap();
-    let (changes, locked) = (attempt_lock.load().unwrap().unwrap().changes, commit::lock(&store, &[root]).unwrap());
+    let (changes, locked) =
+        (attempt_lock.load().unwrap().unwrap().changes, commit::lock(&store, &[root], &|_, _| Vec::new()).unwrap());
     locked.commit(&attempt_lock, &changes, Default::default()).unwrap_or_else(|error| panic!("{ops:?}: {error}"));
     assert_eq!(look(&tree), new, "the commit of {ops:?}");
 

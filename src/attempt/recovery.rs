@@ -59,19 +59,13 @@ impl Tree {
             checked.set(check);
             pruned
         };
-        let locked = commit::lock_exempting(&self.store, roots, &exempt)?;
+        let locked = commit::lock(&self.store, roots, &exempt)?;
         let recovery = locked.recovered().cloned().map(|Recovered { attempt, landed, left, missing, rescued }| {
             let ReversalCheck { pruned, unverified } = checked.take();
             let [pruned, unverified] = [pruned, unverified].map(Vec::from_iter);
             Recovery { attempt, landed, left, missing, rescued, pruned, unverified }
         });
         Ok((locked, recovery))
-    }
-}
-
-impl From<Recovered> for Recovery {
-    fn from(Recovered { attempt, landed, left, missing, rescued }: Recovered) -> Self {
-        Self { attempt, landed, left, missing, rescued, pruned: Vec::new(), unverified: Vec::new() }
     }
 }
 

@@ -23,12 +23,7 @@ pub struct Locked {
 }
 
 /// Waits for the locks of the tree and of `roots`, then recovers any interrupted commit.
-pub fn lock(store: &Store, roots: &[Root]) -> Result<Locked> {
-    lock_exempting(store, roots, &|_, _| Vec::new())
-}
-
-/// As [`lock`], but asks `exempt` before it reverses a commit.
-pub fn lock_exempting(store: &Store, roots: &[Root], exempt: Exempt) -> Result<Locked> {
+pub fn lock(store: &Store, roots: &[Root], exempt: Exempt) -> Result<Locked> {
     lock_on(&RealDisk, store, roots, exempt)
 }
 

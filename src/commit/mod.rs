@@ -22,7 +22,7 @@ mod tests;
 mod transaction;
 
 use self::disk::{Disk, RealDisk};
-pub use self::lock::{Locked, is_pending, lock, lock_exempting};
+pub use self::lock::{Locked, is_pending, lock};
 pub use self::options::{Options, Receipt};
 pub use self::records::{Record, RecordInfo, Retention, log, prune, record};
 pub use self::recovery::Recovered;

@@ -10,10 +10,8 @@ use std::time::SystemTime;
 
 use self::edit_changes::{copy_changes_at, is_changed, share_new_dirs};
 use super::Attempt;
-use super::recovery::Recovery;
 use super::work::Work;
 use crate::change::{Authors, ChangeSet};
-use crate::commit;
 use crate::error::{Error, ErrorKind, Result};
 use crate::git::Recorded;
 use crate::git::interruptible;
@@ -77,8 +75,8 @@ impl Attempt {
             }
             // Take the commit lock, so that no parallel run can commit during the next try.
             if locked.is_none() {
-                let taken = commit::lock(&self.tree.store, &self.tree.roots()?)?;
-                self.notes.extend(taken.recovered().map(|recovered| Recovery::from(recovered.clone()).to_string()));
+                let (taken, recovery) = self.tree.lock(&self.tree.roots()?)?;
+                self.notes.extend(recovery.map(|recovery| recovery.to_string()));
                 locked = Some(taken);
             }
             if self.git_activity() == activity {

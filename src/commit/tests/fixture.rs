@@ -346,7 +346,7 @@ fn mount_overlay(top: &Path, layers: &Path) {
 }
 
 pub fn lock(store: &Store, roots: &[Root]) -> Result<Locked> {
-    crate::commit::lock(store, roots)
+    crate::commit::lock(store, roots, &|_, _| Vec::new())
 }
 
 pub fn recover(store: &Store) -> Result<Option<Recovered>> {
