@@ -1,5 +1,8 @@
 //! The shape of the source, as `docs/architecture.md` gives it.
 
+mod imports;
+
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
@@ -70,6 +73,38 @@ fn an_upward_import_is_noticed_however_it_is_spelled() {
     ] {
         assert_eq!(upward_imports(&rows(), path, code).len(), breaches, "{code}");
     }
+}
+
+#[test]
+fn no_files_use_each_other_in_a_circle() {
+    let circles = imports::circles(&imports::graph(&sources(Path::new("src"))));
+    assert!(circles.is_empty(), "{circles:#?}");
+}
+
+#[test]
+fn a_circle_is_noticed_however_it_is_spelled() {
+    for (parent, one, two, circles) in [
+        ("", "use super::two::B;", "use super::one::A;", 1),
+        ("", "use super::{two::{self}}; fn f(_: two::B) {}", "fn g() { crate::m::one::f() }", 1),
+        ("pub use self::one::A;", "use super::two::B;", "use super::A as Other;", 1),
+        ("fn f(_: one::A) {}", "use super::two::B;", "use super::f;", 1),
+        ("pub use self::one::A; pub struct C;", "use super::{C, two::B};", "use super::C;", 0),
+        ("", "use super::two::B;", "mod tests { use crate::m::one::A; }", 0),
+    ] {
+        let files = [("lib", "mod m;"), ("m/mod", parent), ("m/one", one), ("m/two", two)];
+        let files = files.map(|(name, code)| (format!("src/{name}.rs"), code.to_owned()));
+        assert_eq!(imports::circles(&imports::graph(&files)).len(), circles, "{files:?}");
+    }
+}
+
+#[test]
+fn no_folder_has_more_than_twenty_source_files() {
+    let mut counts = BTreeMap::new();
+    for (path, _) in sources(Path::new("src")) {
+        *counts.entry(Path::new(&path).parent().unwrap().to_owned()).or_insert(0) += 1;
+    }
+    counts.retain(|_, count| *count > 20);
+    assert!(counts.is_empty(), "{counts:?}");
 }
 
 #[test]
