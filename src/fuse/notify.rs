@@ -7,7 +7,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use crate::layer::{Id, Stale};
-use crate::process::{HelperResult, HelperPool};
+use crate::process::{HelperPool, HelperResult};
 
 const FUSE_NOTIFY_INVAL_INODE: i32 = 2;
 const FUSE_NOTIFY_INVAL_ENTRY: i32 = 3;

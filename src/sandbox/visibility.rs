@@ -17,7 +17,7 @@ use crate::change::RelPath;
 use crate::error::{Error, Result};
 use crate::git::Variables;
 use crate::layer::Limits;
-use crate::process::{Place, Confinement};
+use crate::process::{Confinement, Place};
 
 const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /snap /nix/store /gnu/store \
     /sys/devices/system/cpu /sys/fs/cgroup";

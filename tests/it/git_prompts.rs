@@ -5,17 +5,14 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::AsFd;
 
-use nix::fcntl::OFlag;
-use nix::pty::{PtyMaster, grantpt, posix_openpt, ptsname_r, unlockpt};
-
-use crate::support::{Outcome, Run, Running, Scratch, each_user, needs};
+use crate::support::{Outcome, Run, Running, Scratch, each_user, needs, pty};
 
 const PLAINLY: &str = "";
 const ATTEMPT: &str = r#""$OVERLAY_RUN" --"#;
 const ALLOWING_PROMPTS: &str = r#""$OVERLAY_RUN" --allow-prompts --"#;
 
 struct Terminal {
-    keyboard: PtyMaster,
+    keyboard: File,
     /// Keeps the screen readable whatever the shell closes.
     _device: File,
     shell: Running,
@@ -23,11 +20,7 @@ struct Terminal {
 
 impl Terminal {
     fn start(scratch: &Scratch, runner: &str, script: &str) -> Self {
-        let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-        let keyboard = posix_openpt(flags).unwrap();
-        grantpt(&keyboard).and_then(|()| unlockpt(&keyboard)).unwrap();
-        let device = nix::fcntl::open(&*ptsname_r(&keyboard).unwrap(), flags, nix::sys::stat::Mode::empty());
-        let device = File::from(device.unwrap());
+        let (keyboard, device) = pty::open();
         // The first word goes to `setsid`.
         let mut command = scratch.command("--ctty");
         command.args(["sh", "-c", &format!(r#"{runner} sh -ec "$SCRIPT""#)]).env("SCRIPT", script);

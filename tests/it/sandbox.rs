@@ -2,14 +2,10 @@
 //!
 //! Also the helpers by which `sandbox_files` and `sandbox_reach` try each guard beside a control.
 
-use std::fs::File;
 use std::io::Write;
 
-use nix::fcntl::OFlag;
-use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
-
 use crate::filesystem::compile;
-use crate::support::{Outcome, Run, Scratch, Snapshot, each_user, is_root, needs};
+use crate::support::{Outcome, Run, Scratch, Snapshot, each_user, is_root, needs, pty};
 
 /// `failing CALL ERRNO BITS COMMAND...` runs a command for which that system call fails, if its first argument has BITS.
 const FAILING: &str = r#"
@@ -219,14 +215,11 @@ fn git_commits_in_a_linked_worktree_under_home_with_its_hooks_confined() {
 
 /// Types `keys` at `script`, which runs with job control on a terminal of its own, and returns its stdout.
 pub fn on_terminal(scratch: &Scratch, script: &str, keys: &str) -> String {
-    let mut keyboard = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
-    grantpt(&keyboard).and_then(|()| unlockpt(&keyboard)).unwrap();
-    let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-    let tty = nix::fcntl::open(&*ptsname_r(&keyboard).unwrap(), flags, nix::sys::stat::Mode::empty()).unwrap();
+    let (mut keyboard, tty) = pty::open();
     keyboard.write_all(keys.as_bytes()).unwrap();
     // The first word goes to `setsid`.
     let mut command = scratch.command("--ctty");
-    command.args(["sh", "-c", &format!("exec 2>/dev/tty; set -m; {script}")]).stdin(File::from(tty)).run().stdout
+    command.args(["sh", "-c", &format!("exec 2>/dev/tty; set -m; {script}")]).stdin(tty).run().stdout
 }
 
 #[test]

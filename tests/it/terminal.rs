@@ -4,13 +4,10 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
 
-use nix::fcntl::OFlag;
-use nix::pty::{PtyMaster, grantpt, posix_openpt, unlockpt};
-
-use crate::support::{Run, Running, Scratch, each_user, needs};
+use crate::support::{Run, Running, Scratch, each_user, needs, pty};
 
 pub struct Session {
-    keyboard: PtyMaster,
+    keyboard: File,
     device: String,
     shell: Running,
 }
@@ -18,19 +15,13 @@ pub struct Session {
 impl Session {
     /// Runs `script`, in which `attempt` runs `builder` under overlay-run. The terminal is stdin and stderr.
     pub fn start(scratch: &Scratch, script: &str, builder: &str) -> Self {
-        let keyboard = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
-        grantpt(&keyboard).and_then(|()| unlockpt(&keyboard)).unwrap();
-        let device = nix::pty::ptsname_r(&keyboard).unwrap();
-        let tty = nix::fcntl::open(
-            &*device,
-            OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC,
-            nix::sys::stat::Mode::empty(),
-        );
+        let (keyboard, tty) = pty::open();
+        let device = rustix::pty::ptsname(&keyboard, []).unwrap().into_string().unwrap();
         let prelude = r#"exec 2>/dev/tty; set -m; attempt() { "$OVERLAY_RUN" -- sh -c "$BUILDER"; }"#;
         // The first word goes to `setsid`.
         let mut command = scratch.command("--ctty");
         command.args(["sh", "-c", &format!("{prelude}; {script}")]).env("BUILDER", builder);
-        Self { keyboard, device, shell: command.stdin(File::from(tty.unwrap())).start() }
+        Self { keyboard, device, shell: command.stdin(tty).start() }
     }
 
     pub fn press(&mut self, keys: &str) {

@@ -3,9 +3,9 @@
 use std::fs;
 use std::os::unix::fs::chown;
 
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use proptest::prelude::*;
 use proptest::test_runner::TestRunner;
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
 use super::crashes::{crash_at_the_commit_point, fault_every_call};
 use super::fixture::{Fault, FaultyDisk, Fixture, State, as_an_ordinary_user, mount_tmpfs, recover, with_mounts};
@@ -104,7 +104,7 @@ fn changes_land_in_and_across_a_mount_inside_the_tree() {
         assert!(fixture.assert_whole());
         fixture.undo_last().unwrap();
         fixture.assert_looks(&fixture.old);
-        umount2(&fixture.tree.join("m"), MntFlags::MNT_DETACH).unwrap();
+        unmount(fixture.tree.join("m"), UnmountFlags::DETACH).unwrap();
     });
 }
 
@@ -114,10 +114,10 @@ fn a_directory_with_a_mount_point_in_it_is_not_removed() {
         for point in ["d/f", "d/e"] {
             let fixture = Fixture::with(State::OtherFilesystem, "mkdir d/e; write d/f x", |dir| run(dir, "rm d"));
             let point = fixture.tree.join(point);
-            mount(Some(&point), &point, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
+            mount_bind(&point, &point).unwrap();
             assert!(fixture.commit().unwrap_err().to_string().contains("mount point"));
             assert!(!fixture.assert_whole());
-            umount2(&point, MntFlags::MNT_DETACH).unwrap();
+            unmount(&point, UnmountFlags::DETACH).unwrap();
         }
     });
 }
@@ -134,7 +134,7 @@ fn a_filesystem_that_really_is_full_refuses_the_commit_until_there_is_room() {
         run(&fixture.tree, "rm m/ballast");
         fixture.commit().unwrap();
         assert!(fixture.assert_whole());
-        umount2(&fixture.tree.join("m"), MntFlags::MNT_DETACH).unwrap();
+        unmount(fixture.tree.join("m"), UnmountFlags::DETACH).unwrap();
     });
 }
 

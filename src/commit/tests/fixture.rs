@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use nix::mount::{MntFlags, MsFlags, mount, umount2};
 use parking_lot::Mutex;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
 use tempfile::TempDir;
 
 use super::script::{Seen, Snapshot, identity, looks, rel, run, snapshot};
@@ -129,15 +129,15 @@ impl Fixture {
         let [top, layers] = self.temps.each_ref().map(TempDir::path);
         let device = || std::os::unix::fs::MetadataExt::dev(&top.metadata().unwrap());
         let (before, spare) = (device(), TempDir::new().unwrap());
-        umount2(top, MntFlags::MNT_DETACH).unwrap();
+        unmount(top, UnmountFlags::DETACH).unwrap();
         for mounted in 1.. {
             // Takes the lowest free device number, which may well be the one that was just given up.
             mount_tmpfs(spare.path(), "size=4k");
             mount_overlay(top, layers);
             if device() != before {
-                return (0..mounted).for_each(|_| umount2(spare.path(), MntFlags::MNT_DETACH).unwrap());
+                return (0..mounted).for_each(|_| unmount(spare.path(), UnmountFlags::DETACH).unwrap());
             }
-            umount2(top, MntFlags::MNT_DETACH).unwrap();
+            unmount(top, UnmountFlags::DETACH).unwrap();
         }
     }
 
@@ -218,7 +218,7 @@ impl Drop for Fixture {
     fn drop(&mut self) {
         let is_mounted = |path: &Path| mount_of(path).unwrap() != mount_of(path.parent().unwrap()).unwrap();
         if is_mounted(self.temps[0].path()) {
-            umount2(self.temps[0].path(), MntFlags::MNT_DETACH).unwrap();
+            unmount(self.temps[0].path(), UnmountFlags::DETACH).unwrap();
         }
         // A temporary directory cannot empty read-only ones by itself.
         for temp in &self.temps {
@@ -324,7 +324,7 @@ pub fn with_mounts(test: impl FnOnce() + Send) {
     let ran = std::thread::scope(|scope| {
         let thread = scope.spawn(|| {
             unshare().map(|()| {
-                mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+                mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE).unwrap();
                 test();
             })
         });
@@ -334,7 +334,7 @@ pub fn with_mounts(test: impl FnOnce() + Send) {
 }
 
 pub fn mount_tmpfs(at: &Path, options: &str) {
-    mount(Some("tmpfs"), at, Some("tmpfs"), MsFlags::empty(), Some(options)).unwrap();
+    mount("tmpfs", at, "tmpfs", MountFlags::empty(), &*std::ffi::CString::new(options).unwrap()).unwrap();
 }
 
 /// Covers `top` with an overlayfs that has it as its lower layer.
@@ -342,7 +342,7 @@ fn mount_overlay(top: &Path, layers: &Path) {
     run(layers, "mkdir upper; mkdir work");
     let (lower, layers) = (top.display(), layers.display());
     let options = format!("lowerdir={lower},upperdir={layers}/upper,workdir={layers}/work,redirect_dir=off");
-    mount(Some("overlay"), top, Some("overlay"), MsFlags::empty(), Some(&options[..])).unwrap();
+    mount("overlay", top, "overlay", MountFlags::empty(), &*std::ffi::CString::new(options).unwrap()).unwrap();
 }
 
 pub fn lock(store: &Store, roots: &[Root]) -> Result<Locked> {

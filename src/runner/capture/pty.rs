@@ -8,12 +8,16 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use nix::sys::termios::{LocalFlags, OutputFlags, SetArg, SpecialCharacterIndices, Termios, tcgetattr, tcsetattr};
 use rustix::fs::{Mode, OFlags};
 use rustix::io::{Errno, ioctl_fionbio, read, write};
-use rustix::process::{Signal, getpgrp, kill_process_group};
+use rustix::process::{Signal, kill_process_group};
 use rustix::pty::OpenptFlags;
-use rustix::termios::{Winsize, tcgetpgrp, tcgetwinsize, tcsetwinsize};
+use rustix::termios::{
+    LocalModes, OptionalActions, OutputModes, SpecialCodeIndex, Termios, Winsize, tcgetattr, tcgetwinsize, tcsetattr,
+    tcsetwinsize,
+};
+
+use crate::sys::process_group;
 
 /// What the two terminals had when they were last reconciled.
 pub struct Pty {
@@ -37,9 +41,9 @@ impl Pty {
         let slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
         // While we are in the background, our terminal's modes belong to another job.
         let mut modes = if is_in_foreground(ours) { tcgetattr(ours)? } else { tcgetattr(&slave)? };
-        let processes_output = modes.output_flags.contains(OutputFlags::OPOST);
-        modes.output_flags.remove(OutputFlags::OPOST);
-        tcsetattr(&slave, SetArg::TCSANOW, &modes)?;
+        let processes_output = modes.output_modes.contains(OutputModes::OPOST);
+        modes.output_modes.remove(OutputModes::OPOST);
+        tcsetattr(&slave, OptionalActions::Now, &modes)?;
         let size = tcgetwinsize(ours)?;
         tcsetwinsize(&slave, size)?;
         let own_slave = rustix::pty::ioctl_tiocgptpeer(&master, flags)?;
@@ -55,14 +59,18 @@ impl Pty {
             self.size = size;
             let _ = tcsetwinsize(master, size);
             // The step has had this signal from our terminal, but may have read the old size then.
-            let _ = kill_process_group(tcgetpgrp(ours).unwrap_or(getpgrp()), Signal::WINCH);
+            if let Some(group) = process_group::foreground(ours).ok().flatten().or_else(process_group::own) {
+                let _ = kill_process_group(group, Signal::WINCH);
+            }
         }
-        if let Some(mut modes) = tcgetattr(master).ok().filter(|modes| *modes != self.modes && is_in_foreground(ours)) {
+        if let Some(mut modes) =
+            tcgetattr(master).ok().filter(|modes| !is_same(modes, &self.modes) && is_in_foreground(ours))
+        {
             self.modes = modes.clone();
             self.saved = self.saved.take().or_else(|| tcgetattr(ours).ok());
-            modes.output_flags.set(OutputFlags::OPOST, self.processes_output);
-            modes.local_flags.remove(LocalFlags::EXTPROC);
-            let _ = tcsetattr(ours, SetArg::TCSANOW, &modes);
+            modes.output_modes.set(OutputModes::OPOST, self.processes_output);
+            modes.local_modes.remove(LocalModes::EXTPROC);
+            let _ = tcsetattr(ours, OptionalActions::Now, &modes);
         }
     }
 
@@ -78,24 +86,29 @@ impl Pty {
         let mut keys = [0; 4096];
         let Some(Ok(length)) = self.awaited_keyboard(ours).map(|keyboard| read(keyboard, &mut keys)) else { return };
         let Ok(mut modes) = tcgetattr(master) else { return };
-        let reads_lines = modes.local_flags.contains(LocalFlags::ICANON);
-        if reads_lines || modes.local_flags.contains(LocalFlags::ECHO) {
+        let reads_lines = modes.local_modes.contains(LocalModes::ICANON);
+        if reads_lines || modes.local_modes.contains(LocalModes::ECHO) {
             // Our terminal has echoed and edited them already.
-            modes.local_flags.insert(LocalFlags::EXTPROC);
-            let _ = tcsetattr(master, SetArg::TCSANOW, &modes);
+            modes.local_modes.insert(LocalModes::EXTPROC);
+            let _ = tcsetattr(master, OptionalActions::Now, &modes);
         }
-        let end_of_file = [modes.control_chars[SpecialCharacterIndices::VEOF as usize]];
+        let end_of_file = [modes.special_codes[SpecialCodeIndex::VEOF]];
         let _ = write(master, if length == 0 && reads_lines { &end_of_file } else { &keys[..length] });
     }
 
     /// Restores the modes that our terminal had before any were copied to it.
     pub fn restore(self, ours: &File) {
         if let Some(modes) = self.saved.filter(|_| is_in_foreground(ours)) {
-            let _ = tcsetattr(ours, SetArg::TCSANOW, &modes);
+            let _ = tcsetattr(ours, OptionalActions::Now, &modes);
         }
     }
 }
 
 fn is_in_foreground(terminal: &File) -> bool {
-    tcgetpgrp(terminal) == Ok(getpgrp())
+    process_group::foreground(terminal) == Ok(process_group::own())
+}
+
+/// `Termios` has no equality, and its control characters cannot be listed. Its debug form shows all of it.
+fn is_same(one: &Termios, other: &Termios) -> bool {
+    format!("{one:?}") == format!("{other:?}")
 }

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
+use rustix::mount::{MountPropagationFlags, mount_change};
 
 use super::{Scratch, each_user, is_root, needs};
 
@@ -23,7 +23,7 @@ pub fn can_confine() -> bool {
 pub fn keep_mounts_private() {
     if is_root() {
         unshare(CloneFlags::CLONE_NEWNS).unwrap();
-        mount(None::<&str>, "/", None::<&str>, MsFlags::MS_REC | MsFlags::MS_PRIVATE, None::<&str>).unwrap();
+        mount_change("/", MountPropagationFlags::REC | MountPropagationFlags::PRIVATE).unwrap();
     }
 }
 
