@@ -285,5 +285,5 @@ pub enum Policy {
     /// The attempt's side lands regardless.
     Overwrite,
     /// An addition that is skipped if the name exists, and that undo leaves in place.
-    AddForGood,
+    AddPermanently,
 }

@@ -42,7 +42,7 @@ impl SandboxHistory {
             if path.symlink_metadata().is_err() {
                 notes.push(format!("there was nothing to hide at {}", path.display()));
             }
-            for name in names_of(&path).into_iter().filter(|name| kept.hidden.insert(name.into())) {
+            for name in name_and_target(&path).into_iter().filter(|name| kept.hidden.insert(name.into())) {
                 if changes.roots.iter().any(|changes| has_changed(changes, &name)) {
                     return Err(Error::usage(format!(
                         "cannot hide {}: the kept attempt has changed it",
@@ -105,7 +105,7 @@ fn has_changed(changes: &RootChanges, path: &Path) -> bool {
 }
 
 /// The two paths of the node at `path`: with symlinks resolved in its parents only, and fully resolved.
-fn names_of(path: &Path) -> Vec<PathBuf> {
+fn name_and_target(path: &Path) -> Vec<PathBuf> {
     let own =
         path.ancestors().skip(1).find_map(|dir| Some(dir.canonicalize().ok()?.join(path.strip_prefix(dir).ok()?)));
     let own = own.filter(|own| !own.components().any(|part| part == Component::ParentDir));

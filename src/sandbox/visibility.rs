@@ -48,9 +48,9 @@ impl Visibility {
         let [max_size, max_files] = [limits.size, limits.files].map(|limit| limit.unwrap_or(u64::MAX));
         let confinement = Confinement { places, net: sandbox.net, max_size, max_files, ..Confinement::default() };
         let mut visibility = Self { confinement, hidden: BTreeSet::new(), view: roots.len() };
-        let state: Vec<_> = names_of(state_dir).collect();
-        let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| names_of(&start.join(path))).collect();
-        let usual: Vec<_> = credentials::stores(&variables).iter().flat_map(|path| names_of(path)).collect();
+        let state: Vec<_> = name_and_target(state_dir).collect();
+        let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| name_and_target(&start.join(path))).collect();
+        let usual: Vec<_> = credentials::stores(&variables).iter().flat_map(|path| name_and_target(path)).collect();
         if let Some(root) = asked.iter().find(|path| path.parent().is_none() || is_kernel_path(path)) {
             return Err(Error::usage(format!("cannot hide {}: the sandbox has its own", root.display())));
         }
@@ -77,7 +77,7 @@ impl Visibility {
         visibility.hidden.extend(state.into_iter().chain(asked).chain(usual));
         visibility.add_usual_places(&variables);
         visibility.unhide_parents_of_shown_paths();
-        visibility.mask_hidden();
+        visibility.mask_hidden_host_paths();
         visibility.pin_parents_in_writable_paths();
         let links = std::mem::take(&mut visibility.confinement.links).into_iter();
         let is_free = |link: &Path| matches!(visibility.place_of(link), None | Some(Place::Private));
@@ -178,10 +178,10 @@ impl Visibility {
 
     /// Mounts a mask over each hidden path in a directory that is mounted from the host, since no layer can hide it
     /// there.
-    fn mask_hidden(&mut self) {
+    fn mask_hidden_host_paths(&mut self) {
         for path in &self.hidden {
-            let is_hosts = matches!(self.place_of(path), Some(Place::Host { .. }));
-            if is_hosts && path.symlink_metadata().is_ok_and(|found| !found.is_symlink()) {
+            let is_host_mounted = matches!(self.place_of(path), Some(Place::Host { .. }));
+            if is_host_mounted && path.symlink_metadata().is_ok_and(|found| !found.is_symlink()) {
                 self.confinement.places.insert(path.clone(), Place::Mask);
             }
         }
@@ -192,8 +192,8 @@ impl Visibility {
     fn pin_parents_in_writable_paths(&mut self) {
         let written = Place::Host { writable: true };
         let above = self.confinement.places.keys().flat_map(|place| place.ancestors().skip(1));
-        let ways: Vec<_> = above.filter(|dir| self.place_of(dir) == Some(written)).map(PathBuf::from).collect();
-        self.confinement.places.extend(ways.into_iter().map(|dir| (dir, written)));
+        let parents: Vec<_> = above.filter(|dir| self.place_of(dir) == Some(written)).map(PathBuf::from).collect();
+        self.confinement.places.extend(parents.into_iter().map(|dir| (dir, written)));
     }
 
     fn viewed(&self, writable: bool) -> Place {
@@ -214,7 +214,7 @@ impl Visibility {
 }
 
 /// The paths to hide so that neither the name `path` nor what it leads to can be seen.
-fn names_of(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+fn name_and_target(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let name = path.parent().zip(path.file_name()).and_then(|(dir, name)| Some(dir.canonicalize().ok()?.join(name)));
     name.into_iter().chain(path.canonicalize().ok())
 }

@@ -22,8 +22,8 @@ pub struct Periods {
 }
 
 impl Periods {
-    /// Estimates the period of an attempt that an earlier release kept without one. At the earliest, it began the total
-    /// duration of its steps before its first change.
+    /// Estimates the period of an attempt that an earlier release kept without one. Its earliest possible start is
+    /// the time of its first change, less the time that all its steps took.
     pub fn estimate_if_missing(&mut self, changes: &ChangeSet, steps: &[StepRecord]) {
         if self.earlier.is_empty() {
             let first = changes.roots.iter().flat_map(|root| root.before.values()).map(|base| base.since).min();

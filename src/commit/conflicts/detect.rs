@@ -58,22 +58,22 @@ impl ConflictDetector<'_> {
         let found =
             visit_all(&check.resolved.dir, &Vec::from_iter(given.before.keys()), |_, (dir, name)| dir.stat(name));
         for (found, (path, base)) in found.into_iter().zip(&given.before) {
-            found.and_then(|found| check.base(path, base, found)).map_err(at(path))?;
+            found.and_then(|found| check.check_base(path, base, found)).map_err(at(path))?;
         }
         for (path, node) in &given.after {
-            check.node(path, node).map_err(at(path))?;
+            check.check_node(path, node).map_err(at(path))?;
         }
         check.resolved.survivors = survivors(&check.resolved.after);
-        check.removed_directories()?;
+        check.check_removed_directories()?;
         check.conflicts.changed.extend(self.broken_guards(&check.resolved)?);
         for path in self.attributes.overwritten(root, &check.resolved, self.ctimes)? {
-            check.forces_or_conflicts(&path);
+            check.force_or_record_conflict(&path);
         }
         if check.conflicts.changed.is_empty() {
             reused_directories::keep_directories(&mut check.resolved)?;
             movable::rewrite_for_rename(&mut check.resolved)?;
         }
-        check.displaced_nodes()?;
+        check.check_displaced_nodes()?;
         Ok((check.resolved, check.conflicts))
     }
 
@@ -82,7 +82,7 @@ impl ConflictDetector<'_> {
         // A known conflict is passed as a guard with the default version, which no node has. `force` overrides only
         // those. Any other guard breaks only through a race, after which the changes must be prepared again.
         let is_compared = |(path, guard): &(&RelPath, &Option<Version>)| {
-            resolved.policy(path) != Policy::AddForGood && !(self.force && **guard == Some(Version::default()))
+            resolved.policy(path) != Policy::AddPermanently && !(self.force && **guard == Some(Version::default()))
         };
         for (path, guard) in resolved.given.rules.guards.iter().filter(is_compared) {
             let holds = match (guard, resolved.dir.stat(path).map_err(at(path))?) {
@@ -97,7 +97,7 @@ impl ConflictDetector<'_> {
     /// The files that the changes depend on and that are gone. `force` cannot make up for one.
     pub fn missing(&self, resolved: &ResolvedRoot) -> io::Result<Vec<RelPath>> {
         let mut missing = Vec::new();
-        for path in resolved.given.rules.guards.keys().filter(|path| resolved.policy(path) == Policy::AddForGood) {
+        for path in resolved.given.rules.guards.keys().filter(|path| resolved.policy(path) == Policy::AddPermanently) {
             missing.extend(resolved.dir.stat(path).map_err(at(path))?.is_none().then(|| path.clone()));
         }
         Ok(missing)
@@ -121,7 +121,7 @@ struct RootCheck<'a, 'b> {
 
 impl RootCheck<'_, '_> {
     /// Returns true if the attempt's side is forced at `path`. Otherwise records a conflict there.
-    fn forces_or_conflicts(&mut self, path: &RelPath) -> bool {
+    fn force_or_record_conflict(&mut self, path: &RelPath) -> bool {
         let is_forced = self.is_forced(path);
         self.conflicts.changed.extend((!is_forced).then(|| path.clone()));
         is_forced
@@ -145,11 +145,11 @@ impl RootCheck<'_, '_> {
         })
     }
 
-    fn base(&mut self, path: &RelPath, base: &Base, found: Option<Stat>) -> io::Result<()> {
+    fn check_base(&mut self, path: &RelPath, base: &Base, found: Option<Stat>) -> io::Result<()> {
         let place = place_after(&self.given_before, &self.given_survivors, path);
         let stays_in_before = match self.given_survivors.get(path).cloned() {
-            Some(to) => self.surviving_base(path, base, found.as_ref(), &to, place.as_ref() == Some(&to))?,
-            None => self.removed_base(path, base, found.as_ref(), place.as_ref())?,
+            Some(to) => self.check_surviving_base(path, base, found.as_ref(), &to, place.as_ref() == Some(&to))?,
+            None => self.check_removed_base(path, base, found.as_ref(), place.as_ref())?,
         };
         if let Some(found) = found.filter(|_| stays_in_before) {
             self.resolved.before.insert(path.clone(), found);
@@ -157,7 +157,7 @@ impl RootCheck<'_, '_> {
         Ok(())
     }
 
-    fn removed_base(
+    fn check_removed_base(
         &mut self,
         path: &RelPath,
         base: &Base,
@@ -167,7 +167,7 @@ impl RootCheck<'_, '_> {
         let replaced = place.is_some_and(|place| self.given.after.contains_key(place));
         let Some(found) = found else {
             if replaced || self.is_behind_a_non_directory(path)? {
-                self.forces_or_conflicts(path);
+                self.force_or_record_conflict(path);
             }
             return Ok(false);
         };
@@ -175,9 +175,9 @@ impl RootCheck<'_, '_> {
         if (base.version.kind() == Kind::Dir && found.kind() == Kind::Dir) || self.is_base(path, found, base)? {
             return Ok(true);
         }
-        // If the attempt replaces the node, `Self::node` finds the name taken and handles it as if both sides created
+        // If the attempt replaces the node, `Self::check_node` finds the name taken and handles it as if both sides created
         // it.
-        Ok(!replaced && (self.is_equal_after(path, found)? || self.forces_or_conflicts(path)))
+        Ok(!replaced && (self.is_equal_after(path, found)? || self.force_or_record_conflict(path)))
     }
 
     /// Whether `path` only seems to be gone, because something else has taken the name of a directory above it.
@@ -190,7 +190,7 @@ impl RootCheck<'_, '_> {
         Ok(false)
     }
 
-    fn surviving_base(
+    fn check_surviving_base(
         &mut self,
         path: &RelPath,
         base: &Base,
@@ -208,7 +208,7 @@ impl RootCheck<'_, '_> {
         {
             // Undo moves a directory back with whatever is in it by then.
             if !stays && found.kind() == Kind::Dir && base.known != Known::Stamp && !self.is_forced(path) {
-                self.renamed_directory(path, found, base.since)?;
+                self.check_renamed_directory(path, found, base.since)?;
             }
             return Ok(true);
         }
@@ -221,7 +221,7 @@ impl RootCheck<'_, '_> {
             self.amended.insert(to.clone(), None);
             return Ok(false);
         }
-        if self.forces_or_conflicts(path) && found.is_none() {
+        if self.force_or_record_conflict(path) && found.is_none() {
             match self.remake(base)? {
                 Some(body) => drop(self.amended.insert(to.clone(), Some(body))),
                 None => drop(self.conflicts.changed.insert(path.clone())),
@@ -254,7 +254,7 @@ impl RootCheck<'_, '_> {
         })
     }
 
-    fn renamed_directory(&mut self, top: &RelPath, found: &Stat, since: Time) -> io::Result<()> {
+    fn check_renamed_directory(&mut self, top: &RelPath, found: &Stat, since: Time) -> io::Result<()> {
         let mut waiting = vec![(top.clone(), *found)];
         while let Some((path, found)) = waiting.pop() {
             if self.detector.ctimes.original(&found).ctime > since {
@@ -277,16 +277,16 @@ impl RootCheck<'_, '_> {
         Ok(())
     }
 
-    fn node(&mut self, path: &RelPath, node: &Node) -> io::Result<()> {
+    fn check_node(&mut self, path: &RelPath, node: &Node) -> io::Result<()> {
         let node = match self.amended.remove(path) {
             Some(None) => return Ok(()),
             Some(Some(body)) => Node { body, ..node.clone() },
             None => node.clone(),
         };
-        let for_good = self.resolved.policy(path) == Policy::AddForGood;
+        let is_permanent = self.resolved.policy(path) == Policy::AddPermanently;
         if let Some(parent) = self.resolved.place_in_tree(path).and_then(|place| place.parent())
             && self.resolved.visit(&parent)?.is_none()
-            && (for_good || self.forces_or_conflicts(path))
+            && (is_permanent || self.force_or_record_conflict(path))
         {
             self.make_parents(path, &node.meta)?;
         }
@@ -296,12 +296,12 @@ impl RootCheck<'_, '_> {
             let needless = match node.body {
                 Body::Existing { .. } => false,
                 Body::Dir => found.kind() == Kind::Dir,
-                _ => for_good || is_equal((&self.resolved.dir, &place), &found, &node, self.detector.contents)?,
+                _ => is_permanent || is_equal((&self.resolved.dir, &place), &found, &node, self.detector.contents)?,
             };
             if needless {
                 return Ok(());
             }
-            if for_good || self.forces_or_conflicts(path) {
+            if is_permanent || self.force_or_record_conflict(path) {
                 self.resolved.before.insert(place, found);
             }
         }
@@ -318,7 +318,7 @@ impl RootCheck<'_, '_> {
                     continue;
                 }
                 if let Some(found) = self.resolved.dir.stat(&place)?
-                    && self.forces_or_conflicts(&dir)
+                    && self.force_or_record_conflict(&dir)
                 {
                     self.resolved.before.insert(place, found);
                 }
@@ -333,7 +333,7 @@ impl RootCheck<'_, '_> {
     }
 
     /// Every entry of a removed directory must be one that the attempt removed or moved.
-    fn removed_directories(&mut self) -> io::Result<()> {
+    fn check_removed_directories(&mut self) -> io::Result<()> {
         let ResolvedRoot { before, survivors, .. } = &self.resolved;
         let removed = before.iter().filter(|(path, stat)| stat.kind() == Kind::Dir && !survivors.contains_key(path));
         let mut waiting: Vec<_> = removed.map(|(path, _)| path.clone()).collect();
@@ -345,7 +345,7 @@ impl RootCheck<'_, '_> {
             for path in self.resolved.dir.list(&dir).map_err(at(&dir))?.iter().map(|name| dir.join(name)) {
                 if !self.resolved.before.contains_key(&path)
                     && let Some(found) = self.resolved.dir.stat(&path).map_err(at(&path))?
-                    && (self.is_equal_after(&path, &found)? || self.forces_or_conflicts(&path))
+                    && (self.is_equal_after(&path, &found)? || self.force_or_record_conflict(&path))
                 {
                     waiting.extend((found.kind() == Kind::Dir).then(|| path.clone()));
                     self.resolved.before.insert(path, found);
@@ -356,7 +356,7 @@ impl RootCheck<'_, '_> {
     }
 
     /// Opens each node that will be displaced, to learn its inode flags and whether it has a writer.
-    fn displaced_nodes(&mut self) -> io::Result<()> {
+    fn check_displaced_nodes(&mut self) -> io::Result<()> {
         let ResolvedRoot { dir, before, survivors, .. } = &self.resolved;
         let can_open = before.iter().filter(|(_, stat)| matches!(stat.kind(), Kind::File | Kind::Dir));
         let paths: Vec<_> = can_open.map(|(path, _)| path).filter(|path| !survivors.contains_key(path)).collect();

@@ -46,8 +46,11 @@ fn visit_parents(resolved: &mut ResolvedRoot) -> io::Result<()> {
     Ok(())
 }
 
-/// Replaces an existing node by a copy in three cases: it would leave its rename domain, altering it would alter its
-/// other hard links, or it replaces a hard link to itself, which recovery could not tell from it.
+/// Replaces an existing node by a copy in three cases:
+///
+/// - it would move to another mount, quota project or encryption policy, which a rename cannot do;
+/// - altering it would alter its other hard links;
+/// - it replaces a hard link to itself, which recovery could not tell from it.
 fn copy_what_cannot_move(resolved: &mut ResolvedRoot) -> io::Result<()> {
     for (from, to) in resolved.survivors.clone() {
         let (Some(stat), Some(node)) = (resolved.before.get(&from), resolved.after.get(&to)) else { continue };

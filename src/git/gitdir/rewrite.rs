@@ -146,7 +146,7 @@ impl Rewriter<'_, '_> {
                 if old.is_some_and(|kind| kind != Kind::Dir) {
                     self.edit.changes.before.remove(was);
                 }
-                self.edit.set_treatment(at, Phase::First, Policy::AddForGood);
+                self.edit.set_treatment(at, Phase::First, Policy::AddPermanently);
             }
             Role::Object | Role::Derived => self.edit.discard(at),
             Role::ObjectDir if only_dirs && new.is_none() => drop(self.edit.changes.before.remove(was)),

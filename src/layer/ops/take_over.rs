@@ -73,8 +73,8 @@ impl Layer {
             let mut state = node.state.write();
             let first_read =
                 (state.dir.is_none()).then(|| self.first_reads.get(&origin.path()).map(|read| read.version));
-            // An empty version may only have been listed, not read. So it is the base only if the file now has contents
-            // that no step has read.
+            // Reading an empty file sends no request, so an empty version counts as read once a listing showed it. It is
+            // the base only if the file now has contents that no step has read.
             let counts = |read: &Version| read.size > 0 || (state.stat.size > 0 && state.first_read_epoch.is_none());
             let base = first_read.flatten().filter(|read| read.kind() == state.stat.kind() && counts(read));
             let base = base.unwrap_or_else(|| Version::from(&state.stat));

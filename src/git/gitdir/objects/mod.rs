@@ -143,7 +143,7 @@ fn retain(changes: &mut ChangeSet, path: &Path) {
             // One that is reached through a symlink is not in the root.
             if found.is_some() || !path.exists() {
                 rules.guards.entry(within.clone()).or_insert(Some(found.as_ref().map(Into::into).unwrap_or_default()));
-                rules.treatments.insert(within, Treatment { phase: Phase::First, policy: Policy::AddForGood });
+                rules.treatments.insert(within, Treatment { phase: Phase::First, policy: Policy::AddPermanently });
             }
         }
     }

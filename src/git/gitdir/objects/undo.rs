@@ -30,7 +30,7 @@ pub fn keep_objects(edit: &mut Edit, git_dir: &GitDir) {
     let restored = restored
         .filter(|(path, node)| matches!(node.body, Body::File { .. }) && has_role(path, &git_dir.at, Role::Object));
     for path in restored.map(|(path, _)| path.clone()).collect::<Vec<_>>() {
-        edit.set_treatment(&path, Phase::First, Policy::AddForGood);
+        edit.set_treatment(&path, Phase::First, Policy::AddPermanently);
     }
 }
 
