@@ -85,3 +85,11 @@ fn ordinary_runs_bound_the_undo_records() {
     scratch.sh("for n in $(seq 52); do \"$OVERLAY_RUN\" -q -- touch $n; done");
     assert_eq!(ids(&scratch), Vec::from_iter((3..=52).rev()));
 }
+
+#[test]
+fn an_undo_does_not_credit_its_changes_to_the_builder() {
+    let scratch = Scratch::new();
+    scratch.attempt(&[], "touch made").succeeds();
+    let undone = scratch.overlay(&["undo"]).run().succeeds().says("D  made");
+    assert!(!undone.stderr.contains("builder"), "{undone}");
+}

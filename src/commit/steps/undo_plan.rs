@@ -150,10 +150,10 @@ pub fn numbered_name(number: u64, path: &RelPath) -> Vec<u8> {
 /// The bases of the undo: what the commit leaves in the tree. They are matched by contents and not by inode, because
 /// undoing a later commit restores bytes and not inodes.
 fn bases(resolved: &ResolvedRoot, staged: &BTreeMap<RelPath, Staged>) -> io::Result<BTreeMap<RelPath, Base>> {
-    let mut is_permanent = HashSet::new();
+    let mut permanent = HashSet::new();
     for path in staged.keys().filter(|path| resolved.policy(path) == Policy::AddPermanently) {
         for path in std::iter::once(path.clone()).chain(path.ancestors()) {
-            if !staged.contains_key(&path) || !is_permanent.insert(path) {
+            if !staged.contains_key(&path) || !permanent.insert(path) {
                 break;
             }
         }
@@ -161,7 +161,7 @@ fn bases(resolved: &ResolvedRoot, staged: &BTreeMap<RelPath, Staged>) -> io::Res
     let (mut bases, since) = (Vec::new(), Time::now());
     for (path, node) in resolved.after.iter() {
         let replaces = || resolved.place_in_tree(path).is_some_and(|place| resolved.before.contains_key(&place));
-        if is_permanent.contains(path) && !replaces() {
+        if permanent.contains(path) && !replaces() {
             continue;
         }
         let (version, known) = match (&node.body, staged.get(path)) {
@@ -173,7 +173,7 @@ fn bases(resolved: &ResolvedRoot, staged: &BTreeMap<RelPath, Staged>) -> io::Res
             (Body::Dir, Some(staged)) => (Version { mode: node.meta.mode, ..staged.version }, Known::Stamp),
             (_, staged) => staged.map(|staged| (staged.version, staged.known.clone())).ok_or(Errno::INVAL)?,
         };
-        bases.push((path.clone(), Base { version, known, since, by: node.by.clone() }));
+        bases.push((path.clone(), Base { version, known, since, by: Default::default() }));
     }
     Ok(bases.into_iter().collect())
 }
