@@ -183,8 +183,8 @@ fn a_guard_that_breaks_before_the_locks_are_held_conflicts() {
 fn recovery_leaves_what_was_added_for_good() {
     let mut fixture =
         Fixture::new("write f old", "write f new; write n new; mkdir z; write z/o object; write z2 object");
-    let is_permanent = Treatment { phase: Phase::First, policy: Policy::AddPermanently };
-    fixture.changes.roots[0].rules.treatments = [(rel("z/o"), is_permanent), (rel("z2"), is_permanent)].into();
+    let permanent = Treatment { phase: Phase::First, policy: Policy::AddPermanently };
+    fixture.changes.roots[0].rules.treatments = [(rel("z/o"), permanent), (rel("z2"), is_permanent)].into();
     crash_at_the_commit_point(&fixture, false, false, &Options::default());
     fixture.recover();
     assert_eq!(["f", "z/o", "z2"].map(|path| fixture.read(path)), ["old", "object", "object"]);
@@ -198,12 +198,12 @@ fn the_rules_order_changes_and_settle_their_conflicts() {
         "write a ref; write m work; mkdir z; write z/o object; write z2 object; write head new",
     );
     let treat = |phase, policy| Treatment { phase, policy };
-    let is_permanent = treat(Phase::First, Policy::AddPermanently);
+    let permanent = treat(Phase::First, Policy::AddPermanently);
     fixture.changes.roots[0].rules.treatments = [
         (rel("a"), treat(Phase::Last, Policy::Conflict)),
         (rel("head"), treat(Phase::Main, Policy::Overwrite)),
-        (rel("z/o"), is_permanent),
-        (rel("z2"), is_permanent),
+        (rel("z/o"), permanent),
+        (rel("z2"), permanent),
     ]
     .into();
     fixture.outside("write head mine; write z2 theirs");

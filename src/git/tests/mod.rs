@@ -50,10 +50,15 @@ impl Folder {
     fn git(&self, arguments: &[impl AsRef<OsStr>], input: &[u8]) -> Option<Vec<u8>> {
         let mut stdin = tempfile::tempfile().unwrap();
         stdin.write_all(input).and_then(|()| stdin.rewind()).unwrap();
-        let mut command = Command::new("git");
-        command.args(["-c", "core.fsync=none"]).args(arguments).current_dir(&self.path).stdin(stdin);
-        command.env("HOME", "/nonexistent").env_remove("XDG_CONFIG_HOME");
-        let output = hermetic::isolate(&mut command).output().unwrap();
+        let output = hermetic::isolate(&mut Command::new("git"))
+            .args(["-c", "core.fsync=none"])
+            .args(arguments)
+            .current_dir(&self.path)
+            .stdin(stdin)
+            .env("HOME", "/nonexistent")
+            .env_remove("XDG_CONFIG_HOME")
+            .output()
+            .unwrap();
         output.status.success().then_some(output.stdout)
     }
 }
