@@ -39,6 +39,6 @@ pub use self::patterns::Patterns;
 pub use self::program::interruptible;
 pub use self::program::{Git, Place};
 pub use self::publish::push::PushPlan;
-pub use self::publish::record::{Recorded, Replay};
+pub use self::publish::record::{Recorded, Replay, Staged};
 pub use self::publish::record::{check_hidden_files_stay, check_new_branch};
 pub use self::publish::selection::{Candidates, Selection};

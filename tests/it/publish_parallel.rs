@@ -162,3 +162,16 @@ fn a_signal_during_our_own_git_call_is_reported_as_that_signal() {
     interrupt(&["commit", "--git-commit", "ours", "--push"]).says("not pushed");
     assert_eq!(scratch.sh(&format!("{STATE}; git -C $OUT/r log --format=%s main")), "ours\nbase\nbase\n");
 }
+
+#[test]
+fn a_commit_made_outside_while_ours_is_being_made_is_no_conflict() {
+    for name in ["post-commit", "reference-transaction"] {
+        let scratch = Scratch::new();
+        repository(&scratch);
+        scratch.sh("sed -i 1s/1/staged/ a; git add a");
+        scratch.sh(&hook(name, "test -e $OUT/once || { touch $OUT/once; pause; }"));
+        scratch.attempt_with_outside(&["--git-commit", "ours"], "echo ours >>a", THEIRS).succeeds();
+        assert_eq!(scratch.sh(STATE), "ours\ntheirs\nbase\nM  a\n", "{name}");
+        assert_eq!(scratch.sh("git diff --cached | grep '^[-+][^-+]'; git show :a | tail -n 1"), "-1\n+staged\nours\n");
+    }
+}

@@ -8,7 +8,7 @@ use crate::attempt::Attempt;
 use crate::change::{Body, ChangeSet, Known, Node, RelPath};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::Baseline;
-use crate::git::{Recorded, Replay};
+use crate::git::{Recorded, Replay, Staged};
 
 impl Attempt {
     /// Whether `error` is a conflict that involves the files of the tree's own repository.
@@ -61,23 +61,27 @@ impl Attempt {
 
         let copies = ["found", "left"].map(|when| own.join(format!("overlay-run-index-{when}")));
         let (held_back, mut visible) = (self.held_back(allow_git_config)?, changes.clone());
-        let steps_staged = self.copy_index(&own.join("index"), &copies, &mut visible)?;
+        let staged = self.staged(&own.join("index"), &copies, &mut visible)?;
         copy_changes_at(&[&stale[..], &held_back].concat(), &ChangeSet::default(), &mut visible)?;
         share_new_dirs(&dirs, &mut visible);
-        let replay = Replay { recorded, indexes: copies.each_ref().map(PathBuf::as_path), steps_staged };
+        let replay = Replay { recorded, staged };
         let (recorded, mut replayed) = self.with_git_in(&visible, |git| replay.run(git))?;
         copy_changes_at(&[&copies[..], &held_back].concat(), changes, &mut replayed)?;
         Ok((recorded, replayed))
     }
 
-    /// Adds files at `copies` that hold `index` as the attempt found it and as it left it. Says whether a step wrote it.
-    fn copy_index(&self, index: &Path, copies: &[PathBuf; 2], changes: &mut ChangeSet) -> Result<bool> {
+    /// If a step wrote `index`, adds files at `copies` that hold it as the attempt found it and as it left it.
+    fn staged<'a>(&self, index: &Path, copies: &'a [PathBuf; 2], changes: &mut ChangeSet) -> Result<Staged<'a>> {
         let unknown = || Error::failed("the attempt's changes to the index are not known");
         let mut roots = changes.roots.iter_mut();
         let (path, changes) =
             roots.find_map(|it| Some((RelPath::within(it.root.path(), index)?, it))).ok_or_else(unknown)?;
-        let Some(node) = changes.after.get(&path).cloned() else { return Ok(false) };
+        let Some(node) = changes.after.get(&path).cloned() else { return Ok(Staged::Commits) };
         let base = changes.before.get(&path);
+        let mut authors = base.into_iter().map(|base| &base.by).chain([&node.by]);
+        if !authors.any(|by| by.steps.iter().any(|step| &**step != STEP)) {
+            return Ok(Staged::Commits);
+        }
         let found = match base.map(|base| &base.known) {
             Some(Known::Bytes(content)) => {
                 let size = content.open(self.attempt_lock.contents()).and_then(|opened| opened.size());
@@ -89,13 +93,11 @@ impl Attempt {
         if !matches!(node.body, Body::File { .. }) {
             return Err(unknown());
         }
-        let mut authors = base.into_iter().map(|base| &base.by).chain([&node.by]);
-        let steps_staged = authors.any(|by| by.steps.iter().any(|step| &**step != STEP));
         for (copy, body) in copies.iter().zip([found, Some(node.body.clone())]) {
             if let Some((copy, body)) = RelPath::within(changes.root.path(), copy).zip(body) {
                 changes.after.insert(copy, Node { body, from: None, link: None, ..node.clone() });
             }
         }
-        Ok(steps_staged)
+        Ok(Staged::BySteps(copies.each_ref().map(PathBuf::as_path)))
     }
 }

@@ -11,7 +11,7 @@ use std::io;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-pub use self::replay::{Recorded, Replay};
+pub use self::replay::{Recorded, Replay, Staged};
 use super::selection::Selection;
 use crate::change::{Body, ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};

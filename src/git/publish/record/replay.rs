@@ -30,10 +30,17 @@ pub struct Recorded {
 /// The commits and index changes to replay.
 pub struct Replay<'a> {
     pub recorded: &'a Recorded,
-    /// Copies of the index as the attempt found it and as it left it. A missing file is an empty index.
-    pub indexes: [&'a Path; 2],
-    /// Whether a step wrote the index too, and so may have staged what is in no commit.
-    pub steps_staged: bool,
+    pub staged: Staged<'a>,
+}
+
+/// What the attempt did to the index.
+#[derive(Clone, Copy)]
+pub enum Staged<'a> {
+    /// It staged only what its commits hold.
+    Commits,
+    /// A step wrote the index too, and may have staged what is in no commit. These are copies of the index as the
+    /// attempt found it and as it left it. A missing file is an empty index.
+    BySteps([&'a Path; 2]),
 }
 
 impl Replay<'_> {
@@ -74,8 +81,17 @@ impl Replay<'_> {
 
     /// Repeats the attempt's changes to the index. `touched` are the paths that its commits changed.
     fn restage(&self, git: &Git<'_>, touched: &BTreeSet<RelPath>, any_id: &str) -> Result<()> {
-        let is_wanted = |path: &RelPath| self.steps_staged || touched.contains(path);
-        let [found, left] = self.indexes.map(|index| git.with("GIT_INDEX_FILE", index).entries_and_flags(is_wanted));
+        let is_wanted = |path: &RelPath| matches!(self.staged, Staged::BySteps(_)) || touched.contains(path);
+        let [found, left] = match self.staged {
+            Staged::BySteps(copies) => {
+                copies.map(|index| git.with("GIT_INDEX_FILE", index).entries_and_flags(is_wanted))
+            }
+            // The index may have been replaced outside while the commits were made, so only they show what changed.
+            Staged::Commits => [self.recorded.base.as_ref(), self.recorded.commits.last()].map(|commit| {
+                let (entries, _) = git.scratch_index(commit.map(String::as_str))?.entries_and_flags(is_wanted)?;
+                Ok((entries, Default::default()))
+            }),
+        };
         let ((found, found_flags), (left, left_flags)) = (found?, left?);
         let (now, now_flags) = git.entries_and_flags(is_wanted)?;
         let (mut updates, mut flagged) = (Updates::new(), Flagged::new());
