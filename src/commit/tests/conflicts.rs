@@ -184,7 +184,7 @@ fn recovery_leaves_what_was_added_for_good() {
     let mut fixture =
         Fixture::new("write f old", "write f new; write n new; mkdir z; write z/o object; write z2 object");
     let permanent = Treatment { phase: Phase::First, policy: Policy::AddPermanently };
-    fixture.changes.roots[0].rules.treatments = [(rel("z/o"), permanent), (rel("z2"), is_permanent)].into();
+    fixture.changes.roots[0].rules.treatments = [(rel("z/o"), permanent), (rel("z2"), permanent)].into();
     crash_at_the_commit_point(&fixture, false, false, &Options::default());
     fixture.recover();
     assert_eq!(["f", "z/o", "z2"].map(|path| fixture.read(path)), ["old", "object", "object"]);
