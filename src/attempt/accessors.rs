@@ -1,13 +1,13 @@
 //! The parts of an attempt's state that a job or a race reads and updates.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Attempt;
 use super::tree::Tree;
 use crate::change::{FileChange, RelPath};
 use crate::error::{Context, Result};
 use crate::process::Control;
-use crate::report::{Candidate, StepRecord, Verdict};
+use crate::report::{Candidate, StepRecord, Verdict, lost_untracked};
 
 impl Attempt {
     pub(crate) fn tree(&self) -> &Tree {
@@ -57,5 +57,12 @@ impl Attempt {
     /// Each changed file of the tree, including those inside renamed directories, as last collected from the layers.
     pub(crate) fn changed_files(&self) -> Result<BTreeMap<RelPath, FileChange<'_>>> {
         self.work.in_tree()?.files(&self.tree.dir()?).context(|| "cannot read a renamed directory")
+    }
+
+    /// The untracked files, outside ignored directories, that it overwrites or deletes.
+    pub(crate) fn lost_untracked(&mut self) -> Result<BTreeSet<RelPath>> {
+        self.collect_changes()?;
+        let (changes, contents) = (self.work.in_tree()?, self.attempt_lock.contents());
+        Ok(lost_untracked(&self.tree.layout, &self.baseline, changes, &self.tree.dir()?, contents))
     }
 }

@@ -47,6 +47,9 @@ pub struct RunOptions {
     /// Fail if a matching path changes; gitignore syntax; repeatable
     #[arg(long, value_name = "GLOB", help_heading = JUDGING)]
     protect: Vec<String>,
+    /// Fail if an untracked file is overwritten or deleted, unless it is in an ignored directory
+    #[arg(long, help_heading = JUDGING)]
+    protect_untracked: bool,
 
     /// Record the attempt's own changes as a git commit
     #[arg(long, value_name = "MESSAGE", value_parser = values::message, help_heading = GIT)]
@@ -117,6 +120,7 @@ impl RunOptions {
         (job.verify, job.fix, job.score) = (self.verify.clone(), self.fix.clone(), self.score.clone());
         (job.retries, job.protect, job.timeout) = (self.retries.unwrap_or(0), self.protect.clone(), self.timeout);
         (job.git_commit, job.allow_git_config) = (self.git_commit.clone(), self.allow_git_config);
+        job.protect_untracked = self.protect_untracked;
         job
     }
 

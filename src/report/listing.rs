@@ -142,7 +142,7 @@ fn is_vacated(changes: &RootChanges, dir: &RelPath) -> bool {
 
 /// Whether `node` is the same as `base` for the user. It can still be in the change set: for its times, as one of
 /// several hard links, or because its directory was removed and made again.
-fn is_unchanged(node: &Node, was: &RelPath, base: &Base, tree: &Dir, contents: &Dir) -> io::Result<bool> {
+pub(super) fn is_unchanged(node: &Node, was: &RelPath, base: &Base, tree: &Dir, contents: &Dir) -> io::Result<bool> {
     let still_there = || -> io::Result<bool> { Ok(tree.stat(was)?.is_some_and(|now| base.version.matches(&now))) };
     Ok(match &node.body {
         Body::Existing { altered } => node.from.as_ref() == Some(was) && !altered.beyond_times(),

@@ -6,6 +6,7 @@ mod json;
 pub mod listing;
 mod sentence;
 mod step_record;
+mod untracked;
 mod verdict;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ use self::json::{by_lossy, lossy};
 pub use self::listing::{Action, Change, FileType, Labels};
 pub use self::sentence::sentence;
 pub use self::step_record::StepRecord;
+pub use self::untracked::lost_untracked;
 pub use self::verdict::{REJECTED, Reason, TIMED_OUT, Verdict};
 use crate::error::{Error, ErrorKind};
 use crate::git::HeldBack;

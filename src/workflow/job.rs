@@ -19,6 +19,8 @@ pub struct Job {
     pub retries: u32,
     /// An attempt that changes a path matching these fails. They are in the syntax of a `.gitignore` at the tree's top.
     pub protect: Vec<String>,
+    /// An attempt fails if it overwrites or deletes an untracked file that is not in an ignored directory.
+    pub protect_untracked: bool,
     /// The limit for each step.
     pub timeout: Option<Duration>,
     /// Once the attempt has passed, record it as a git commit with this message: see [`crate::Attempt::git_commit`].

@@ -1,4 +1,4 @@
-//! Checks whether an attempt changed a protected path.
+//! Checks whether an attempt changed a protected path, or lost an untracked file.
 
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
@@ -33,12 +33,23 @@ pub fn violation(attempt: &mut Attempt, protected: &Patterns) -> Result<Option<V
         };
         paths.extend(files.into_iter().filter(is_hit).map(|(path, _)| path));
     }
-    let named: Vec<_> = paths.iter().take(NAMED).map(ToString::to_string).collect();
+    Ok(rejection(&paths, "the protected path", ["changed"; 2]))
+}
+
+/// The verdict on `attempt`, if it overwrote or deleted an untracked file that is not in an ignored directory.
+pub fn untracked_violation(attempt: &mut Attempt) -> Result<Option<Verdict>> {
+    let happened = ["was overwritten or deleted", "were overwritten or deleted"];
+    Ok(rejection(&attempt.lost_untracked()?, "the untracked file", happened))
+}
+
+/// A verdict that names `paths`, if there are any. The last argument says what happened, in the singular and the plural.
+fn rejection(paths: &BTreeSet<RelPath>, noun: &str, [one, many]: [&str; 2]) -> Option<Verdict> {
+    let named = Vec::from_iter(paths.iter().take(NAMED).map(ToString::to_string)).join(", ");
     let message = match paths.len() {
-        0 => return Ok(None),
-        1 => format!("the protected path {} changed", named.join(", ")),
-        2..=NAMED => format!("the protected paths {} changed", named.join(", ")),
-        all => format!("the protected paths {} and {} more changed", named.join(", "), all - NAMED),
+        0 => return None,
+        1 => format!("{noun} {named} {one}"),
+        2..=NAMED => format!("{noun}s {named} {many}"),
+        all => format!("{noun}s {named} and {} more {many}", all - NAMED),
     };
-    Ok(Some(Verdict::failed(Reason::ProtectedPath, REJECTED, message)))
+    Some(Verdict::failed(Reason::ProtectedPath, REJECTED, message))
 }

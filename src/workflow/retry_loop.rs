@@ -199,8 +199,11 @@ impl<'a> JobRun<'a> {
     }
 
     fn check_protected(&mut self) -> Result<(), Stop> {
-        protect::violation(self.attempt, &self.protected)?
-            .map_or(Ok(()), |verdict| Err(Stop::Failed { verdict, output: Vec::new() }))
+        let mut violation = protect::violation(self.attempt, &self.protected)?;
+        if violation.is_none() && self.job.protect_untracked {
+            violation = protect::untracked_violation(self.attempt)?;
+        }
+        violation.map_or(Ok(()), |verdict| Err(Stop::Failed { verdict, output: Vec::new() }))
     }
 
     fn step(&mut self, step: Step, capture: Capture) -> Result<(StepRecord, Output)> {

@@ -37,6 +37,7 @@ mod pids;
 mod player;
 mod pnpm;
 mod process;
+mod protect_untracked;
 mod publish;
 mod publish_exactly;
 mod publish_parallel;

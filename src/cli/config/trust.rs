@@ -16,13 +16,14 @@ pub enum Rule {
     Lowers(u64),
 }
 
-const ALLOWED: [(&str, Rule); 10] = [
+const ALLOWED: [(&str, Rule); 11] = [
     ("verify", Rule::Adds),
     ("fix", Rule::Ordinary),
     ("score", Rule::Ordinary),
     ("retries", Rule::Ordinary),
     ("timeout", Rule::Ordinary),
     ("protect", Rule::Adds),
+    ("protect-untracked", Rule::SwitchesOn),
     ("hide", Rule::Adds),
     ("sandbox", Rule::SwitchesOn),
     ("max-size", Rule::Lowers(32 << 30)),
