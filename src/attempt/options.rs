@@ -31,6 +31,11 @@ pub struct AttemptOptions {
     pub max_size: Option<u64>,
     /// Reject the attempt if its steps make or write more files than this. In a sandbox the default is 1,000,000.
     pub max_files: Option<u64>,
+    /// If the attempt is rolled back, delete it at once and leave no entry in the history. By default it goes to the
+    /// trash, from which it can be restored.
+    pub no_trash: bool,
+    /// If this process dies before the attempt has ended, keep the attempt. By default it then counts as rolled back.
+    pub keep_if_interrupted: bool,
     /// Called during a commit with the amount of work done and the total.
     pub progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
 }

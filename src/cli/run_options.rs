@@ -20,9 +20,12 @@ pub struct RunOptions {
     /// Keep the attempt either way
     #[arg(short, long, conflicts_with_all = ["on_success", "on_failure"])]
     keep: bool,
-    /// List the changes, and roll back either way
+    /// List the changes, and roll back either way; implies --no-trash
     #[arg(short = 'n', long, conflicts_with_all = ["on_success", "on_failure", "keep"])]
     dry_run: bool,
+    /// If the attempt is rolled back, delete it at once instead of moving it to the trash
+    #[arg(long)]
+    no_trash: bool,
     /// Name the attempt, or continue the kept one of that name
     #[arg(long)]
     name: Option<String>,
@@ -111,6 +114,10 @@ impl RunOptions {
         let mut options = self.steps.for_attempt();
         (options.name, options.allow_prompts) = (self.name.clone(), self.allow_prompts);
         (options.git_timeout, options.progress) = (self.timeout, progress::bar(global));
+        options.no_trash = self.no_trash || self.dry_run;
+        options.keep_if_interrupted = self.keep
+            || matches!(self.on_failure, Some(OnFailure::Keep))
+            || matches!(self.on_success, Some(OnSuccess::Ask));
         options
     }
 

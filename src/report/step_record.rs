@@ -35,6 +35,10 @@ pub struct StepRecord {
     /// Whether its writes were discarded by a return to a savepoint.
     #[serde(default)]
     pub rolled_back: bool,
+    /// For a job's verifier, fixer or scorer that failed: the end of its stdout and stderr, at most 100 lines and
+    /// 8 KiB. It has no control character but newline and tab.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<String>,
 }
 
 impl StepRecord {
@@ -56,6 +60,7 @@ impl StepRecord {
             try_number,
             score: None,
             rolled_back: false,
+            output: None,
         }
     }
 

@@ -135,6 +135,15 @@ impl AttemptLock {
         &self.name
     }
 
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// The attempt's folder.
+    pub fn folder(&self) -> &Path {
+        &self.locked.path
+    }
+
     /// The directory of content files, which are named by decimal numbers.
     pub fn contents(&self) -> &Dir {
         &self.contents

@@ -10,6 +10,7 @@ mod moves;
 mod name;
 #[cfg(test)]
 mod tests;
+mod trash;
 mod validate;
 
 use std::ffi::OsString;
@@ -24,6 +25,7 @@ use rustix::fs::{Access, AtFlags, StatxFlags};
 pub use self::attempt_lock::{AttemptLock, DISCARDED};
 pub use self::manifest::{CONTENTS, Manifest, relocate, run_file, runs, stored_contents};
 pub use self::name::Name;
+pub use self::trash::{Summary, Trashed};
 pub use self::validate::validate;
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;

@@ -15,4 +15,5 @@ pub mod signal;
 pub mod stat;
 pub mod stop;
 pub mod threads;
+pub mod title;
 pub mod xattr;

@@ -156,10 +156,8 @@ impl<'a> JobRun<'a> {
     }
 
     fn verify(&mut self) -> Result<(), Stop> {
-        let capture = if self.has_retries_left() || !self.job.fix.is_empty() { Capture::All } else { Capture::Nothing };
         for (number, command) in (1..).zip(&self.job.verify) {
-            let (verified, output) =
-                self.step(Step::shell(format!("verify:{number}"), command).without_stdin()?, capture)?;
+            let (verified, output) = self.check(Step::shell(format!("verify:{number}"), command), Capture::All)?;
             self.check_ended(&verified, &output)?;
             if !verified.succeeded() {
                 let verdict = Verdict::failed(Reason::VerifyFailed, REJECTED, verified.failure());
@@ -170,7 +168,7 @@ impl<'a> JobRun<'a> {
     }
 
     fn score(&mut self, command: &str) -> Result<f64, Stop> {
-        let (scored, output) = self.step(Step::shell("score", command).without_stdin()?, Capture::StdoutApart)?;
+        let (scored, output) = self.check(Step::shell("score", command), Capture::StdoutApart)?;
         self.check_ended(&scored, &output)?;
         let score = score::parse(&output.stdout);
         self.attempt.steps_mut().last_mut().into_iter().for_each(|step| step.score = score.as_ref().ok().copied());
@@ -187,7 +185,7 @@ impl<'a> JobRun<'a> {
     /// Runs a fixer. Returns `false` if it timed out or died by a signal, in which case its writes are rolled back.
     fn fix(&mut self, step: Step) -> Result<bool, Stop> {
         let before = self.attempt.savepoint()?;
-        let (fixed, _) = self.step(step.without_stdin()?, Capture::Nothing)?;
+        let (fixed, _) = self.check(step, Capture::All)?;
         self.check_interrupted(&fixed)?;
         // A shell whose command died by signal N exits with 128+N.
         let has_died = fixed.timed_out || fixed.signal.is_some() || (129..160).contains(&fixed.exit_code);
@@ -204,6 +202,15 @@ impl<'a> JobRun<'a> {
             violation = protect::untracked_violation(self.attempt)?;
         }
         violation.map_or(Ok(()), |verdict| Err(Stop::Failed { verdict, output: Vec::new() }))
+    }
+
+    /// Runs a verifier, a fixer or the scorer. If it fails, the end of its output goes in its record.
+    fn check(&mut self, step: Step, capture: Capture) -> Result<(StepRecord, Output)> {
+        let (record, output) = self.step(step.without_stdin()?, capture)?;
+        if let Some(stored) = self.attempt.steps_mut().last_mut().filter(|_| !record.succeeded()) {
+            stored.output = output.tail();
+        }
+        Ok((record, output))
     }
 
     fn step(&mut self, step: Step, capture: Capture) -> Result<(StepRecord, Output)> {

@@ -20,7 +20,7 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let mut options = args.steps.for_attempt();
     let is_new = args.name.is_none() && tree.kept()?.is_empty();
     options.name = (!is_new).then(|| Which { name: args.name.clone() }.resolve(&tree)).transpose()?;
-    options.allow_prompts = true;
+    (options.allow_prompts, options.keep_if_interrupted) = (true, true);
     let _signals = overlay_run::forward_signals(&options.control)?;
     let mut attempt = tree.begin(&options)?;
     global.tell(&format!(

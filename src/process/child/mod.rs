@@ -6,4 +6,3 @@ pub mod failure;
 pub mod namespace_fds;
 pub mod privileges;
 pub mod stack_string;
-pub mod title;

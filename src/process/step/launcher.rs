@@ -19,9 +19,8 @@ use crate::process::child::channel::{Channel, Report};
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
 use crate::process::child::namespace_fds::NamespaceFds;
-use crate::process::child::title;
 use crate::process::sandbox::Confiner;
-use crate::sys::{fork, signal};
+use crate::sys::{fork, signal, title};
 
 pub struct Launcher<'a> {
     /// `None` where the mounts are in the host's own namespace.

@@ -6,6 +6,7 @@
 
 mod pty;
 mod shell;
+mod tail;
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -56,6 +57,13 @@ pub enum Capture {
 pub struct Output {
     pub all: Vec<u8>,
     pub stdout: Vec<u8>,
+}
+
+impl Output {
+    /// The end of it as text that is safe to print; `None` if that is blank.
+    pub fn tail(&self) -> Option<String> {
+        Some(tail::printable(&self.all)).filter(|text| !text.is_empty())
+    }
 }
 
 impl OutputMode {

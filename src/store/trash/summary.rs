@@ -1,0 +1,63 @@
+//! A small file in an attempt's folder, which saves listing and rollback from reading the attempt.
+//!
+//! It is only a cache, and is never synced. It records the size and times of the files beside it, and counts as missing
+//! once those have changed. So an attempt with a summary is still as the process that wrote the summary left it.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::store::CONTENTS;
+use crate::store::format::{self, Magic};
+
+const FILE: &str = "summary";
+const MAGIC: &Magic = b"OVRUNSUM";
+
+#[derive(Serialize, Deserialize)]
+pub struct Summary {
+    fingerprint: u64,
+    /// The space that the attempt takes.
+    pub bytes: u64,
+    /// Opaque data of higher modules.
+    pub note: ByteBuf,
+}
+
+impl Summary {
+    /// Describes the attempt in `folder` as it is now.
+    pub fn write(folder: &Path, note: Vec<u8>) -> io::Result<()> {
+        let summary = Self { fingerprint: fingerprint(folder)?, bytes: disk_usage(folder)?, note: note.into() };
+        // Truncating or renaming over the old file would make ext4 write the new one out at once.
+        let _ = fs::remove_file(folder.join(FILE));
+        format::write(File::create(folder.join(FILE))?, MAGIC, &summary)
+    }
+
+    /// `None` if there is none, or if the attempt has changed since.
+    pub fn read(folder: &Path) -> Option<Self> {
+        let summary: Self = format::read(&folder.join(FILE), MAGIC).ok()??;
+        (summary.fingerprint == fingerprint(folder).ok()?).then_some(summary)
+    }
+}
+
+fn fingerprint(folder: &Path) -> io::Result<u64> {
+    let mut sum = 0u64;
+    for entry in fs::read_dir(folder)? {
+        let (name, found) = entry.and_then(|entry| Ok((entry.file_name(), entry.metadata()?)))?;
+        if found.is_file() && name != FILE {
+            let version = (name, found.len(), found.ctime(), found.ctime_nsec());
+            sum = sum.wrapping_add(xxh3_64(format!("{version:?}").as_bytes()));
+        }
+    }
+    Ok(sum)
+}
+
+/// The space that the attempt in `folder` takes. A file that several attempts share is divided among them.
+pub fn disk_usage(folder: &Path) -> io::Result<u64> {
+    let entries = fs::read_dir(folder)?.chain(fs::read_dir(folder.join(CONTENTS)).into_iter().flatten());
+    let files = entries.filter_map(|entry| entry.ok()?.metadata().ok()).filter(fs::Metadata::is_file);
+    Ok(files.map(|file| file.blocks() * 512 / file.nlink().max(1)).sum())
+}
