@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RelPath;
 use crate::sys::copy::{copy_contents, read_range, same_contents};
-use crate::sys::dir::Dir;
+use crate::sys::dir::{Dir, is_absent};
 
 /// A file's bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -41,6 +41,21 @@ impl Content {
                 Self::inline(read_range(&file, *offset, *length as usize)?).open(contents)
             }
         }
+    }
+
+    /// Whether the stored bytes are whole, given that the change set says there are `size` of them.
+    #[allow(dead_code)]
+    pub fn verify(&self, contents: &Dir, size: u64) -> io::Result<bool> {
+        match self.open(contents).and_then(|opened| opened.size()) {
+            Err(error) if is_absent(&error) || error.kind() == io::ErrorKind::UnexpectedEof => Ok(false),
+            found => Ok(found? == size),
+        }
+    }
+
+    /// The content files that it needs.
+    #[allow(dead_code)]
+    pub fn files(&self) -> &[RelPath] {
+        self.file().map_or(&[], std::slice::from_ref)
     }
 
     /// The content file that it needs.

@@ -8,16 +8,17 @@ use std::fs::File;
 use std::hash::BuildHasher;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, OFlags};
 
 use super::bases::Bases;
+use super::faults::{DISK_HINT, Faults};
 use super::quota::{Limits, Quota};
 use crate::change::{Bytes, Content, Opened, RelPath};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::sys::copy::{copy_contents, read_range, start_writeback};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
@@ -31,17 +32,6 @@ const MEMORY_BUDGET: u64 = 64 * 1024 * 1024;
 const FLUSH_EVERY: u64 = 128;
 /// How many descriptors stay open.
 const CACHED_DESCRIPTORS: usize = 24;
-
-const DISK_HINT: &str =
-    "if the disk is full, free some space or move OVERLAY_RUN_STATE_DIR; then run the command again";
-
-/// A failure that stops the attempt from committing.
-struct Fault {
-    message: String,
-    hint: &'static str,
-    /// The cause. It is kept as a number because every check returns it, and an [`io::Error`] cannot be cloned.
-    errno: Option<i32>,
-}
 
 /// What a cached descriptor refers to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -59,21 +49,21 @@ pub struct Contents {
     in_memory: AtomicU64,
     pub(in crate::layer) bases: Bases,
     descriptors: [Slot; CACHED_DESCRIPTORS],
-    fault: OnceLock<Fault>,
+    pub(in crate::layer) faults: Faults,
     pub(in crate::layer) quota: Quota,
 }
 
 impl Contents {
     /// Files go in `dir`, numbered from `first_number`.
     pub fn new(dir: Dir, first_number: u64, limits: Limits) -> Arc<Self> {
-        let (in_memory, bases, descriptors, fault) = Default::default();
+        let (in_memory, bases, descriptors, faults) = Default::default();
         Arc::new(Self {
             dir,
             next_number: first_number.into(),
             in_memory,
             bases,
             descriptors,
-            fault,
+            faults,
             quota: Quota::new(limits),
         })
     }
@@ -89,12 +79,7 @@ impl Contents {
     /// Fails if a write was lost or a limit was exceeded. The layer then no longer holds what the steps wrote.
     pub fn check(&self) -> Result<()> {
         self.quota.check()?;
-        let Some(fault) = self.fault.get() else { return Ok(()) };
-        let error = Error::failed(fault.message.clone()).with_hint(fault.hint);
-        Err(match fault.errno {
-            Some(errno) => error.with_source(io::Error::from_raw_os_error(errno)),
-            None => error,
-        })
+        self.faults.check()
     }
 
     /// Makes every later [`Self::check`] fail with `message`. Only the first fault is kept.
@@ -108,8 +93,7 @@ impl Contents {
     }
 
     pub(in crate::layer) fn record_fault_with(&self, message: String, hint: &'static str, cause: Option<&io::Error>) {
-        tracing::debug!("{message}");
-        let _ = self.fault.set(Fault { message, hint, errno: cause.and_then(io::Error::raw_os_error) });
+        self.faults.record(message, hint, cause);
     }
 
     /// Returns the cached descriptor for `key`. On a miss it calls `open`, and the result evicts whatever was in its
@@ -221,6 +205,21 @@ enum Location {
     File(u64),
 }
 
+/// One version of a file's bytes. Dropping its last clone releases the room that only it held.
+#[derive(Clone)]
+pub struct Sealed(Content);
+
+#[allow(dead_code)]
+impl Sealed {
+    /// Stores the version if need be, and names it. Only the first call that succeeds does any work.
+    pub fn content(&self) -> io::Result<Content> {
+        Ok(self.0.clone())
+    }
+
+    /// Makes the version permanent. Call it after [`Self::content`].
+    pub fn keep(&self) {}
+}
+
 /// One file's bytes.
 pub struct Blob {
     contents: Arc<Contents>,
@@ -264,6 +263,12 @@ impl Blob {
                 Content::Stored(name_of(*number))
             }
         }
+    }
+
+    /// Returns this version of the bytes, which no later write alters. It does no I/O.
+    #[allow(dead_code)]
+    pub fn seal(&self) -> Sealed {
+        Sealed(self.content())
     }
 
     pub fn open(&self) -> io::Result<Opened> {

@@ -2,5 +2,6 @@
 
 pub(super) mod bases;
 pub(super) mod contents;
+pub(super) mod faults;
 pub(super) mod quota;
 pub(super) mod write_behind;
