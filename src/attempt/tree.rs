@@ -2,6 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
+use super::retention::limits::Retention;
 use crate::change::{RelPath, Root};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Layout};
@@ -16,6 +17,8 @@ pub struct TreeOptions {
     pub tree: Option<PathBuf>,
     /// The state directory. By default it is `$OVERLAY_RUN_STATE_DIR`, else `$XDG_STATE_HOME/overlay-run`.
     pub state_dir: Option<PathBuf>,
+    /// The limits that are applied to the undo records and the trash whenever an attempt ends.
+    pub retention: Retention,
 }
 
 /// A working tree on which attempts can be made.
@@ -25,6 +28,7 @@ pub struct Tree {
     pub(crate) store: Store,
     /// Where steps start.
     pub(crate) start: PathBuf,
+    pub(crate) retention: Retention,
 }
 
 impl Tree {
@@ -36,7 +40,7 @@ impl Tree {
         let layout = git::find_layout(&start, options.tree.as_deref())?;
         let state_dir = options.state_dir.clone().map_or_else(store::default_state_dir, Ok)?;
         let store = Store::open(&state_dir, &layout.tree)?;
-        Ok(Self { layout, store, start })
+        Ok(Self { layout, store, start, retention: options.retention })
     }
 
     /// The tree's absolute path.

@@ -1,6 +1,6 @@
-//! A tree's past commits: listing, undoing and pruning them.
+//! A tree's past commits: listing and undoing them.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use serde::Serialize;
 
@@ -40,37 +40,6 @@ pub struct PastCommit {
 pub struct UndoOptions {
     /// Overwrite what was edited since. That can in turn be undone.
     pub force: bool,
-}
-
-/// How many undo records to keep. The newest is always kept.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Retention {
-    /// At most this many.
-    pub count: usize,
-    /// None older than this.
-    pub age: Duration,
-    /// At most this many bytes in all.
-    pub size: u64,
-}
-
-impl Default for Retention {
-    fn default() -> Self {
-        let commit::Retention { count, age, size } = commit::Retention::default();
-        Self { count, age, size }
-    }
-}
-
-/// What [`Tree::collect_garbage`] removed.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
-#[non_exhaustive]
-pub struct Collected {
-    /// Undo records.
-    pub records: usize,
-    /// The space that they took.
-    pub bytes: u64,
-    /// The layers left by runs that crashed or were killed.
-    pub layers: usize,
 }
 
 impl Tree {
@@ -123,16 +92,6 @@ impl Tree {
         };
         report.warnings.extend(receipt.unfinished.map(unfinished));
         Ok(report)
-    }
-
-    /// Removes the undo records beyond `retention`, and the layers and mounts of runs that died. Kept attempts and
-    /// unfinished commits are never touched. [`super::Attempt::end`] does this too, with the default retention.
-    pub fn collect_garbage(&self, retention: &Retention) -> Result<Collected> {
-        let Retention { count, age, size } = *retention;
-        let unmounted = crate::process::sweep_mount_dirs(&self.store.mounts_dir());
-        let (layers, pruned) =
-            (self.store.sweep()?, commit::prune(&self.store, &commit::Retention { count, age, size })?);
-        unmounted.map(|()| Collected { records: pruned.records, bytes: pruned.bytes, layers })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use overlay_run::{AttemptOptions, Tree, TreeOptions};
+use overlay_run::{AttemptOptions, Retention, Tree, TreeOptions};
 
 use super::output::{Failure, headline, say};
 use super::values;
@@ -23,6 +23,9 @@ pub struct Global {
     /// List every change, the steps and the mount's request counts
     #[arg(short, long, global = true)]
     pub verbose: bool,
+    /// From the user's config. Only `gc` has flags for it.
+    #[arg(skip)]
+    pub retention: Retention,
 }
 
 /// Names a kept attempt.
@@ -68,7 +71,7 @@ impl Global {
 
     pub fn find_tree(&self) -> overlay_run::Result<Tree> {
         let mut options = TreeOptions::default();
-        options.tree.clone_from(&self.tree);
+        (options.tree, options.retention) = (self.tree.clone(), self.retention);
         Tree::find(".", &options)
     }
 

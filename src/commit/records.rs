@@ -83,6 +83,7 @@ pub struct Retention {
     pub size: u64,
 }
 
+#[cfg(test)]
 impl Default for Retention {
     fn default() -> Self {
         Self { count: 50, age: Duration::from_secs(30 * 24 * 60 * 60), size: 2 << 30 }

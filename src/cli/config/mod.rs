@@ -7,6 +7,7 @@ mod arguments;
 mod document;
 mod file;
 mod precedence;
+mod retention;
 mod setting;
 #[cfg(test)]
 mod tests;
@@ -16,7 +17,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{ArgMatches, Command, FromArgMatches};
-use overlay_run::{Tree, TreeOptions};
+use overlay_run::{Retention, Tree, TreeOptions};
 
 use self::arguments::CommandLine;
 use self::document::Document;
@@ -26,8 +27,16 @@ use super::output::Failure;
 
 const TREE_FILE: &str = ".overlay-run.toml";
 
-/// `words`, which were parsed as `flags`, with the configured options added. `None` if nothing is configured.
-pub fn complete(command: &Command, words: &[OsString], flags: &ArgMatches) -> Result<Option<Vec<OsString>>, Failure> {
+/// What the config files add to a command line.
+#[derive(Default)]
+pub struct Configured {
+    /// The command line with the configured options added. `None` if nothing is configured.
+    pub words: Option<Vec<OsString>>,
+    pub retention: Retention,
+}
+
+/// Reads the config for `words`, which were parsed as `flags`.
+pub fn complete(command: &Command, words: &[OsString], flags: &ArgMatches) -> Result<Configured, Failure> {
     let global = Global::from_arg_matches(flags).unwrap_or_else(|error| error.exit());
     let options = Options::new(command, flags.subcommand_name());
     let user_file = user_file();
@@ -48,9 +57,10 @@ pub fn complete(command: &Command, words: &[OsString], flags: &ArgMatches) -> Re
     }
     let settings = precedence::combine(user, tree, global.profile.as_deref());
     if settings.is_empty() {
-        return Ok(None);
+        return Ok(Configured::default());
     }
-    CommandLine::new(command, words, flags).with(settings).map(Some)
+    let retention = retention::of(&settings);
+    Ok(Configured { words: Some(CommandLine::new(command, words, flags).with(settings)?), retention })
 }
 
 fn user_file() -> Option<PathBuf> {

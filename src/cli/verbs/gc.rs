@@ -20,6 +20,14 @@ pub struct Args {
     /// Keep at most this much in all
     #[arg(long, value_parser = values::size, default_value = values::bytes(Retention::default().size))]
     size: u64,
+    /// Keep no attempt in the trash for longer than this
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    #[arg(default_value = humantime::format_duration(Retention::default().trash_age).to_string())]
+    trash_age: Duration,
+    /// Keep at most this much in the trash; the newest attempt stays
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    #[arg(default_value = values::bytes(Retention::default().trash_size))]
+    trash_size: u64,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -28,6 +36,7 @@ pub struct Args {
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let mut retention = Retention::default();
     (retention.count, retention.age, retention.size) = (args.count, args.age, args.size);
+    (retention.trash_age, retention.trash_size) = (args.trash_age, args.trash_size);
     // Garbage goes first, because recovery may need the space.
     let collected = global.find_tree()?.collect_garbage(&retention)?;
     global.open_tree()?;
