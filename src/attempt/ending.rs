@@ -2,7 +2,6 @@
 
 use super::Attempt;
 use super::commit::CommitOptions;
-use super::undo::Retention;
 use crate::error::Result;
 use crate::report::{Outcome, Report};
 
@@ -63,9 +62,7 @@ impl Attempt {
         report.warnings.append(&mut self.notes);
         let tree = self.tree.clone();
         drop(self);
-        if let Err(error) = tree.collect_garbage(&Retention::default()) {
-            report.warnings.push(error.to_string());
-        }
+        report.warnings.extend(tree.prune());
         report
     }
 }

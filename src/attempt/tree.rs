@@ -40,7 +40,11 @@ impl Tree {
         let layout = git::find_layout(&start, options.tree.as_deref())?;
         let state_dir = options.state_dir.clone().map_or_else(store::default_state_dir, Ok)?;
         let store = Store::open(&state_dir, &layout.tree)?;
-        Ok(Self { layout, store, start, retention: options.retention })
+        Ok(Self { retention: options.retention, ..Self::new(layout, store, start) })
+    }
+
+    pub(crate) fn new(layout: Layout, store: Store, start: PathBuf) -> Self {
+        Self { layout, store, start, retention: Retention::default() }
     }
 
     /// The tree's absolute path.

@@ -49,11 +49,14 @@ fn parse() -> Result<Args, Failure> {
     refuse_options_before_verb(&command, &flags)?;
     // A mistake in the config must not break the start of every shell.
     let needs_config = !matches!(flags.subcommand_name(), Some("completions" | "man"));
-    let matches = match needs_config.then(|| config::complete(&command, &words, &flags)).transpose()?.flatten() {
+    let configured = needs_config.then(|| config::complete(&command, &words, &flags)).transpose()?.unwrap_or_default();
+    let matches = match configured.words {
         Some(words) => Args::command().try_get_matches_from(words),
         None => typed,
     };
-    Ok(matches.and_then(|matches| Args::from_arg_matches(&matches)).unwrap_or_else(|error| error.exit()))
+    let mut args = matches.and_then(|matches| Args::from_arg_matches(&matches)).unwrap_or_else(|error| error.exit());
+    args.global.retention = configured.retention;
+    Ok(args)
 }
 
 /// clap would take a run's option before a verb, and nothing would read it.

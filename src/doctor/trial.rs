@@ -25,7 +25,7 @@ pub fn run(options: &AttemptOptions, roots: &[PathBuf]) -> Result<()> {
     fs::create_dir(&path).and_then(|()| fs::write(path.join("old"), "read\n")).context(making)?;
     // `Tree::find` would pick up a repository that encloses the temporary directory.
     let store = Store::open(&scratch.path().join("state"), &path)?;
-    let tree = Tree { layout: Layout::plain(&path), store, start: path.clone() };
+    let tree = Tree::new(Layout::plain(&path), store, path.clone());
 
     let null = || File::options().write(true).open("/dev/null").context(|| "cannot open /dev/null");
     let step = Step::new("builder", ["/bin/sh", "-c", SCRIPT]).without_stdin()?.stdout(null()?).stderr(null()?);
