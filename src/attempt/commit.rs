@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
+use super::damage::Skipped;
 use super::work::Work;
 use super::{Attempt, mtimes};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
@@ -33,8 +34,11 @@ pub struct CommitOptions {
     pub paths: Vec<PathBuf>,
     /// Merge text files that also changed outside. One that does not merge cleanly is still a conflict.
     pub merge: bool,
-    /// Take the attempt's side in a conflict. Undoing the commit restores what this overwrites.
+    /// Take the attempt's side in a conflict, and land files that lack a write. Undoing the commit restores what this
+    /// overwrites.
     pub force: bool,
+    /// Leave out the [damaged](crate::Damaged) paths, and the changes that depend on them. They stay kept.
+    pub skip_damaged: bool,
     /// Land git hooks and settings instead of holding them back.
     pub allow_git_config: bool,
     /// First record what lands as a git commit with this message, as [`Attempt::git_commit`] does.
@@ -48,8 +52,11 @@ impl Attempt {
     ///
     /// Unmounting is mostly waiting. So if there are many files, it runs on another thread during the commit.
     pub(super) fn land(&mut self, options: &CommitOptions, report: &mut Report) -> Result<()> {
-        self.check()?;
+        if let Err(fault) = self.check() {
+            return self.describe_and_save(report).and(Err(fault));
+        }
         self.collect_changes()?;
+        self.verify_contents()?;
         let files = self.mounted.as_ref().map_or(0, Mounted::files_made);
         let mounted = Mutex::new(self.mounted.take());
         // A second call waits for the first.
@@ -67,11 +74,12 @@ impl Attempt {
         if !self.prepare_commit(files, options, report)? {
             return Ok(());
         }
-        let rest = self.select(&options.paths)?.map(|(part, rest)| {
+        let rest = self.select(options)?.map(|(part, rest)| {
             self.work = part;
             rest.into_manifest()
         });
         let rest = rest.transpose()?;
+        self.refuse_damage(options.force).map_err(|error| error.because("not committed"))?;
         self.merge_outside_changes(options)?;
         if let Some(message) = &options.git_commit {
             unmount();
@@ -199,14 +207,18 @@ impl Attempt {
         Ok(())
     }
 
-    /// Splits the work into the part at `paths` and the rest. Returns `None` if the part is all of it.
-    fn select(&self, paths: &[PathBuf]) -> Result<Option<(Work, Work)>> {
-        let wanted = paths.iter().map(|path| self.tree.locate(path)).collect::<Result<Vec<_>>>()?;
-        if wanted.is_empty() || wanted.iter().any(|path| path.is_empty()) {
+    /// Splits the work into the part that `options` asks for and the rest. Returns `None` if the part is all of it.
+    fn select(&self, options: &CommitOptions) -> Result<Option<(Work, Work)>> {
+        let mut wanted = options.paths.iter().map(|path| self.tree.locate(path)).collect::<Result<Vec<_>>>()?;
+        if wanted.iter().any(|path| path.is_empty()) {
+            wanted.clear();
+        }
+        let skipped = if options.skip_damaged { Skipped::of(&self.work.changes)? } else { Skipped::default() };
+        if wanted.is_empty() && skipped.is_empty() {
             return Ok(None);
         }
         let whole = self.work.in_tree()?;
-        let changed = || whole.before.keys().chain(whole.after.keys());
+        let changed = || whole.before.keys().chain(whole.after.keys()).chain(whole.rules.damaged.keys());
         if let Some(idle) = wanted.iter().find(|&wanted| !changed().any(|path| path.is_within(wanted))) {
             return Err(Error::usage(format!("the attempt has no change at {idle}"))
                 .with_hint(format!("`overlay-run status {}` lists its changes", self.name())));
@@ -218,18 +230,22 @@ impl Attempt {
             return Err(Error::usage(format!("{inside} is part of a git directory, whose changes land together"))
                 .with_hint("name the git directory itself"));
         }
-        let (mut part, mut rest) = whole.split(|path| wanted.iter().any(|wanted| path.is_within(wanted)));
+        let is_wanted = |path: &RelPath| wanted.is_empty() || wanted.iter().any(|wanted| path.is_within(wanted));
+        let (mut part, mut rest) = whole.split_around(is_wanted, &skipped.paths);
         for side in [&mut part, &mut rest] {
             git::hook_index::carry_marks(whole, side);
         }
-        let others = self.work.changes.roots.iter().skip(1).cloned();
-        let rest = ChangeSet { roots: std::iter::once(rest).chain(others).collect() };
-        if rest.roots.iter().all(only_retimes) {
+        let (mut part, mut rest) = (ChangeSet { roots: vec![part] }, ChangeSet { roots: vec![rest] });
+        let (with_others, without) =
+            if wanted.is_empty() && !skipped.git { (&mut part, &mut rest) } else { (&mut rest, &mut part) };
+        for other in self.work.changes.roots.iter().skip(1) {
+            with_others.roots.push(other.clone());
+            without.roots.push(RootChanges { root: other.root.clone(), ..RootChanges::default() });
+        }
+        if rest.roots.iter().all(|changes| only_retimes(changes) && changes.rules.damaged.is_empty()) {
             return Ok(None);
         }
-        let untouched = |other: &RootChanges| RootChanges { root: other.root.clone(), ..RootChanges::default() };
-        let roots = std::iter::once(part).chain(rest.roots.iter().skip(1).map(untouched)).collect();
-        Ok(Some((self.work.with_changes(ChangeSet { roots }), self.work.with_changes(rest))))
+        Ok(Some((self.work.with_changes(part), self.work.with_changes(rest))))
     }
 
     fn add_merge_hint(&self, error: Error, options: &CommitOptions) -> Error {

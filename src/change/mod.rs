@@ -15,9 +15,12 @@
 //! These types are stored as they are declared, so a change to any of them needs a new format version.
 
 mod content;
+mod damage;
 mod files;
 mod path;
+mod rules;
 mod split;
+mod version;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -26,8 +29,11 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 pub use self::content::{Bytes, Content, Opened, digest};
-pub use self::files::{FileChange, Side};
+pub use self::damage::Damage;
+pub use self::files::{FileChange, Side, Source};
 pub use self::path::{MAX_DEPTH, RelPath, above, beneath};
+pub use self::rules::{Phase, Policy, Rules, Treatment};
+pub use self::version::Version;
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
 
@@ -100,42 +106,6 @@ impl Root {
 
     pub fn join(&self, path: &RelPath) -> PathBuf {
         if path.is_empty() { self.path().into() } else { self.path().join(path.as_path()) }
-    }
-}
-
-/// What identifies a file's state.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Version {
-    pub ino: u64,
-    pub size: u64,
-    /// The type and the permission bits.
-    pub mode: u32,
-    pub mtime: Time,
-    pub ctime: Time,
-}
-
-impl Version {
-    pub fn kind(&self) -> Kind {
-        Kind::of(self.mode)
-    }
-
-    /// Whether `stat` shows this version. A directory is identified by its inode alone.
-    pub fn matches(&self, stat: &Stat) -> bool {
-        match self.kind() {
-            Kind::Dir => stat.kind() == Kind::Dir && stat.ino == self.ino,
-            _ => *self == Self::from(stat),
-        }
-    }
-
-    /// As [`Self::matches`], but ignores the ctime, which a rename or a change to another hard link updates.
-    pub fn matches_but_for_ctime(&self, stat: &Stat) -> bool {
-        Self { ctime: stat.ctime, ..*self }.matches(stat)
-    }
-}
-
-impl From<&Stat> for Version {
-    fn from(stat: &Stat) -> Self {
-        Self { ino: stat.ino, size: stat.size, mode: stat.mode, mtime: stat.mtime, ctime: stat.ctime }
     }
 }
 
@@ -248,42 +218,4 @@ pub struct Authors {
     pub steps: Vec<std::sync::Arc<str>>,
     /// The name of the last process known to have written.
     pub process: Option<std::sync::Arc<str>>,
-}
-
-/// Extra instructions for a commit, which `git/` sets for git's own files.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Rules {
-    /// Paths that are not treated in the default way.
-    pub treatments: BTreeMap<RelPath, Treatment>,
-    /// Lock files, such as `index.lock`, to create exclusively and hold while the commit changes the tree.
-    pub locks: Vec<RelPath>,
-    /// Paths that must still have this version, or still be missing, once the locks are held.
-    pub guards: BTreeMap<RelPath, Option<Version>>,
-}
-
-/// When a path lands, and what an outside change to it means.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Treatment {
-    pub phase: Phase,
-    pub policy: Policy,
-}
-
-/// The order in which changes land.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Phase {
-    First,
-    #[default]
-    Main,
-    Last,
-}
-
-/// What an outside change to a changed path means.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Policy {
-    #[default]
-    Conflict,
-    /// The attempt's side lands regardless.
-    Overwrite,
-    /// An addition that is skipped if the name exists, and that undo leaves in place.
-    AddPermanently,
 }

@@ -2,10 +2,12 @@
 //!
 //! A chosen change also selects the changes that it depends on. Those are its new parent directories, the other end of
 //! its rename, the removal of whatever had its name, and its hard links. A removed directory selects all its entries.
+//!
+//! The mark of a damaged path goes with any change to that path.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::{Altered, Body, Node, RelPath, RootChanges, beneath};
+use super::{Altered, Body, Damage, Node, RelPath, RootChanges, beneath};
 use crate::sys::stat::Kind;
 
 /// An entry of one of the two maps.
@@ -19,6 +21,11 @@ impl RootChanges {
     /// Returns the changes at the paths that are `wanted`, and the rest. A moved node matches by its old or its new
     /// path.
     pub fn split(&self, wanted: impl Fn(&RelPath) -> bool) -> (Self, Self) {
+        self.split_around(wanted, &BTreeSet::new())
+    }
+
+    /// As [`Self::split`], but the changes at `skipped` stay in the rest, and so do all that depend on them.
+    pub fn split_around(&self, wanted: impl Fn(&RelPath) -> bool, skipped: &BTreeSet<RelPath>) -> (Self, Self) {
         let whole = self.with_remade_directories_kept();
         let dependencies = Dependencies::of(&whole);
         let before = whole
@@ -26,7 +33,9 @@ impl RootChanges {
             .keys()
             .filter(|path| wanted(path) || dependencies.place_after(path).is_some_and(|to| wanted(&to)));
         let after = whole.after.keys().filter(|path| wanted(path));
-        let mut waiting: Vec<_> = before.map(Key::Before).chain(after.map(Key::After)).collect();
+        let blocked = dependencies.blocked_by(skipped);
+        let keys = before.map(Key::Before).chain(after.map(Key::After));
+        let mut waiting: Vec<_> = keys.filter(|key| !blocked.contains(key)).collect();
         let mut chosen = BTreeSet::new();
         while let Some(key) = waiting.pop() {
             if chosen.insert(key) {
@@ -57,6 +66,16 @@ impl RootChanges {
                 true => now.after.insert(path.clone(), Node { from: from.cloned(), ..node.clone() }),
                 false => rest.after.insert(path.clone(), Node { from: from.map(restated), ..node.clone() }),
             };
+        }
+        for (path, &damage) in &whole.rules.damaged {
+            let is_touched = dependencies.keys_at(path).any(|key| chosen.contains(&key));
+            let lands = is_touched || (wanted(path) && !skipped.contains(path));
+            if lands || damage == Damage::Unknown {
+                now.rules.damaged.insert(path.clone(), damage);
+            }
+            if !lands || damage == Damage::Unknown {
+                rest.rules.damaged.insert(path.clone(), damage);
+            }
         }
         (now, rest)
     }
@@ -110,6 +129,41 @@ impl<'a> Dependencies<'a> {
             return Some(path.clone());
         };
         Some(self.survivors.get(&dir)?.join(path.strip(&dir)?))
+    }
+
+    /// The entries that change what is at the final `path`.
+    fn keys_at(&self, path: &RelPath) -> impl Iterator<Item = Key<'a>> + use<'a> {
+        let RootChanges { before, after, .. } = self.changes;
+        let old = self.changes.place_in_tree(path).and_then(|place| before.get_key_value(&place));
+        let new = after.get_key_value(path);
+        old.map(|(path, _)| Key::Before(path)).into_iter().chain(new.map(|(path, _)| Key::After(path)))
+    }
+
+    /// The entries that cannot land unless a change at one of `paths` does.
+    fn blocked_by(&self, paths: &BTreeSet<RelPath>) -> BTreeSet<Key<'a>> {
+        let mut blocked = BTreeSet::new();
+        if paths.is_empty() {
+            return blocked;
+        }
+        let RootChanges { before, after, .. } = self.changes;
+        let (mut needed_by, mut needed) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        for key in before.keys().map(Key::Before).chain(after.keys().map(Key::After)) {
+            self.needs(key, &mut needed);
+            needed.drain(..).for_each(|other| needed_by.entry(other).or_default().push(key));
+        }
+        let mut waiting: Vec<_> = paths.iter().flat_map(|path| self.keys_at(path)).collect();
+        while let Some(key) = waiting.pop() {
+            if !blocked.insert(key) {
+                continue;
+            }
+            waiting.extend(needed_by.remove(&key).unwrap_or_default());
+            // An old file stays for as long as the one that replaces it cannot land, and so does its source.
+            if let Key::After(path) = key {
+                let source = after.get(path).and_then(|node| before.get_key_value(node.from.as_ref()?));
+                waiting.extend(self.keys_at(path).chain(source.map(|(path, _)| Key::Before(path))));
+            }
+        }
+        blocked
     }
 
     fn stays(&self, path: &RelPath, node: &Node) -> bool {

@@ -13,13 +13,25 @@ pub fn show(files: impl Iterator<Item = overlay_run::Result<FileDiff>>) -> Resul
     let for_a_person = coloured || io::stdout().is_terminal();
     let mut out = BufWriter::new(io::stdout().lock());
     for file in files {
-        let patch = file?.patch;
+        let file = file?;
+        warn_of_damage(&file);
+        let patch = file.patch;
+        if patch.is_empty() {
+            continue;
+        }
         let patch = if for_a_person { readable(&patch, coloured).into_bytes() } else { patch };
         if let Err(error) = out.write_all(&patch) {
             return output::printed(Err(error));
         }
     }
     output::printed(out.flush())
+}
+
+/// Names a damaged file on stderr, where the warning cannot become part of a patch.
+pub fn warn_of_damage(file: &FileDiff) {
+    if let Some(damage) = file.damage {
+        output::say(&output::headline(&format!("{} is damaged, since {damage}.", file.path.display())));
+    }
 }
 
 fn readable(patch: &[u8], coloured: bool) -> String {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::PathBuf;
 
-use crate::change::{FileChange, RelPath, RootChanges, Side};
+use crate::change::{Base, Body, Damage, FileChange, Known, RelPath, RootChanges, Side, Source};
 use crate::error::{Context, Result};
 use crate::git::Format;
 use crate::git::{Blob, GitDirs, Layout, Patch, git_mode};
@@ -30,6 +30,8 @@ pub struct FileDiff {
     pub binary: bool,
     /// The text, as `git apply` takes it.
     pub patch: Vec<u8>,
+    /// Why the file does not hold what the steps wrote, if it does not. A corrupt file's patch is empty.
+    pub damage: Option<Damage>,
 }
 
 /// A path, and what it holds on one side of the patch.
@@ -53,8 +55,42 @@ pub fn file_diffs<'a, C: FnMut(&Format, &RelPath, Vec<u8>) -> Vec<u8>>(
         !is_gits && (wanted.is_empty() || wanted.iter().any(|wanted| path.is_within(wanted)))
     });
     let format = Format::of(layout, files.keys());
-    let compare = move |(old, new)| compare(&old, &new, &dir, contents, &format, &mut clean).transpose();
-    Ok(paired(files).into_iter().filter_map(compare))
+    let mut diff = move |(mut old, mut new): (Placed<'a>, Placed<'a>)| {
+        let damage = new.as_ref().map(|(path, _)| damage_at(path, changes, contents)).transpose()?.flatten();
+        if let (Some((path, _)), Some(Damage::Corrupt)) = (&new, damage) {
+            let (added, removed, binary, patch) = Default::default();
+            return Ok(Some(FileDiff {
+                path: path.as_path().into(),
+                from: None,
+                added,
+                removed,
+                binary,
+                patch,
+                damage,
+            }));
+        }
+        if let Some((path, old)) = &mut old
+            && let Some(Base { known: Known::Bytes(saved), version, .. }) = changes.before.get(path)
+            && !saved.verify(contents, version.size).context(|| format!("cannot read {path}"))?
+        {
+            // The tree's own file stands in for a saved base that is not whole.
+            let sides = std::iter::once(old).chain(new.as_mut().map(|(_, side)| side));
+            sides
+                .filter(|side| side.source == Source::Content(saved))
+                .for_each(|side| side.source = Source::Tree(path.clone()));
+        }
+        Ok(compare(&old, &new, &dir, contents, &format, &mut clean)?.map(|diff| FileDiff { damage, ..diff }))
+    };
+    Ok(paired(files).into_iter().filter_map(move |pair| diff(pair).transpose()))
+}
+
+fn damage_at(path: &RelPath, changes: &RootChanges, contents: &Dir) -> Result<Option<Damage>> {
+    if let Some(Body::File { content, size }) = changes.after.get(path).map(|node| &node.body)
+        && !content.verify(contents, *size).context(|| format!("cannot read {path}"))?
+    {
+        return Ok(Some(Damage::Corrupt));
+    }
+    Ok(changes.rules.damaged.get(path).copied())
 }
 
 /// Pairs each new file with its old version: the one at the same path or, for a rename, at the path that it left.
@@ -114,7 +150,15 @@ fn compare(
     }
     let from = old.as_ref().map(|(from, _)| from).filter(|from| *from != path).map(|from| from.as_path().into());
     let Patch { text, added, removed, binary } = patch;
-    Ok((!text.is_empty()).then(|| FileDiff { path: path.as_path().into(), from, added, removed, binary, patch: text }))
+    Ok((!text.is_empty()).then(|| FileDiff {
+        path: path.as_path().into(),
+        from,
+        added,
+        removed,
+        binary,
+        patch: text,
+        damage: None,
+    }))
 }
 
 fn blob<'a>(placed: &'a Placed<'_>, bytes: &'a Option<Vec<u8>>) -> Option<Blob<'a>> {

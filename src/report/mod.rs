@@ -1,6 +1,7 @@
 //! An attempt's results as people and JSON see them: its steps, verdict, changes and patches.
 
 mod candidate;
+mod damaged;
 mod file_diff;
 mod json;
 pub mod listing;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 use serde::Serialize;
 
 pub use self::candidate::Candidate;
+pub use self::damaged::Damaged;
 pub use self::file_diff::{FileDiff, file_diffs};
 pub use self::json::{all_lossy, timestamp};
 use self::json::{by_lossy, lossy};
@@ -23,6 +25,7 @@ pub use self::sentence::sentence;
 pub use self::step_record::StepRecord;
 pub use self::untracked::lost_untracked;
 pub use self::verdict::{REJECTED, Reason, TIMED_OUT, Verdict};
+use crate::change::ChangeSet;
 use crate::error::{Error, ErrorKind};
 use crate::git::HeldBack;
 
@@ -84,6 +87,9 @@ pub struct Report {
     /// The paths that also changed outside.
     #[serde(serialize_with = "all_lossy")]
     pub conflicts: Vec<PathBuf>,
+    /// The paths that do not hold what the steps wrote. After a commit, they are those that it skipped or forced.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub damaged: Vec<Damaged>,
     /// The git directories that it removes. For a sandboxed attempt, also what was stripped from its changes, the files
     /// that tools will run later, and the symlinks that lead out of the tree.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -118,6 +124,7 @@ impl Report {
             held_back,
             held_back_keys: BTreeMap::new(),
             conflicts,
+            damaged: Vec::new(),
             cautions: Vec::new(),
             changed_outside: Vec::new(),
             warnings,
@@ -129,6 +136,14 @@ impl Report {
     /// The report of a run on `tree` that failed with `error` before an attempt began.
     pub fn not_begun(tree: &Path, error: &Error) -> Self {
         Self::new("", tree, Outcome::RolledBack, error.into())
+    }
+
+    /// Names the damaged paths of `changes`, unless some are named already. A commit describes the whole attempt first,
+    /// and then the part that lands.
+    pub(crate) fn name_damage(&mut self, changes: &ChangeSet) {
+        if self.damaged.is_empty() {
+            self.damaged = Damaged::all(&self.tree, changes);
+        }
     }
 
     pub(crate) fn hold_back(&mut self, held: Vec<HeldBack>) {

@@ -11,7 +11,7 @@ fn assert_only_the_limit_stops(scratch: &Scratch, limit: &[&str], builder: &str)
         .exits(121)
         .says("No space left")
         .says(limit[0]);
-    assert_eq!([&scratch.report()["outcome"], &scratch.report()["reason"]], ["rolled_back", "limit"], "{builder}");
+    assert_eq!([&scratch.report()["outcome"], &scratch.report()["reason"]], ["kept", "limit"], "{builder}");
     scratch.exact_snapshot().assert_same(&before);
 }
 
@@ -68,11 +68,19 @@ fn every_way_of_making_names_meets_the_file_limit() {
 #[test]
 fn what_was_removed_overwritten_or_rolled_back_no_longer_counts() {
     let scratch = Scratch::new();
-    scratch.sh("mkdir old; seq 500000 >old/big; for n in $(seq 20); do seq 9999 >old/$n; done");
+    scratch.sh("mkdir old; seq 500000 >old/big; for n in $(seq 20); do seq 99 >old/$n; done");
     let builder = "for n in $(seq 9); do head -c 900000 /dev/zero >f; touch a b; rm a b; done
         mv old new; chmod 600 new/big; rm new/?; touch a b; test $OVERLAY_RUN_TRY = 3";
     scratch.attempt(&["--max-size", "1M", "--max-files", "3", "--retries", "2"], builder).succeeds();
     assert_eq!(scratch.sh("ls"), "a\nb\nf\nnew\n");
+}
+
+#[test]
+fn saved_bases_count() {
+    let scratch = Scratch::new();
+    scratch.sh("for n in 1 2 3; do seq 80000 >$n; done");
+    scratch.attempt(&["--max-size", "1M"], "truncate -s 0 1 2 3").exits(121).says("--max-size");
+    scratch.attempt(&["--max-size", "1M"], "truncate -s 0 1 2").succeeds();
 }
 
 #[test]

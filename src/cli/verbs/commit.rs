@@ -16,9 +16,12 @@ pub struct Args {
     /// Merge text files that also changed outside; one that does not merge cleanly is still a conflict
     #[arg(long)]
     merge: bool,
-    /// Take the attempt's side in a conflict; `undo` brings back what that displaces
+    /// Take the attempt's side in a conflict, and land files that lack a write; `undo` brings back what that displaces
     #[arg(long)]
     force: bool,
+    /// Leave out the damaged paths, which stay kept, and commit the rest
+    #[arg(long)]
+    skip_damaged: bool,
     /// Record the attempt's own changes as a git commit
     #[arg(long, value_name = "MESSAGE", value_parser = values::message)]
     git_commit: Option<String>,
@@ -45,5 +48,6 @@ pub fn run(global: &Global, args: Args) -> Result<i32, Failure> {
     let mut how = CommitOptions::default();
     (how.paths, how.merge, how.force) = (args.paths, args.merge, args.force);
     (how.git_commit, how.push, how.allow_git_config) = (args.git_commit, args.push, args.allow_git_config);
+    how.skip_damaged = args.skip_damaged;
     args.report.around(global, || Ok(tree.open(&which)?.end(Ending::Commit(how))))
 }

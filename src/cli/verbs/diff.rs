@@ -32,6 +32,7 @@ fn stat(files: impl Iterator<Item = overlay_run::Result<FileDiff>>) -> overlay_r
     const WIDEST_BAR: usize = 40;
     let files = files.map(|file| file.map(|mut file| (std::mem::take(&mut file.patch), file).1));
     let files = files.collect::<overlay_run::Result<Vec<_>>>()?;
+    files.iter().for_each(patch::warn_of_damage);
     let most = files.iter().map(|file| file.added + file.removed).max().unwrap_or(0).max(WIDEST_BAR);
     let bar = |mark: &str, lines: usize| mark.repeat((lines * WIDEST_BAR).div_ceil(most));
     let rows = files.iter().map(|file| {

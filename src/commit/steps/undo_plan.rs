@@ -188,5 +188,5 @@ fn rules(forward: &Rules) -> Rules {
         };
         (path.clone(), Treatment { phase, ..*treatment })
     });
-    Rules { treatments: treatments.collect(), locks: forward.locks.clone(), guards: BTreeMap::new() }
+    Rules { treatments: treatments.collect(), locks: forward.locks.clone(), ..Rules::default() }
 }

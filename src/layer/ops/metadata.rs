@@ -61,6 +61,9 @@ impl Layer {
         }
         if let Some(size) = new.size {
             self.resize(&node, size, process)?;
+            if size == 0 {
+                self.clear_damage(&node);
+            }
         }
         let now = self.clock.now();
         self.alter(&node, beyond_times.then_some(process), |stat, own| {
@@ -118,9 +121,10 @@ impl Layer {
         if xattrs.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > XATTR_SPACE {
             return Err(Errno::NOSPC.into());
         }
-        self.contents.quota.size.spend(value.map_or(0, |value| (name.len() + value.len()) as u64))?;
+        let (node, size) = (self.table.get(id)?, value.map_or(0, |value| (name.len() + value.len()) as u64));
+        self.contents.quota.size.spend(size).inspect_err(|error| self.note_disk_fault(&node, error))?;
         let now = self.clock.now();
-        self.alter(&self.table.get(id)?, Some(process), |stat, own| {
+        self.alter(&node, Some(process), |stat, own| {
             (own.xattrs, stat.ctime) = (Some(Arc::new(xattrs)), now);
             stat.mode = access.map_or(stat.mode, |list| acl::mode_under(list, stat.mode));
         })

@@ -1,0 +1,196 @@
+//! Damaged paths: a write was refused or lost, or stored bytes are no longer whole. They are named, and the rest lands.
+
+use std::fs;
+
+use overlay_run::{AttemptOptions, CommitOptions, Damage, Ending, Outcome, Step, Tree, TreeOptions};
+
+use crate::support::{Run, Scratch, each_user, needs};
+
+const KEEP: [&str; 5] = ["--keep", "--name", "a", "--max-size", "1M"];
+const REPO: &str = "git init -q; echo 1 >f; git add f; git commit -qm base";
+/// Defines `fill FILE`, whose write the limit refuses.
+const FILL: &str = "fill() { ! dd if=/dev/zero of=$1 bs=1 count=1 seek=2M conv=notrunc 2>/dev/null; }";
+
+/// `path cause` for each damaged path that `status` names.
+#[track_caller]
+fn damaged(scratch: &Scratch) -> Vec<String> {
+    let status = scratch.json(&["status", "--json", "a"]);
+    let line =
+        |one: &serde_json::Value| format!("{} {}", one["path"].as_str().unwrap(), one["cause"].as_str().unwrap());
+    status["damaged"].as_array().into_iter().flatten().map(line).collect()
+}
+
+#[track_caller]
+fn keep_past_the_limit(scratch: &Scratch, builder: &str) {
+    scratch.attempt(&KEEP, &format!("{FILL}; {builder}")).exits(121);
+    assert_eq!([&scratch.report()["outcome"], &scratch.report()["reason"]], ["kept", "limit"]);
+}
+
+#[test]
+fn a_file_that_met_the_limit_lands_only_by_force_and_the_others_land_without() {
+    each_user(|scratch| {
+        scratch.sh(REPO);
+        keep_past_the_limit(scratch, "echo work >n; mkdir d; echo work >d/n; echo part >f; fill f");
+        scratch.overlay(&["diff", "a"]).run().succeeds().says("f is damaged");
+        let before = scratch.snapshot();
+        for (refused, status) in [
+            (&["commit", "a"][..], 121),
+            (&["commit", "a", "--merge"], 121),
+            (&["commit", "a", "--git-commit", "two"], 121),
+            (&["commit", "a", "--", "f", "n"], 121),
+            (&["export", "a", "--branch", "b"], 121),
+        ] {
+            scratch.overlay(refused).run().exits(status).says("f is damaged").says("--skip-damaged");
+        }
+        scratch.snapshot().assert_same(&before);
+        scratch.overlay(&["commit", "a", "--", "n"]).run().succeeds();
+        scratch.overlay(&["commit", "a", "--skip-damaged", "--git-commit", "two"]).run().succeeds().says("damaged: f");
+        assert_eq!(scratch.sh("cat n d/n f; git show HEAD:d/n HEAD:f"), "work\nwork\n1\nwork\n1\n");
+        assert_eq!(damaged(scratch), ["f limit"]);
+        scratch.overlay(&["commit", "a", "--force"]).run().succeeds();
+        assert_eq!(scratch.read("f"), "part\n");
+    });
+}
+
+#[test]
+fn the_mark_follows_the_file_through_runs_until_it_is_deleted_or_rewritten() {
+    let scratch = Scratch::new();
+    scratch.sh("echo old >kept");
+    let builder = "mkdir d; for f in d/moved gone anew kept; do fill $f; done; ln d/moved link; mv d e; rm gone";
+    keep_past_the_limit(&scratch, builder);
+    assert_eq!(damaged(&scratch), ["anew limit", "e/moved limit", "kept limit", "link limit"]);
+
+    let second = "echo whole >anew; mv kept e/kept; echo more >>link; rm e/moved";
+    scratch.attempt(&["--name", "a"], second).exits(121).says("not committed");
+    assert_eq!(damaged(&scratch), ["e/kept limit", "link limit"]);
+    scratch.overlay(&["rollback", "a", "--to", "1"]).run().succeeds();
+    assert_eq!(damaged(&scratch).len(), 4);
+    scratch.attempt(&["--name", "a"], "rm -r e link; echo whole | tee anew >kept").succeeds();
+    assert_eq!(scratch.sh("cat *"), "whole\nwhole\n");
+}
+
+#[test]
+fn skipping_a_damaged_file_never_removes_the_file_that_it_was_to_replace() {
+    let scratch = Scratch::new();
+    scratch.sh("mkdir d r; for f in a b c d/x r/x r/y; do echo old >$f; done");
+    let builder = "fill tmp; mv tmp a; mv b b2; fill b2; mv c c.bak; fill c
+        rm -r d; mkdir d; fill d/x; echo new >d/y; mv r s; fill s/x; echo new >s/y";
+    keep_past_the_limit(&scratch, builder);
+    scratch.overlay(&["commit", "a", "--", "c.bak"]).run().exits(121).says("c is damaged");
+    scratch.overlay(&["commit", "a", "--skip-damaged"]).run().succeeds();
+    let landed = "a:old\nb:old\nc:old\nd/x:old\nd/y:new\ns/x:old\ns/y:new\n";
+    assert_eq!(scratch.sh("grep -r . * | sort"), landed);
+    scratch.overlay(&["commit", "a", "--force"]).run().succeeds();
+    assert_eq!(scratch.sh("echo *"), "a b2 c c.bak d s\n");
+}
+
+#[test]
+fn a_name_that_could_not_be_made_is_named_until_it_is_made() {
+    let scratch = Scratch::new();
+    scratch.sh("echo old >old");
+    let builder = "touch one; rm old; touch old file || mkdir dir || ln -s x sym || ln one link || true";
+    scratch.attempt(&["-k", "--name", "a", "--max-files", "1"], builder).exits(121).says("damaged: dir");
+    assert_eq!(damaged(&scratch), ["dir limit", "file limit", "link limit", "old limit", "sym limit"]);
+    scratch.overlay(&["commit", "a", "--skip-damaged"]).run().succeeds();
+    assert_eq!(scratch.sh("echo *"), "old one\n");
+    scratch.attempt(&["--name", "a"], "touch dir file link old sym").succeeds();
+}
+
+#[test]
+fn damage_in_a_git_directory_holds_all_of_it_back_even_from_force() {
+    let scratch = Scratch::new();
+    scratch.sh(REPO);
+    keep_past_the_limit(&scratch, "echo 2 >f; git commit -qam two; fill .git/index");
+    scratch.overlay(&["commit", "a", "--force"]).run().exits(121).says(".git/index is damaged");
+    scratch.overlay(&["commit", "a", "--skip-damaged"]).run().succeeds();
+    assert_eq!(scratch.sh("git fsck --no-dangling; git log --format=%s; git status --short"), "base\n M f\n");
+}
+
+#[test]
+fn a_write_that_an_outside_edit_made_impossible_is_named_and_the_edit_stays() {
+    let scratch = Scratch::new();
+    scratch.sh("seq 5000 >log");
+    let builder = "echo work >n; exec 3<>log; dd bs=1 count=1 <&3 >/dev/null 2>&1; pause; printf X >&3 || true";
+    scratch.attempt_with_outside(&["-k", "--name", "a"], builder, "echo outside >>log").exits(125);
+    assert_eq!(damaged(&scratch), ["log lost_write"]);
+    scratch.overlay(&["commit", "a"]).run().exits(125).says("log is damaged");
+    scratch.overlay(&["commit", "a", "--skip-damaged"]).run().succeeds();
+    assert_eq!(scratch.sh("cat n; tail -1 log"), "work\noutside\n");
+}
+
+#[test]
+fn a_return_to_a_savepoint_restores_the_marks_of_that_time() {
+    let scratch = Scratch::new();
+    let mut at = TreeOptions::default();
+    (at.tree, at.state_dir) = (Some(scratch.tree.clone()), Some(scratch.state.clone()));
+    let tree = Tree::find(&scratch.tree, &at).unwrap();
+    let mut options = AttemptOptions::default();
+    options.max_size = Some(1 << 20);
+    let mut attempt = tree.begin(&options).unwrap();
+    attempt.run(Step::shell("one", format!("{FILL}; fill early"))).unwrap_err();
+    let savepoint = attempt.savepoint().unwrap();
+    attempt.run(Step::shell("two", format!("{FILL}; : >early; fill late"))).unwrap_err();
+    attempt.return_to(&savepoint).unwrap();
+
+    let mut force = CommitOptions::default();
+    force.force = true;
+    let report = attempt.end(Ending::Commit(force));
+    let damaged = Vec::from_iter(report.damaged.iter().map(|one| (one.path.to_str().unwrap(), one.cause)));
+    assert_eq!((report.outcome, damaged), (Outcome::Kept, vec![("early", Damage::Limit)]));
+}
+
+/// Runs `damage` on each content file whose first line is `start`.
+fn damage_stored(scratch: &Scratch, start: &str, damage: &str) {
+    let files = scratch.sh("find $OVERLAY_RUN_STATE_DIR -type f -path '*/contents/*'");
+    let found = Vec::from_iter(files.lines().filter(|file| fs::read(file).unwrap().starts_with(start.as_bytes())));
+    assert!(!found.is_empty(), "nothing stored starts with {start}");
+    found.iter().for_each(|file| _ = scratch.sh(&format!("c={file}; {damage}")));
+}
+
+#[test]
+fn stored_bytes_that_are_not_whole_never_land_and_the_rest_does() {
+    let scratch = Scratch::new();
+    scratch.sh(REPO);
+    let builder = "echo work >n; for f in f altered gone whole; do (echo $f; seq 60000) >$f; done";
+    scratch.attempt(&["-k", "--name", "a"], builder).succeeds();
+    damage_stored(&scratch, "f\n", "truncate -s 1000 $c");
+    damage_stored(&scratch, "altered\n", "printf X | dd of=$c bs=1 seek=5000 conv=notrunc");
+    damage_stored(&scratch, "gone\n", "rm $c");
+    assert_eq!(damaged(&scratch), ["altered corrupt", "f corrupt", "gone corrupt"]);
+    let diff = scratch.overlay(&["diff", "a"]).run().succeeds().says("gone is damaged");
+    assert!(diff.stdout.contains("+work") && !diff.stdout.contains("altered"));
+    for refused in [&["commit", "a", "--force"][..], &["export", "a", "--branch", "b"]] {
+        scratch.overlay(refused).run().exits(125).says("altered, f, gone").says("--skip-damaged");
+    }
+    scratch.attempt(&["--name", "a"], "rm gone; echo more >>altered || true").exits(125);
+    scratch.overlay(&["commit", "a", "--skip-damaged", "--force"]).run().succeeds();
+    assert_eq!(scratch.sh("echo *; cat f n; tail -1 whole"), "f n whole\n1\nwork\n60000\n");
+}
+
+#[test]
+fn a_saved_base_that_is_not_whole_is_never_merged_and_stops_nothing_else() {
+    let scratch = Scratch::new();
+    scratch.sh("seq 120000 >first; (echo second; seq 120000) >second");
+    scratch.attempt(&["-k", "--name", "a"], "sed -i '$a its' first; sed -i -e '1i its' second").succeeds();
+    damage_stored(&scratch, "second\n", "printf 'mine!!' | dd of=$c conv=notrunc");
+    assert_eq!(damaged(&scratch), [""; 0]);
+    assert!(!scratch.overlay(&["diff", "a"]).run().succeeds().stdout.contains("mine"));
+    scratch.sh("echo mine >>second");
+    scratch.overlay(&["commit", "a", "--merge"]).run().exits(122);
+    scratch.overlay(&["commit", "a", "--", "first"]).run().succeeds();
+}
+
+#[test]
+fn an_attempt_that_fills_the_disk_is_kept() {
+    if !needs::root() {
+        return;
+    }
+    let script = r#"mkdir $OUT/disk; mount -t tmpfs -o size=4M small $OUT/disk; export OVERLAY_RUN_STATE_DIR=$OUT/disk/state
+        $OVERLAY_RUN -k --name a -- sh -c 'echo work >n; head -c 9M /dev/urandom >big' || echo $?
+        $OVERLAY_RUN status a | grep -c 'damaged: big'
+        mount -o remount,size=16M $OUT/disk
+        $OVERLAY_RUN commit --skip-damaged a; echo *"#;
+    let scratch = Scratch::new();
+    let said = scratch.command("unshare").args(["-m", "sh", "-ec", script]).run().succeeds().stdout;
+    assert_eq!(said, "125\n1\nn\n");
+}
