@@ -46,12 +46,13 @@ pub use attempt::{
     Attempt, AttemptOptions, Collected, CommitOptions, Ending, KeptAttempt, KeptView, PastCommit, Recovery, Retention,
     Savepoint, Tree, TreeOptions, UndoOptions,
 };
+pub use change::Damage;
 pub use doctor::{Diagnosis, DoctorOptions, Finding, Health};
 pub use error::{Error, ErrorKind, Result};
 pub use git::{Disposition, GitDamage};
 pub use process::{Control, SignalGuard, forward_signals};
 pub use report::{
-    Action, Candidate, Change, FileDiff, FileType, GitSummary, Outcome, Reason, Report, StepRecord, Verdict,
+    Action, Candidate, Change, Damaged, FileDiff, FileType, GitSummary, Outcome, Reason, Report, StepRecord, Verdict,
 };
 pub use runner::Step;
 pub use sandbox::Sandbox;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::options::AttemptOptions;
 use super::tree::Tree;
 use super::work::Work;
-use super::{Attempt, mtimes};
+use super::{Attempt, damage, mtimes};
 use crate::error::{Error, Result};
 use crate::git::Baseline;
 use crate::report::{Outcome, Report, timestamp};
@@ -42,6 +42,7 @@ pub struct KeptView {
 impl KeptView {
     /// Its steps and its changes.
     pub fn report(&mut self) -> Result<Report> {
+        damage::verify(&mut self.work.changes, &self.contents)?;
         let mut report = self.work.report(self.name.as_str(), &self.tree, Outcome::Kept);
         self.work.describe(&self.tree, &Baseline::take(&self.tree.layout), &self.contents, &mut report)?;
         Ok(report)

@@ -5,6 +5,7 @@
 
 mod accessors;
 mod commit;
+mod damage;
 mod diff;
 mod ending;
 #[cfg(test)]
@@ -18,6 +19,7 @@ mod retention;
 mod savepoint;
 mod tree;
 mod undo;
+mod usage;
 mod work;
 
 use std::collections::BTreeSet;
@@ -67,6 +69,10 @@ pub struct Attempt {
     work_is_stale: bool,
     /// `work` is the latest run in the store.
     is_saved: bool,
+    /// It began with the work of earlier runs.
+    is_continued: bool,
+    /// The room that those runs take on disk. It is measured only if there is a size limit.
+    kept_bytes: u64,
     /// Warnings for the final report.
     notes: Vec<String>,
     /// The parts of repositories outside the roots that changed during its steps.
@@ -96,6 +102,8 @@ impl Attempt {
             SandboxHistory::carry_over(&mut work.history.sandbox, &work.changes, &mut options.sandbox, &tree.start)?;
         retarget_after_hook(&mut work.changes);
         notes.extend(HookIndex::warning(&tree.layout).filter(|_| !options.keep_git_env));
+        let kept_bytes = (is_saved && options.limits().size.is_some()).then(|| usage::on_disk(&attempt_lock));
+        let kept_bytes = kept_bytes.unwrap_or(Ok(0)).context(|| "cannot measure the kept attempt")?;
         Ok(Self {
             tree: tree.clone(),
             options,
@@ -104,6 +112,8 @@ impl Attempt {
             baseline: Baseline::take(&tree.layout),
             counts: Arc::default(),
             is_saved,
+            is_continued: is_saved,
+            kept_bytes,
             work,
             work_is_stale: false,
             notes,
@@ -140,7 +150,7 @@ impl Attempt {
         let record = StepRecord::new(id, &argv, self.try_number, exit?, took);
         tracing::debug!(?record, "the step ended");
         self.work.history.steps.push(record.clone());
-        self.check().map(|()| record)
+        self.check().inspect_err(|error| self.work.history.verdict = error.into()).map(|()| record)
     }
 
     /// Its net changes to work-tree paths, in path order.
@@ -150,6 +160,8 @@ impl Attempt {
 
     /// The report that keeping it now would give.
     pub fn status(&mut self) -> Result<Report> {
+        self.collect_changes()?;
+        self.verify_contents()?;
         self.report(Outcome::Kept)
     }
 
@@ -169,6 +181,7 @@ impl Attempt {
             start: &self.tree.start,
             sandbox: self.options.sandbox.as_ref(),
             limits: self.options.limits(),
+            stored_bytes: self.kept_bytes.max(usage::in_changes(changes)),
             elsewhere: self.options.elsewhere,
             keep_git_env: self.options.keep_git_env,
         };
@@ -238,9 +251,8 @@ impl Attempt {
         Report { requests, candidates, changed_outside, ..self.work.report(self.name(), &self.tree, outcome) }
     }
 
-    /// Collects the changes and unmounts. Fails first if the layers may have lost a step's write.
+    /// Collects the changes and unmounts.
     fn unmount(&mut self) -> Result<()> {
-        self.check()?;
         self.collect_changes()?;
         self.mounted = None;
         Ok(())

@@ -128,6 +128,7 @@ impl Work {
     pub fn list(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
         let summary = git::GitFiles { layout: &tree.layout, contents }.summary(&self.changes);
         report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
+        report.name_damage(&self.changes);
         let (dir, mut labels) = (tree.dir()?, std::mem::take(&mut self.labels));
         let changes = self.in_tree()?;
         // The list omits git's own files, so warn separately when a whole repository would be lost.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anstyle::Style;
-use overlay_run::{Action, Change, Disposition, FileType, GitSummary, Outcome, Reason, Report};
+use overlay_run::{Action, Change, Damage, Damaged, Disposition, FileType, GitSummary, Outcome, Reason, Report};
 
 use super::context::Global;
 use super::output::{self, CYAN, DIM, GREEN, RED, YELLOW, count, escape, headline, hint_line, table};
@@ -48,6 +48,7 @@ pub fn tell(report: &Report, global: &Global) {
 pub fn body(report: &Report, detail: Detail) -> String {
     let mut text = table("  ", &rows(&report.changes, detail)) + &git_line(&report.git, detail);
     text += &(held_back_lines(report) + &output::conflict_lines(&report.conflicts));
+    text += &damage_lines(report, detail);
     for caution in &report.cautions {
         text += &format!("  {RED}caution:{RED:#} {}\n", escape(caution.as_bytes()));
     }
@@ -80,6 +81,21 @@ fn git_line(git: &GitSummary, detail: Detail) -> String {
     parts.extend((named < git.refs.len()).then(|| count(git.refs.len() - named, "other ref")));
     parts.extend(git.index.then(|| "the index".into()));
     if parts.is_empty() { String::new() } else { format!("  {CYAN}git:{CYAN:#} {}\n", parts.join(", ")) }
+}
+
+fn damage_lines(report: &Report, detail: Detail) -> String {
+    let named = if detail == Detail::Short { SHORT } else { usize::MAX };
+    let line = |one: &Damaged| format!("  {RED}damaged:{RED:#} {} ({})\n", output::path(&one.path), one.cause);
+    let mut text: String = report.damaged.iter().take(named).map(line).collect();
+    if report.damaged.len() > named {
+        text += &format!("  {DIM}and {} more (-v lists all){DIM:#}\n", report.damaged.len() - named);
+    }
+    let can_skip = !text.is_empty() && report.damaged.iter().all(|one| one.cause != Damage::Unknown);
+    let is_in_hint = report.verdict.hint.as_ref().is_some_and(|hint| hint.contains("--skip-damaged"));
+    if can_skip && !is_in_hint && report.outcome == Outcome::Kept {
+        text += &format!("  {DIM}`overlay-run commit --skip-damaged {}` lands the rest{DIM:#}\n", report.attempt);
+    }
+    text
 }
 
 fn held_back_lines(report: &Report) -> String {

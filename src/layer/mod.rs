@@ -23,6 +23,7 @@ mod attribution;
 mod change_set;
 mod change_tracker;
 mod clock;
+mod damage;
 mod node;
 mod node_table;
 mod ops;

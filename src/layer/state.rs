@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::change_tracker::ChangeTracker;
 use super::clock::Clock;
+use super::damage::DamageMarks;
 use super::node::{Attr, FirstRead, Id, Node, Origin, ROOT};
 use super::node_table::NodeTable;
 use super::storage::contents::Contents;
@@ -58,6 +59,7 @@ pub struct Layer {
     /// For each file whose node has been dropped, the version that was read first.
     pub(super) first_reads: DashMap<RelPath, FirstRead>,
     pub(super) pins: Pins,
+    pub(super) damage: DamageMarks,
     pub(super) readers: ExternalReaders,
 }
 
@@ -87,6 +89,7 @@ impl Layer {
             write_behind,
             first_reads,
             pins,
+            damage: DamageMarks::default(),
             readers,
         })
     }

@@ -110,6 +110,7 @@ impl Mounted {
         let MountOptions { layout, store, start, .. } = *options;
         let dir = attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
         let contents = Contents::new(dir, attempt_lock.next_content_number()?, options.limits);
+        contents.count_stored(options.stored_bytes);
         let points: Vec<_> = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
         let visibility =
             options.sandbox.map(|sandbox| Visibility::new(sandbox, start, store.state_dir(), &points, options.limits));
@@ -211,7 +212,8 @@ impl Mounted {
                 tracing::debug!("cannot sync the mount: {error}");
             }
         }
-        self.servers.iter().try_for_each(Server::check).and(exit)
+        let served = self.servers.iter().try_for_each(Server::check);
+        served.inspect_err(|error| self.contents.record_fault(error.to_string())).and(exit)
     }
 
     pub fn mark(&mut self) -> Marks {

@@ -14,6 +14,8 @@ pub struct MountOptions<'a> {
     pub start: &'a Path,
     pub sandbox: Option<&'a Sandbox>,
     pub limits: Limits,
+    /// How much of the size limit is taken before any step runs.
+    pub stored_bytes: u64,
     /// Mount at a private path through `fusermount3`, instead of over the roots.
     pub elsewhere: bool,
     /// Steps keep `GIT_DIR` and the related variables.

@@ -1,6 +1,6 @@
 //! `--max-size` and `--max-files`: the writer gets ENOSPC, and the attempt is rejected whatever it makes of that.
 
-use crate::support::{Scratch, each_user};
+use crate::support::{Run, Scratch, each_user};
 
 #[track_caller]
 fn assert_only_the_limit_stops(scratch: &Scratch, limit: &[&str], builder: &str) {
@@ -91,4 +91,22 @@ fn a_continued_attempt_counts_what_it_kept_and_keeps_it_when_rejected() {
     scratch.attempt(&["--name", "w", "--max-files", "1"], "touch b").exits(121);
     scratch.attempt(&["--name", "w", "--max-size", "1M"], "echo >>a").succeeds();
     assert_eq!(scratch.sh("wc -c *"), "700001 a\n");
+}
+
+#[test]
+fn versions_that_only_earlier_runs_hold_count_and_shared_bytes_count_once() {
+    let scratch = Scratch::new();
+    let run = |name, builder| scratch.attempt(&["--keep", "--name", name, "--max-size", "1M"], builder);
+    for (name, builder) in [
+        ("large", "head -c 400000 /dev/urandom >f"),
+        ("small", "for f in a b c d; do head -c 100000 /dev/urandom >$f; done"),
+    ] {
+        run(name, builder).succeeds();
+        run(name, builder).succeeds();
+        run(name, builder).exits(121);
+        scratch.overlay(&["rollback", name, "--to", "1"]).run().succeeds();
+        run(name, builder).succeeds();
+    }
+    run("log", "head -c 700000 /dev/urandom >log").succeeds();
+    (0..3).for_each(|_| _ = run("log", "echo line >>log").succeeds());
 }

@@ -61,7 +61,9 @@ impl Attempt {
         message: &str,
         allow_git_config: bool,
     ) -> Result<bool> {
-        self.unmount()?;
+        self.check()?;
+        self.unmount_undamaged()
+            .map_err(|error| error.because("no git commit was made").with_kind(ErrorKind::GitCommit))?;
         let (mut locked, mut tries) = (None, 1);
         let result = loop {
             let activity = self.git_activity();
@@ -153,7 +155,7 @@ impl Attempt {
     /// its id. The attempt, the tree and the index stay as they are, and no commit hook runs.
     pub fn export(&mut self, branch: &str, message: &str) -> Result<String> {
         git::check_new_branch(&self.git_outside()?, branch)?;
-        self.unmount()?;
+        self.unmount_undamaged().map_err(|error| error.because("not exported"))?;
         // Unless the attempt has commits of its own, this one goes on top of whatever was committed outside meanwhile.
         let (mut changes, is_on_top) =
             (self.work.changes.clone(), self.git_files().summary(&self.work.changes).head.is_none());

@@ -22,7 +22,10 @@ use crate::sys::stat::{Kind, Stat};
 impl Layer {
     /// Applies `changes` to a layer that has none.
     pub fn resume(&self, changes: &RootChanges) -> Result<()> {
-        self.replay(changes).context(|| format!("cannot continue the kept attempt on {}", self.root.path().display()))
+        self.replay(changes)
+            .context(|| format!("cannot continue the kept attempt on {}", self.root.path().display()))?;
+        self.resume_damage(&changes.rules.damaged);
+        Ok(())
     }
 
     fn replay(&self, changes: &RootChanges) -> io::Result<()> {

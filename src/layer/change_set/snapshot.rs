@@ -78,6 +78,7 @@ impl Layer {
             let since = taken.moved.unwrap_or_else(Time::now);
             changes.before.insert(path, Base { version: taken.base, known, since, by: by.authors() });
         }
+        changes.rules.damaged = self.damaged();
         Ok(changes)
     }
 

@@ -63,16 +63,7 @@ impl Layer {
             stat.blocks = (stat.blocks + blocks_for(data.len() as u64)).min(blocks_for(stat.size).max(stat.blocks));
             Ok(())
         });
-        match (&written, node.tree_path()) {
-            (Err(error), Ok(path)) if error.raw_os_error() == Some(libc::ESTALE) => self.contents.record_fault_with(
-                format!("{path} changed outside while a step was writing to it"),
-                "run the command again, and leave that file alone meanwhile",
-                Some(error),
-            ),
-            (Err(error), _) => self.contents.record_io_fault(format!("a write to the layer failed: {error}"), error),
-            _ => {}
-        }
-        written
+        written.inspect_err(|error| self.note_lost_write(&node, error))
     }
 
     /// As `fallocate(2)`.
@@ -126,7 +117,8 @@ impl Layer {
     /// Copies up a file, symlink or special file, so that it no longer depends on the tree.
     pub(in crate::layer) fn detach_from_tree(&self, node: &Arc<Node>, process: &Process) -> io::Result<()> {
         self.prepare_edit(node, process)?;
-        self.copy_up(node, &mut node.state.write(), u64::MAX).inspect_err(|error| self.note_disk_fault(error))
+        let copied = self.copy_up(node, &mut node.state.write(), u64::MAX);
+        copied.inspect_err(|error| self.note_disk_fault(node, error))
     }
 
     /// Copies a file up and applies `change` to its contents. `end` is the highest offset that the change reaches.
@@ -161,7 +153,7 @@ impl Layer {
             let blob = Blob::make_writable(blob, keep.min(stat.size))?;
             change(blob, stat).map(|()| blob.charge(size))
         };
-        edit().inspect_err(|error| self.note_disk_fault(error))
+        edit().inspect_err(|error| self.note_disk_fault(node, error))
     }
 
     fn prepare_edit(&self, node: &Arc<Node>, process: &Process) -> io::Result<()> {
@@ -214,12 +206,6 @@ impl Layer {
             self.watch_readers(node);
         }
         Ok(())
-    }
-
-    fn note_disk_fault(&self, error: &io::Error) {
-        if matches!(error.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT | libc::EIO | libc::EROFS)) {
-            self.contents.record_io_fault(format!("a write to the layer failed: {error}"), error);
-        }
     }
 }
 

@@ -43,8 +43,9 @@ impl Layer {
             if Kind::of(new.mode) == Kind::Dir && self.ancestors(&dir).count() >= MAX_DEPTH {
                 return Err(Errno::NAMETOOLONG.into());
             }
-            self.contents.quota.files.admit(1)?;
-            self.contents.quota.size.spend(new.target.len() as u64)?;
+            let quota = &self.contents.quota;
+            let admitted = quota.files.admit(1).and_then(|()| quota.size.spend(new.target.len() as u64));
+            admitted.inspect_err(|_| self.note_refused_name(&mut tracker, &dir, name))?;
             self.prepare_change(&mut tracker, &dir)?;
         }
         let (parent, now) = (dir.state.read().stat, self.clock.now());
@@ -80,9 +81,12 @@ impl Layer {
         }
         // Copy up first. The commit links these names to each other, but not to the other hard links of the tree's
         // file.
-        self.detach_from_tree(&node, process)?;
-        self.contents.quota.files.admit(1)?;
+        let admitted = self.detach_from_tree(&node, process).and_then(|()| self.contents.quota.files.admit(1));
         let mut tracker = self.tracker.lock();
+        if admitted.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::ENOSPC)) {
+            self.note_refused_name(&mut tracker, &dir, name);
+        }
+        admitted?;
         self.prepare_change(&mut tracker, &dir)?;
         self.prepare_change(&mut tracker, &node)?;
         let by = tracker.attribution.writer(process);
@@ -200,6 +204,7 @@ impl Layer {
         node: &Node,
         by: &SharedAuthors,
     ) -> io::Result<()> {
+        self.clear_name_damage(dir, name);
         let name = Name::from(name);
         let was = dir.state.read().entries()?.own.get(&name).cloned().unwrap_or_default();
         tracker.set_entry(
@@ -222,6 +227,7 @@ impl Layer {
         node: &Node,
         by: &SharedAuthors,
     ) -> io::Result<()> {
+        self.clear_name_damage(dir, name);
         let mut left = Entry::default();
         self.relink(dir, node, -1, |own| {
             own.links.retain(|place| (place.0, &place.1[..]) != (dir.id, name));

@@ -78,6 +78,7 @@ impl Layer {
         self.contents.quota.files.replace(self.contents.quota.files.used(), mark.files);
         tracker.reverted = Some(self.find_reverted(discarded));
         self.forget_reads_after(mark.epoch, &mut stale);
+        self.damage.return_to(mark.epoch);
         self.readers.forget_after(mark.epoch);
         let mut unique = foldhash::HashSet::default();
         stale.retain(|stale| unique.insert(stale.clone()));

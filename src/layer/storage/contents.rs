@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{AtFlags, OFlags};
 
 use super::bases::Bases;
-use super::faults::{DISK_HINT, Faults};
+use super::faults::Faults;
 use super::quota::{Limits, Quota};
 use crate::change::{Bytes, Content, Opened, RelPath};
 use crate::error::Result;
@@ -72,6 +72,11 @@ impl Contents {
         &self.dir
     }
 
+    /// Counts bytes that were stored before the layers were made against the size limit. They are never freed.
+    pub fn count_stored(&self, bytes: u64) {
+        self.quota.size.replace(0, bytes);
+    }
+
     pub fn files_made(&self) -> u64 {
         self.quota.files.used()
     }
@@ -82,18 +87,14 @@ impl Contents {
         self.faults.check()
     }
 
-    /// Makes every later [`Self::check`] fail with `message`. Only the first fault is kept.
+    /// Makes every later [`Self::check`] fail with `message`, and marks the whole attempt as damaged.
     pub fn record_fault(&self, message: String) {
-        self.record_fault_with(message, DISK_HINT, None);
+        self.faults.record_anywhere(message, None);
     }
 
     /// Like [`Self::record_fault`], for a `message` that describes `cause`.
     pub fn record_io_fault(&self, message: String, cause: &io::Error) {
-        self.record_fault_with(message, DISK_HINT, Some(cause));
-    }
-
-    pub(in crate::layer) fn record_fault_with(&self, message: String, hint: &'static str, cause: Option<&io::Error>) {
-        self.faults.record(message, hint, cause);
+        self.faults.record_anywhere(message, Some(cause));
     }
 
     /// Returns the cached descriptor for `key`. On a miss it calls `open`, and the result evicts whatever was in its

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::error::{Error, Result};
 
@@ -10,7 +11,10 @@ pub const DISK_HINT: &str =
 
 /// Keeps the first fault.
 #[derive(Default)]
-pub struct Faults(OnceLock<Fault>);
+pub struct Faults {
+    first: OnceLock<Fault>,
+    may_affect_any_path: AtomicBool,
+}
 
 /// A failure that stops the attempt from committing.
 struct Fault {
@@ -23,7 +27,7 @@ struct Fault {
 impl Faults {
     /// Fails if a fault was recorded.
     pub fn check(&self) -> Result<()> {
-        let Some(fault) = self.0.get() else { return Ok(()) };
+        let Some(fault) = self.first.get() else { return Ok(()) };
         let error = Error::failed(fault.message.clone()).with_hint(fault.hint);
         Err(match fault.errno {
             Some(errno) => error.with_source(io::Error::from_raw_os_error(errno)),
@@ -31,8 +35,20 @@ impl Faults {
         })
     }
 
+    /// Whether there was a fault whose damage is not marked on paths.
+    pub fn may_affect_any_path(&self) -> bool {
+        self.may_affect_any_path.load(Relaxed)
+    }
+
+    /// Records a fault that cannot be tied to paths.
+    pub fn record_anywhere(&self, message: String, cause: Option<&io::Error>) {
+        self.may_affect_any_path.store(true, Relaxed);
+        self.record(message, DISK_HINT, cause);
+    }
+
+    /// Records a fault whose damage the caller marks.
     pub fn record(&self, message: String, hint: &'static str, cause: Option<&io::Error>) {
         tracing::debug!("{message}");
-        let _ = self.0.set(Fault { message, hint, errno: cause.and_then(io::Error::raw_os_error) });
+        let _ = self.first.set(Fault { message, hint, errno: cause.and_then(io::Error::raw_os_error) });
     }
 }

@@ -12,7 +12,8 @@ use crate::error::{Error, ErrorKind, Result};
 /// How much the layers may hold.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Limits {
-    /// The most bytes. This counts the files that steps wrote, the versions that savepoints keep, symlinks and xattrs.
+    /// The most bytes. This counts the files that steps wrote, symlinks, xattrs, saved bases, and the versions
+    /// that savepoints and earlier runs keep.
     pub size: Option<u64>,
     /// The most names. This counts everything that steps created or wrote, including directories.
     pub files: Option<u64>,

@@ -94,6 +94,8 @@ impl Layer {
             Ok(Some(if start.len() as u64 == source.size { start } else { read_range(file, 0, source.size as usize)? }))
         };
         let bytes = self.with_source(node, &source, read).ok().flatten();
+        // A base that does not fit fails the run, but not the step's change.
+        let bytes = bytes.filter(|_| self.contents.quota.size.spend(source.size).is_ok() || is_always_saved);
         taken.saved = bytes.and_then(|bytes| self.contents.save_base(bytes).ok());
     }
 
