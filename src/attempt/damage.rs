@@ -31,7 +31,8 @@ impl Attempt {
             let gits = git_dirs(changes)?;
             for (path, &damage) in &changes.rules.damaged {
                 let is_changed = changes.after.contains_key(path) || changes.before.contains_key(path);
-                let breaks_git = damage != Damage::Unknown && is_changed && gits.contains(path);
+                let breaks_git =
+                    damage != Damage::Unknown && is_changed && gits.contains(path) && !is_temporary_object(path);
                 let list = if damage == Damage::Corrupt || breaks_git { &mut unforcible } else { &mut forcible };
                 list.push(Damaged::new(self.tree.path(), &changes.root, path, damage));
             }
@@ -117,6 +118,12 @@ impl Skipped {
     pub fn is_empty(&self) -> bool {
         self.paths.is_empty() && !self.git
     }
+}
+
+/// Whether `path` is a file that git was writing an object or a pack to. Git leaves it behind if a write fails, and
+/// never reads it again.
+fn is_temporary_object(path: &RelPath) -> bool {
+    path.name().starts_with(b"tmp_") && path.names().rev().nth(2) == Some(b"objects")
 }
 
 fn git_dirs(changes: &RootChanges) -> Result<GitDirs> {

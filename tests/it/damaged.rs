@@ -107,6 +107,31 @@ fn damage_in_a_git_directory_holds_all_of_it_back_even_from_force() {
 }
 
 #[test]
+fn an_object_that_git_could_not_finish_does_not_keep_its_commits_from_being_forced() {
+    let scratch = Scratch::new();
+    scratch.sh(&format!("{REPO}; head -c 2M /dev/urandom >big"));
+    keep_past_the_limit(&scratch, "echo 2 >f; git commit -qam two; git add big");
+    scratch.overlay(&["commit", "a"]).run().exits(121).says("tmp_obj_");
+    scratch.overlay(&["commit", "a", "--force"]).run().succeeds();
+    assert_eq!(scratch.sh("git fsck --no-dangling; git log --format=%s"), "two\nbase\n");
+}
+
+#[test]
+fn after_the_mount_was_aborted_nothing_lands_without_force() {
+    if !needs::root() {
+        return;
+    }
+    let scratch = Scratch::new();
+    scratch.attempt(&["-k", "--name", "a"], "touch m; echo work >n; umount -f $TREE || true").exits(125);
+    scratch.attempt(&["-k", "--name", "a"], "true").succeeds();
+    for part in [&["--skip-damaged"][..], &["--", "n"]] {
+        scratch.overlay(&[&["commit", "a"], part].concat()).run().exits(125).says("any path").says("--force");
+    }
+    scratch.overlay(&["commit", "a", "--force", "--", "n"]).run().succeeds();
+    assert_eq!((scratch.read("n"), damaged(&scratch)), ("work\n".into(), vec![". unknown".into()]));
+}
+
+#[test]
 fn a_write_that_an_outside_edit_made_impossible_is_named_and_the_edit_stays() {
     let scratch = Scratch::new();
     scratch.sh("seq 5000 >log");
