@@ -14,7 +14,7 @@
 //!
 //! These types are stored as they are declared, so a change to any of them needs a new format version.
 
-mod content;
+pub mod content;
 mod damage;
 mod files;
 mod path;

@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use rustix::io::Errno;
 
 use super::attribution::SharedAuthors;
-use super::storage::contents::Blob;
+use super::storage::blob::Blob;
 use crate::change::{Content, RelPath, Version};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;

@@ -273,12 +273,12 @@ impl Drop for Mounted {
     fn drop(&mut self) {
         self.layers.iter().for_each(|layer| layer.stop_watching());
         let can_abort = self.mounts.take().is_none_or(|mounts| mounts.can_abort());
-        for (server, layer) in self.servers.drain(..).zip(&self.layers) {
+        for server in self.servers.drain(..) {
             if can_abort || server.check().is_err() {
                 server.join();
             } else {
                 // A process outside the attempt still holds the mount. Whatever it writes must go to new content files.
-                layer.mark();
+                self.contents.freeze();
                 detach("fuse-end", || server.join());
             }
         }

@@ -34,13 +34,13 @@ impl Manifest {
 /// The content files that `changes` names, some perhaps more than once.
 pub fn stored_contents(changes: &ChangeSet) -> impl Iterator<Item = &RelPath> {
     changes.roots.iter().flat_map(|root| {
-        let bases = root.before.values().filter_map(|base| match &base.known {
-            Known::Bytes(content) => content.file(),
-            _ => None,
+        let bases = root.before.values().flat_map(|base| match &base.known {
+            Known::Bytes(content) => content.files(),
+            _ => &[],
         });
-        bases.chain(root.after.values().filter_map(|node| match &node.body {
-            Body::File { content, .. } => content.file(),
-            _ => None,
+        bases.chain(root.after.values().flat_map(|node| match &node.body {
+            Body::File { content, .. } => content.files(),
+            _ => &[],
         }))
     })
 }

@@ -23,7 +23,7 @@ pub fn copy_contents(from: &File, to: &File, length: u64) -> io::Result<()> {
 }
 
 /// The next stretch of `file` between `offset` and `length` that is not a hole.
-fn next_data(file: &File, offset: u64, length: u64) -> io::Result<Option<(u64, u64)>> {
+pub fn next_data(file: &File, offset: u64, length: u64) -> io::Result<Option<(u64, u64)>> {
     let (start, end) = match rustix::fs::seek(file, SeekFrom::Data(offset)) {
         Ok(start) => (start, rustix::fs::seek(file, SeekFrom::Hole(start))?.min(length)),
         Err(Errno::NXIO) => return Ok(None),

@@ -4,6 +4,7 @@ mod boundary;
 mod bulk;
 mod concurrency;
 mod config;
+mod contents;
 mod damaged;
 mod diff;
 mod differences;

@@ -6,7 +6,6 @@ use std::collections::HashSet;
 use crate::attempt::tree::Tree;
 use crate::change::{Authors, Content, Opened, RelPath, Version};
 use crate::git::{self, Baseline, Disposition, Label};
-use crate::sys::copy::read_range;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Time};
 
@@ -71,11 +70,7 @@ fn is_binary(file: &IncomingFile, dir: &Dir, contents: &Dir) -> bool {
         }
         None => return false,
     };
-    match opened {
-        Ok(Opened::Bytes(bytes)) => bytes.iter().take(SAMPLE).any(|byte| *byte == 0),
-        Ok(Opened::File(file)) => read_range(&file, 0, SAMPLE).is_ok_and(|start| start.contains(&0)),
-        Err(_) => false,
-    }
+    opened.and_then(|opened| opened.read_at(0, SAMPLE)).is_ok_and(|start| start.contains(&0))
 }
 
 /// The latest mtime among the files that are not ignored and not among `incoming`, and at least `floor`. `None` if the

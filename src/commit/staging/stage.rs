@@ -8,11 +8,13 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::staging_area::{OpenEntry, StagingAreas};
+use crate::change::content::checksum::damage;
 use crate::change::{Body, Content, Known, Meta, Node, Opened, RelPath, Version, digest};
 use crate::commit::conflicts::compare::DIGEST_LIMIT;
 use crate::commit::disk::errors::{at, lacks_links};
@@ -21,7 +23,7 @@ use crate::commit::disk::{Entry, Writer};
 use crate::commit::journal::Slot;
 use crate::commit::options::BATCH_SIZE;
 use crate::commit::resolved::ResolvedRoot;
-use crate::sys::copy::read_range;
+use crate::sys::copy::copy_contents;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 use crate::sys::threads::try_spread;
@@ -44,7 +46,7 @@ pub struct Staged {
 pub struct Stager<'a> {
     pub writer: &'a Writer<'a>,
     pub contents: &'a Dir,
-    /// The content files that outlive the commit, and so must be copied. `None` if they all do.
+    /// The content files that outlive the commit, and so must be copied. `None` in an undo, where all do.
     pub kept: Option<HashSet<&'a RelPath>>,
     /// The content files that have been hard-linked into a slot.
     pub taken: Mutex<HashSet<RelPath>>,
@@ -132,24 +134,27 @@ impl Stager<'_> {
         let lacks_flags = Cell::new(false);
         let with_status = |made: OwnedFd| Stat::of(&made).map(|stat| (made, stat));
         let (made, stat) = match &node.body {
-            Body::File { content, .. } => {
-                let source = content.open(job.copied_from.unwrap_or(self.contents))?;
-                let stat;
-                (stat, known) = stat_and_digest(&source)?;
-                match (source, stat) {
-                    (Opened::File(file), Some(stat)) if self.link(job, &stat, to)? => {
-                        self.writer.dirtied_with(&file, &stat);
-                        (file.into(), stat)
-                    }
-                    (source, _) => {
-                        let fill = |file: &File| {
-                            // Some flags, such as btrfs's `+C`, can only be set on an empty file.
-                            lacks_flags.set(job.flags != 0 && xattr::set_flags(file, job.flags).is_err());
-                            source.copy_to(file)
-                        };
-                        with_status(self.writer.create(to, fill)?.into())?
-                    }
+            Body::File { content, size } => {
+                let source = self.open(job, content, *size)?;
+                // This read also checks the checksum, so a small file is read only once.
+                let bytes = (source.size()? <= DIGEST_LIMIT).then(|| source.read()).transpose()?;
+                known = bytes.as_deref().map_or(Known::Stamp, |bytes| Known::Digest(digest(bytes)));
+                let whole = whole_file(content, &source)?;
+                let is_linked = whole.as_ref().map(|(name, _, stat)| self.link(job, name, stat, to)).transpose()?;
+                if let (Some((_, file, stat)), Some(true)) = (&whole, is_linked) {
+                    self.writer.dirtied_with(file, stat);
+                    return self.finish(job, file, stat, known, false);
                 }
+                let fill = |file: &File| {
+                    // Some flags, such as btrfs's `+C`, can only be set on an empty file.
+                    lacks_flags.set(job.flags != 0 && xattr::set_flags(file, job.flags).is_err());
+                    match (&whole, &bytes, &source) {
+                        (Some((_, whole, stat)), ..) => copy_contents(whole, file, stat.size),
+                        (_, Some(bytes), Opened::Pieces(reader)) if !reader.has_holes() => file.write_all_at(bytes, 0),
+                        _ => source.copy_to(file),
+                    }
+                };
+                with_status(self.writer.create(to, fill)?.into())?
             }
             Body::Symlink { target } => {
                 known = Known::Digest(digest(target));
@@ -168,19 +173,43 @@ impl Stager<'_> {
             }
             Body::Existing { .. } => return Err(Errno::INVAL.into()),
         };
-        apply_metadata(self.writer, &made, &stat, &node.meta)?;
-        let stat = Stat::of(made)?;
-        let (version, owner) = (Version::from(&stat), (stat.uid, stat.gid));
-        Ok(Staged { slot: *slot, within: within.clone(), version, known, owner, lacks_flags: lacks_flags.get() })
+        self.finish(job, made, &stat, known, lacks_flags.get())
     }
 
-    /// Hard-links the content file of `job`, whose status is `stat`, to save a copy. It does so only if the content
-    /// file would be unharmed by a failed commit. Returns whether it did.
-    fn link(&self, job: &BuildJob, stat: &Stat, to: Entry) -> io::Result<bool> {
-        let Node { body, meta, .. } = job.node;
-        let (Body::File { content: Content::Stored(name), .. }, None) = (body, job.copied_from) else {
+    /// Opens the bytes of a new file, and checks that there are `size` of them.
+    fn open(&self, job: &BuildJob, content: &Content, size: u64) -> io::Result<Opened> {
+        match (job.copied_from, &self.kept) {
+            (Some(root), _) => content.open(root),
+            (None, Some(_)) => content.open_sized(self.contents, size),
+            // A file in an undo record can be longer: a program that had it open may have appended since.
+            (None, None) => {
+                content.open(self.contents).and_then(|file| if file.size()? < size { Err(damage()) } else { Ok(file) })
+            }
+        }
+    }
+
+    /// Gives the node that was `made` for `job`, whose status is `stat`, its metadata.
+    fn finish(
+        &self,
+        job: &BuildJob,
+        made: impl AsFd,
+        stat: &Stat,
+        known: Known,
+        lacks_flags: bool,
+    ) -> io::Result<Staged> {
+        apply_metadata(self.writer, &made, stat, &job.node.meta)?;
+        let stat = Stat::of(made)?;
+        let (version, owner) = (Version::from(&stat), (stat.uid, stat.gid));
+        Ok(Staged { slot: job.slot, within: job.within.clone(), version, known, owner, lacks_flags })
+    }
+
+    /// Hard-links the content file `name`, whose status is `stat`, to save a copy. It does so only if no other attempt
+    /// has a link to it, and it would be unharmed by a failed commit. Returns whether it did.
+    fn link(&self, job: &BuildJob, name: &RelPath, stat: &Stat, to: Entry) -> io::Result<bool> {
+        let meta = &job.node.meta;
+        if job.copied_from.is_some() {
             return Ok(false);
-        };
+        }
         let spare = self.kept.as_ref().is_some_and(|kept| !kept.contains(name)) && name.names().count() == 1;
         let fits = (stat.kind(), stat.nlink, stat.uid) == (Kind::File, 1, meta.uid);
         if !(spare && fits && meta.mode & 0o400 != 0 && meta.xattrs.is_empty() && job.flags == 0) {
@@ -240,16 +269,14 @@ fn explain_missing_links(error: io::Error, of: &str) -> io::Error {
     if lacks_links(&error) { io::Error::other(format!("its filesystem has no {of}")) } else { error }
 }
 
-/// The status of `source` if it is a file, and how an undo will know its bytes.
-fn stat_and_digest(source: &Opened) -> io::Result<(Option<Stat>, Known)> {
-    let file = match source {
-        Opened::Bytes(bytes) if bytes.len() as u64 > DIGEST_LIMIT => return Ok((None, Known::Stamp)),
-        Opened::Bytes(bytes) => return Ok((None, Known::Digest(digest(bytes)))),
-        Opened::File(file) => file,
-    };
-    let stat = Stat::of(file)?;
-    let bytes = (stat.size <= DIGEST_LIMIT).then(|| read_range(file, 0, stat.size as usize)).transpose()?;
-    Ok((Some(stat), bytes.map_or(Known::Stamp, |bytes| Known::Digest(digest(&bytes)))))
+/// The file that holds exactly the bytes of `content`, with its name and status, if there is one. Fails if they do not
+/// match their checksum.
+fn whole_file<'a>(content: &Content, opened: &'a Opened) -> io::Result<Option<(RelPath, &'a File, Stat)>> {
+    Ok(match (content, opened) {
+        (Content::Stored(name), Opened::File(file)) => Some((name.clone(), file, Stat::of(file)?)),
+        (_, Opened::Pieces(reader)) => reader.whole_file()?.map(|(id, file, stat)| (id.name(), file, stat)),
+        _ => None,
+    })
 }
 
 fn locate(areas: &StagingAreas, slot: Slot, within: &RelPath) -> io::Result<OpenEntry> {

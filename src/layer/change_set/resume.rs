@@ -15,7 +15,6 @@ use crate::layer::Layer;
 use crate::layer::attribution::SharedAuthors;
 use crate::layer::change_tracker::ChangeTracker;
 use crate::layer::node::{Body, Node, ROOT};
-use crate::layer::ops::data::blocks_for;
 use crate::layer::ops::names::sized;
 use crate::sys::stat::{Kind, Stat};
 
@@ -29,6 +28,9 @@ impl Layer {
     }
 
     fn replay(&self, changes: &RootChanges) -> io::Result<()> {
+        if !changes.before.is_empty() || !changes.after.is_empty() {
+            self.contents.continue_attempt();
+        }
         let superseded = self.superseded(changes)?;
         let before = changes.before.iter().filter(|(path, _)| !superseded.contains(path));
         let after =
@@ -156,10 +158,8 @@ impl Layer {
         let mut stat = Stat { mode: kept.meta.mode, ..Stat::default() };
         let body = match &kept.body {
             change::Body::File { content, size } => {
-                let mut blob = self.contents.adopt(content)?;
-                blob.charge(*size);
-                let on_disk = blob.on_disk()?.map(Stat::of).transpose()?;
-                (stat.size, stat.blocks) = (*size, on_disk.map_or(blocks_for(*size), |found| found.blocks));
+                let blob = self.contents.adopt(content, *size);
+                (stat.size, stat.blocks) = (*size, blob.blocks());
                 Body::File(Arc::new(blob))
             }
             change::Body::Symlink { target } => Body::Symlink(target[..].into()),

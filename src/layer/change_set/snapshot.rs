@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::change::{self, Altered, Base, Known, MAX_DEPTH, Meta, Opened, RelPath, RootChanges};
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::layer::node::{Body, Node, OwnedState, ROOT, Taken};
-use crate::layer::storage::contents::Blob;
+use crate::layer::storage::blob::Blob;
 use crate::layer::{Layer, acl};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
@@ -132,7 +132,7 @@ impl Layer {
                 };
                 change::Body::Existing { altered }
             }
-            Body::File(blob) => change::Body::File { content: blob.content(), size: stat.size },
+            Body::File(blob) => change::Body::File { content: blob.content()?, size: stat.size },
             Body::Dir => change::Body::Dir,
             Body::Symlink(target) => change::Body::Symlink { target: target.to_vec() },
             Body::Special => change::Body::Special { rdev: stat.rdev },

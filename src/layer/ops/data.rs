@@ -2,6 +2,7 @@
 //! full overwrite would discard are not copied.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,7 +10,8 @@ use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
 use crate::layer::node::{Body, Id, Node, State};
-use crate::layer::storage::contents::Blob;
+use crate::layer::storage::blob::Blob;
+use crate::layer::storage::usage::Extent;
 use crate::layer::tree::pins::Reason;
 use crate::layer::{Layer, Process};
 use crate::sys::copy::read_range;
@@ -57,7 +59,7 @@ impl Layer {
             // cannot be taken over, the write fails below.
             let _ = self.take_over(&mut self.tracker.lock(), &node, true);
         }
-        let written = self.edit(&node, keep, end, process, |blob, stat| {
+        let written = self.edit(&node, keep, offset..end, process, |blob, stat| {
             blob.write(offset, data)?;
             stat.size = stat.size.max(end);
             stat.blocks = (stat.blocks + blocks_for(data.len() as u64)).min(blocks_for(stat.size).max(stat.blocks));
@@ -72,14 +74,11 @@ impl Layer {
         self.edit(
             &self.table.get(id)?,
             |_| u64::MAX,
-            end,
+            end..end,
             process,
             |blob, stat| {
-                let file = blob.spill()?;
-                let allocated = rustix::fs::fallocate(&file, FallocateFlags::from_bits_retain(mode), offset, length);
-                let now = Stat::of(&file)?;
-                (stat.size, stat.blocks) = (now.size, now.blocks);
-                Ok(allocated?)
+                (stat.size, stat.blocks) = blob.allocate(offset, length, FallocateFlags::from_bits_retain(mode))?;
+                Ok(())
             },
         )
     }
@@ -92,10 +91,7 @@ impl Layer {
         match state.body() {
             _ if offset >= state.stat.size => Err(Errno::NXIO.into()),
             Body::Tree => self.with_source(&node, state.source(), |file| Ok(rustix::fs::seek(file, to)?)),
-            Body::File(blob) => match blob.on_disk()? {
-                Some(file) => Ok(rustix::fs::seek(file, to)?),
-                None => Ok(if hole { state.stat.size } else { offset }),
-            },
+            Body::File(blob) => blob.seek(offset, hole),
             _ => Err(Errno::INVAL.into()),
         }
     }
@@ -104,7 +100,7 @@ impl Layer {
         self.edit(
             node,
             |_| size,
-            size,
+            size..size,
             process,
             |blob, stat| {
                 blob.resize(size)?;
@@ -121,13 +117,24 @@ impl Layer {
         copied.inspect_err(|error| self.note_disk_fault(node, error))
     }
 
-    /// Copies a file up and applies `change` to its contents. `end` is the highest offset that the change reaches.
-    /// `keep` returns how many of the existing bytes, at most, the change needs.
+    /// Lets `node`, which has taken the name of `old`, share the bytes that the two have in common. Editors and `sed -i`
+    /// save a file in this way.
+    pub(in crate::layer) fn note_replacement(&self, node: &Node, old: &Node) {
+        let (mut state, old) = (node.state.write(), old.state.read());
+        if let (Some(Body::File(blob)), Body::File(old)) = (state.own.as_mut().map(|own| &mut own.body), old.body())
+            && let Some(blob) = Arc::get_mut(blob)
+        {
+            blob.replaces(old);
+        }
+    }
+
+    /// Copies a file up and applies `change` to its contents. `written` is the range that it writes, and ends at the
+    /// highest offset that it reaches. `keep` returns how many of the existing bytes, at most, the change needs.
     fn edit(
         &self,
         node: &Arc<Node>,
         keep: impl FnOnce(&State) -> u64,
-        end: u64,
+        written: Range<u64>,
         process: &Process,
         change: impl FnOnce(&mut Blob, &mut Stat) -> io::Result<()>,
     ) -> io::Result<()> {
@@ -146,12 +153,9 @@ impl Layer {
                 Arc::make_mut(xattrs).remove(CAPABILITY);
             }
             let Body::File(blob) = &mut own.body else { return Err(Errno::STALE.into()) };
-            let reusable = Blob::reusable(blob);
-            // Space that was allocated past the end of the file counts against the quota until the file is truncated.
-            let size = keep.min(stat.size.max(reusable)).max(end);
-            self.contents.quota.size.admit(size.saturating_sub(reusable))?;
-            let blob = Blob::make_writable(blob, keep.min(stat.size))?;
-            change(blob, stat).map(|()| blob.charge(size))
+            let (blob, extent) = (Blob::make_writable(blob)?, Extent { keep, end: written.end, written });
+            self.contents.quota.size.admit(blob.cost_of(&extent))?;
+            change(blob, stat).map(|()| blob.charge(&extent))
         };
         edit().inspect_err(|error| self.note_disk_fault(node, error))
     }
@@ -186,7 +190,7 @@ impl Layer {
             Kind::File if length == 0 => Body::File(Arc::new(self.contents.empty())),
             Kind::File => {
                 let mut blob = self.with_source(node, &source, |file| self.contents.copy_of(file, length))?;
-                blob.charge(length);
+                blob.charge(&Extent { keep: 0, end: length, written: 0..0 });
                 Body::File(Arc::new(blob))
             }
             Kind::Symlink => Body::Symlink(self.source_link(node, &source)?.into()),

@@ -141,7 +141,10 @@ impl Layer {
             self.detach(&mut tracker, &to_dir, to.1, other, &by)?;
             match mode {
                 RenameMode::Exchange => self.attach(&mut tracker, &from_dir, from.1, other, &by)?,
-                _ => self.before_last_unlink(other, false),
+                _ => {
+                    self.before_last_unlink(other, false);
+                    self.note_replacement(&node, other);
+                }
             }
         }
         self.attach(&mut tracker, &to_dir, to.1, &node, &by)

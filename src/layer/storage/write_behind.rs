@@ -18,6 +18,8 @@ use crate::layer::node_table::NodeTable;
 const MIN_FILES: usize = 64;
 /// A file waits this long, since it may be unfinished or short-lived.
 const DELAY: Duration = Duration::from_millis(20);
+/// The thread counts as keeping up while it is no further behind than this.
+const MAX_LAG: Duration = Duration::from_millis(50);
 /// Added to the thread's nice value. It is not the maximum, because a step may have to wait for a lock that the thread
 /// holds.
 const NICE: i32 = 10;
@@ -76,30 +78,32 @@ impl WriteBehind {
                 None => self.changed.wait(&mut state),
                 // Waking for a batch costs less than waking for each.
                 Some((_, due)) if Instant::now() < due => _ = self.changed.wait_until(&mut state, due + DELAY / 4),
-                Some((id, _)) => {
+                Some((id, due)) => {
                     state.queue.pop_front();
+                    *self.contents.placement.homes_until.lock() = Some(due + MAX_LAG);
                     MutexGuard::unlocked(&mut state, || self.write_out(id));
                 }
             }
         }
     }
 
-    /// Moves one file from memory to disk, holding no lock during the write. If the write fails, or the file changes
-    /// meanwhile, the bytes stay in memory.
+    /// Moves one file from memory to disk, holding no lock during the write. If a flush has stored it already, it is
+    /// not written again. If the write fails, or the file changes meanwhile, the bytes stay in memory.
     fn write_out(&self, id: Id) -> Option<()> {
         let node = self.table.get(id).ok()?;
-        let (bytes, (dir, name)) = {
+        let (version, (dir, name)) = {
             let state = node.state.read();
             let Body::File(blob) = state.body() else { return None };
-            (blob.in_memory_now()?, state.own.as_ref()?.links.first()?.clone())
+            let link = state.own.as_ref()?.links.first()?.clone();
+            (blob.is_in_memory().then(|| blob.seal())?, link)
         };
         // Only edits of existing files are flushed early. A flushed file is slow to remove, and most new files are
         // temporary build output.
         let is_edit = self.table.get(dir).ok()?.state.read().entries().ok()?.own.get(&name)?.hides_tree_entry;
-        let written = self.contents.file_of(&bytes, is_edit).ok()?;
+        version.store(Some(is_edit)).ok()?;
         let mut state = node.state.write();
         let Body::File(blob) = &mut state.own.as_mut()?.body else { return None };
-        Arc::get_mut(blob)?.switch_to_file(&bytes, written);
+        Arc::get_mut(blob)?.leave_memory(&version);
         Some(())
     }
 }

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use super::pins::Reason;
 use crate::change::RelPath;
 use crate::layer::node::{Body, Node};
-use crate::layer::storage::contents::FileKey;
+use crate::layer::storage::descriptors::FileKey;
 use crate::layer::{Layer, acl};
 use crate::sys::copy::read_range;
 use crate::sys::dir::is_absent;

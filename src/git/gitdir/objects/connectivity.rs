@@ -15,7 +15,7 @@ use tempfile::TempDir;
 
 use super::database::{Database, Source};
 use super::references::Id;
-use crate::change::{Content, RelPath};
+use crate::change::RelPath;
 use crate::error::{Context, Error, Result};
 use crate::git::gitdir::refs::Checkout;
 use crate::git::gitdir::view::View;
@@ -135,8 +135,10 @@ impl Walker {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
             match source {
                 Source::Moved(file) => symlink(file, path)?,
-                Source::Content(Content::Stored(file)) => symlink(contents.join(file.as_path()), path)?,
-                Source::Content(content) => content.open(database.contents)?.copy_to(&File::create(path)?)?,
+                Source::Content(content) => match content.whole_file(database.contents) {
+                    Some(file) => symlink(contents.join(file.as_path()), path)?,
+                    None => content.open(database.contents)?.copy_to(&File::create(path)?)?,
+                },
             }
         }
         Ok(scratch)

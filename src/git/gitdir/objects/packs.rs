@@ -2,7 +2,6 @@
 
 use std::cmp::Ordering;
 use std::io;
-use std::os::unix::fs::FileExt;
 
 use crate::change::{Opened, RelPath};
 use crate::git::index::unhex;
@@ -63,8 +62,5 @@ pub fn holds(index: &Opened, id: &[u8]) -> io::Result<bool> {
 }
 
 fn read_at(source: &Opened, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-    match source {
-        Opened::File(file) => file.read_exact_at(buffer, offset),
-        Opened::Bytes(bytes) => io::Read::read_exact(&mut bytes.get(offset as usize..).unwrap_or_default(), buffer),
-    }
+    io::Read::read_exact(&mut &source.read_at(offset, buffer.len())?[..], buffer)
 }
