@@ -112,7 +112,7 @@ impl Attempt {
         let (synced, described) = beside(files, sync, || self.describe(report));
         synced.context(|| "cannot write the attempt's files to disk")?;
         report.verdict = Verdict::default();
-        if self.work.changes.is_empty() && options.paths.is_empty() && self.attempt_lock.load()?.is_none() {
+        if self.work.changes.is_empty() && options.paths.is_empty() && !self.attempt_lock.is_kept()? {
             return described.map(|()| false);
         }
         // Save the changes even if they cannot be described.

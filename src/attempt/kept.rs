@@ -13,6 +13,7 @@ use crate::git::Baseline;
 use crate::report::{Outcome, Report, timestamp};
 use crate::store::Name;
 use crate::sys::dir::Dir;
+use crate::sys::stat::Time;
 
 /// A kept attempt, as listed.
 #[derive(Clone, Debug, Serialize)]
@@ -67,13 +68,18 @@ impl Tree {
     pub fn view(&self, name: &str) -> Result<KeptView> {
         let name = self.recovered(name)?;
         let (manifest, contents) = self.store.peek(&name)?;
-        Ok(KeptView { tree: self.clone(), name, work: Work::from_manifest(manifest)?, contents })
+        Ok(KeptView {
+            tree: self.clone(),
+            name,
+            work: Work::from_logged(manifest, &contents, Time::now())?.0,
+            contents,
+        })
     }
 
     /// As [`Self::begin`], but the attempt that `options` names must have been kept.
     pub fn open(&self, options: &AttemptOptions) -> Result<Attempt> {
         let name = self.recovered(options.name.as_deref().unwrap_or_default())?;
-        Attempt::new(self, self.store.lock_kept_attempt(&name)?, options)
+        Attempt::new(self, self.lock_settled(|| self.store.lock_kept_attempt(&name))?, options)
     }
 
     /// Removes the kept attempt `name` for good, without reading it.
@@ -87,12 +93,13 @@ impl Tree {
             return Err(Error::usage("runs are counted from 1").with_hint("discard the attempt to be rid of them all"));
         }
         let attempt_lock = self.store.lock_kept_attempt(&self.recovered(name)?)?;
+        let mut retimed = None;
         if let Some(mut work) = attempt_lock.load_run(run)?.map(Work::from_manifest).transpose()?
             && mtimes::before_rewind(self, &work.history.periods, &mut work.changes, &attempt_lock, run)
         {
-            attempt_lock.replace_run(run, &work.into_manifest()?)?;
+            retimed = Some(work.into_manifest()?);
         }
-        attempt_lock.truncate_runs(run)?;
+        attempt_lock.truncate_runs(run, retimed.as_ref())?;
         attempt_lock.release()
     }
 

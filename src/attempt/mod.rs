@@ -10,6 +10,7 @@ mod diff;
 mod ending;
 #[cfg(test)]
 mod exhaustive;
+mod interruption;
 mod kept;
 mod mtimes;
 mod options;
@@ -46,9 +47,9 @@ use crate::error::{Context, Error, Result};
 use crate::fuse::Counts;
 use crate::git::hook_index::{HookIndex, retarget_after_hook};
 use crate::git::{Baseline, EnvPolicy, Variables};
-use crate::mount::{MountOptions, Mounted};
+use crate::mount::{Flusher, MountOptions, Mounted};
 use crate::process::Launch;
-use crate::report::{Candidate, Change, Outcome, Report, StepRecord, Verdict};
+use crate::report::{Candidate, Change, Outcome, Reason, Report, StepRecord, Verdict};
 use crate::runner::{FAILURE_LOG, Step, pnpm};
 use crate::sandbox::{Sandbox, SandboxHistory};
 use crate::store::{AttemptLock, Name};
@@ -89,7 +90,7 @@ impl Tree {
     pub fn begin(&self, options: &AttemptOptions) -> Result<Attempt> {
         let name = options.name.as_deref().map(Name::new).transpose()?;
         self.recover()?;
-        Attempt::new(self, self.store.lock_attempt(name.as_ref())?, options)
+        Attempt::new(self, self.lock_settled(|| self.store.lock_attempt(name.as_ref()))?, options)
     }
 }
 
@@ -100,6 +101,12 @@ impl Attempt {
         let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
         let mut notes =
             SandboxHistory::carry_over(&mut work.history.sandbox, &work.changes, &mut options.sandbox, &tree.start)?;
+        if work.history.verdict.reason == Reason::Interrupted {
+            notes.push(format!(
+                "an earlier run of {} was interrupted, so its work may be half done",
+                attempt_lock.name()
+            ));
+        }
         retarget_after_hook(&mut work.changes);
         notes.extend(HookIndex::warning(&tree.layout).filter(|_| !options.keep_git_env));
         let kept_bytes = (is_saved && options.limits().size.is_some()).then(|| usage::on_disk(&attempt_lock));
@@ -142,6 +149,8 @@ impl Attempt {
         // An earlier verdict does not cover what this step will write.
         self.work.history.verdict = Verdict::default();
         self.baseline.read_ahead();
+        self.mount()?;
+        self.log_start_of_step(&id, &argv)?;
         let mounted = self.mount()?;
         let started = Instant::now();
         let (exit, took) = (mounted.run(&id, launch, &control), started.elapsed());
@@ -150,7 +159,8 @@ impl Attempt {
         let record = StepRecord::new(id, &argv, self.try_number, exit?, took);
         tracing::debug!(?record, "the step ended");
         self.work.history.steps.push(record.clone());
-        self.check().inspect_err(|error| self.work.history.verdict = error.into()).map(|()| record)
+        let checked = self.check().inspect_err(|error| self.work.history.verdict = error.into());
+        self.log_steps().and(checked).map(|()| record)
     }
 
     /// Its net changes to work-tree paths, in path order.
@@ -168,7 +178,10 @@ impl Attempt {
     fn mount(&mut self) -> Result<&mut Mounted> {
         let mounted = match self.mounted.take() {
             Some(mounted) => mounted,
-            None => self.mount_with(&self.work.changes)?,
+            None => {
+                let mut mounted = self.mount_with(&self.work.changes)?;
+                self.start_logging(&mut mounted).map(|()| mounted)?
+            }
         };
         Ok(self.mounted.insert(mounted))
     }
@@ -217,6 +230,7 @@ impl Attempt {
 
     pub(crate) fn collect_changes(&mut self) -> Result<()> {
         if let Some(mounted) = self.mounted.as_ref().filter(|_| self.work_is_stale) {
+            let _held = mounted.flusher().map(Flusher::hold);
             let take_read = || mounted.of_tree().map(|(layer, _)| layer.take_externally_opened()).unwrap_or_default();
             self.work.history.periods.read_outside.extend(take_read());
             self.work.changes = mounted.changes()?;
@@ -254,14 +268,26 @@ impl Attempt {
     /// Collects the changes and unmounts.
     fn unmount(&mut self) -> Result<()> {
         self.collect_changes()?;
-        self.mounted = None;
+        if self.mounted.take().is_some() {
+            self.log_work();
+        }
         Ok(())
     }
 
+    /// Ends the run on its way to the trash. See [`AttemptLock::save_unsynced`].
+    #[allow(dead_code)]
+    fn save_unsynced(&mut self) -> Result<()> {
+        self.collect_changes()?;
+        self.mounted = None;
+        self.work.as_manifest(|manifest| self.attempt_lock.save_unsynced(manifest))
+    }
+
     fn save(&mut self) -> Result<()> {
-        self.unmount()?;
+        self.check()?;
+        self.collect_changes()?;
+        self.mounted = None;
         if !self.is_saved {
-            self.work.save(&self.attempt_lock)?;
+            self.work.save(&self.attempt_lock).map_err(|error| self.leave_for_recovery(error))?;
             self.is_saved = true;
         }
         Ok(())

@@ -44,10 +44,11 @@ pub struct Recovery {
 }
 
 impl Tree {
-    /// Finishes an interrupted commit, if there is one. Every other call on the tree does this first, without reporting
-    /// it.
+    /// Finishes an interrupted commit, if there is one. It also keeps each run whose process died, or puts it in the
+    /// trash. Every other call on the tree does this first, without reporting it.
     pub fn recover(&self) -> Result<Option<Recovery>> {
-        if commit::is_pending(&self.store) { Ok(self.lock(&[])?.1) } else { Ok(None) }
+        let recovery = if commit::is_pending(&self.store) { self.lock(&[])?.1 } else { None };
+        self.recover_dead_runs().map(|_| recovery)
     }
 
     /// Waits for the commit lock of the tree and of `roots`, then finishes an interrupted commit, if there is one.

@@ -36,6 +36,6 @@ impl Attempt {
             mtimes::after_return(&self.tree, periods, mount, has_steps);
         }
         self.work.history.steps.iter_mut().skip(savepoint.steps).for_each(|step| step.rolled_back = true);
-        Ok(())
+        self.log_steps()
     }
 }

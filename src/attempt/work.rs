@@ -75,23 +75,35 @@ impl Work {
     }
 
     pub fn into_manifest(self) -> Result<Manifest> {
-        Ok(Manifest { notes: self.notes()?, changes: self.changes, moved_from: None })
+        Ok(Manifest { notes: self.notes()?, changes: self.changes, ..Manifest::default() })
     }
 
     /// Stores it as the next run of the attempt that `attempt_lock` locks.
     pub fn save(&mut self, attempt_lock: &AttemptLock) -> Result<()> {
+        self.as_manifest(|manifest| attempt_lock.save(manifest))
+    }
+
+    /// Calls `store` with it as a manifest.
+    pub fn as_manifest(&mut self, store: impl FnOnce(&mut Manifest) -> Result<()>) -> Result<()> {
         // Move the changes out and back, because cloning a large change set is slow.
-        let manifest = Manifest { notes: self.notes()?, changes: std::mem::take(&mut self.changes), moved_from: None };
-        let saved = attempt_lock.save(&manifest);
+        let mut manifest =
+            Manifest { notes: self.notes()?, changes: std::mem::take(&mut self.changes), ..Manifest::default() };
+        let saved = store(&mut manifest);
         self.changes = manifest.changes;
         saved
     }
 
     fn notes(&self) -> Result<BTreeMap<String, ByteBuf>> {
-        let history = serde_json::to_vec(&self.history).context(|| "cannot record the attempt's steps")?;
         let labels = postcard::to_stdvec(&self.labels).context(|| "cannot record the attempt's labels")?;
-        let git = serde_json::to_vec(&self.git).context(|| "cannot record the state of the repository")?;
-        Ok([(HISTORY, history), (GIT, git), (LABELS, labels)].map(|(key, note)| (key.into(), note.into())).into())
+        Ok([self.history_note()?, Self::git_note(&self.git)?, (LABELS.into(), labels.into())].into())
+    }
+
+    pub fn history_note(&self) -> Result<(String, ByteBuf)> {
+        Ok((HISTORY.into(), serde_json::to_vec(&self.history).context(|| "cannot record the attempt's steps")?.into()))
+    }
+
+    pub fn git_note(git: &git::Preconditions) -> Result<(String, ByteBuf)> {
+        Ok((GIT.into(), serde_json::to_vec(git).context(|| "cannot record the state of the repository")?.into()))
     }
 
     /// The changes within the tree itself.

@@ -24,7 +24,7 @@ mod tests;
 pub use self::dirs::{GitDirs, lost_repositories};
 pub use self::environment::hook_index;
 pub use self::environment::{EnvPolicy, Variables};
-pub use self::gitdir::baseline::Baseline;
+pub use self::gitdir::baseline::{Baseline, SavedBaseline};
 pub use self::gitdir::{
     GitDamage, GitFiles, HeldBack, Preconditions, ReversalCheck, check_reversal, damage, is_index,
     is_named_after_contents, portable_pointers,

@@ -15,7 +15,7 @@
 //!
 //! An *epoch* is a counter that increases at every step and savepoint.
 //!
-//! Locks are taken in this order: change tracker, directory, entry. Only changes lock the tracker, so lookups and reads
+//! Locks are taken in this order: change tracker, dirty set, directory, entry. Only changes lock the tracker, so lookups and reads
 //! share no lock. The caller must check permissions. It must not change a directory during a lookup in that directory.
 
 mod acl;
@@ -24,6 +24,7 @@ mod change_set;
 mod change_tracker;
 mod clock;
 mod damage;
+mod dirty;
 mod node;
 mod node_table;
 mod ops;
@@ -36,6 +37,7 @@ mod tests;
 mod tree;
 
 pub use self::attribution::Process;
+pub use self::change_set::flush::Logged;
 #[cfg(test)]
 pub use self::node::ROOT;
 pub use self::node::{Attr, Id};

@@ -126,6 +126,8 @@ pub struct Taken {
     /// version.
     pub base: Version,
     pub saved: Option<Content>,
+    /// When the node was taken over.
+    pub at: Time,
     /// When the node was first renamed or unlinked.
     pub moved: Option<Time>,
 }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::change_tracker::ChangeTracker;
 use super::clock::Clock;
 use super::damage::DamageMarks;
+use super::dirty::Dirty;
 use super::node::{Attr, FirstRead, Id, Node, Origin, ROOT};
 use super::node_table::NodeTable;
 use super::storage::contents::Contents;
@@ -52,6 +53,7 @@ pub struct Layer {
     pub(super) contents: Arc<Contents>,
     pub(super) table: Arc<NodeTable>,
     pub(super) tracker: Mutex<ChangeTracker>,
+    pub(super) dirty: Arc<Dirty>,
     /// Increases at every step and savepoint. A node that was already changed in this epoch needs no new undo record.
     pub(super) epoch: AtomicU32,
     pub(super) clock: Clock,
@@ -74,7 +76,8 @@ impl Layer {
         let hidden_inodes =
             HiddenInodes::find(&tree, &options.secret).context(|| "cannot read what is to be hidden")?;
         options.hidden.append(&mut options.secret);
-        let (tracker, clock, first_reads, pins, readers) = Default::default();
+        let (clock, first_reads, pins, readers) = Default::default();
+        let tracker = ChangeTracker::default();
         Ok(Self {
             root,
             tree,
@@ -83,7 +86,8 @@ impl Layer {
             hidden_inodes,
             contents,
             table,
-            tracker,
+            dirty: tracker.dirty.clone(),
+            tracker: tracker.into(),
             epoch: AtomicU32::new(1),
             clock,
             write_behind,

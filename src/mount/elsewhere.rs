@@ -7,6 +7,8 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::options::MountOptions;
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
@@ -18,9 +20,10 @@ use crate::process::{Elsewhere, MountPlan};
 const STEP: &str = "elsewhere";
 
 /// The pointers that the mounts show with other contents.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct GitPointers(Vec<Pointer>);
 
+#[derive(Serialize, Deserialize)]
 struct Pointer {
     root: usize,
     path: RelPath,

@@ -3,7 +3,9 @@
 //! The mounts are over the roots in a private namespace or, with `--elsewhere`, at a private path.
 
 mod elsewhere;
+mod flusher;
 mod options;
+mod restatement;
 mod safe_directory;
 mod throwaway;
 
@@ -14,7 +16,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use self::elsewhere::GitPointers;
+pub use self::flusher::{Flusher, FollowUp, RunNotes};
 pub use self::options::MountOptions;
+pub use self::restatement::Restatement;
 use self::throwaway::ThrowawayLayers;
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
@@ -26,15 +30,15 @@ use crate::layer::{self, Contents, Layer, Mark};
 use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
 use crate::runner::FAILURE_LOG;
 use crate::sandbox::Visibility;
-use crate::store::AttemptLock;
+use crate::store::{Appender, AttemptLock};
 use crate::sys::stat::Time;
 use crate::sys::threads::detach;
 
 pub struct Mounted {
     /// `None` only while it is being dropped.
     mounts: Option<Mounts>,
-    pointers: GitPointers,
-    hook_index: Option<HookIndex>,
+    restatement: Restatement,
+    flusher: Option<Flusher>,
     visited: Arc<VisitedRepositories>,
     /// Git has to be told that the repository is another user's.
     overrides_owner: bool,
@@ -135,8 +139,8 @@ impl Mounted {
         let visited = Arc::new(VisitedRepositories::new(layout));
         let mut mounted = Self {
             mounts: Some(mounts),
-            pointers,
-            hook_index: HookIndex::find(layout, kept),
+            restatement: Restatement { pointers, hook_index: HookIndex::find(layout, kept) },
+            flusher: None,
             overrides_owner: !options.elsewhere && safe_directory::needs_owner_override(layout, &visited),
             visited,
             throwaway,
@@ -171,7 +175,9 @@ impl Mounted {
             let layer = Layer::new(changes.root.clone(), mounted.contents.clone(), options)?;
             let layer = Arc::new(safe_directory::observe(layer, &mounted.visited, &identity));
             let mut shown = Cow::Borrowed(changes);
-            if let Some(index) = mounted.hook_index.as_mut().filter(|index| shows_hook_index && index.is_in(number)) {
+            if let Some(index) =
+                mounted.restatement.hook_index.as_mut().filter(|index| shows_hook_index && index.is_in(number))
+            {
                 index.show(shown.to_mut(), layer.tree());
             }
             layer.resume(&shown)?;
@@ -183,10 +189,20 @@ impl Mounted {
                 throwaway.serve(devices, visibility, identity)?;
                 namespace.build_sandbox(&visibility.confinement)?;
             }
-            (Some(Mounts::Elsewhere(mounts)), ..) => mounted.pointers.show(mounts, &mounted.layers)?,
+            (Some(Mounts::Elsewhere(mounts)), ..) => mounted.restatement.pointers.show(mounts, &mounted.layers)?,
             _ => {}
         }
         Ok(mounted)
+    }
+
+    /// From now on, appends the layers' changes to `log`. `has_changes` says whether that has any already.
+    pub fn start_flusher(&mut self, log: Appender, has_changes: bool, follow_up: Box<dyn FollowUp>) -> Result<()> {
+        self.flusher = Some(Flusher::new(&self.layers, log, has_changes, self.restatement.to_notes()?, follow_up));
+        Ok(())
+    }
+
+    pub fn flusher(&self) -> Option<&Flusher> {
+        self.flusher.as_ref()
     }
 
     /// Runs a step to its end. On return, all that it wrote is in the layers.
@@ -230,6 +246,7 @@ impl Mounted {
     /// Discards every change made since `marks`, which must still be valid.
     pub fn return_to(&mut self, marks: &Marks) -> Result<()> {
         self.savepoints.retain(|&serial| serial <= marks.serial);
+        let _held = self.flusher.as_ref().map(Flusher::hold);
         for ((layer, server), &mark) in self.layers.iter().zip(&self.servers).zip(&marks.marks) {
             let stale = layer.return_to(mark).inspect_err(|error| {
                 self.contents.record_io_fault(format!("a return to a savepoint failed: {error}"), error)
@@ -263,14 +280,14 @@ impl Mounted {
 
     pub fn changes(&self) -> Result<ChangeSet> {
         let mut changes = ChangeSet { roots: self.layers.iter().map(|layer| layer.changes()).collect::<Result<_>>()? };
-        self.pointers.leave_out(&mut changes);
-        self.hook_index.iter().for_each(|index| index.restate(&mut changes, self.contents.dir()));
+        self.restatement.apply(&mut changes, self.contents.dir());
         Ok(changes)
     }
 }
 
 impl Drop for Mounted {
     fn drop(&mut self) {
+        self.flusher = None;
         self.layers.iter().for_each(|layer| layer.stop_watching());
         let can_abort = self.mounts.take().is_none_or(|mounts| mounts.can_abort());
         for server in self.servers.drain(..) {

@@ -1,28 +1,34 @@
 //! The exclusive lock on one attempt's folder, and the reads and writes that need it.
 //!
 //! The lock is a `flock` on the folder itself, and whoever removes a folder holds it. So a lock is valid only if the
-//! folder is still at its path once the lock is taken. A folder is renamed before it is emptied, so no manifest
+//! folder is still at its path once the lock is taken. A folder is renamed before it is emptied, so no log
 //! outlives its content files.
 
-use std::collections::HashSet;
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use super::manifest::{self, CONTENTS, Manifest, run_file, runs, stored_contents};
-use super::{FEW_FILES, Name, PENDING, Store, format, make_private, not_kept, pending_marker};
-use crate::change::Root;
+use super::log::NEW_LOG;
+use super::manifest::{CONTENTS, Manifest};
+use super::run_writer::{Appender, RunWriter, unwritable};
+use super::stored_runs::{Status, Which};
+use super::{Name, PENDING, Store, make_private, not_kept, pending_marker};
+use crate::change::{RelPath, Root};
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
 use crate::sys::remove::remove_all;
+use crate::sys::stat::Time;
 use crate::sys::xattr::{DEFAULT_ACL, has_default_acl};
 
 const SCRATCH: &str = "scratch";
+/// What a program of format 1 may have left.
 const NEW_MANIFEST: &str = "manifest.new";
 /// Starts the name of a folder that is being removed. No attempt's name can start so.
 pub const DISCARDED: &str = ".discarded.";
@@ -36,6 +42,7 @@ pub struct AttemptLock {
     name: Name,
     locked: LockedFolder,
     contents: Dir,
+    writer: Arc<Mutex<RunWriter>>,
     finished: bool,
 }
 
@@ -57,20 +64,40 @@ impl Store {
         }
     }
 
-    /// Locks an attempt that was kept.
+    /// Locks an attempt that was kept, or whose run died.
     pub fn lock_kept_attempt(&self, name: &Name) -> Result<AttemptLock> {
         let attempt_lock = self.try_lock_attempt(name.clone())?.ok_or_else(|| not_kept(name))?;
-        let kept = !attempt_lock.locked.runs().context(|| format!("cannot read the attempt {name}"))?.is_empty();
-        if kept { Ok(attempt_lock) } else { Err(not_kept(name)) }
+        let is_empty = attempt_lock.writer.lock().status()?.is_empty();
+        if is_empty { Err(not_kept(name)) } else { Ok(attempt_lock) }
     }
 
-    /// Removes the folders of runs that died without keeping anything. Returns how many it removed.
+    /// Locks an attempt's folder that is not among the attempts, such as one in the trash. Dropping the lock removes
+    /// nothing. Returns `None` if the folder is missing.
+    pub fn lock_folder(&self, path: &Path, name: Name) -> Result<Option<AttemptLock>> {
+        let Some(locked) = self.wait_for(path, &name)? else { return Ok(None) };
+        let mut attempt_lock = self.with_lock(name, locked)?;
+        attempt_lock.finished = true;
+        Ok(Some(attempt_lock))
+    }
+
+    /// Locks, one at a time, each attempt whose run died. It leaves out any that cannot be locked.
+    pub fn lock_dead_runs(&self) -> Result<impl Iterator<Item = AttemptLock>> {
+        Ok(self.entries()?.into_iter().filter_map(|entry| {
+            let (name, path) = (Name::new(&entry).ok()?, self.attempts_dir().join(&entry));
+            let is_dead = || Dir::open(&path).and_then(|folder| Status::of(&folder)).is_ok_and(|it| it.is_unfinished);
+            let locked = is_dead().then(|| LockedFolder::take(&path, 0).ok())???;
+            (is_dead() && !self.is_committing(&name)).then(|| self.with_lock(name, locked).ok())?
+        }))
+    }
+
+    /// Removes the folders of runs that died before they logged anything. Returns how many it removed.
     pub fn sweep(&self) -> Result<usize> {
         let mut swept = 0;
         for entry in self.entries()? {
             let path = self.attempts_dir().join(&entry);
             let mut sweep = || -> io::Result<()> {
-                let dead = || Ok::<_, io::Error>(entry.starts_with(DISCARDED) || runs(&Dir::open(&path)?)?.is_empty());
+                let dead =
+                    || Ok::<_, io::Error>(entry.starts_with(DISCARDED) || Status::of(&Dir::open(&path)?)?.is_empty());
                 if dead()?
                     && let Some(locked) = LockedFolder::take(&path, 0)?
                     && dead()?
@@ -91,21 +118,27 @@ impl Store {
 
     /// Locks the attempt's folder; `None` if it is missing, or was removed while we waited.
     fn try_lock_attempt(&self, name: Name) -> Result<Option<AttemptLock>> {
-        let locked = match LockedFolder::take(&self.attempts_dir().join(name.as_str()), LOCK_RETRIES) {
-            Ok(Some(locked)) => locked,
-            Ok(None) => return Ok(None),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                return Err(Error::failed(format!("the attempt {name} is in use by another overlay-run"))
-                    .with_hint("wait for that one to end, or choose another name"));
-            }
-            Err(error) => return Err(self.unwritable(error)),
-        };
+        let Some(locked) = self.wait_for(&self.attempts_dir().join(name.as_str()), &name)? else { return Ok(None) };
         if self.is_committing(&name) {
             return Err(Error::failed(format!("a commit of the attempt {name} has not finished"))
                 .with_hint("run `overlay-run recover`, then try again"));
         }
+        self.with_lock(name, locked).map(Some)
+    }
+
+    fn wait_for(&self, path: &Path, name: &Name) -> Result<Option<LockedFolder>> {
+        LockedFolder::take(path, LOCK_RETRIES).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => Error::failed(format!("the attempt {name} is in use by another overlay-run"))
+                .with_hint("wait for that one to end, or choose another name"),
+            _ => self.unwritable(error),
+        })
+    }
+
+    fn with_lock(&self, name: Name, locked: LockedFolder) -> Result<AttemptLock> {
         let contents = open_contents(&locked.path.join(CONTENTS)).map_err(|error| self.unwritable(error))?;
-        Ok(Some(AttemptLock { store: self.clone(), name, locked, contents, finished: false }))
+        let folder = Dir::open(&locked.path).map_err(|error| self.unwritable(error))?;
+        let writer = Arc::new(Mutex::new(RunWriter::new(folder, locked.path.clone())));
+        Ok(AttemptLock { store: self.clone(), name, locked, contents, writer, finished: false })
     }
 
     fn is_committing(&self, name: &Name) -> bool {
@@ -113,9 +146,7 @@ impl Store {
     }
 
     fn unwritable(&self, cause: io::Error) -> Error {
-        Error::failed(format!("cannot write to the state directory {}: {cause}", self.state_dir.display()))
-            .with_hint("free some space with `overlay-run gc`, or set OVERLAY_RUN_STATE_DIR to another directory")
-            .with_source(cause)
+        unwritable(&self.state_dir)(cause)
     }
 }
 
@@ -151,9 +182,14 @@ impl AttemptLock {
 
     /// A private folder for logs and the like. It is removed when the lock is released.
     pub fn scratch(&self) -> Result<PathBuf> {
-        let path = self.locked.path.join(SCRATCH);
+        let path = self.scratch_path();
         make_private(&path).map_err(|error| self.store.unwritable(error))?;
         Ok(path)
+    }
+
+    /// Where [`Self::scratch`] is, or would be made.
+    pub fn scratch_path(&self) -> PathBuf {
+        self.locked.path.join(SCRATCH)
     }
 
     /// A number above that of every content file.
@@ -163,78 +199,103 @@ impl AttemptLock {
         Ok(numbers.max().unwrap_or(0).saturating_add(1))
     }
 
-    /// The latest run; `None` if the attempt has not been kept.
-    pub fn load(&self) -> Result<Option<Manifest>> {
-        let present = self.locked.is_at_its_path().context(|| format!("cannot read the attempt {}", self.name))?;
-        if present { manifest::latest(&self.locked.path, &self.store.tree) } else { Ok(None) }
+    /// Whether it has a kept run.
+    pub fn is_kept(&self) -> Result<bool> {
+        Ok(self.is_present()? && self.writer.lock().status()?.is_kept())
     }
 
-    /// Adds a run. Once this returns, it survives a power cut.
+    /// The latest kept run; `None` if there is none.
+    pub fn load(&self) -> Result<Option<Manifest>> {
+        if self.is_present()? { self.writer.lock().load(&self.store.tree) } else { Ok(None) }
+    }
+
+    /// The `count`th run, counting from 1; `None` if there are fewer.
+    pub fn load_run(&self, count: usize) -> Result<Option<Manifest>> {
+        self.writer.lock().read(Which::Run(count), &self.store.tree)
+    }
+
+    /// The last whole state of a run that died, and the time of that; `None` if there is no such run. The run stays
+    /// until it is saved.
+    pub fn load_dead_run(&self) -> Result<Option<(Manifest, Time)>> {
+        let mut writer = self.writer.lock();
+        if writer.owns_run || !writer.status()?.is_unfinished {
+            return Ok(None);
+        }
+        writer.read_dead_run(&self.store.tree)
+    }
+
+    /// Logs `manifest` as the state of the unfinished run, and begins that run if need be. It does not sync.
+    pub fn log(&self, manifest: &Manifest) -> Result<()> {
+        self.prepare_to_write(manifest)?;
+        self.writer.lock().write(manifest, false)
+    }
+
+    /// Returns a handle for appending to the unfinished run. It is void once a whole manifest is logged or saved.
+    pub fn appender(&self) -> Appender {
+        Appender::new(&self.writer)
+    }
+
+    /// From now on, keeps room in reserve for the log, so that the run can be kept on a full disk.
+    pub fn reserve_room(&self) {
+        self.writer.lock().reserves = true;
+    }
+
+    /// Ends the run with `manifest`, and keeps it. Once this returns, it survives a power cut.
     pub fn save(&self, manifest: &Manifest) -> Result<()> {
+        self.prepare_to_write(manifest)?;
+        self.writer.lock().keep(manifest)
+    }
+
+    /// Ends the run with `manifest`, on its way to another folder. If the attempt has no kept run, this becomes one, so
+    /// the whole folder can be moved. Otherwise only [`Self::share_into`] sees it, and releasing the lock drops it.
+    pub fn save_unsynced(&self, manifest: &Manifest) -> Result<()> {
+        self.prepare_to_write(manifest)?;
+        self.writer.lock().end(manifest)
+    }
+
+    /// Makes the empty `folder` an attempt's folder with the same runs. It copies no contents, and does not sync.
+    pub fn share_into(&self, folder: &Path) -> Result<()> {
+        self.writer.lock().share_into(folder)
+    }
+
+    /// Makes durable what [`Self::save_unsynced`] or [`Self::share_into`] left in this folder.
+    pub fn sync(&self) -> Result<()> {
+        rustix::fs::syncfs(&self.locked.lock).map_err(|error| self.store.unwritable(error.into()))
+    }
+
+    /// Has the release of the lock leave the unfinished run in place, as if this process had died.
+    pub fn abandon_run(&self) {
+        self.writer.lock().owns_run = false;
+    }
+
+    /// Returns the attempt to the end of its `count`th run. If `replacement` is given, it takes that run's place.
+    pub fn truncate_runs(&self, count: usize, replacement: Option<&Manifest>) -> Result<()> {
+        let mut writer = self.writer.lock();
+        let Status { runs, is_unreadable, .. } = writer.status()?;
+        if count > runs && !is_unreadable {
+            return Err(Error::usage(format!("the attempt {} has no run {count}", self.name))
+                .with_hint(format!("its last is run {runs}")));
+        }
+        writer.rewind(count, replacement)
+    }
+
+    fn prepare_to_write(&self, manifest: &Manifest) -> Result<()> {
+        if !self.is_present()? {
+            return Err(self.store.unwritable(Errno::NOENT.into()));
+        }
         // The tree may have moved already.
         let root = Root::at(&self.store.tree).ok().or_else(|| Some(manifest.changes.roots.first()?.root.clone()));
         if let Some(Err(error)) = root.map(|root| self.store.remember_path(&root)) {
             tracing::debug!("the attempt will not follow the tree if that moves: {error}");
         }
-        self.write(manifest, None).map_err(|error| self.store.unwritable(error))
-    }
-
-    /// The `count`th run, counting from 1; `None` if there are fewer.
-    pub fn load_run(&self, count: usize) -> Result<Option<Manifest>> {
-        self.number_of(count)?.map_or(Ok(None), |run| manifest::read(&self.locked.path, run, &self.store.tree))
-    }
-
-    /// Puts `manifest` in the place of the `count`th run, in one step.
-    pub fn replace_run(&self, count: usize, manifest: &Manifest) -> Result<()> {
-        self.write(manifest, self.number_of(count)?).map_err(|error| self.store.unwritable(error))
-    }
-
-    fn number_of(&self, count: usize) -> Result<Option<u64>> {
-        let runs = self.locked.runs().context(|| format!("cannot read the attempt {}", self.name))?;
-        Ok(count.checked_sub(1).and_then(|index| runs.get(index).copied()))
-    }
-
-    /// Writes the run with this number, or else a new last one.
-    fn write(&self, manifest: &Manifest, run: Option<u64>) -> io::Result<()> {
-        let LockedFolder { path, lock } = &self.locked;
-        if !self.locked.is_at_its_path()? {
-            return Err(Errno::NOENT.into());
-        }
-        let file = File::from(
-            Dir::open(path)?.open_with(NEW_MANIFEST.as_bytes(), OFlags::WRONLY | OFlags::CREATE | OFlags::TRUNC)?,
-        );
-        format::write(&file, Manifest::MAGIC, manifest)?;
-        let stored: Vec<_> = stored_contents(&manifest.changes).take(FEW_FILES + 1).collect();
-        if stored.len() > FEW_FILES {
-            rustix::fs::syncfs(&file)?;
-        } else if !stored.is_empty() {
-            stored.iter().try_for_each(|content| self.contents.file(content)?.sync_all())?;
-            self.contents.file(b"")?.sync_all()?;
-        }
-        file.sync_all()?;
-        let last = self.locked.runs()?.last().copied();
-        fs::rename(path.join(NEW_MANIFEST), path.join(run_file(run.unwrap_or(last.unwrap_or(0).saturating_add(1)))))?;
-        lock.sync_all()?;
-        if last.is_none() {
-            // Taking the lock synced nothing, and the parent folders may be new as well.
-            path.ancestors().skip(1).take(3).try_for_each(|above| File::open(above)?.sync_all())?;
-        }
         Ok(())
     }
 
-    /// Returns the attempt to the end of its `count`th run.
-    pub fn truncate_runs(&self, count: usize) -> Result<()> {
-        let runs = self.locked.runs().context(|| format!("cannot read the attempt {}", self.name))?;
-        let Some(later) = runs.get(count..) else {
-            return Err(Error::usage(format!("the attempt {} has no run {count}", self.name))
-                .with_hint(format!("its last is run {}", runs.len())));
-        };
-        // Latest first, so that a crash leaves the end of some run.
-        let removed = later.iter().rev().try_for_each(|&run| fs::remove_file(self.locked.path.join(run_file(run))));
-        removed.and_then(|()| self.locked.lock.sync_all()).map_err(|error| self.store.unwritable(error))
+    fn is_present(&self) -> Result<bool> {
+        self.locked.is_at_its_path().context(|| format!("cannot read the attempt {}", self.name))
     }
 
-    /// Releases the lock, and removes the files that no manifest refers to.
+    /// Releases the lock. That drops the unfinished run, and removes the files that no kept run needs.
     pub fn release(mut self) -> Result<()> {
         self.finished = true;
         self.clean_up()
@@ -251,28 +312,30 @@ impl AttemptLock {
         if !self.locked.is_at_its_path().context(doing)? || self.store.is_committing(&self.name) {
             return Ok(());
         }
-        let runs = self.locked.runs().context(doing)?;
-        if runs.is_empty() {
+        let mut writer = self.writer.lock();
+        let status = writer.status()?;
+        if status.is_unfinished && !writer.owns_run {
+            return Ok(());
+        }
+        if !status.is_kept() {
             return self.locked.remove().context(doing);
         }
         let folder = Dir::open(&self.locked.path).context(doing)?;
-        [SCRATCH, NEW_MANIFEST].iter().try_for_each(|name| remove_all(&folder, name.as_bytes())).context(doing)?;
-        let mut unreferenced: HashSet<_> = self.contents.list(b"").context(doing)?.into_iter().collect();
-        for &run in runs.iter().rev() {
-            if unreferenced.is_empty() {
-                break;
-            }
-            let manifest = manifest::read(&self.locked.path, run, &self.store.tree)?.unwrap_or_default();
-            for content in stored_contents(&manifest.changes) {
-                unreferenced.remove(&content[..]);
-            }
-        }
-        unreferenced.iter().try_for_each(|name| remove_all(&self.contents, name)).context(doing)
+        [SCRATCH, NEW_LOG, NEW_MANIFEST]
+            .iter()
+            .try_for_each(|name| remove_all(&folder, name.as_bytes()))
+            .context(doing)?;
+        let (held, names) = (writer.drop_unfinished_run()?, self.contents.list(b"").context(doing)?);
+        let mut unheld = names.into_iter().filter_map(RelPath::new).filter(|name| !held.contains(name));
+        unheld.try_for_each(|name| remove_all(&self.contents, &name)).context(doing)
     }
 }
 
 impl Drop for AttemptLock {
     fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.abandon_run();
+        }
         if !self.finished
             && let Err(error) = self.clean_up()
         {
@@ -312,15 +375,11 @@ impl LockedFolder {
         }
     }
 
-    fn runs(&self) -> io::Result<Vec<u64>> {
-        if self.is_at_its_path()? { runs(&Dir::open(&self.path)?) } else { Ok(Vec::new()) }
-    }
-
     fn remove(&self) -> io::Result<()> {
         if !self.is_at_its_path()? {
             return Ok(());
         }
-        let was_kept = !self.runs()?.is_empty();
+        let was_kept = Status::of(&Dir::open(&self.path)?)?.is_kept();
         let attempts = Dir::open(self.path.parent().unwrap_or(&self.path))?;
         let discarded = format!("{DISCARDED}{}", self.lock.metadata()?.ino());
         fs::rename(&self.path, self.path.with_file_name(&discarded))?;

@@ -11,7 +11,8 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::error::{Context, Error, Result};
 
-const VERSION: u32 = 1;
+/// The version that is written. Bodies have only gained enum variants since version 1, so that is read in the same way.
+pub const VERSION: u32 = 2;
 
 /// Says what a file holds, so that one kind is never read as another.
 pub type Magic = [u8; 8];
@@ -39,19 +40,28 @@ pub fn read<T: DeserializeOwned>(path: &Path, magic: &Magic) -> Result<Option<T>
         let (version, body) = summed.strip_prefix(magic)?.split_first_chunk()?;
         Some((u32::from_le_bytes(*version), body, xxh3_64(summed) == u64::from_le_bytes(*sum)))
     });
-    match parts {
-        None => Err(damaged(path, "it does not begin as such a file does")),
-        Some((version, ..)) if version > VERSION => Err(Error::failed(format!(
-            "{} has format {version}, and this overlay-run reads format {VERSION}. It was left in place",
+    let (version, body, is_whole) = parts.ok_or_else(|| damaged(path, "it does not begin as such a file does"))?;
+    check_version(path, version)?;
+    if !is_whole {
+        return Err(damaged(path, "its checksum is wrong"));
+    }
+    match postcard::take_from_bytes(body) {
+        Ok((value, [])) => Ok(Some(value)),
+        Ok(_) => Err(damaged(path, "it goes on past its end")),
+        Err(error) => Err(damaged(path, &error).with_source(error)),
+    }
+}
+
+/// Fails unless the file at `path`, which has this `version`, can be read.
+pub fn check_version(path: &Path, version: u32) -> Result<()> {
+    match version {
+        0 => Err(damaged(path, "its version is wrong")),
+        1..=VERSION => Ok(()),
+        _ => Err(Error::failed(format!(
+            "{} has format {version}, and this overlay-run reads formats up to {VERSION}. It was left in place",
             path.display()
         ))
         .with_hint("use the newer overlay-run that wrote it")),
-        Some((VERSION, body, true)) => match postcard::take_from_bytes(body) {
-            Ok((value, [])) => Ok(Some(value)),
-            Ok(_) => Err(damaged(path, "it goes on past its end")),
-            Err(error) => Err(damaged(path, &error).with_source(error)),
-        },
-        Some(_) => Err(damaged(path, "its checksum or its version is wrong")),
     }
 }
 

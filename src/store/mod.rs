@@ -1,13 +1,18 @@
 //! The state directory: its layout, formats, locks and clean-up. `docs/storage.md` draws the layout.
 //!
-//! Each tree has a folder, and each attempt has a folder within that. An attempt is kept if its folder holds a
-//! manifest. It is in use if someone holds the `flock` on that folder. So a run that dies leaves no state to repair.
+//! Each tree has a folder, and each attempt has a folder within that. An attempt is kept if its log has a mark. It is in
+//! use if someone holds the `flock` on its folder. So a log that goes on past its last mark, in a folder that nobody
+//! holds, is that of a run that died.
 
 mod attempt_lock;
 pub mod format;
+mod format_1;
+mod log;
 mod manifest;
 mod moves;
 mod name;
+mod run_writer;
+mod stored_runs;
 #[cfg(test)]
 mod tests;
 mod trash;
@@ -23,8 +28,12 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, AtFlags, StatxFlags};
 
 pub use self::attempt_lock::{AttemptLock, DISCARDED};
-pub use self::manifest::{CONTENTS, Manifest, relocate, run_file, runs, stored_contents};
+pub use self::format_1::{GUARD, run_file, runs};
+pub use self::log::{Delta, LOG, Notes, Scope};
+pub use self::manifest::{CONTENTS, FEW_FILES, Manifest, relocate, stored_contents};
 pub use self::name::Name;
+pub use self::run_writer::{Appender, write_only_run};
+use self::stored_runs::{Status, Which};
 pub use self::trash::{Summary, Trashed};
 pub use self::validate::validate;
 use crate::error::{Context, Error, Result};
@@ -34,9 +43,6 @@ use crate::sys::stat::Time;
 
 /// The folder, within [`Store::commits_dir`], of the commit that is under way or was interrupted.
 pub const PENDING: &str = "pending";
-
-/// Up to this many files are synced one by one. Beyond it, syncing their whole filesystem is quicker.
-pub const FEW_FILES: usize = 8;
 
 /// Where state lives unless the caller says otherwise.
 pub fn default_state_dir() -> Result<PathBuf> {
@@ -130,38 +136,78 @@ impl Store {
         Ok(locks.join(key(root)?))
     }
 
-    /// The kept attempts, oldest first.
+    /// The kept attempts, oldest first. They include any run that died and could not be recovered.
     pub fn kept(&self) -> Result<Vec<KeptInfo>> {
-        let mut kept = Vec::new();
+        self.list(|status, in_use| status.is_kept() || (status.is_unfinished && !in_use))
+    }
+
+    /// The attempts that are running and have no kept run yet, oldest first.
+    pub fn running(&self) -> Result<Vec<KeptInfo>> {
+        self.list(|status, in_use| !status.is_kept() && status.is_unfinished && in_use)
+    }
+
+    fn list(&self, wanted: impl Fn(&Status, bool) -> bool) -> Result<Vec<KeptInfo>> {
+        let mut listed = Vec::new();
         for name in self.entries()?.iter().filter_map(|entry| Name::new(entry).ok()) {
-            match self.describe(name.clone()) {
-                Ok(info) => kept.extend(info),
+            match self.describe(name.clone(), &wanted) {
+                Ok(info) => listed.extend(info),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(error) => return Err(error).context(|| format!("cannot read the attempt {name}")),
             }
         }
-        kept.sort_by(|one, other| (one.kept_at, &one.name).cmp(&(other.kept_at, &other.name)));
-        Ok(kept)
+        listed.sort_by(|one, other| (one.kept_at, &one.name).cmp(&(other.kept_at, &other.name)));
+        Ok(listed)
     }
 
-    fn describe(&self, name: Name) -> io::Result<Option<KeptInfo>> {
+    fn describe(&self, name: Name, wanted: impl Fn(&Status, bool) -> bool) -> io::Result<Option<KeptInfo>> {
         let path = self.attempts_dir().join(name.as_str());
-        let runs = runs(&Dir::open(&path)?)?;
-        let Some(&last) = runs.last() else { return Ok(None) };
-        let kept_at = fs::metadata(path.join(run_file(last)))?.modified()?.into();
-        let files = fs::read_dir(&path)?.chain(fs::read_dir(path.join(CONTENTS))?);
+        let folder = Dir::open(&path)?;
+        if Status::of(&folder)?.is_empty() {
+            return Ok(None);
+        }
+        // The status is read again under the lock, or a run that ends meanwhile would look like one that died.
+        let lock = fs::File::open(&path)?;
+        let in_use = matches!(lock.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
+        let status = Status::of(&folder);
+        let _ = lock.unlock();
+        let Some(status) = Some(status?).filter(|status| wanted(status, in_use)) else { return Ok(None) };
+        let files = fs::read_dir(&path)?.chain(fs::read_dir(path.join(CONTENTS)).into_iter().flatten());
         let found = files.filter_map(|entry| entry.ok()?.metadata().ok());
         let bytes = found.filter(fs::Metadata::is_file).map(|file| file.blocks() * 512).sum();
-        let in_use = matches!(fs::File::open(&path)?.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
-        Ok(Some(KeptInfo { name, kept_at, bytes, runs: runs.len(), in_use }))
+        Ok(Some(KeptInfo { name, kept_at: status.kept_at, bytes, runs: status.runs, in_use }))
     }
 
-    /// The latest run of a kept attempt and its content directory, whether or not it is in use.
+    /// The latest kept run of an attempt and its content directory, whether or not it is in use.
     pub fn peek(&self, name: &Name) -> Result<(Manifest, Dir)> {
         let path = self.attempts_dir().join(name.as_str());
-        let manifest = if path.exists() { manifest::latest(&path, &self.tree)? } else { None };
-        let manifest = manifest.ok_or_else(|| not_kept(name))?;
-        Ok((manifest, Dir::open(&path.join(CONTENTS)).context(|| format!("cannot read the attempt {name}"))?))
+        let is_free =
+            || fs::File::open(&path).is_ok_and(|lock| lock.try_lock_shared().is_ok() && lock.unlock().is_ok());
+        match self.read_folder(&path, Which::LastKept)? {
+            // A run that died can be read even where it cannot be recovered, as on a full disk.
+            None if is_free() => self.read_folder(&path, Which::Latest)?,
+            found => found,
+        }
+        .ok_or_else(|| not_kept(name))
+    }
+
+    /// As [`Self::peek`], but gives the last state that was logged, even by a run that has not ended.
+    pub fn peek_running(&self, name: &Name) -> Result<(Manifest, Dir)> {
+        self.read_folder(&self.attempts_dir().join(name.as_str()), Which::Latest)?.ok_or_else(|| not_kept(name))
+    }
+
+    /// As [`Self::peek`], for an attempt's folder anywhere in this tree's folder.
+    pub fn peek_folder(&self, path: &Path) -> Result<(Manifest, Dir)> {
+        self.read_folder(path, Which::LastKept)?.ok_or_else(|| format::damaged(&path.join(LOG), "it has no run"))
+    }
+
+    fn read_folder(&self, path: &Path, which: Which) -> Result<Option<(Manifest, Dir)>> {
+        let reading = || format!("cannot read {}", path.display());
+        let folder = match Dir::open(path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            folder => folder.context(reading)?,
+        };
+        let Some(manifest) = stored_runs::read(&folder, path, which, &self.tree)? else { return Ok(None) };
+        Ok(Some((manifest, folder.dir(CONTENTS.as_bytes()).context(reading)?)))
     }
 
     fn entries(&self) -> Result<Vec<String>> {

@@ -65,8 +65,8 @@ fn returning_to_an_earlier_run_drops_the_later_content_files() {
     runs.iter().for_each(|run| attempt_lock.save(run).unwrap());
     assert_eq!(attempt_lock.load().unwrap().as_ref(), Some(&runs[1]));
     assert_eq!(attempt_lock.next_content_number().unwrap(), 3);
-    assert_eq!(attempt_lock.truncate_runs(3).unwrap_err().kind(), ErrorKind::Usage);
-    attempt_lock.truncate_runs(1).unwrap();
+    assert_eq!(attempt_lock.truncate_runs(3, None).unwrap_err().kind(), ErrorKind::Usage);
+    attempt_lock.truncate_runs(1, None).unwrap();
     attempt_lock.release().unwrap();
     let (manifest, contents) = store.peek(&name).unwrap();
     assert_eq!((manifest, contents.list(b"").unwrap()), (runs[0].clone(), vec![b"1".to_vec()]));
@@ -89,11 +89,11 @@ fn damaged_or_newer_state_is_refused_and_left_in_place() {
     let attempt_lock = store.lock_attempt(Some(&name)).unwrap();
     attempt_lock.save(&run_with(&store, &attempt_lock, "1")).unwrap();
     drop(attempt_lock);
-    let path = store.attempts_dir().join("one/run.1");
+    let path = store.attempts_dir().join("one/log");
     let sound = fs::read(&path).unwrap();
-    for (at, expected) in [(0, "is damaged"), (8, "has format 3"), (20, "is damaged")] {
+    for (at, expected) in [(0, "is damaged"), (8, "has format 3"), (20, "is damaged"), (80, "is damaged")] {
         let mut bytes = sound.clone();
-        bytes[at] ^= 2;
+        bytes[at] ^= 1;
         fs::write(&path, &bytes).unwrap();
         assert!(store.lock_kept_attempt(&name).unwrap().load().unwrap_err().to_string().contains(expected));
         store.sweep().unwrap();

@@ -284,8 +284,8 @@ fn an_attempt_whose_tree_moves_during_the_step_is_kept_with_its_guards() {
 fn a_damaged_attempt_is_refused_and_left_in_place() {
     let scratch = Scratch::new();
     keep(&scratch, "work", "echo 1 >f");
-    let state = "cat \"$OVERLAY_RUN_STATE_DIR\"/*/attempts/work/run.1 | cksum";
-    scratch.sh("echo x >>\"$(echo \"$OVERLAY_RUN_STATE_DIR\"/*/attempts/work/run.1)\"");
+    let state = "cat \"$OVERLAY_RUN_STATE_DIR\"/*/attempts/work/log | cksum";
+    scratch.sh("truncate -s -1 \"$OVERLAY_RUN_STATE_DIR\"/*/attempts/work/log");
     let damaged = scratch.sh(state);
     for args in [&["status"][..], &["diff"], &["commit"], &["rollback"], &["--name", "work", "--", "true"]] {
         scratch.overlay(args).run().exits(125).says("is damaged");

@@ -27,6 +27,7 @@ mod guide;
 mod harness;
 mod help;
 mod house;
+mod interrupted;
 mod job_control;
 mod judging;
 mod kept;

@@ -33,6 +33,11 @@ impl Periods {
         }
     }
 
+    /// Has the last of the stored periods end no earlier than `time`.
+    pub fn extend_last(&mut self, time: Time) {
+        self.earlier.last_mut().into_iter().for_each(|(_, end)| *end = time.max(*end));
+    }
+
     pub fn was_kept(&self) -> bool {
         !self.earlier.is_empty()
     }

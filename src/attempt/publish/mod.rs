@@ -51,7 +51,7 @@ impl Attempt {
     }
 
     pub(crate) fn record(&mut self, message: &str, allow_git_config: bool) -> Result<bool> {
-        self.record_if(Selection::check_is_current, message, allow_git_config)
+        self.record_if(Selection::check_is_current, message, allow_git_config).inspect(|_| self.log_work())
     }
 
     /// Records the selection if it passes `check`.

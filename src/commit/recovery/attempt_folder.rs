@@ -8,11 +8,16 @@ use std::io;
 use crate::change::Opened;
 use crate::commit::disk::Writer;
 use crate::commit::disk::errors::present;
-use crate::store::{CONTENTS, DISCARDED, Manifest, Name, Store, format, run_file, runs, stored_contents};
+use crate::store::{
+    CONTENTS, DISCARDED, GUARD, LOG, Manifest, Name, Store, run_file, runs, stored_contents, write_only_run,
+};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Kind;
 
-const REMAINDER: &[u8] = b"remainder";
+/// A log whose only run is what a partial commit leaves.
+const REMAINDER: &[u8] = b"log.remainder";
+/// The same as a manifest, from a commit that a program of format 1 began.
+const FORMAT_1_REMAINDER: &[u8] = b"remainder";
 const UNALIASED: &[u8] = b"content.new";
 
 fn open(store: &Store, name: &Name) -> io::Result<Option<Dir>> {
@@ -25,7 +30,8 @@ pub fn write_remainder(writer: &Writer, store: &Store, name: &Name, remainder: &
     let contents = folder.dir(CONTENTS.as_bytes())?;
     stored_contents(&remainder.changes).try_for_each(|content| writer.dirtied(contents.node(content)?))?;
     writer.dirtied(&contents)?;
-    writer.store((&folder, REMAINDER), Manifest::MAGIC, remainder).map(drop)
+    writer.remove((&folder, REMAINDER))?;
+    writer.create((&folder, REMAINDER), |file| write_only_run(file, remainder)).map(drop)
 }
 
 /// For a commit that landed: removes the attempt, or if it `keeps` a remainder, makes that its only run.
@@ -35,17 +41,22 @@ pub fn settle(writer: &Writer, store: &Store, name: &Name, keeps: bool) -> io::R
     }
     let Some(folder) = open(store, name)? else { return Ok(()) };
     if folder.stat(REMAINDER)?.is_some() {
+        writer.replace((&folder, REMAINDER), (&folder, LOG.as_bytes()))?;
+    } else if folder.stat(FORMAT_1_REMAINDER)?.is_some() {
         let next = runs(&folder)?.last().map_or(1, |last| last.saturating_add(1));
-        writer.replace((&folder, REMAINDER), (&folder, run_file(next).as_bytes()))?;
-        writer.sync()?;
+        writer.replace((&folder, FORMAT_1_REMAINDER), (&folder, run_file(next).as_bytes()))?;
     }
-    let mut runs = runs(&folder)?;
-    let Some(last) = runs.pop() else { return Ok(()) };
-    runs.iter().try_for_each(|&run| writer.remove((&folder, run_file(run).as_bytes())))?;
+    let mut replaced = runs(&folder)?;
+    if folder.stat(LOG.as_bytes())?.is_none() {
+        replaced.pop();
+    } else if !replaced.is_empty() {
+        writer.store((&folder, GUARD.as_bytes()), Manifest::MAGIC, &())?;
+    }
+    writer.sync()?;
+    replaced.iter().try_for_each(|&run| writer.remove((&folder, run_file(run).as_bytes())))?;
     writer.sync()?;
     // The committed content files are now hard links to files of the tree, so remove them.
-    let path = store.attempts_dir().join(name.as_str()).join(run_file(last));
-    let Ok(Some(manifest)) = format::read::<Manifest>(&path, Manifest::MAGIC) else { return Ok(()) };
+    let Ok((manifest, _)) = store.peek(name) else { return Ok(()) };
     let named: HashSet<&[u8]> = stored_contents(&manifest.changes).map(|path| &path[..]).collect();
     let contents = folder.dir(CONTENTS.as_bytes())?;
     let names = contents.list(b"")?;
@@ -71,7 +82,7 @@ fn discard(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
 /// file in the tree.
 pub fn restore(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
     let Some(folder) = open(store, name)? else { return Ok(()) };
-    writer.remove((&folder, REMAINDER))?;
+    [REMAINDER, FORMAT_1_REMAINDER].into_iter().try_for_each(|name| writer.remove((&folder, name)))?;
     let Some(contents) = present(folder.dir(CONTENTS.as_bytes()))? else { return Ok(()) };
     for name in contents.list(b"")? {
         if !contents.stat(&name)?.is_some_and(|stat| stat.kind() == Kind::File && stat.nlink > 1) {

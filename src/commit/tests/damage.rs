@@ -45,7 +45,8 @@ fn read_released<T: serde::Serialize + serde::de::DeserializeOwned>(name: &str, 
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/commit/tests/format-1").join(name);
     let (value, mut again) = (format::read(&path, magic).unwrap().unwrap(), Vec::new());
     format::write(&mut again, magic, &value).unwrap();
-    assert!(again == fs::read(path).unwrap(), "{name}");
+    let body = |file: &[u8]| file[12..file.len() - 8].to_vec();
+    assert!(body(&again) == body(&fs::read(path).unwrap()), "{name}");
     value
 }
 
@@ -70,6 +71,10 @@ proptest! {
         let mut fixture = every_swap(STATES[0]);
         run(&fixture.tree, "symlink out ../plain");
         let (path, outside) = (fixture.store.attempts_dir().join("try/run.1"), surroundings(&fixture));
+        // A manifest of format 1 has one checksum, which is easy to forge. A log is validated by the same code.
+        let (manifest, _) = fixture.store.peek(&fixture.name).unwrap();
+        format::write(fs::File::create(&path).unwrap(), Manifest::MAGIC, &manifest).unwrap();
+        fs::remove_file(path.with_file_name(crate::store::LOG)).unwrap();
         let Some(bytes) = corrupt(&path, &damage, fix_checksum) else { return Ok(()) };
         match fixture.store.peek(&fixture.name) {
             Ok((manifest, _)) => {

@@ -8,6 +8,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use crate::change::{Altered, Base, Body, ChangeSet, Known, Meta, Node, RelPath, RootChanges};
 use crate::git::index::entries_digest;
 use crate::git::layout::{Layout, common_dir};
@@ -15,6 +17,7 @@ use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};
 
 /// A temporary index in one of the roots.
+#[derive(Serialize, Deserialize)]
 pub struct HookIndex {
     root: usize,
     path: RelPath,

@@ -1,25 +1,57 @@
 //! Takes a snapshot of the index and `HEAD` when a run begins, so that later changes can be compared with it.
 
+use std::fs::File;
 use std::io::ErrorKind;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::refs::{Checkout, Head};
 use super::view::View;
+use crate::change::{RelPath, Version};
 use crate::git::index::Index;
 use crate::git::layout::{Layout, Repository};
 use crate::sys::dir::Dir;
-use crate::sys::stat::Time;
+use crate::sys::stat::{Stat, Time};
 
 /// The index and `HEAD` as they were when the attempt began.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Baseline {
     pub index: Option<Arc<Index>>,
     pub(super) start: RunStart,
 }
 
+/// A [`Baseline`] as it is stored. Of the index it has only the version.
+#[derive(Serialize, Deserialize)]
+pub struct SavedBaseline {
+    time: Time,
+    branch: Option<RelPath>,
+    commit: Option<String>,
+    index: Option<Version>,
+}
+
 impl Baseline {
     pub fn take(layout: &Layout) -> Self {
         Self { start: RunStart::take(layout), index: layout.repository.as_ref().and_then(open_index).map(Arc::new) }
+    }
+
+    pub fn save(&self) -> SavedBaseline {
+        let RunStart { time, head: Head { branch, commit } } = self.start.clone();
+        let index = self.index.as_ref().and_then(|index| Stat::of(&index.file).ok());
+        SavedBaseline { time, branch, commit, index: index.as_ref().map(Version::from) }
+    }
+
+    /// `copy` has the index that `saved` names. It is used only if git has replaced that index since.
+    pub fn restore(layout: &Layout, saved: &SavedBaseline, copy: Option<File>) -> Self {
+        let index = saved.index.zip(layout.repository.as_ref()).and_then(|(version, repository)| {
+            let now = open_index(repository);
+            let is_same = |index: &Index| Stat::of(&index.file).is_ok_and(|found| version.matches(&found));
+            let is_whole = |copy: &File| Stat::of(copy).is_ok_and(|found| found.size == version.size);
+            let copy = copy.filter(|copy| is_whole(copy) && !now.as_ref().is_some_and(is_same));
+            copy.map(|copy| Index::in_file(copy, repository)).or(now)
+        });
+        let head = Head { branch: saved.branch.clone(), commit: saved.commit.clone() };
+        Self { index: index.map(Arc::new), start: RunStart { time: saved.time, head } }
     }
 
     /// Starts reading the index in the background, so that labelling need not wait for it.
@@ -30,7 +62,7 @@ impl Baseline {
 
 /// The start time of a run, and `HEAD` of the tree's own repository then. For any other repository, only the time is
 /// available to tell whether its files changed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RunStart {
     pub time: Time,
     pub head: Head,

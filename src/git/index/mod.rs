@@ -42,8 +42,12 @@ pub struct Index {
 impl Index {
     /// Opens the file without reading it.
     pub fn open(repository: &Repository) -> io::Result<Self> {
-        let git_dir = repository.git_dir.clone();
-        Ok(Self { file: layout::open(&git_dir.join("index"))?, git_dir, seek_tables: Mutex::default() })
+        Ok(Self::in_file(layout::open(&repository.git_dir.join("index"))?, repository))
+    }
+
+    /// `file` may be a copy of an index that the repository had.
+    pub fn in_file(file: File, repository: &Repository) -> Self {
+        Self { file, git_dir: repository.git_dir.clone(), seek_tables: Mutex::default() }
     }
 
     /// Builds the seek tables on a background thread. If no thread starts, the first lookup builds them.

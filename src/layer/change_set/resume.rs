@@ -111,7 +111,7 @@ impl Layer {
         let own = state.own_mut()?;
         own.by = SharedAuthors(Some(Arc::new(base.by.clone())));
         let taken = own.taken.as_mut().ok_or(Errno::INVAL)?;
-        (taken.base, taken.saved, taken.moved) = (base.version, saved, Some(base.since));
+        (taken.base, taken.saved, taken.at, taken.moved) = (base.version, saved, base.since, Some(base.since));
         drop(state);
         Ok(node)
     }

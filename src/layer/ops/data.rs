@@ -114,7 +114,9 @@ impl Layer {
     pub(in crate::layer) fn detach_from_tree(&self, node: &Arc<Node>, process: &Process) -> io::Result<()> {
         self.prepare_edit(node, process)?;
         let copied = self.copy_up(node, &mut node.state.write(), u64::MAX);
-        copied.inspect_err(|error| self.note_disk_fault(node, error))
+        let copied = copied.inspect_err(|error| self.note_disk_fault(node, error));
+        self.dirty.node(node.id);
+        copied
     }
 
     /// Lets `node`, which has taken the name of `old`, share the bytes that the two have in common. Editors and `sed -i`
@@ -157,7 +159,9 @@ impl Layer {
             self.contents.quota.size.admit(blob.cost_of(&extent))?;
             change(blob, stat).map(|()| blob.charge(&extent))
         };
-        edit().inspect_err(|error| self.note_disk_fault(node, error))
+        let edited = edit().inspect_err(|error| self.note_disk_fault(node, error));
+        self.dirty.node(node.id);
+        edited
     }
 
     fn prepare_edit(&self, node: &Arc<Node>, process: &Process) -> io::Result<()> {
@@ -165,7 +169,7 @@ impl Layer {
         let ready = node.state.read().own.as_ref().is_some_and(|own| own.edited == epoch);
         if !ready {
             let mut tracker = self.tracker.lock();
-            self.prepare_change(&mut tracker, node)?;
+            self.prepare_write(&mut tracker, node)?;
             let by = tracker.attribution.writer(process);
             drop(tracker);
             self.save_base(node, false);

@@ -85,6 +85,7 @@ impl Layer {
             for subject in names.chain([Subject::Node(node.id)]) {
                 self.damage.remove(self.epoch.load(Relaxed), subject);
             }
+            self.dirty.node(node.id);
         }
     }
 
@@ -126,6 +127,8 @@ impl Layer {
 
     fn add_mark(&self, subject: Subject, node: Weak<Node>, damage: Damage) {
         self.damage.add(self.epoch.load(Relaxed), subject, DamageMark { damage, node });
+        // Every flush logs all the marks.
+        self.dirty.note(|_| {});
     }
 
     /// The paths of an owned node: one for each of its hard links, and none if it was removed.

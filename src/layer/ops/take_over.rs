@@ -14,7 +14,7 @@ use crate::layer::attribution::SharedAuthors;
 use crate::layer::change_tracker::ChangeTracker;
 use crate::layer::node::{Body, Entry, Node, OwnedState, ROOT, Taken};
 use crate::layer::savepoint::undo_log::Undo;
-use crate::sys::stat::Stat;
+use crate::sys::stat::{Stat, Time};
 
 impl Layer {
     /// Adds a new node, which has no name yet.
@@ -27,6 +27,13 @@ impl Layer {
     /// Takes `node` over and saves its state in the undo log. Call this before any change to it. Fails with `ESTALE` if
     /// an external edit has retired the node.
     pub(in crate::layer) fn prepare_change(&self, tracker: &mut ChangeTracker, node: &Arc<Node>) -> io::Result<()> {
+        self.dirty.node(node.id);
+        self.prepare_write(tracker, node)
+    }
+
+    /// As [`Self::prepare_change`], for a change of contents. The caller makes the node dirty once that is done, so that
+    /// no flush waits for a long copy-up.
+    pub(in crate::layer) fn prepare_write(&self, tracker: &mut ChangeTracker, node: &Arc<Node>) -> io::Result<()> {
         self.take_over(tracker, node, false)?;
         let mut state = node.state.write();
         let stat = state.stat;
@@ -80,10 +87,10 @@ impl Layer {
             let base = base.unwrap_or_else(|| Version::from(&state.stat));
             state.own = Some(Box::new(OwnedState {
                 links: vec![(origin.parent, origin.name.clone())],
-                taken: Some(Box::new(Taken { source: state.stat, base, saved: None, moved: None })),
+                taken: Some(Box::new(Taken { source: state.stat, base, saved: None, at: Time::now(), moved: None })),
                 ..OwnedState::new(0, Body::Tree)
             }));
-            tracker.taken.push(node.clone());
+            tracker.add_taken(&node);
             tracker.undo_log.record(|| Undo::TookOver(node.clone()));
         }
         Ok(())

@@ -42,10 +42,17 @@ impl Layer {
             match undo {
                 Undo::Made(id) => self.undo_create(id),
                 Undo::TookOver(node) => {
-                    tracker.taken.pop();
+                    if let Some(origin) = &node.origin {
+                        tracker.taken.remove(&(origin.parent, origin.name.clone()));
+                        self.dirty.name(origin.parent, &origin.name);
+                        self.dirty.note(|set| set.released.push(origin.path()));
+                    }
                     self.undo_take_over(&node, &mut stale)?;
                 }
                 Undo::Changed { node, stat, own } => {
+                    // An external edit may have released it since.
+                    tracker.add_taken(&node);
+                    self.dirty.node(node.id);
                     let mut state = node.state.write();
                     if stat.kind() == Kind::Dir {
                         stale.push(Stale::Dir(node.id));
@@ -64,6 +71,7 @@ impl Layer {
                     self.table.put_back(&node);
                 }
                 Undo::Entry { dir, name, was } => {
+                    self.dirty.name(dir.id, &name);
                     let left = dir.state.write().replace_entry(&name, was)?.unwrap_or_default();
                     discarded.entry((dir.id, name.clone())).or_insert_with(|| {
                         match left.node.and_then(|id| self.table.get(id).ok()) {

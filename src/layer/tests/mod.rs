@@ -1,5 +1,6 @@
 //! Tests of the layer, without a mount.
 
+mod flushes;
 mod random;
 
 use std::sync::Arc;

@@ -8,12 +8,12 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 use crate::sys::stat::{Kind, Time};
 
-const SPILLED: &[u8] = &[1; 300_000];
+pub const SPILLED: &[u8] = &[1; 300_000];
 /// An offset that takes a file out of memory.
 const FAR: u64 = 280_000;
 
 #[derive(Clone, Debug)]
-enum Op {
+pub enum Op {
     Create(String, u32),
     Write(String, u64),
     Resize(String, u64),
@@ -28,7 +28,7 @@ enum Op {
     Resume,
 }
 
-fn op() -> impl Strategy<Value = Op> {
+pub fn op() -> impl Strategy<Value = Op> {
     use prop::sample::select;
     let path = || prop_oneof!["[abc]", "[abc]/[abc]", "[ab]/[ab]/[ab]"];
     let offset = || select(vec![0, 1, FAR]);
@@ -51,7 +51,7 @@ fn op() -> impl Strategy<Value = Op> {
 }
 
 /// Uses a layer as a cache would, and forgets every node when it is dropped.
-struct Visitor<'a>(&'a Layer, Vec<Id>);
+pub struct Visitor<'a>(pub &'a Layer, pub Vec<Id>);
 
 impl Visitor<'_> {
     fn id(&mut self, path: &str) -> io::Result<Id> {
@@ -68,7 +68,7 @@ impl Visitor<'_> {
         Ok((self.id(dir)?, name.as_bytes()))
     }
 
-    fn apply(&mut self, op: &Op, salt: u8) -> io::Result<()> {
+    pub fn apply(&mut self, op: &Op, salt: u8) -> io::Result<()> {
         let (layer, none) = (self.0, NewMeta::default());
         let mut set = |path, new| layer.set_meta(self.id(path)?, new, &None).map(drop);
         match op {

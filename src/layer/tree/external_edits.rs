@@ -59,14 +59,17 @@ impl Layer {
         let Some(path) = self.source_of(id) else { return Ok(()) };
         let Some(now) = self.tree.stat(&path)?.filter(|now| now.kind() == Kind::Dir) else { return Ok(()) };
         let node = self.table.get(id)?;
-        let state = &mut *node.state.write();
+        let mut guard = node.state.write();
+        let state = &mut *guard;
         let Some(own) = &mut state.own else {
             state.stat = now;
             return Ok(());
         };
         let Some(taken) = own.taken.as_mut().filter(|taken| taken.source.ctime != now.ctime) else { return Ok(()) };
         let (shown, was) = (&mut state.stat, &mut taken.source);
-        if (shown.mode, shown.uid, shown.gid) == (was.mode, was.uid, was.gid) {
+        let follows_tree = (shown.mode, shown.uid, shown.gid) == (was.mode, was.uid, was.gid);
+        let is_base_changed = follows_tree && (was.mode, was.uid, was.gid) != (now.mode, now.uid, now.gid);
+        if follows_tree {
             (shown.mode, shown.uid, shown.gid) = (now.mode, now.uid, now.gid);
             (was.mode, was.uid, was.gid, taken.base.mode) = (now.mode, now.uid, now.gid, now.mode);
         }
@@ -75,6 +78,10 @@ impl Layer {
             shown.mtime = shown.mtime.max(now.mtime);
         }
         (shown.ctime, was.ctime, was.nlink) = (now.ctime, now.ctime, now.nlink);
+        drop(guard);
+        if is_base_changed {
+            self.dirty.node(id);
+        }
         Ok(())
     }
 

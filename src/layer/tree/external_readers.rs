@@ -30,6 +30,8 @@ struct State {
     inotify: Option<OwnedFd>,
     replaced: Vec<Replaced>,
     is_closed: bool,
+    /// Opens that were read from inotify and not yet returned.
+    opened: HashSet<RelPath>,
 }
 
 struct Replaced {
@@ -82,8 +84,9 @@ impl ExternalReaders {
 
     /// Stops watching the files that were replaced after `epoch`.
     pub fn forget_after(&self, epoch: u32) {
-        let State { inotify, replaced, .. } = &mut *self.state.lock();
+        let State { inotify, replaced, opened, .. } = &mut *self.state.lock();
         for gone in replaced.extract_if(.., |replaced| replaced.epoch > epoch) {
+            opened.remove(&gone.path);
             if let (Some(inotify), Some(watch)) = (&inotify, gone.watch) {
                 // This fails if the one-shot watch has fired, because the kernel has then removed it.
                 let _ = inotify::remove_watch(inotify, watch);
@@ -107,7 +110,19 @@ impl ExternalReaders {
             }
         }
         state.add_watches(tree, 0);
+        paths.extend(state.opened.drain());
         paths
+    }
+
+    /// Calls `act`, which opens the files at `ours` in the tree. Those opens are not reported.
+    pub fn excusing<T>(&self, tree: &Dir, ours: &HashSet<RelPath>, act: impl FnOnce() -> T) -> T {
+        if ours.is_empty() {
+            return act();
+        }
+        let (earlier, result) = (self.take_opened(tree), act());
+        let meanwhile = self.take_opened(tree).into_iter().filter(|path| !ours.contains(path));
+        self.state.lock().opened.extend(meanwhile.chain(earlier));
+        result
     }
 }
 

@@ -1,0 +1,93 @@
+//! Keeps the attempt's log up to date while a run goes on, so that the run outlives this process.
+//!
+//! A run that is to be neither kept nor put in the trash logs nothing, since nobody could ask for it.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use super::unfinished::{RepositoryRecorder, UnfinishedRun};
+use crate::attempt::Attempt;
+use crate::error::{Error, Result};
+use crate::mount::{Mounted, RunNotes};
+use crate::process::Exit;
+use crate::report::StepRecord;
+use crate::sys::stat::Time;
+
+impl Attempt {
+    /// Logs the attempt, its sandbox included, and has `mounted` log its changes from now on. Only a run that was
+    /// promised to be kept is refused if that fails.
+    pub(in crate::attempt) fn start_logging(&mut self, mounted: &mut Mounted) -> Result<()> {
+        if !self.is_logged() {
+            return Ok(());
+        }
+        if self.options.keep_if_interrupted {
+            self.attempt_lock.reserve_room();
+        }
+        let started = self.try_to_log_work().and_then(|()| {
+            let recorder = RepositoryRecorder::new(&self.tree.layout, &self.baseline, &self.work, &self.attempt_lock)?;
+            mounted.start_flusher(self.attempt_lock.appender(), !self.work.changes.is_empty(), Box::new(recorder))
+        });
+        match started {
+            Err(error) if !self.options.keep_if_interrupted => {
+                self.notes.push(format!("a crash would have lost this run: {error}"));
+                Ok(())
+            }
+            started => started,
+        }
+    }
+
+    /// Logs the whole attempt, which must not be mounted. After a failure, the log still has an earlier state.
+    pub(in crate::attempt) fn log_work(&mut self) {
+        if self.is_logged()
+            && let Err(error) = self.try_to_log_work()
+        {
+            tracing::debug!("cannot log the attempt: {error}");
+        }
+    }
+
+    /// Logs the steps so far with all their changes, and that another is starting.
+    pub(in crate::attempt) fn log_start_of_step(&self, id: &str, argv: &[OsString]) -> Result<()> {
+        let Some(flusher) = self.mounted.as_ref().and_then(Mounted::flusher) else { return Ok(()) };
+        let killed = StepRecord::new(id.into(), argv, self.try_number, Exit::Signal(libc::SIGKILL), Duration::ZERO);
+        self.run_notes(Some((killed, Time::now()))).map(|notes| flusher.flush_with(notes))
+    }
+
+    /// Logs the steps so far, as soon as their changes are logged.
+    pub(in crate::attempt) fn log_steps(&self) -> Result<()> {
+        let Some(flusher) = self.mounted.as_ref().and_then(Mounted::flusher) else { return Ok(()) };
+        self.run_notes(None).map(|notes| flusher.note(notes))
+    }
+
+    /// Call this if the run cannot be saved. If it was promised to be kept, what was logged of it then stays.
+    pub(in crate::attempt) fn leave_for_recovery(&self, error: Error) -> Error {
+        if !self.options.keep_if_interrupted {
+            return error;
+        }
+        self.attempt_lock.abandon_run();
+        let remedy = error.hint().map(|hint| format!("{hint}\n")).unwrap_or_default();
+        error.with_hint(format!(
+            "{remedy}what the run had logged is still there: see `overlay-run status {}`",
+            self.name()
+        ))
+    }
+
+    fn is_logged(&self) -> bool {
+        self.options.keep_if_interrupted || !self.options.no_trash
+    }
+
+    fn try_to_log_work(&mut self) -> Result<()> {
+        let unfinished = self.unfinished_run(None).encode()?;
+        self.work.as_manifest(|manifest| {
+            manifest.unfinished = Some(unfinished.into());
+            self.attempt_lock.log(manifest)
+        })
+    }
+
+    fn run_notes(&self, step: Option<(StepRecord, Time)>) -> Result<RunNotes> {
+        Ok(RunNotes { notes: [self.work.history_note()?].into(), unfinished: self.unfinished_run(step).encode()? })
+    }
+
+    fn unfinished_run(&self, step: Option<(StepRecord, Time)>) -> UnfinishedRun {
+        UnfinishedRun { keep_if_interrupted: self.options.keep_if_interrupted, baseline: self.baseline.save(), step }
+    }
+}

@@ -1,0 +1,131 @@
+//! What the log says of a run until it ends: enough for another process to end it as this one would have.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use serde::{Deserialize, Serialize};
+
+use crate::attempt::work::Work;
+use crate::change::RelPath;
+use crate::error::{Context, Result};
+use crate::git::{self, Baseline, Layout, SavedBaseline};
+use crate::mount::{FollowUp, Restatement};
+use crate::report::StepRecord;
+use crate::store::{Appender, AttemptLock, Delta, Manifest};
+use crate::sys::dir::Dir;
+use crate::sys::stat::Time;
+
+/// The copy, in the attempt's scratch folder, of git's index as it was when the run began.
+const INDEX_COPY: &str = "index";
+
+/// Stored as JSON, so that fields can be added.
+#[derive(Serialize, Deserialize)]
+pub struct UnfinishedRun {
+    /// Otherwise it goes to the trash.
+    pub keep_if_interrupted: bool,
+    pub baseline: SavedBaseline,
+    /// The step that is running, as it is to be reported if it never ends, and when it started.
+    pub step: Option<(StepRecord, Time)>,
+}
+
+impl UnfinishedRun {
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        serde_json::to_vec(self).context(|| "cannot record the run")
+    }
+
+    /// The repository as it was when the run began.
+    pub fn baseline(&self, layout: &Layout, attempt_lock: &AttemptLock) -> Baseline {
+        let copy = attempt_lock.scratch().ok().and_then(|scratch| File::open(scratch.join(INDEX_COPY)).ok());
+        Baseline::restore(layout, &self.baseline, copy)
+    }
+}
+
+impl Work {
+    /// Reads any state in a log, even one of an unfinished run. The step that was running comes last, as if it had been
+    /// killed `at` that time.
+    pub fn from_logged(mut manifest: Manifest, contents: &Dir, at: Time) -> Result<(Self, Option<UnfinishedRun>)> {
+        Restatement::apply_logged(&mut manifest, contents)?;
+        let run = manifest.unfinished.take().map(|note| serde_json::from_slice::<UnfinishedRun>(&note));
+        let run = run.transpose().context(|| "the attempt's unfinished run cannot be read")?;
+        let mut work = Self::from_manifest(manifest)?;
+        if let Some(run) = &run {
+            work.history.periods.extend_last(at);
+            work.history.steps.extend(run.step.clone().map(|(mut step, started)| {
+                let whole = at.seconds.saturating_sub(started.seconds) as f64;
+                step.seconds = (whole + (f64::from(at.nanos) - f64::from(started.nanos)) / 1e9).max(0.0);
+                step
+            }));
+        }
+        Ok((work, run))
+    }
+}
+
+/// Logs what describing the run would learn from the real repository. Git may change that between the death of a run
+/// and its recovery.
+pub struct RepositoryRecorder {
+    layout: Layout,
+    baseline: Baseline,
+    /// Those of the earlier runs.
+    preconditions: git::Preconditions,
+    contents: Dir,
+    scratch: PathBuf,
+    has_run: AtomicBool,
+    /// A flush since it last ran may have changed `HEAD`, a ref or an index.
+    is_stale: AtomicBool,
+}
+
+impl RepositoryRecorder {
+    pub fn new(layout: &Layout, baseline: &Baseline, work: &Work, attempt_lock: &AttemptLock) -> Result<Self> {
+        Ok(Self {
+            layout: layout.clone(),
+            baseline: baseline.clone(),
+            preconditions: work.git.clone(),
+            contents: attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?,
+            scratch: attempt_lock.scratch_path(),
+            has_run: false.into(),
+            is_stale: false.into(),
+        })
+    }
+
+    fn copy_index(&self, to: &Path) -> std::io::Result<()> {
+        let Some(index) = &self.baseline.index else { return Ok(()) };
+        crate::store::make_private(&self.scratch)?;
+        let unnamed = to.with_extension("new");
+        crate::sys::copy::copy_contents(&index.file, &File::create(&unnamed)?, index.file.metadata()?.len())?;
+        fs::rename(unnamed, to)
+    }
+
+    fn log_preconditions(&self, log: &Appender) -> Result<()> {
+        let Some(mut manifest) = log.read(&self.layout.tree)? else { return Ok(()) };
+        Restatement::apply_logged(&mut manifest, &self.contents)?;
+        let (git_files, mut found) =
+            (git::GitFiles { layout: &self.layout, contents: &self.contents }, self.preconditions.clone());
+        git_files.observe(&mut manifest.changes, &mut found, &self.baseline);
+        let note = Work::git_note(&found)?;
+        log.append(|batch| batch.set_notes(&[note].into())).map(drop)
+    }
+}
+
+impl FollowUp for RepositoryRecorder {
+    fn is_needed_after(&self, delta: &Delta) -> bool {
+        let is_gits = |path: &RelPath| {
+            matches!(path.name(), b"HEAD" | b"packed-refs")
+                || path.names().any(|name| matches!(name, b"refs" | b"reftable"))
+                || git::is_index(path)
+        };
+        let touches_git = delta.set.before.keys().chain(delta.set.after.keys()).any(is_gits);
+        self.is_stale.fetch_or(touches_git, Relaxed);
+        touches_git || !self.has_run.load(Relaxed)
+    }
+
+    fn run(&self, log: &Appender) -> Result<()> {
+        if self.is_stale.swap(false, Relaxed) {
+            self.log_preconditions(log)?;
+        }
+        if !self.has_run.swap(true, Relaxed) {
+            self.copy_index(&self.scratch.join(INDEX_COPY)).context(|| "cannot copy git's index")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! Appends to a log, marks the end of a run, cuts an unfinished run off, and compacts it.
+
+use std::collections::{BTreeSet, HashSet};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, FallocateFlags, OFlags};
+
+use super::batch::{Batch, digest};
+use super::disk::{Call, call};
+use super::header::{Header, Position};
+use super::replay::{Image, Replayed, Until};
+use super::state::State;
+use crate::change::{ChangeSet, RelPath};
+use crate::store::manifest::stored_contents;
+use crate::sys::dir::Dir;
+use crate::sys::stat::Time;
+
+/// The log's name in the attempt's folder.
+pub const LOG: &str = "log";
+/// A log that is being written to replace that one.
+pub const NEW_LOG: &str = "log.new";
+
+/// This much waste never causes a compaction while a run goes on, and this much none when it ends.
+const WASTE_IN_A_RUN: u64 = 1 << 20;
+const WASTE_AT_ITS_END: u64 = 16 << 10;
+/// How much room [`Log::reserve`] keeps.
+const RESERVE: u64 = 1 << 20;
+
+/// A log that is open for writing. After any error it must be dropped, and opened again.
+pub struct Log {
+    file: File,
+    state: State,
+    /// Describes the marks. The header in the file may lag behind it.
+    kept: Header,
+    end: Position,
+    /// The file may go on past `end`, with a torn batch.
+    is_torn: bool,
+    reserved_to: u64,
+    /// Waste is next measured when the log reaches this length.
+    measure_at: u64,
+}
+
+impl Log {
+    /// Makes the log `name` in `folder`, with the first `runs` runs of `image`.
+    pub fn create(folder: &Dir, name: &str, image: &Image, runs: usize) -> io::Result<Self> {
+        let replayed = image.replay(Until::Run(runs)).map_err(io::Error::other)?;
+        let flags = OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC;
+        let file = File::from(call(Call::Create, || folder.open_with(name.as_bytes(), flags))?);
+        replayed.kept.write(&file)?;
+        let batches = &image.bytes[Header::LENGTH..replayed.end.offset as usize];
+        call(Call::Write, || file.write_all_at(batches, Header::LENGTH as u64))?;
+        Ok(Self { is_torn: false, ..Self::resume(file, image, replayed) })
+    }
+
+    /// Continues the log in `file`. `replayed` must be all of `image`, which has that file's bytes.
+    pub fn resume(file: File, image: &Image, Replayed { mut state, kept, end }: Replayed) -> Self {
+        state.values_mut().for_each(|value| value.digest = digest(value.read(&image.bytes)));
+        let is_torn = image.bytes.len() as u64 > end.offset;
+        Self { file, state, kept, end, is_torn, reserved_to: 0, measure_at: 0 }
+    }
+
+    /// Whether it is still the log of `folder`. A partial commit replaces that.
+    pub fn is_in(&self, folder: &Dir) -> io::Result<bool> {
+        Ok(folder.stat(LOG.as_bytes())?.map(|found| found.ino) == Some(self.file.metadata()?.ino()))
+    }
+
+    /// How many runs are kept.
+    pub fn runs(&self) -> usize {
+        self.kept.runs
+    }
+
+    pub fn has_unfinished_run(&self) -> bool {
+        self.end != self.kept.end
+    }
+
+    /// The content files that the kept runs need.
+    pub fn held(&self) -> &HashSet<RelPath> {
+        &self.state.held
+    }
+
+    /// The content files that `changes` need and that no kept run does.
+    pub fn not_held(&self, changes: &ChangeSet) -> Vec<RelPath> {
+        let files: BTreeSet<_> = stored_contents(changes).filter(|file| !self.state.held.contains(file)).collect();
+        files.into_iter().cloned().collect()
+    }
+
+    /// Appends the batch that `build` makes. It does not sync.
+    pub fn append(&mut self, build: impl FnOnce(&mut Batch) -> io::Result<()>) -> io::Result<()> {
+        if self.is_torn {
+            self.truncate()?;
+        }
+        let mut batch = Batch::new(&self.file, self.end, &mut self.state);
+        self.end = build(&mut batch).and_then(|()| batch.finish())?;
+        Ok(())
+    }
+
+    /// Tries to allocate room ahead, so that the run can be kept even if its steps fill the disk.
+    pub fn reserve(&mut self) {
+        if self.reserved_to < self.end.offset + RESERVE / 2 {
+            self.reserved_to = self.end.offset + RESERVE;
+            let _ = rustix::fs::fallocate(&self.file, FallocateFlags::KEEP_SIZE, self.end.offset, RESERVE);
+        }
+    }
+
+    /// Ends the unfinished run, which needs `files` besides those already held. If `sync` is set, the mark is durable
+    /// on return, so the files must be durable before the call.
+    pub fn mark(&mut self, at: Time, files: Vec<RelPath>, sync: bool) -> io::Result<()> {
+        let unmarked = self.end;
+        self.append(|batch| batch.mark(at, files))?;
+        let trimmed = if self.reserved_to > 0 { self.truncate() } else { Ok(()) };
+        if let Err(error) = trimmed.and_then(|()| if sync { self.sync() } else { Ok(()) }) {
+            self.end = unmarked;
+            return self.truncate().and(Err(error));
+        }
+        self.kept = Header { end: self.end, runs: self.kept.runs + 1, kept_at: at };
+        self.state.values_mut().for_each(|value| value.cost = 0);
+        self.measure_at = 0;
+        // The header needs no sync. If it is lost, the next command finds the mark and writes it again.
+        self.kept.write(&self.file)
+    }
+
+    /// Makes the file end at its last mark, durably, and has the header name that mark.
+    pub fn cut_to_last_mark(mut self) -> io::Result<HashSet<RelPath>> {
+        self.end = self.kept.end;
+        self.truncate()?;
+        self.sync()?;
+        self.kept.write(&self.file).map(|()| self.state.held)
+    }
+
+    /// Compacts the unfinished run if most of it has been superseded. The cost of that is spread over the bytes that
+    /// were appended since the last time, so the kept runs count too.
+    pub fn compact_if_wasteful(&mut self, folder: &Dir, is_ending: bool) -> io::Result<()> {
+        let (kept, length) = (self.kept.end.offset, self.end.offset);
+        let allowed = if is_ending { WASTE_AT_ITS_END + kept / 8 } else { WASTE_IN_A_RUN + kept };
+        if length <= kept + allowed || (!is_ending && length < self.measure_at) {
+            return Ok(());
+        }
+        let needed: u64 = self.state.values_mut().map(|value| value.cost).sum();
+        if length > kept + needed + needed / 2 + allowed {
+            let copy = self.copy_to(folder, NEW_LOG).and_then(|copy| copy.replace(folder).map(|()| copy));
+            *self = copy.inspect_err(|_| _ = rustix::fs::unlinkat(folder, NEW_LOG, AtFlags::empty()))?;
+        }
+        self.measure_at = self.end.offset + needed / 4 + allowed / 4;
+        Ok(())
+    }
+
+    /// Makes the log `name` in `folder`, with the same runs. It has the unfinished one as a single batch.
+    pub fn copy_to(&self, folder: &Dir, name: &str) -> io::Result<Self> {
+        let image = Image::read(&self.file, Path::new(LOG)).map_err(io::Error::other)?;
+        let mut copy = Self::create(folder, name, &image, self.kept.runs)?;
+        copy.append(|batch| batch.set_state(&self.state, &image.bytes)).map(|()| copy)
+    }
+
+    /// Renames this log, which is [`NEW_LOG`], over the log of `folder`. If it has kept runs, that is done durably.
+    pub fn replace(&self, folder: &Dir) -> io::Result<()> {
+        if self.kept.runs > 0 {
+            self.sync()?;
+        }
+        call(Call::Rename, || rustix::fs::renameat(folder, NEW_LOG, folder, LOG))?;
+        if self.kept.runs > 0 { call(Call::Sync, || folder.file(b"")?.sync_all()) } else { Ok(()) }
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        call(Call::Sync, || self.file.sync_all())
+    }
+
+    /// Drops whatever lies past `end`, reserved room included.
+    fn truncate(&mut self) -> io::Result<()> {
+        (self.is_torn, self.reserved_to) = (false, 0);
+        call(Call::Truncate, || self.file.set_len(self.end.offset))
+    }
+}
