@@ -1,7 +1,7 @@
 //! Run commands in a copy-on-write overlay of a working tree, then commit, keep or roll back what they wrote.
 //!
 //! Find a [`Tree`], begin an [`Attempt`] on it, and run [`Step`]s. Nothing reaches the tree before
-//! [`Attempt::commit`], and an attempt that is dropped is rolled back.
+//! [`Attempt::commit`], and an attempt that is dropped is rolled back into the trash.
 //!
 //! ```no_run
 //! use overlay_run::{AttemptOptions, Step, Tree, TreeOptions};
@@ -43,8 +43,9 @@ mod sys;
 mod workflow;
 
 pub use attempt::{
-    Attempt, AttemptOptions, Collected, CommitOptions, Ending, KeptAttempt, KeptView, PastCommit, Recovery, Retention,
-    Savepoint, Tree, TreeOptions, UndoOptions,
+    Attempt, AttemptOptions, AttemptView, Collected, CommitOptions, Ending, KeptAttempt, KeptView, PastAttempt,
+    PastCommit, Recovery, RestoreOptions, Retention, RollbackOptions, RolledBack, Savepoint, Tree, TreeOptions,
+    UndoOptions,
 };
 pub use change::Damage;
 pub use doctor::{Diagnosis, DoctorOptions, Finding, Health};
@@ -52,7 +53,8 @@ pub use error::{Error, ErrorKind, Result};
 pub use git::{Disposition, GitDamage};
 pub use process::{Control, SignalGuard, forward_signals};
 pub use report::{
-    Action, Candidate, Change, Damaged, FileDiff, FileType, GitSummary, Outcome, Reason, Report, StepRecord, Verdict,
+    Action, AttemptState, Candidate, Change, Damaged, FileDiff, FileType, GitSummary, Outcome, Reason, Report,
+    StepRecord, Verdict,
 };
 pub use runner::Step;
 pub use sandbox::Sandbox;

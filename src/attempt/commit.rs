@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 
 use super::damage::Skipped;
+use super::history::record_files;
 use super::work::Work;
 use super::{Attempt, mtimes};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
@@ -192,6 +193,7 @@ impl Attempt {
                 force: options.force,
                 remainder: rest,
                 note,
+                attachments: record_files::for_commit(report, &self.notes, &rewritten, self.attempt_lock.contents()),
                 // Unmount first. Otherwise the FUSE server's threads could receive a signal, and its inotify watches
                 // would report every step of the commit.
                 before_swapping: Some(unmount),
@@ -203,6 +205,7 @@ impl Attempt {
             }
         };
         report.changes.retain(|change| !report.held_back.iter().any(|held| change.path.starts_with(held)));
+        report.commit = receipt.id;
         report.warnings.extend(receipt.unfinished.map(unfinished));
         Ok(())
     }

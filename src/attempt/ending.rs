@@ -2,8 +2,11 @@
 
 use super::Attempt;
 use super::commit::CommitOptions;
-use crate::error::Result;
+use super::history::stored_report::StoredReport;
+use super::history::{record_files, run_ending};
+use crate::error::{Context, Result};
 use crate::report::{Outcome, Report};
+use crate::store::Summary;
 
 /// What to do with an attempt once there is a verdict on it.
 #[derive(Clone, Debug)]
@@ -13,7 +16,7 @@ pub enum Ending {
     Commit(CommitOptions),
     /// Store it.
     Keep,
-    /// Discard what this run did.
+    /// Move what this run did to the trash.
     RollBack,
 }
 
@@ -32,10 +35,12 @@ impl Attempt {
         Ok(self.close(report))
     }
 
-    /// Discards what it did since it was begun or opened. What was kept before that stays kept.
-    pub fn roll_back(self) -> Result<()> {
-        drop(self.mounted);
-        self.attempt_lock.release()
+    /// Discards what it did since it was begun or opened. What was kept before that stays kept. Unless
+    /// [`no_trash`](super::AttemptOptions::no_trash) is set, [`Tree::restore`](super::Tree::restore) brings it back.
+    pub fn roll_back(mut self) -> Result<()> {
+        let trashed = self.trash_without_report();
+        self.mounted = None;
+        self.attempt_lock.clean_up_now().and(trashed)
     }
 
     /// Ends the attempt as `ending` says. Whatever goes wrong is in the report.
@@ -57,12 +62,83 @@ impl Attempt {
         self.close(report)
     }
 
-    /// Releases the mount and the attempt's lock, and prunes the tree's stored state.
+    /// Rolls it back, and leaves nothing in the trash or the history.
+    pub(crate) fn delete(mut self) {
+        self.options.no_trash = true;
+    }
+
+    /// Enters it in the history, releases the mount and the attempt's lock, and prunes the tree's stored state.
     fn close(mut self, mut report: Report) -> Report {
         report.warnings.append(&mut self.notes);
+        let uses_trash = self.take_use_of_trash();
+        let recorded = match (report.outcome, report.commit) {
+            (Outcome::RolledBack, _) if uses_trash && !self.is_saved => self.trash(&mut report),
+            (Outcome::Committed, None) if uses_trash => run_ending::note(&self.attempt_lock, &report),
+            (Outcome::Committed, Some(id)) if !report.verdict.passed() => {
+                record_files::amend(&self.tree.store, id, &report)
+            }
+            (Outcome::Kept | Outcome::Conflict, _) => {
+                self.summarise(&report);
+                Ok(())
+            }
+            _ => Ok(()),
+        };
+        report.warnings.extend(recorded.err().map(|error| error.to_string()));
         let tree = self.tree.clone();
         drop(self);
         report.warnings.extend(tree.prune());
         report
+    }
+
+    /// Whether it may go to the trash. That is true only once, so that dropping it afterwards does nothing more.
+    fn take_use_of_trash(&mut self) -> bool {
+        !std::mem::replace(&mut self.options.no_trash, true)
+    }
+
+    fn trash_without_report(&mut self) -> Result<()> {
+        if !self.take_use_of_trash() || self.is_saved {
+            return Ok(());
+        }
+        let mut report = self.report_of_steps(Outcome::RolledBack);
+        // The changes go to the trash even if they cannot be described, as when the tree has moved.
+        let _ = self.describe(&mut report);
+        let trashed = self.trash(&mut report);
+        self.tree.prune().into_iter().for_each(|warning| tracing::warn!("{warning}"));
+        trashed
+    }
+
+    /// Moves this run to the trash. Its changes must have been described, which records what they depend on.
+    fn trash(&mut self, report: &mut Report) -> Result<()> {
+        // A run that could not be kept is left for the next command to recover.
+        if self.attempt_lock.has_abandoned_run() {
+            return Ok(());
+        }
+        let collected = self.collect_changes();
+        self.mounted = None;
+        let trashed = collected.and_then(|()| run_ending::trash_run(&self.attempt_lock, &mut self.work, report));
+        trashed.map_err(|error| error.because("this run cannot be restored"))
+    }
+
+    /// Stores the summary of a kept attempt. Without one it is only slower to list and to roll back.
+    fn summarise(&mut self, report: &Report) {
+        self.mounted = None;
+        let written = self.attempt_lock.clean_up_now().and_then(|()| {
+            let written = Summary::write(self.attempt_lock.folder(), StoredReport::brief(report).encode());
+            written.context(|| "cannot write the attempt's summary")
+        });
+        if let Err(error) = written {
+            tracing::debug!("{error}");
+        }
+    }
+}
+
+impl Drop for Attempt {
+    fn drop(&mut self) {
+        // After a panic the run counts as interrupted, and the next command recovers it from its log.
+        if !std::thread::panicking()
+            && let Err(error) = self.trash_without_report()
+        {
+            tracing::warn!("{error}");
+        }
     }
 }

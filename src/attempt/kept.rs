@@ -8,10 +8,10 @@ use super::options::AttemptOptions;
 use super::tree::Tree;
 use super::work::Work;
 use super::{Attempt, damage, mtimes};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::git::Baseline;
-use crate::report::{Outcome, Report, timestamp};
-use crate::store::Name;
+use crate::report::{AttemptState, Outcome, Report, timestamp};
+use crate::store::{AttemptLock, KeptInfo, Manifest, Name};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
@@ -30,6 +30,15 @@ pub struct KeptAttempt {
     pub runs: usize,
     /// Whether a process has it open.
     pub in_use: bool,
+    /// Running if a process has it open, and otherwise kept.
+    pub state: AttemptState,
+}
+
+impl KeptAttempt {
+    fn of(KeptInfo { name, kept_at, bytes, runs, in_use }: KeptInfo) -> Self {
+        let state = if in_use { AttemptState::Running } else { AttemptState::Kept };
+        Self { name: name.to_string(), kept_at: kept_at.into(), bytes, runs, in_use, state }
+    }
 }
 
 /// A read-only view of a kept attempt after its latest run. It is available even while the attempt is in use.
@@ -41,6 +50,20 @@ pub struct KeptView {
 }
 
 impl KeptView {
+    pub(super) fn new(
+        tree: &Tree,
+        name: Name,
+        (manifest, contents): (Manifest, Dir),
+        is_running: bool,
+    ) -> Result<Self> {
+        let (mut work, run) = Work::from_logged(manifest, &contents, Time::now())?;
+        let has_unfinished_step = run.is_some_and(|run| run.step.is_some());
+        if let Some(step) = work.history.steps.last_mut().filter(|_| is_running && has_unfinished_step) {
+            (step.running, step.exit_code, step.signal) = (true, 0, None);
+        }
+        Ok(Self { tree: tree.clone(), name, work, contents })
+    }
+
     /// Its steps and its changes.
     pub fn report(&mut self) -> Result<Report> {
         damage::verify(&mut self.work.changes, &self.contents)?;
@@ -54,26 +77,19 @@ impl Tree {
     /// The kept attempts, oldest first.
     pub fn kept(&self) -> Result<Vec<KeptAttempt>> {
         self.recover()?;
-        let kept = self.store.kept()?.into_iter().map(|info| KeptAttempt {
-            name: info.name.to_string(),
-            kept_at: info.kept_at.into(),
-            bytes: info.bytes,
-            runs: info.runs,
-            in_use: info.in_use,
-        });
-        Ok(kept.collect())
+        Ok(self.store.kept()?.into_iter().map(KeptAttempt::of).collect())
+    }
+
+    /// As [`Self::kept`], followed by the running attempts that have not been kept yet.
+    pub fn attempts(&self) -> Result<Vec<KeptAttempt>> {
+        let (kept, running) = (self.kept()?, self.store.running()?.into_iter().map(KeptAttempt::of));
+        Ok(kept.into_iter().chain(running).collect())
     }
 
     /// Reads the kept attempt `name`.
     pub fn view(&self, name: &str) -> Result<KeptView> {
         let name = self.recovered(name)?;
-        let (manifest, contents) = self.store.peek(&name)?;
-        Ok(KeptView {
-            tree: self.clone(),
-            name,
-            work: Work::from_logged(manifest, &contents, Time::now())?.0,
-            contents,
-        })
+        KeptView::new(self, name.clone(), self.store.peek(&name)?, false)
     }
 
     /// As [`Self::begin`], but the attempt that `options` names must have been kept.
@@ -82,17 +98,13 @@ impl Tree {
         Attempt::new(self, self.lock_settled(|| self.store.lock_kept_attempt(&name))?, options)
     }
 
-    /// Removes the kept attempt `name` for good, without reading it.
+    /// Removes the kept attempt `name` for good, without reading it. [`Self::roll_back`] uses the trash instead.
     pub fn discard(&self, name: &str) -> Result<()> {
         self.store.lock_kept_attempt(&self.recovered(name)?)?.discard()
     }
 
-    /// Returns the kept attempt `name` to the end of its `run`th run, counting from 1.
-    pub fn rewind(&self, name: &str, run: usize) -> Result<()> {
-        if run == 0 {
-            return Err(Error::usage("runs are counted from 1").with_hint("discard the attempt to be rid of them all"));
-        }
-        let attempt_lock = self.store.lock_kept_attempt(&self.recovered(name)?)?;
+    /// Returns the locked attempt to the end of its `run`th run, counting from 1.
+    pub(super) fn rewind_locked(&self, attempt_lock: AttemptLock, run: usize) -> Result<()> {
         let mut retimed = None;
         if let Some(mut work) = attempt_lock.load_run(run)?.map(Work::from_manifest).transpose()?
             && mtimes::before_rewind(self, &work.history.periods, &mut work.changes, &attempt_lock, run)

@@ -10,6 +10,7 @@ mod diff;
 mod ending;
 #[cfg(test)]
 mod exhaustive;
+mod history;
 mod interruption;
 mod kept;
 mod mtimes;
@@ -33,6 +34,7 @@ use tempfile::TempDir;
 
 pub use self::commit::CommitOptions;
 pub use self::ending::Ending;
+pub use self::history::{AttemptView, PastAttempt, RestoreOptions, RollbackOptions, RolledBack};
 pub use self::kept::{KeptAttempt, KeptView};
 pub use self::options::AttemptOptions;
 pub use self::recovery::Recovery;
@@ -272,14 +274,6 @@ impl Attempt {
             self.log_work();
         }
         Ok(())
-    }
-
-    /// Ends the run on its way to the trash. See [`AttemptLock::save_unsynced`].
-    #[allow(dead_code)]
-    fn save_unsynced(&mut self) -> Result<()> {
-        self.collect_changes()?;
-        self.mounted = None;
-        self.work.as_manifest(|manifest| self.attempt_lock.save_unsynced(manifest))
     }
 
     fn save(&mut self) -> Result<()> {

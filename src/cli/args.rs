@@ -3,7 +3,8 @@
 use super::context::Global;
 use super::verbs::run::RunArgs;
 use super::verbs::{
-    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, rollback, shell, status, undo,
+    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, restore, rollback, shell, show,
+    status, undo,
 };
 
 const EXAMPLES: &str = "\
@@ -56,25 +57,29 @@ pub struct Args {
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Verb {
-    /// List the kept attempts
+    /// List the kept and the running attempts
     List(list::Args),
-    /// List the changes of a kept attempt
+    /// List the changes of an attempt
     Status(status::Args),
-    /// Show a kept attempt as a patch that `git apply` takes
+    /// Show an attempt as a patch that `git apply` takes
     Diff(diff::Args),
     /// Commit a kept attempt, or part of it
     Commit(commit::Args),
-    /// Discard a kept attempt, or its later runs
+    /// Move a kept attempt, or its later runs, to the trash
     #[command(visible_aliases = ["discard", "abort"])]
     Rollback(rollback::Args),
+    /// Bring a discarded attempt back from the trash
+    Restore(restore::Args),
     /// Start a shell inside a new or kept attempt, which is kept afterwards
     Shell(shell::Args),
     /// Run several builders at once, and commit the first to pass or the best by --score
     Race(Box<race::Args>),
     /// Write a kept attempt as a git commit on a new branch, leaving the tree alone
     Export(export::Args),
-    /// List the past commits that can be undone
+    /// List the past commits that can be undone, or every attempt that ended
     Log(log::Args),
+    /// Show an attempt in any state: its steps, what failed, and its changes
+    Show(show::Args),
     /// Reverse a commit
     Undo(undo::Args),
     /// Finish an interrupted commit; every other verb does this first

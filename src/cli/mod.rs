@@ -26,7 +26,8 @@ use tracing_subscriber::prelude::*;
 use self::args::{Args, Verb};
 use self::output::Failure;
 use self::verbs::{
-    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, rollback, run, shell, status, undo,
+    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, restore, rollback, run, shell, show,
+    status, undo,
 };
 
 pub fn main() -> ExitCode {
@@ -81,6 +82,8 @@ fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {
         Some(Verb::Diff(args)) => diff::run(&global, &args),
         Some(Verb::Commit(args)) => commit::run(&global, args),
         Some(Verb::Rollback(args)) => rollback::run(&global, &args),
+        Some(Verb::Restore(args)) => restore::run(&global, args),
+        Some(Verb::Show(args)) => show::run(&global, &args),
         Some(Verb::Export(args)) => export::run(&global, &args),
         Some(Verb::Shell(args)) => shell::run(&global, &args),
         Some(Verb::Race(args)) => race::run(&global, &args),

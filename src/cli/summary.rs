@@ -41,7 +41,10 @@ pub fn tell(report: &Report, global: &Global) {
     } else {
         text += &body(report, if global.verbose { Detail::Full } else { Detail::Short });
     }
-    output::say(&(text + &hint_line(hint(report).as_deref())));
+    let has_changes =
+        !(report.changes.is_empty() && report.held_back.is_empty() && report.git == GitSummary::default());
+    let restore = (report.in_trash && has_changes).then(|| restore_hint(&report.attempt, report.still_kept));
+    output::say(&(text + &hint_line(hint(report).as_deref()) + &hint_line(restore.as_deref())));
 }
 
 /// The lines under the headline.
@@ -52,9 +55,7 @@ pub fn body(report: &Report, detail: Detail) -> String {
     for caution in &report.cautions {
         text += &format!("  {RED}caution:{RED:#} {}\n", escape(caution.as_bytes()));
     }
-    for warning in &report.warnings {
-        text += &format!("  {YELLOW}note:{YELLOW:#} {}\n", escape(warning.as_bytes()));
-    }
+    text += &note_lines(&report.warnings);
     if detail == Detail::Full {
         for step in &report.steps {
             text += &format!(
@@ -70,6 +71,16 @@ pub fn body(report: &Report, detail: Detail) -> String {
         }
     }
     text
+}
+
+pub fn note_lines(notes: &[String]) -> String {
+    notes.iter().map(|note| format!("  {YELLOW}note:{YELLOW:#} {}\n", escape(note.as_bytes()))).collect()
+}
+
+/// How to get back the discarded attempt `reference`.
+pub fn restore_hint(reference: &str, is_name_taken: bool) -> String {
+    let rename = if is_name_taken { " --as NEW" } else { "" };
+    format!("`overlay-run restore {reference}{rename}` brings it back from the trash")
 }
 
 fn git_line(git: &GitSummary, detail: Detail) -> String {

@@ -50,6 +50,17 @@ pub fn age(since: SystemTime) -> String {
     unit.map_or("just now".into(), |(length, unit)| super::output::count(seconds / length, unit) + " ago")
 }
 
+/// A step's command on one short line. For `sh -c`, it is the script.
+pub fn command_line(words: &[String]) -> String {
+    const WIDEST: usize = 60;
+    let line = match words {
+        [shell, flag, script] if shell == "sh" && flag == "-c" => script.trim().to_owned(),
+        words => words.join(" "),
+    };
+    let start: String = line.chars().take_while(|&letter| letter != '\n').take(WIDEST).collect();
+    super::output::escape(start.as_bytes()) + if start.len() < line.len() { "…" } else { "" }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -15,6 +15,8 @@ pub struct Options<'a> {
     pub remainder: Option<&'a Manifest>,
     /// Opaque bytes to store with the undo record.
     pub note: Vec<u8>,
+    /// Files to put in the undo record, by name. They are not synced, and a failure to write them is ignored.
+    pub attachments: Vec<(&'static str, Vec<u8>)>,
     /// Called after staging, before the tree or the attempt's folder changes. The commit waits for it to return.
     pub before_swapping: Option<&'a (dyn Fn() + Sync)>,
     /// Called with the amount of work done and the total.
@@ -24,6 +26,8 @@ pub struct Options<'a> {
 /// A commit that landed.
 #[derive(Debug)]
 pub struct Receipt {
+    /// The number of its undo record. There is none if nothing had to change.
+    pub id: Option<u64>,
     /// Describes clean-up that failed, worded to follow "but". The next recovery completes what it can.
     pub unfinished: Option<String>,
 }

@@ -2,9 +2,12 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::ops::Range;
+
+use rustix::fs::OFlags;
 
 use super::conflicts::attributes::Attributes;
 use super::conflicts::compare::{WriterProbe, changed_nodes};
@@ -92,9 +95,10 @@ impl Transaction<'_> {
         if resolved_roots.iter().all(ResolvedRoot::is_empty) {
             wait();
             self.settle_without_landing(&writer).map_err(|error| untouched(error.into()))?;
-            return Ok(Receipt { unfinished: None });
+            return Ok(Receipt { id: None, unfinished: None });
         }
         let prepared = self.prepare(&writer, &resolved_roots, &detector, fallbacks.in_roots);
+        let id = prepared.as_ref().ok().map(|prepared| prepared.journal.id);
         wait();
         let _deferred = DeferredSignals::new();
         let landed = prepared.and_then(|prepared| {
@@ -114,7 +118,7 @@ impl Transaction<'_> {
                     }
                     Err(error) => Some(format!("clearing up failed, and the next command will try again: {error}")),
                 };
-                Ok(Receipt { unfinished })
+                Ok(Receipt { id, unfinished })
             }
             Err(stop) => {
                 let finish = |mut pending: Pending| {
@@ -126,7 +130,7 @@ impl Transaction<'_> {
                 };
                 match Pending::read(self.store).and_then(|pending| pending.map_or(Ok(Recovered::default()), finish)) {
                     // Over a network, a rename can take effect and still report a failure.
-                    Ok(Recovered { landed: true, .. }) => Ok(Receipt { unfinished: None }),
+                    Ok(Recovered { landed: true, .. }) => Ok(Receipt { id, unfinished: None }),
                     Ok(Recovered { left, missing, rescued: None, .. })
                         if left.is_empty()
                             && missing.is_empty()
@@ -253,6 +257,13 @@ impl Transaction<'_> {
         )?;
         if !attributes.is_empty() {
             writer.store((&pending, Attributes::FILE.as_bytes()), Attributes::MAGIC, &attributes)?;
+        }
+        for (name, bytes) in &self.options.attachments {
+            let file = pending.open_with(name.as_bytes(), OFlags::WRONLY | OFlags::CREATE);
+            if file.and_then(|file| File::from(file).write_all(bytes)).is_err() {
+                // The commit may need the space.
+                writer.remove((&pending, name.as_bytes()))?;
+            }
         }
         self.write_remainder(writer)?;
         let ((ops, main), touched) = (sequence(&mut plans), touched(resolved_roots, detector.ctimes));

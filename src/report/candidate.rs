@@ -1,12 +1,12 @@
 //! The result of one candidate in a race, as the report shows it.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::step_record::StepRecord;
 use super::verdict::Verdict;
 
 /// How one candidate of a race did.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Candidate {
     /// Its builder.

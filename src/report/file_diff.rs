@@ -34,25 +34,33 @@ pub struct FileDiff {
     pub damage: Option<Damage>,
 }
 
+/// Whether a patch makes the changes, or takes them back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Direction {
+    Forward,
+    Reverse,
+}
+
 /// A path, and what it holds on one side of the patch.
 type Placed<'a> = Option<(RelPath, Side<'a>)>;
 
-/// The patches for the files at or beneath `wanted`, or for all files if it is empty. `dir` is the tree.
+/// The patches for the files that are `wanted`. `dir` is the tree.
 ///
 /// `clean` converts a file's bytes to the form in which git stores them.
-pub fn file_diffs<'a, C: FnMut(&Format, &RelPath, Vec<u8>) -> Vec<u8>>(
+pub fn file_diffs<'a, W: Fn(&RelPath) -> bool, C: FnMut(&Format, &RelPath, Vec<u8>) -> Vec<u8>>(
     layout: &Layout,
     changes: &'a RootChanges,
     dir: Dir,
     contents: &'a Dir,
-    wanted: Vec<RelPath>,
+    wanted: W,
+    direction: Direction,
     mut clean: C,
-) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a, C>> {
+) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a, W, C>> {
     let git = GitDirs::find(changes, &dir);
     let mut files = changes.files(&dir).context(|| "cannot read a renamed directory")?;
     files.retain(|path, _| {
         let is_gits = git.contains(path) || path.names().any(|name| name == b".git");
-        !is_gits && (wanted.is_empty() || wanted.iter().any(|wanted| path.is_within(wanted)))
+        !is_gits && wanted(path)
     });
     let format = Format::of(layout, files.keys());
     let mut diff = move |(mut old, mut new): (Placed<'a>, Placed<'a>)| {
@@ -81,7 +89,8 @@ pub fn file_diffs<'a, C: FnMut(&Format, &RelPath, Vec<u8>) -> Vec<u8>>(
         }
         Ok(compare(&old, &new, &dir, contents, &format, &mut clean)?.map(|diff| FileDiff { damage, ..diff }))
     };
-    Ok(paired(files).into_iter().filter_map(move |pair| diff(pair).transpose()))
+    let turn = move |(old, new)| if direction == Direction::Reverse { (new, old) } else { (old, new) };
+    Ok(paired(files).into_iter().map(turn).filter_map(move |pair| diff(pair).transpose()))
 }
 
 fn damage_at(path: &RelPath, changes: &RootChanges, contents: &Dir) -> Result<Option<Damage>> {

@@ -23,3 +23,10 @@ pub fn timestamp<S: Serializer>(time: &SystemTime, serializer: S) -> Result<S::O
     let latest = SystemTime::UNIX_EPOCH + Duration::from_secs(253_402_300_799);
     serializer.collect_str(&humantime::format_rfc3339_seconds(*time.clamp(&SystemTime::UNIX_EPOCH, &latest)))
 }
+
+pub fn some_timestamp<S: Serializer>(time: &Option<SystemTime>, serializer: S) -> Result<S::Ok, S::Error> {
+    match time {
+        Some(time) => timestamp(time, serializer),
+        None => serializer.serialize_none(),
+    }
+}

@@ -6,22 +6,25 @@ mod file_diff;
 mod json;
 pub mod listing;
 mod sentence;
+mod state;
 mod step_record;
 mod untracked;
 mod verdict;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::candidate::Candidate;
 pub use self::damaged::Damaged;
-pub use self::file_diff::{FileDiff, file_diffs};
+pub use self::file_diff::{Direction, FileDiff, file_diffs};
 pub use self::json::{all_lossy, timestamp};
-use self::json::{by_lossy, lossy};
+use self::json::{by_lossy, lossy, some_timestamp};
 pub use self::listing::{Action, Change, FileType, Labels};
 pub use self::sentence::sentence;
+pub use self::state::AttemptState;
 pub use self::step_record::StepRecord;
 pub use self::untracked::lost_untracked;
 pub use self::verdict::{REJECTED, Reason, TIMED_OUT, Verdict};
@@ -30,13 +33,13 @@ use crate::error::{Error, ErrorKind};
 use crate::git::HeldBack;
 
 /// How an attempt ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Outcome {
     /// Its changes are in the tree.
     Committed,
-    /// Its changes are gone, and the tree is untouched.
+    /// Its changes are discarded, and the tree is untouched.
     RolledBack,
     /// Its changes are stored, and the tree is untouched.
     Kept,
@@ -45,7 +48,7 @@ pub enum Outcome {
 }
 
 /// What an attempt did to git's own files.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct GitSummary {
     /// The commit that `HEAD` named before and after, if that changed. An unborn branch names none.
@@ -72,6 +75,21 @@ pub struct Report {
     /// Why.
     #[serde(flatten)]
     pub verdict: Verdict,
+    /// The number of its commit, if changes landed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub commit: Option<u64>,
+    /// Whether what was rolled back is in the trash, from which it can be restored.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub in_trash: bool,
+    /// Whether a kept attempt has its name, so that it can be restored only under another. Set only for the trash.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub still_kept: bool,
+    /// Where it is now. Only [`crate::AttemptView::report`] gives this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub state: Option<AttemptState>,
+    /// When it ended. Only [`crate::AttemptView::report`] gives this.
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "some_timestamp")]
+    pub at: Option<SystemTime>,
     /// Its steps, in order.
     pub steps: Vec<StepRecord>,
     /// Its changes to work-tree paths, in path order.
@@ -118,6 +136,11 @@ impl Report {
             tree,
             outcome,
             verdict,
+            commit: None,
+            in_trash: false,
+            still_kept: false,
+            state: None,
+            at: None,
             steps,
             changes,
             git,

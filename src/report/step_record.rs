@@ -35,6 +35,9 @@ pub struct StepRecord {
     /// Whether its writes were discarded by a return to a savepoint.
     #[serde(default)]
     pub rolled_back: bool,
+    /// Whether it has not ended yet. Its exit status is then 0, and means nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub running: bool,
     /// For a job's verifier, fixer or scorer that failed: the end of its stdout and stderr, at most 100 lines and
     /// 8 KiB. It has no control character but newline and tab.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -60,13 +63,14 @@ impl StepRecord {
             try_number,
             score: None,
             rolled_back: false,
+            running: false,
             output: None,
         }
     }
 
     /// Whether it exited with 0.
     pub fn succeeded(&self) -> bool {
-        self.exit_code == 0
+        self.exit_code == 0 && !self.running
     }
 
     /// How it failed, in words.

@@ -141,7 +141,7 @@ impl Store {
         Ok(AttemptLock { store: self.clone(), name, locked, contents, writer, finished: false })
     }
 
-    fn is_committing(&self, name: &Name) -> bool {
+    pub(super) fn is_committing(&self, name: &Name) -> bool {
         self.commits_dir().join(PENDING).join(pending_marker(name)).exists()
     }
 
@@ -202,6 +202,11 @@ impl AttemptLock {
     /// Whether it has a kept run.
     pub fn is_kept(&self) -> Result<bool> {
         Ok(self.is_present()? && self.writer.lock().status()?.is_kept())
+    }
+
+    /// Whether it has more than `count` runs, or may have.
+    pub fn has_runs_after(&self, count: usize) -> Result<bool> {
+        self.writer.lock().status().map(|status| status.runs > count || status.is_unreadable)
     }
 
     /// The latest kept run; `None` if there is none.
@@ -268,6 +273,12 @@ impl AttemptLock {
         self.writer.lock().owns_run = false;
     }
 
+    /// Whether it has an unfinished run that releasing the lock would leave in place.
+    pub fn has_abandoned_run(&self) -> bool {
+        let writer = self.writer.lock();
+        !writer.owns_run && writer.status().is_ok_and(|status| status.is_unfinished)
+    }
+
     /// Returns the attempt to the end of its `count`th run. If `replacement` is given, it takes that run's place.
     pub fn truncate_runs(&self, count: usize, replacement: Option<&Manifest>) -> Result<()> {
         let mut writer = self.writer.lock();
@@ -297,6 +308,11 @@ impl AttemptLock {
 
     /// Releases the lock. That drops the unfinished run, and removes the files that no kept run needs.
     pub fn release(mut self) -> Result<()> {
+        self.clean_up_now()
+    }
+
+    /// As [`Self::release`], but holds the lock until it is dropped.
+    pub fn clean_up_now(&mut self) -> Result<()> {
         self.finished = true;
         self.clean_up()
     }

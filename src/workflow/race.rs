@@ -48,7 +48,7 @@ struct Standings {
 
 impl Race {
     /// Runs the race. Returns the winner or, if none passed, the earliest candidate that failed; follow with
-    /// [`Attempt::end`], whose report compares them all. The others are rolled back.
+    /// [`Attempt::end`], whose report compares them all. The others are rolled back, and do not go to the trash.
     ///
     /// With a name in `options`, the attempts are `NAME-1`, `NAME-2` and so on.
     pub fn run(&self, tree: &Tree, options: &AttemptOptions) -> Result<(Attempt, Verdict)> {
@@ -65,7 +65,7 @@ impl Race {
                 Err(verdict) => return Ok(self.concluded(first, verdict)),
             };
         let earlier = std::mem::take(first.steps_mut());
-        drop(first);
+        first.delete();
 
         let unrun = |command: &String| Candidate {
             command: command.clone(),
@@ -141,7 +141,7 @@ impl RaceState<'_> {
                     let verdict = run
                         .and_then(|mut run| run.run_to_verdict(self.to_beat))
                         .unwrap_or_else(|error| Verdict::from(&error));
-                    drop(self.finish(index, attempt, verdict, started));
+                    self.finish(index, attempt, verdict, started).into_iter().for_each(Attempt::delete);
                 }
                 Err(error) => {
                     let mut standings = self.standings.lock();
@@ -156,7 +156,7 @@ impl RaceState<'_> {
         }
     }
 
-    /// Records a result. Returns the attempt that is out of the race, to be dropped outside the lock.
+    /// Records a result. Returns the attempt that is out of the race, to be deleted outside the lock.
     fn finish(&self, index: usize, attempt: Attempt, verdict: Verdict, started: Instant) -> Option<Attempt> {
         let standings = &mut *self.standings.lock();
         let steps = attempt.steps().to_vec();

@@ -99,7 +99,15 @@ fn resident_kib() -> u64 {
 
 /// Each way for an attempt to end, in turn.
 fn one_attempt(tree: &Tree, number: usize) {
-    let mut attempt = after(tree, &format!("echo {number:03} >count; sleep 60 &"));
+    let mut options = AttemptOptions::default();
+    options.no_trash = true;
+    let mut attempt = tree.begin(&options).unwrap();
+    assert!(
+        attempt
+            .run(Step::shell("builder", format!("echo {number:03} >count; sleep 60 &")).detached())
+            .unwrap()
+            .succeeded()
+    );
     match number % 5 {
         0 | 1 => assert_eq!(attempt.commit().unwrap().outcome, Outcome::Committed),
         2 => tree.discard(&attempt.keep().unwrap().attempt).unwrap(),
@@ -133,6 +141,33 @@ fn five_hundred_attempts_in_a_row_leak_nothing() {
         assert!(memory_after < memory + 1024, "from {memory} KiB to {memory_after} KiB");
         assert!(disk_after < disk + disk / 10, "from {disk} bytes to {disk_after}");
         assert_eq!(fs::read_to_string("count").unwrap(), "496\n");
+    });
+}
+
+#[test]
+fn a_dropped_attempt_is_restored_and_a_host_that_adopts_orphans_gets_no_zombie_from_the_deleter() {
+    hosted("", |tree| {
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid())).unwrap();
+        drop(after(tree, "echo dropped >file"));
+        after(tree, "echo rolled back >file").roll_back().unwrap();
+        let history = tree.history(None).unwrap();
+        assert_eq!(Vec::from_iter(history.iter().map(|past| past.outcome)), [Outcome::RolledBack; 2]);
+        let mut options = AttemptOptions::default();
+        options.name = Some(tree.restore(&history[1].reference, &Default::default()).unwrap());
+        drop(tree.open(&options).unwrap());
+        assert_eq!(tree.open(&options).unwrap().commit().unwrap().commit, Some(1));
+        assert_eq!((&*fs::read_to_string("file").unwrap(), tree.history(None).unwrap().len()), ("dropped\n", 2));
+
+        let (before, garbage) =
+            (Held::now(), Path::new(&std::env::var_os("OVERLAY_RUN_STATE_DIR").unwrap()).join("garbage"));
+        fs::create_dir_all(&garbage).unwrap();
+        (0..100).for_each(|number| fs::write(garbage.join(number.to_string()), "").unwrap());
+        drop(after(tree, "true"));
+        let is_over =
+            |now: Held| (now.children, now.threads, now.descriptors) == (0, before.threads, before.descriptors);
+        while fs::read_dir(&garbage).unwrap().next().is_some() || !is_over(Held::now()) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
     });
 }
 

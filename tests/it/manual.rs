@@ -16,7 +16,9 @@ fn the_readmes_run_prints_what_it_shows() {
         scratch.sh("git init -q; mkdir src; echo old >src/lib.rs; git add src; echo key >.env; echo idea >notes.md");
         let (command, shown) = blocks(README, "console")[0].split_once('\n').unwrap();
         let before = scratch.exact_snapshot();
-        assert_eq!(follow(scratch, command.strip_prefix("$ ").unwrap()).exits(1).stderr, shown);
+        let printed = follow(scratch, command.strip_prefix("$ ").unwrap()).exits(1).stderr;
+        let name = scratch.json(&["log", "--all", "--json"])[0]["attempt"].clone();
+        assert_eq!(printed.replace(name.as_str().unwrap(), "brisk-otter"), shown);
         assert_eq!(scratch.exact_snapshot(), before);
     });
 }

@@ -51,7 +51,8 @@ impl CleanFilter {
     }
 
     fn begin(&self) -> Result<Attempt> {
-        let mut attempt = Attempt::new(&self.tree, self.tree.store.lock_attempt(None)?, &AttemptOptions::default())?;
+        let options = AttemptOptions { no_trash: true, ..AttemptOptions::default() };
+        let mut attempt = Attempt::new(&self.tree, self.tree.store.lock_attempt(None)?, &options)?;
         attempt.work.history.sandbox.clone_from(&self.sandbox);
         let Work { history, changes, .. } = &mut attempt.work;
         SandboxHistory::carry_over(&mut history.sandbox, changes, &mut attempt.options.sandbox, &self.tree.start)?;

@@ -9,8 +9,10 @@ use super::Attempt;
 use super::kept::KeptView;
 use super::tree::Tree;
 use super::work::Work;
+use crate::change::{RelPath, RootChanges};
 use crate::error::Result;
-use crate::report::{FileDiff, file_diffs};
+use crate::git::Format;
+use crate::report::{Direction, FileDiff, file_diffs};
 use crate::sys::dir::Dir;
 
 impl KeptView {
@@ -35,10 +37,25 @@ fn diff<'a>(
     contents: &'a Dir,
     paths: &[PathBuf],
 ) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a>> {
-    let wanted = paths.iter().map(|path| tree.locate(path)).collect::<Result<Vec<_>>>()?;
-    let (changes, dir) = (work.in_tree()?, tree.dir()?);
-    let mut filter = CleanFilter::new(tree, work.history.sandbox.clone());
-    file_diffs(&tree.layout, changes, dir, contents, wanted, move |format, path, bytes| {
-        filter.clean(format, path, bytes)
-    })
+    let (wanted, mut filter) = (selection(tree, paths)?, CleanFilter::new(tree, work.history.sandbox.clone()));
+    let clean = move |format: &Format, path: &RelPath, bytes| filter.clean(format, path, bytes);
+    file_diffs(&tree.layout, work.in_tree()?, tree.dir()?, contents, wanted, Direction::Forward, clean)
+}
+
+/// The patch that takes `changes` back, for the files that are `wanted`.
+pub(super) fn reverse_diff<'a, W: Fn(&RelPath) -> bool>(
+    tree: &Tree,
+    changes: &'a RootChanges,
+    contents: &'a Dir,
+    wanted: W,
+) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a, W>> {
+    let mut filter = CleanFilter::new(tree, None);
+    let clean = move |format: &Format, path: &RelPath, bytes| filter.clean(format, path, bytes);
+    file_diffs(&tree.layout, changes, tree.dir()?, contents, wanted, Direction::Reverse, clean)
+}
+
+/// Tells whether a path is at or beneath one of `paths`. If there are none, every path is.
+pub(super) fn selection(tree: &Tree, paths: &[PathBuf]) -> Result<impl Fn(&RelPath) -> bool + use<>> {
+    let tops = paths.iter().map(|path| tree.locate(path)).collect::<Result<Vec<_>>>()?;
+    Ok(move |path: &RelPath| tops.is_empty() || tops.iter().any(|top| path.is_within(top)))
 }

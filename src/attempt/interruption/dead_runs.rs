@@ -1,9 +1,10 @@
 //! Ends the runs whose process died. Each is kept or goes to the trash, as its options say, and none is committed.
 
+use crate::attempt::history::run_ending::trash_dead_run;
 use crate::attempt::tree::Tree;
 use crate::attempt::work::Work;
 use crate::error::Result;
-use crate::report::{Outcome, Reason, Report, Verdict};
+use crate::report::{Outcome, Reason, Verdict};
 use crate::store::AttemptLock;
 
 impl Tree {
@@ -53,14 +54,8 @@ impl Tree {
         if run.keep_if_interrupted {
             work.save(attempt_lock)?;
         } else {
-            self.trash_dead_run(attempt_lock, &mut work, &report)?;
+            trash_dead_run(attempt_lock, &mut work, &mut report)?;
         }
         Ok(true)
-    }
-
-    fn trash_dead_run(&self, attempt_lock: &AttemptLock, work: &mut Work, _report: &Report) -> Result<()> {
-        let was_kept = attempt_lock.is_kept()?;
-        work.as_manifest(|manifest| attempt_lock.save_unsynced(manifest))?;
-        if was_kept { Ok(()) } else { attempt_lock.move_to_trash() }
     }
 }

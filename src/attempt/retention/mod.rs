@@ -34,6 +34,7 @@ impl Tree {
 
     /// Applies the tree's own retention at the end of an attempt. Returns the warnings for its report.
     pub(super) fn prune(&self) -> Vec<String> {
+        self.store.start_deleting();
         Vec::from_iter(self.collect_garbage(&self.retention).err().map(|error| error.to_string()))
     }
 }

@@ -1,10 +1,11 @@
-//! `diff`: a kept attempt as a patch.
+//! `diff`: an attempt as a patch.
 
 use std::path::PathBuf;
 
 use anstyle::Style;
 use overlay_run::FileDiff;
 
+use super::show;
 use crate::cli::context::{Global, Which};
 use crate::cli::output::{self, Failure, GREEN, RED, count, table};
 use crate::cli::patch;
@@ -23,8 +24,14 @@ pub struct Args {
 
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
-    let view = tree.view(&args.which.resolve(&tree)?)?;
-    let files = view.diff(&args.paths)?;
+    let name = args.which.resolve(&tree)?;
+    match show::unless_kept(global, &tree, &name)? {
+        Some(mut view) => print(args, view.diff(&args.paths)?),
+        None => print(args, tree.view(&name)?.diff(&args.paths)?),
+    }
+}
+
+fn print(args: &Args, files: impl Iterator<Item = overlay_run::Result<FileDiff>>) -> Result<i32, Failure> {
     if args.stat { output::print(&stat(files)?) } else { patch::show(files) }
 }
 

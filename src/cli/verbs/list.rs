@@ -1,4 +1,4 @@
-//! `list`: the kept attempts.
+//! `list`: the kept and the running attempts.
 
 use anstyle::Style;
 
@@ -8,13 +8,17 @@ use crate::cli::values;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
+    /// With --json, also list the running attempts that have not been kept yet
+    #[arg(long)]
+    all: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
-    let kept = global.open_tree()?.kept()?;
+    let tree = global.open_tree()?;
+    let kept = if args.all || !args.json { tree.attempts()? } else { tree.kept()? };
     if args.json {
         return output::print_json(&kept);
     }
@@ -26,8 +30,8 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
             (BOLD, kept.name),
             (Style::new(), values::age(kept.kept_at)),
             (Style::new(), values::bytes(kept.bytes)),
-            (DIM, count(kept.runs, "run")),
-            (YELLOW, if kept.in_use { "in use".into() } else { String::new() }),
+            (DIM, if kept.runs == 0 { String::new() } else { count(kept.runs, "run") }),
+            (YELLOW, if kept.in_use { "running".into() } else { String::new() }),
         ]
     });
     output::print(&table("", &Vec::from_iter(rows)))

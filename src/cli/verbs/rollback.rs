@@ -1,7 +1,10 @@
-//! `rollback`: discard a kept attempt, or its later runs.
+//! `rollback`: move a kept attempt, or its later runs, to the trash.
+
+use overlay_run::RollbackOptions;
 
 use crate::cli::context::{Global, Which};
-use crate::cli::output::Failure;
+use crate::cli::output::{self, Failure, hint_line};
+use crate::cli::summary;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -13,20 +16,24 @@ pub struct Args {
     /// Discard it even if it is damaged, or was kept by a newer overlay-run
     #[arg(long, conflicts_with = "to")]
     force: bool,
+    /// Delete it at once instead of moving it to the trash
+    #[arg(long)]
+    no_trash: bool,
 }
 
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
     let name = args.which.resolve(&tree)?;
-    if let Some(run) = args.to {
-        tree.rewind(&name, run)?;
-        global.tell(&format!("returned {name} to the end of run {run}. The tree is untouched."));
-        return Ok(0);
+    let mut options = RollbackOptions::default();
+    (options.to, options.force, options.no_trash) = (args.to, args.force, args.no_trash);
+    let rolled_back = tree.roll_back(&name, &options)?;
+    global.tell(&match args.to {
+        Some(run) => format!("returned {name} to the end of run {run}. The tree is untouched."),
+        None => format!("discarded {name}. The tree is untouched."),
+    });
+    if !global.quiet {
+        let hint = rolled_back.in_trash.then(|| summary::restore_hint(&name, args.to.is_some()));
+        output::say(&(summary::note_lines(&rolled_back.warnings) + &hint_line(hint.as_deref())));
     }
-    if !args.force {
-        tree.view(&name)?;
-    }
-    tree.discard(&name)?;
-    global.tell(&format!("discarded {name}. The tree is untouched."));
     Ok(0)
 }

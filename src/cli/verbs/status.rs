@@ -1,5 +1,6 @@
-//! `status`: the changes of a kept attempt.
+//! `status`: the changes of an attempt.
 
+use super::show;
 use crate::cli::context::{Global, Which};
 use crate::cli::output::{self, BOLD, Failure, count, escape};
 use crate::cli::summary::{self, Detail};
@@ -15,7 +16,11 @@ pub struct Args {
 
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
-    let report = tree.view(&args.which.resolve(&tree)?)?.report()?;
+    let name = args.which.resolve(&tree)?;
+    let report = match show::unless_kept(global, &tree, &name)? {
+        Some(mut view) => view.report()?,
+        None => tree.view(&name)?.report()?,
+    };
     if args.json {
         return output::print_json(&report);
     }

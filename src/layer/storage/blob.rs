@@ -156,17 +156,6 @@ impl Blob {
         history.latest.insert(sealed).clone()
     }
 
-    /// Seals and keeps this version, for a change set that may be committed. Its home takes no more writes.
-    pub fn content(&self) -> io::Result<Content> {
-        let sealed = self.seal();
-        let (content, was_kept) = (sealed.content()?, self.adopted.as_ref().is_some_and(|adopted| adopted.is(&sealed)));
-        sealed.keep();
-        if let Some(home) = home_of(&content).filter(|_| !was_kept) {
-            self.contents.files().acquire([Piece::of(home, 0..MAX_OFFSET)]);
-        }
-        Ok(content)
-    }
-
     /// Notes that this file has taken the name of `old`, so that the two can share what they have in common.
     pub fn replaces(&mut self, old: &Self) {
         let Some(kept) = old.history.lock().last_kept() else { return };

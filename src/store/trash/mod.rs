@@ -10,14 +10,16 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{CWD, RenameFlags};
+use rustix::io::Errno;
 use serde_bytes::Bytes;
 
 pub use self::summary::Summary;
-use self::summary::disk_usage;
+use self::summary::{disk_usage, size_of_contents, size_of_files};
 use super::format::{self, Magic};
-use super::{AttemptLock, Name, Store, make_private};
+use super::{AttemptLock, Manifest, Name, Store, make_private};
 use crate::change::Root;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::sys::stat::Time;
 
 const NOTE_MAGIC: &Magic = b"OVRUNEND";
@@ -106,9 +108,9 @@ impl Store {
     }
 
     /// Renames `folder`, which holds the attempt `name`, into the trash. Nothing is synced.
-    fn put_in_trash(&self, folder: &Path, name: &Name) -> io::Result<()> {
-        let bytes = Summary::read(folder).map_or_else(|| disk_usage(folder), |summary| Ok(summary.bytes))?;
-        fs::rename(folder, self.prepare_trash()?.join(entry_name(Time::now(), bytes, name)))
+    fn put_in_trash(&self, folder: &Path, name: &Name, bytes: u64) -> io::Result<PathBuf> {
+        let path = self.prepare_trash()?.join(entry_name(Time::now(), bytes, name));
+        fs::rename(folder, &path).map(|()| path)
     }
 
     fn prepare_trash(&self) -> io::Result<PathBuf> {
@@ -121,9 +123,92 @@ impl Store {
 }
 
 impl AttemptLock {
-    /// Moves the attempt to the trash, which frees its name. Nothing is synced. Only drop the lock afterwards.
-    pub fn move_to_trash(&self) -> Result<()> {
-        let moved = self.store().put_in_trash(self.folder(), self.name());
-        moved.context(|| format!("cannot move the attempt {} to the trash", self.name()))
+    /// Moves a kept attempt to the trash, which frees its name.
+    pub fn move_to_trash(self) -> Result<()> {
+        let (store, folder) = (self.store(), self.folder());
+        let bytes = Summary::read(folder).map_or_else(|| disk_usage(folder), |summary| Ok(summary.bytes));
+        bytes.and_then(|bytes| store.put_in_trash(folder, self.name(), bytes)).context(|| self.cannot_move())?;
+        // The move stands either way, and after a power cut the attempt is whole in one place or the other.
+        if let Err(error) = sync_folders([&store.folder, &store.trash_dir(), &store.attempts_dir()]) {
+            tracing::warn!("cannot sync the trash: {error}");
+        }
+        Ok(())
     }
+
+    /// Ends the unfinished run with `manifest`, and puts it in the trash with `note` in its summary. If the attempt has
+    /// kept runs, it stays, and the trash gets an attempt that shares them. Nothing is synced.
+    pub fn trash_run(&self, manifest: &Manifest, note: Vec<u8>) -> Result<()> {
+        let (store, was_kept) = (self.store(), self.is_kept()?);
+        let (folder, bytes) = if was_kept {
+            let folder = self.save_unsynced(manifest).and_then(|()| self.share())?;
+            let bytes = disk_usage(&folder).context(|| self.cannot_move())?;
+            (folder, bytes)
+        } else {
+            // Between the save and the rename it counts as kept, so all that takes time comes before.
+            let measured = store.delete_later(&self.scratch_path()).and_then(|_| size_of_contents(self.folder()));
+            let contents = measured.context(|| self.cannot_move())?;
+            self.save_unsynced(manifest)?;
+            (self.folder().into(), contents + size_of_files(self.folder()).unwrap_or(0))
+        };
+        let moved = store.put_in_trash(&folder, self.name(), bytes).inspect_err(|_| drop(store.delete_later(&folder)));
+        if let Err(error) = Summary::write_with_size(&moved.context(|| self.cannot_move())?, bytes, note) {
+            tracing::debug!("the trash's entry has no summary: {error}");
+        }
+        Ok(())
+    }
+
+    /// Puts an attempt with the same runs in the trash, and syncs it.
+    pub fn copy_to_trash(&self) -> Result<()> {
+        let folder = self.share()?;
+        let copied = disk_usage(&folder).and_then(|bytes| self.store().put_in_trash(&folder, self.name(), bytes));
+        copied.context(|| self.cannot_move()).and_then(|_| self.sync())
+    }
+
+    /// Makes an attempt with the same runs. It is in the scratch folder, so a crash leaves nothing to clean up.
+    fn share(&self) -> Result<PathBuf> {
+        let scratch = self.scratch()?;
+        let folder = tempfile::tempdir_in(&scratch).context(|| self.cannot_move())?.keep();
+        self.share_into(&folder).map(|()| folder)
+    }
+
+    fn cannot_move(&self) -> String {
+        format!("cannot move the attempt {} to the trash", self.name())
+    }
+}
+
+impl Store {
+    /// Makes `entry` the kept attempt `name`. It is synced before it is renamed, so a kept attempt is always durable.
+    pub fn restore(&self, entry: &Trashed, name: &Name) -> Result<()> {
+        let gone = || {
+            Error::failed(format!("{} has just left the trash", entry.name))
+                .with_hint("`overlay-run log --all` shows what is there")
+        };
+        let taken = || {
+            Error::failed(format!("this tree already has an attempt named {name}"))
+                .with_hint("give the restored one another name with `--as NEW`")
+        };
+        let attempt_lock = self.lock_folder(&entry.path, entry.name.clone())?.ok_or_else(gone)?;
+        let to = self.attempts_dir().join(name.as_str());
+        // A run that died before it logged anything does not hold on to its name.
+        self.sweep()?;
+        if to.exists() || self.is_committing(name) {
+            return Err(taken());
+        }
+        self.peek_folder(&entry.path)?;
+        attempt_lock.sync()?;
+        let renamed = match rustix::fs::renameat_with(CWD, &entry.path, CWD, &to, RenameFlags::NOREPLACE) {
+            Err(Errno::INVAL | Errno::NOSYS) => rustix::fs::rename(&entry.path, &to),
+            renamed => renamed,
+        };
+        match renamed {
+            Err(Errno::EXIST | Errno::NOTEMPTY) => return Err(taken()),
+            renamed => renamed.context(|| format!("cannot restore {}", entry.name))?,
+        }
+        let synced = sync_folders([&self.attempts_dir(), &self.trash_dir()]);
+        synced.context(|| format!("{name} is kept again, but that may not survive a power cut"))
+    }
+}
+
+fn sync_folders<const N: usize>(folders: [&Path; N]) -> io::Result<()> {
+    folders.into_iter().try_for_each(|folder| File::open(folder)?.sync_all())
 }

@@ -14,6 +14,9 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::store::CONTENTS;
 use crate::store::format::{self, Magic};
+use crate::sys::dir::Dir;
+use crate::sys::stat::{Kind, Stat};
+use crate::sys::threads::spread;
 
 const FILE: &str = "summary";
 const MAGIC: &Magic = b"OVRUNSUM";
@@ -30,7 +33,11 @@ pub struct Summary {
 impl Summary {
     /// Describes the attempt in `folder` as it is now.
     pub fn write(folder: &Path, note: Vec<u8>) -> io::Result<()> {
-        let summary = Self { fingerprint: fingerprint(folder)?, bytes: disk_usage(folder)?, note: note.into() };
+        Self::write_with_size(folder, disk_usage(folder)?, note)
+    }
+
+    pub(super) fn write_with_size(folder: &Path, bytes: u64, note: Vec<u8>) -> io::Result<()> {
+        let summary = Self { fingerprint: fingerprint(folder)?, bytes, note: note.into() };
         // Truncating or renaming over the old file would make ext4 write the new one out at once.
         let _ = fs::remove_file(folder.join(FILE));
         format::write(File::create(folder.join(FILE))?, MAGIC, &summary)
@@ -57,7 +64,21 @@ fn fingerprint(folder: &Path) -> io::Result<u64> {
 
 /// The space that the attempt in `folder` takes. A file that several attempts share is divided among them.
 pub fn disk_usage(folder: &Path) -> io::Result<u64> {
-    let entries = fs::read_dir(folder)?.chain(fs::read_dir(folder.join(CONTENTS)).into_iter().flatten());
-    let files = entries.filter_map(|entry| entry.ok()?.metadata().ok()).filter(fs::Metadata::is_file);
-    Ok(files.map(|file| file.blocks() * 512 / file.nlink().max(1)).sum())
+    Ok(size_of_files(folder)? + size_of_contents(folder)?)
+}
+
+pub fn size_of_contents(folder: &Path) -> io::Result<u64> {
+    match size_of_files(&folder.join(CONTENTS)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
+        size => size,
+    }
+}
+
+pub fn size_of_files(folder: &Path) -> io::Result<u64> {
+    let dir = Dir::open(folder)?;
+    let share = |name: &Vec<u8>| {
+        let file = Stat::at(&dir, name).ok().filter(|found| found.kind() == Kind::File);
+        file.map_or(0, |file| file.blocks * 512 / u64::from(file.nlink.max(1)))
+    };
+    Ok(spread(&dir.list(b"")?, share).into_iter().sum())
 }

@@ -1,0 +1,105 @@
+//! Moves kept attempts to the trash, and brings discarded ones back.
+
+use super::reference::Reference;
+use super::stored_report::StoredReport;
+use crate::attempt::tree::Tree;
+use crate::attempt::work::Work;
+use crate::error::{Error, Result};
+use crate::store::{AttemptLock, Name};
+
+/// How to roll back a kept attempt.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct RollbackOptions {
+    /// Keep it as it was at the end of this run, counting from 1. The trash gets it as it is now.
+    pub to: Option<usize>,
+    /// Discard it even if it is damaged, or was kept by a newer overlay-run.
+    pub force: bool,
+    /// Delete it at once instead of moving it to the trash.
+    pub no_trash: bool,
+}
+
+/// What [`Tree::roll_back`] did.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RolledBack {
+    /// Whether something went to the trash.
+    pub in_trash: bool,
+    /// What else the user should know.
+    pub warnings: Vec<String>,
+}
+
+/// How to restore a discarded attempt.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct RestoreOptions {
+    /// Keep it under this name instead of its own.
+    pub new_name: Option<String>,
+}
+
+impl Tree {
+    /// Moves the kept attempt `name`, or its later runs, to the trash. Moving all of it takes the same time whatever
+    /// its size.
+    pub fn roll_back(&self, name: &str, options: &RollbackOptions) -> Result<RolledBack> {
+        let name = Name::new(name)?;
+        self.recover()?;
+        if options.to == Some(0) {
+            return Err(Error::usage("runs are counted from 1").with_hint("discard the attempt to be rid of them all"));
+        }
+        let (attempt_lock, mut in_trash) = (self.store.lock_kept_attempt(&name)?, !options.no_trash);
+        let or_delete = |error: Error| error.with_hint("the attempt is as it was; --no-trash deletes it instead");
+        if let Some(run) = options.to {
+            in_trash &= attempt_lock.has_runs_after(run)?;
+            if in_trash {
+                attempt_lock.copy_to_trash().map_err(or_delete)?;
+            }
+            self.rewind_locked(attempt_lock, run)?;
+        } else {
+            if !options.force {
+                check_is_readable(&attempt_lock)?;
+            }
+            if in_trash { attempt_lock.move_to_trash().map_err(or_delete)? } else { attempt_lock.discard()? }
+        }
+        Ok(RolledBack { in_trash, warnings: self.prune() })
+    }
+
+    /// Returns the kept attempt `name` to the end of its `run`th run, counting from 1. The trash gets it as it is now.
+    pub fn rewind(&self, name: &str, run: usize) -> Result<()> {
+        self.roll_back(name, &RollbackOptions { to: Some(run), ..RollbackOptions::default() }).map(drop)
+    }
+
+    /// Makes a discarded attempt kept again, and returns its name. `reference` is `NAME` for the latest of that name
+    /// that changed something, or `NAME~N` as [`Self::history`] gives it.
+    pub fn restore(&self, reference: &str, options: &RestoreOptions) -> Result<String> {
+        let new_name = options.new_name.as_deref().map(Name::new).transpose()?;
+        let entries = match Reference::parse(reference)? {
+            Reference::Name(name) => self.trashed(&name)?,
+            Reference::Trashed(name, newer) => self.trashed(&name)?.into_iter().skip(newer).take(1).collect(),
+            Reference::Commit(_) => {
+                return Err(Error::usage(format!(
+                    "{reference} is a commit, and only a discarded attempt can be restored"
+                ))
+                .with_hint(format!("`overlay-run undo {reference}` reverses it")));
+            }
+        };
+        let Some(entry) = entries.iter().find(|entry| entry.has_changes) else {
+            let message = match entries.is_empty() {
+                true => format!("this tree's trash has no attempt named {reference}"),
+                false => format!("{reference} changed nothing, so there is nothing to restore"),
+            };
+            return Err(Error::failed(message).with_hint("`overlay-run log --all` shows the attempts that have ended"));
+        };
+        self.recover()?;
+        let name = new_name.unwrap_or_else(|| entry.name.clone());
+        self.store.restore(entry, &name)?;
+        Ok(name.to_string())
+    }
+}
+
+/// Fails if the attempt is damaged or too new. One whose summary is current has not changed since we wrote it.
+fn check_is_readable(attempt_lock: &AttemptLock) -> Result<()> {
+    if StoredReport::in_folder(attempt_lock.folder()).is_none() {
+        attempt_lock.load()?.map(Work::from_manifest).transpose()?;
+    }
+    Ok(())
+}
