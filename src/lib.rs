@@ -43,9 +43,9 @@ mod sys;
 mod workflow;
 
 pub use attempt::{
-    Attempt, AttemptOptions, AttemptView, Collected, CommitOptions, Ending, KeptAttempt, KeptView, PastAttempt,
-    PastCommit, Recovery, RestoreOptions, Retention, RollbackOptions, RolledBack, Savepoint, Tree, TreeOptions,
-    UndoOptions,
+    Attempt, AttemptOptions, AttemptView, Collected, CommitOptions, Ending, GcOptions, GcReport, KeptAttempt, KeptView,
+    Orphan, PastAttempt, PastCommit, Recovery, RestoreOptions, Retention, RollbackOptions, RolledBack, Savepoint, Tree,
+    TreeOptions, UndoOptions,
 };
 pub use change::Damage;
 pub use doctor::{Diagnosis, DoctorOptions, Finding, Health};

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::damage::Skipped;
 use super::history::record_files;
+use super::retention::classifier::note_for_undo;
 use super::work::Work;
 use super::{Attempt, mtimes};
 use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
@@ -188,10 +189,11 @@ impl Attempt {
             }
             git_files.reconcile(&mut rewritten, &self.work.git, options.force)?;
             report.hold_back(held);
-            let note = note_for_undo(git_files, &rewritten)?;
+            let note = note_for_undo(git_files, &rewritten, report)?;
             let how = commit::Options {
                 force: options.force,
                 remainder: rest,
+                part: None,
                 note,
                 attachments: record_files::for_commit(report, &self.notes, &rewritten, self.attempt_lock.contents()),
                 // Unmount first. Otherwise the FUSE server's threads could receive a signal, and its inotify watches
@@ -277,13 +279,8 @@ pub(super) fn is_retryable_conflict(error: &Error, changes: &ChangeSet) -> bool 
     error.kind() == ErrorKind::Conflict && error.conflicts().iter().all(is_gits)
 }
 
-/// The state of the repository to store in the undo record. An undo uses it to tell whether git has moved on since.
-pub(super) fn note_for_undo(git_files: git::GitFiles, changes: &ChangeSet) -> Result<Vec<u8>> {
-    serde_json::to_vec(&git_files.notes_for_undo(changes)).context(|| "cannot record the state of the repository")
-}
-
 /// Whether nothing changes but timestamps.
-fn only_retimes(changes: &RootChanges) -> bool {
+pub(super) fn only_retimes(changes: &RootChanges) -> bool {
     let retimed = |(path, node): (&RelPath, &crate::change::Node)| {
         matches!(node.body, Body::Existing { altered } if !altered.beyond_times()) && node.from.as_ref() == Some(path)
     };

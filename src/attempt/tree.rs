@@ -1,6 +1,7 @@
 //! A working tree, and its folder in the state directory.
 
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 
 use super::retention::limits::Retention;
 use crate::change::{RelPath, Root};
@@ -29,6 +30,7 @@ pub struct Tree {
     /// Where steps start.
     pub(crate) start: PathBuf,
     pub(crate) retention: Retention,
+    pub(crate) found_at: SystemTime,
 }
 
 impl Tree {
@@ -44,7 +46,7 @@ impl Tree {
     }
 
     pub(crate) fn new(layout: Layout, store: Store, start: PathBuf) -> Self {
-        Self { layout, store, start, retention: Retention::default() }
+        Self { layout, store, start, retention: Retention::default(), found_at: SystemTime::now() }
     }
 
     /// The tree's absolute path.

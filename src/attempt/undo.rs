@@ -1,38 +1,18 @@
 //! A tree's past commits: listing and undoing them.
 
-use std::time::SystemTime;
+use std::path::PathBuf;
 
-use serde::Serialize;
-
-use super::commit::{TRIES, accept_replaced_roots, is_retryable_conflict, note_for_undo, unfinished};
+use super::commit::{TRIES, accept_replaced_roots, is_retryable_conflict, unfinished};
 use super::mtimes;
+use super::past_commit::PastCommit;
+use super::retention::classifier::note_for_undo;
 use super::tree::Tree;
+use super::undo_selection::{Selection, select};
 use super::work::Work;
-use crate::commit::{self, RecordInfo};
-use crate::error::{Context, Error, Result};
+use crate::commit;
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git::{self, Baseline};
-use crate::report::{GitSummary, Outcome, Report, timestamp};
-
-/// A commit that can be undone.
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct PastCommit {
-    /// Its number; a tree's commits are numbered in order.
-    pub id: u64,
-    /// The attempt that it landed, or whose commit it undid.
-    pub attempt: String,
-    /// When it landed.
-    #[serde(serialize_with = "timestamp")]
-    pub at: SystemTime,
-    /// How many paths it changed.
-    pub changes: u64,
-    /// The space that its undo record takes.
-    pub bytes: u64,
-    /// The commit that it undid.
-    pub undoes: Option<u64>,
-    /// Whether a later commit undid it, and still stands.
-    pub undone: bool,
-}
+use crate::report::{GitSummary, Outcome, Report};
 
 /// How to undo.
 #[derive(Clone, Debug, Default)]
@@ -40,6 +20,12 @@ pub struct PastCommit {
 pub struct UndoOptions {
     /// Overwrite what was edited since. That can in turn be undone.
     pub force: bool,
+    /// Reverse only the changes at or beneath these paths, and those that they depend on. The rest can be undone later.
+    /// Each path is absolute, or relative to the directory from which the tree was found.
+    pub paths: Vec<PathBuf>,
+    /// Change nothing, and report what the undo would do. The outcome is then [`Outcome::Conflict`] if it would meet a
+    /// conflict, and otherwise [`Outcome::RolledBack`].
+    pub dry_run: bool,
 }
 
 impl Tree {
@@ -63,26 +49,40 @@ impl Tree {
         if options.force {
             accept_replaced_roots(&mut work.changes);
         }
-        let mut report = work.report(&record.info.name, self, Outcome::Committed);
+        let mut notes: git::Preconditions = match serde_json::from_slice(&record.note) {
+            Err(_) if record.note.is_empty() || options.force => git::Preconditions::default(),
+            notes => notes.context(|| format!("the record of commit {id} cannot be read"))?,
+        };
+        let wanted = options.paths.iter().map(|path| self.locate(path)).collect::<Result<_>>()?;
+        let Selection { part, warning } =
+            select(self, &record.info, (&mut work.changes, &mut notes), wanted, options.force)?;
+        let outcome = if options.dry_run { Outcome::RolledBack } else { Outcome::Committed };
+        let mut report = work.report(&record.info.name, self, outcome);
+        report.warnings.extend(warning);
         work.list(self, &Baseline::take(&self.layout), &record.contents, &mut report)?;
         let roots: Vec<_> = work.changes.roots.iter().map(|changes| changes.root.clone()).collect();
         mtimes::accept_mtimes_of_later_undos(self, id, &mut work.changes);
         let (locked, recovery) = self.lock(&roots)?;
         report.warnings.extend(recovery.map(|recovery| recovery.to_string()));
         mtimes::before_undo(self, &mut work.changes, &record.contents);
-        let notes: git::Preconditions = match serde_json::from_slice(&record.note) {
-            Err(_) if record.note.is_empty() || options.force => git::Preconditions::default(),
-            notes => notes.context(|| format!("the record of commit {id} cannot be read"))?,
-        };
         let (git_files, mut tries) = (git::GitFiles { layout: &self.layout, contents: &record.contents }, 1);
         let receipt = loop {
             let mut changes = work.changes.clone();
-            git_files.reconcile_undo(&mut changes, &notes, options.force)?;
+            let reconciled = git_files.reconcile_undo(&mut changes, &notes, options.force);
             let summary = git_files.summary_if_forced(&changes);
             report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
+            if options.dry_run {
+                match reconciled.and_then(|()| commit::check_undo(&self.store, &record, &changes, options.force)) {
+                    Err(error) if error.kind() == ErrorKind::Conflict => report.fail(outcome, &error),
+                    checked => checked?,
+                }
+                return Ok(report);
+            }
+            reconciled?;
             let how = commit::Options {
                 force: options.force,
-                note: note_for_undo(git_files, &changes)?,
+                note: note_for_undo(git_files, &changes, &report)?,
+                part: part.as_ref(),
                 ..Default::default()
             };
             match locked.undo(&record, &changes, how) {
@@ -92,11 +92,5 @@ impl Tree {
         };
         report.warnings.extend(receipt.unfinished.map(unfinished));
         Ok(report)
-    }
-}
-
-impl From<RecordInfo> for PastCommit {
-    fn from(RecordInfo { id, name, at, changes, bytes, undoes, undone }: RecordInfo) -> Self {
-        Self { id, attempt: name, at: at.into(), changes, bytes, undoes, undone }
     }
 }

@@ -12,6 +12,8 @@ mod explain;
 mod journal;
 mod lock;
 mod options;
+mod preview;
+mod prune;
 mod records;
 mod recovery;
 mod resolved;
@@ -24,12 +26,22 @@ mod transaction;
 use self::disk::{Disk, RealDisk};
 pub use self::lock::{Locked, is_pending, lock};
 pub use self::options::{Options, Receipt};
-pub use self::records::{Record, RecordInfo, Retention, log, prune, record};
+pub use self::preview::check_undo;
+pub use self::prune::tiers::{Classifier, outermost, top_of};
+pub use self::prune::{Policy, Pruned};
+pub use self::records::losses::RETENTION;
+pub use self::records::part::Part;
+pub use self::records::{Record, RecordInfo, log, record, stored_root};
 pub use self::recovery::Recovered;
 use self::transaction::{Source, Transaction};
 use crate::change::ChangeSet;
 use crate::error::Result;
-use crate::store::AttemptLock;
+use crate::store::{AttemptLock, Store};
+
+/// Applies `policy` to the undo records of `store`. Follow with [`Store::start_deleting`] or [`Store::finish_deleting`].
+pub fn prune(store: &Store, policy: &Policy) -> Result<Pruned> {
+    prune::prune_on(&RealDisk, store, policy)
+}
 
 impl Locked {
     /// Commits `changes`, whose content files belong to the locked attempt. The attempt must have been saved, so that

@@ -1,5 +1,6 @@
 //! What a caller passes to a commit, and what it gets back.
 
+use super::records::part::Part;
 use crate::store::Manifest;
 
 /// How many files are worked on between two reports of progress.
@@ -13,6 +14,8 @@ pub struct Options<'a> {
     /// The uncommitted rest of a partial commit, which becomes the attempt's only run. With `None` the attempt is
     /// removed.
     pub remainder: Option<&'a Manifest>,
+    /// What an undo reverses, if that is not a whole commit.
+    pub part: Option<&'a Part>,
     /// Opaque bytes to store with the undo record.
     pub note: Vec<u8>,
     /// Files to put in the undo record, by name. They are not synced, and a failure to write them is ignored.

@@ -18,6 +18,7 @@ use super::disk::{Disk, Writer};
 use super::explain::explain;
 use super::journal::{Intent, JOURNAL, Journal, LANDED, Slot, TreePath};
 use super::options::{Options, Receipt};
+use super::records::part::Part;
 use super::records::{self, Record, RecordInfo};
 use super::recovery::attempt_folder;
 use super::recovery::{Pending, Recovered};
@@ -255,6 +256,9 @@ impl Transaction<'_> {
             RecordInfo::MAGIC,
             &self.info(id, resolved_roots, bytes),
         )?;
+        if let Some(part) = self.options.part {
+            writer.store((&pending, Part::FILE.as_bytes()), Part::MAGIC, part)?;
+        }
         if !attributes.is_empty() {
             writer.store((&pending, Attributes::FILE.as_bytes()), Attributes::MAGIC, &attributes)?;
         }
@@ -290,7 +294,7 @@ impl Transaction<'_> {
             changes: resolved_roots.iter().map(count).sum(),
             bytes,
             undoes,
-            undone: false,
+            ..RecordInfo::default()
         }
     }
 

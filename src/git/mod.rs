@@ -29,6 +29,7 @@ pub use self::gitdir::{
     GitDamage, GitFiles, HeldBack, Preconditions, ReversalCheck, check_reversal, damage, is_index,
     is_named_after_contents, portable_pointers,
 };
+pub use self::label::replaceable::{StandingGitDirs, is_replaceable};
 pub use self::label::{Disposition, Label, label};
 pub use self::layout::VisitedRepositories;
 pub use self::layout::{Layout, find_layout};

@@ -11,6 +11,7 @@ mod log;
 mod manifest;
 mod moves;
 mod name;
+mod orphans;
 mod run_writer;
 mod stored_runs;
 #[cfg(test)]
@@ -32,6 +33,7 @@ pub use self::format_1::{GUARD, run_file, runs};
 pub use self::log::{Delta, LOG, Notes, Scope};
 pub use self::manifest::{CONTENTS, FEW_FILES, Manifest, relocate, stored_contents};
 pub use self::name::Name;
+pub use self::orphans::{Orphan, stored_root};
 pub use self::run_writer::{Appender, write_only_run};
 use self::stored_runs::{Status, Which};
 pub use self::trash::{Summary, Trashed};
@@ -91,6 +93,9 @@ impl Store {
             rustix::fs::access(&attempts, Access::WRITE_OK)?;
             let state_dir = state_dir.canonicalize()?;
             let store = Self { folder: state_dir.join(&key), state_dir, tree };
+            if let Err(error) = store.record_path() {
+                tracing::debug!("`gc` may not find this folder once the tree is gone: {error}");
+            }
             if let Err(error) = store.follow_move() {
                 tracing::debug!("what was stored for the tree's earlier path stays there: {error}");
             }

@@ -1,40 +1,74 @@
-//! Keeps a tree's undo records and its trash within their limits.
+//! Keeps a tree's undo records and its trash within their limits. `docs/retention.md` has the rules.
 
+pub(super) mod classifier;
+pub(super) mod collected;
 pub(super) mod limits;
+mod orphans;
+mod pass;
+mod trash;
 
-use serde::Serialize;
+use std::time::{Duration, SystemTime};
 
+use self::collected::{Collected, GcReport};
 use self::limits::Retention;
+use self::pass::{Pass, WARNED};
+use super::past_commit::PastCommit;
 use super::tree::Tree;
-use crate::commit;
 use crate::error::Result;
 
-/// What [`Tree::collect_garbage`] removed.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+/// How long the end of an attempt spares only copies after announcing their removal, unless the age limit is shorter.
+const NOTICE: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// What [`Tree::gc`] is to do.
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Collected {
-    /// Undo records.
-    pub records: usize,
-    /// The space that they took.
-    pub bytes: u64,
-    /// The layers left by runs that crashed or were killed.
-    pub layers: usize,
+pub struct GcOptions {
+    /// The limits. By default they are those of [`crate::TreeOptions`].
+    pub retention: Option<Retention>,
+    /// Empty the trash.
+    pub trash: bool,
 }
 
 impl Tree {
-    /// Removes the undo records beyond `retention`, and the layers and mounts of runs that died. Kept attempts and
-    /// unfinished commits are never touched.
+    /// Applies `retention` to this tree, and removes the layers and mounts of runs that died. Kept attempts and
+    /// unfinished commits are never touched. It returns once the space is free.
+    ///
+    /// The only copy of a user's file is removed only if an earlier call marked it as [`PastCommit::expiring`].
     pub fn collect_garbage(&self, retention: &Retention) -> Result<Collected> {
-        let Retention { count, age, size, .. } = *retention;
-        let unmounted = crate::process::sweep_mount_dirs(&self.store.mounts_dir());
-        let (layers, pruned) =
-            (self.store.sweep()?, commit::prune(&self.store, &commit::Retention { count, age, size })?);
-        unmounted.map(|()| Collected { records: pruned.records, bytes: pruned.bytes, layers })
+        let report = Pass::thorough(retention).run(&self.store);
+        self.store.finish_deleting().and(report.into_result()).map(|report| report.collected)
+    }
+
+    /// As [`Self::collect_garbage`], but names the only copies, and also looks after the state of trees that are gone.
+    pub fn gc(&self, options: &GcOptions) -> Result<GcReport> {
+        let pass = Pass {
+            empties_trash: options.trash,
+            ..Pass::thorough(options.retention.as_ref().unwrap_or(&self.retention))
+        };
+        let mut outcome = pass.run(&self.store);
+        match orphans::collect(&self.store, &pass) {
+            Ok(orphans) => outcome.report.orphans = orphans,
+            Err(error) => outcome.fail(error),
+        }
+        self.store.finish_deleting().and(outcome.into_result())
     }
 
     /// Applies the tree's own retention at the end of an attempt. Returns the warnings for its report.
     pub(super) fn prune(&self) -> Vec<String> {
+        let ago = |time| SystemTime::now().checked_sub(time).unwrap_or(SystemTime::UNIX_EPOCH);
+        // A race ends several attempts, and must not both announce and remove.
+        let announced_before = ago(NOTICE).max(ago(self.retention.age).min(self.found_at));
+        let outcome = Pass { announced_before, is_thorough: false, ..Pass::thorough(&self.retention) }.run(&self.store);
         self.store.start_deleting();
-        Vec::from_iter(self.collect_garbage(&self.retention).err().map(|error| error.to_string()))
+        let GcReport { expiring, expired, .. } = &outcome.report;
+        let mut warnings = Vec::from_iter(expired.iter().map(PastCommit::removal_notice));
+        let named = expiring.len().min(WARNED.max(outcome.announced));
+        warnings.extend(expiring[..named].iter().map(PastCommit::expiry_warning));
+        warnings.extend(
+            (named < expiring.len())
+                .then(|| "`overlay-run log` names more only copies that are about to be removed".into()),
+        );
+        warnings.extend(outcome.failure.map(|error| error.to_string()));
+        warnings
     }
 }

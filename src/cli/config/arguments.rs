@@ -39,6 +39,9 @@ impl<'a> CommandLine<'a> {
     /// The whole command line. `settings` come weakest first.
     pub fn with(&self, mut settings: Vec<Setting>) -> Result<Vec<OsString>, Failure> {
         settings.retain(|Setting { key, .. }| self.option(key).is_some() && (adds_up(key) || !self.is_typed(key)));
+        // As a default it is meant for runs, and no flag of `undo` could override it.
+        let is_undo = self.flags.subcommand_name() == Some("undo");
+        settings.retain(|setting| !(is_undo && setting.key == "dry-run" && setting.source == Source::Defaults));
         if self.error(&settings, &self.typed).is_some() {
             let displaced = self.settle_conflicts(&mut settings)?;
             self.settle_needs(&mut settings, displaced)?;

@@ -53,7 +53,7 @@ fn print<'a>(entries: impl Iterator<Item = (Row, Option<&'a PastCommit>)>) -> Re
     let (rows, commits): (Vec<_>, Vec<_>) = entries.unzip();
     let mut text = String::new();
     for (line, commit) in table("", &rows).lines().zip(commits) {
-        text += &format!("{line}\n{}", summary::note_lines(&commit.map(|_| Vec::new()).unwrap_or_default()));
+        text += &format!("{line}\n{}", summary::note_lines(&commit.map(PastCommit::notes).unwrap_or_default()));
     }
     output::print(&text)
 }
@@ -70,7 +70,12 @@ fn commit_row(past: &PastCommit) -> Row {
 }
 
 fn undo_marks(past: &PastCommit) -> impl Iterator<Item = String> {
-    [past.undoes.map(|id| format!("undoes @{id}")), past.undone.then(|| "undone".into())].into_iter().flatten()
+    let marks = [
+        past.undoes.map(|id| format!("undoes {}@{id}", if past.undoes_part { "part of " } else { "" })),
+        past.undone.then(|| "undone".into()),
+        past.partly_undone.then(|| "partly undone".into()),
+    ];
+    marks.into_iter().flatten()
 }
 
 fn attempt_row(past: &PastAttempt) -> Row {

@@ -1,12 +1,15 @@
 //! Undo across several commits, and retention.
 
-use std::time::Duration;
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
 
 use super::crashes::crash_at_the_commit_point;
-use super::fixture::{FaultyDisk, Fixture, lock};
+use super::fixture::{Fault, FaultyDisk, Fixture, lock};
 use super::script::rel;
-use crate::change::{Base, Body, Content, Known};
-use crate::commit::{Options, Retention, log, prune, record};
+use crate::change::{Base, Body, Content, Known, Node, RelPath};
+use crate::commit::prune::prune_on;
+use crate::commit::{Classifier, Options, Policy, RETENTION, Record, log, prune, record};
 use crate::error::ErrorKind;
 use crate::sys::stat::{Stat, Time};
 
@@ -53,20 +56,39 @@ fn commits_from_several_threads_take_turns() {
     assert_eq!(ids(&fixture), [5, 4, 3, 2, 1]);
 }
 
+/// A repository that ignores `target`, and has the files whose names begin with `git`.
+struct ByName;
+
+impl Classifier for ByName {
+    fn ignored_dirs(&self, _: &Record) -> BTreeSet<RelPath> {
+        [rel("target")].into()
+    }
+
+    fn is_in_git(&self, _: &Record, _: usize, files: &[(&RelPath, &Node)]) -> Vec<bool> {
+        files.iter().map(|(path, _)| path.name().starts_with(b"git")).collect()
+    }
+}
+
+/// No limit, and no only copy is due.
+fn policy() -> Policy<'static> {
+    let (count, age, size, announced_before) = (usize::MAX, Duration::MAX, u64::MAX, SystemTime::UNIX_EPOCH);
+    Policy { count, age, size, announced_before, is_thorough: false, tree_is_gone: false, classifier: &ByName }
+}
+
 #[test]
 fn retention_is_bounded_by_count_size_and_age_but_keeps_the_newest() {
     let fixture = Fixture::new("", "mkdir d; write d/f first");
     fixture.commit().unwrap();
     ["2", "3", "4", "5"].iter().for_each(|text| commit_text(&fixture, text));
-    let after = |retention| (prune(&fixture.store, &retention).unwrap().records, ids(&fixture).len());
-    assert_eq!(after(Retention::default()), (0, 5));
-    assert_eq!(after(Retention { count: 4, ..Retention::default() }), (1, 4));
+    let after = |policy| (prune(&fixture.store, &policy).unwrap().records, ids(&fixture).len());
+    assert_eq!(after(policy()), (0, 5));
+    assert_eq!(after(Policy { count: 4, ..policy() }), (1, 4));
     let size = log(&fixture.store).unwrap()[..3].iter().map(|info| info.bytes).sum();
-    assert_eq!(after(Retention { size, ..Retention::default() }), (1, 3));
-    let in_use = record(&fixture.store, 3).unwrap();
-    assert_eq!(after(Retention { age: Duration::ZERO, ..Retention::default() }), (1, 2));
+    assert_eq!(after(Policy { size, ..policy() }), (1, 3));
+    let in_use = record(&fixture.store, 4).unwrap();
+    assert_eq!(after(Policy { age: Duration::ZERO, ..policy() }), (1, 2));
     drop(in_use);
-    assert_eq!(after(Retention { count: 0, age: Duration::ZERO, size: 0 }), (1, 1));
+    assert_eq!(after(Policy { count: 0, age: Duration::ZERO, size: 0, ..policy() }), (1, 1));
     assert_eq!(ids(&fixture), [5]);
 }
 
@@ -74,8 +96,65 @@ fn retention_is_bounded_by_count_size_and_age_but_keeps_the_newest() {
 fn pruning_and_sweeping_spare_an_unfinished_journal_and_its_attempt() {
     let fixture = Fixture::new("write f old", "write f !new");
     crash_at_the_commit_point(&fixture, false, false, &Options::default());
-    prune(&fixture.store, &Retention { count: 0, age: Duration::ZERO, size: 0 }).unwrap();
+    prune(&fixture.store, &Policy { count: 0, age: Duration::ZERO, size: 0, ..policy() }).unwrap();
     fixture.store.sweep().unwrap();
     fixture.recover();
     assert!(!fixture.assert_whole());
+}
+
+/// Three commits. The first displaced files of every tier, and the second only what the first wrote.
+fn with_every_tier() -> Fixture {
+    let tree = "mkdir target; write target/o o; mkdir e; write e/draft mine; write e/git1 1; write git2 2";
+    let fixture = Fixture::new(tree, "rm target; rm e; rm git2; mkdir d; write d/f first");
+    fixture.commit().unwrap();
+    ["2", "3"].iter().for_each(|text| commit_text(&fixture, text));
+    fixture
+}
+
+/// The saved files of the first commit that are still on disk. Asserts that each of the others is listed as lost.
+#[track_caller]
+fn saved_files(fixture: &Fixture) -> Vec<String> {
+    let Record { info, changes, contents, .. } = record(&fixture.store, 1).unwrap();
+    let mut present = Vec::new();
+    for (path, node) in &changes.roots[0].after {
+        match &node.body {
+            Body::File { content, .. } if content.open(&contents).is_ok() => present.push(path.to_string()),
+            Body::File { .. } => assert!(info.losses.lost.iter().any(|lost| path.is_within(&lost.path)), "{path}"),
+            _ => {}
+        }
+    }
+    present
+}
+
+#[test]
+fn pruning_that_stops_at_any_call_promises_no_missing_file_and_is_finished_by_the_next() {
+    let policy = Policy { count: 1, size: 0, ..policy() };
+    for fault in [Fault::Crash, Fault::Fail, Fault::Full] {
+        for call in 0.. {
+            let (fixture, disk) = (with_every_tier(), FaultyDisk::with(fault(call)));
+            let pruned = prune_on(&disk, &fixture.store, &policy).unwrap();
+            assert_eq!(pruned.failure.is_some(), disk.struck.load(Relaxed));
+            assert!(saved_files(&fixture).contains(&"e/draft".into()));
+            let again = prune_on(&FaultyDisk::default(), &fixture.store, &policy).unwrap();
+            assert_eq!((saved_files(&fixture), ids(&fixture)), (vec!["e/draft".into()], vec![3, 1]));
+            assert_eq!((again.expiring.len(), again.expired.len()), (1, 0));
+            if pruned.failure.is_none() {
+                assert!(call > 5);
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn damage_to_prunings_own_files_loses_no_only_copy_and_hides_no_loss() {
+    let fixture = with_every_tier();
+    prune(&fixture.store, &Policy { count: 2, size: 1 << 20, ..policy() }).unwrap();
+    for entry in std::fs::read_dir(fixture.store.folder().join(RETENTION)).unwrap() {
+        std::fs::write(entry.unwrap().path(), [7; 100]).unwrap();
+    }
+    assert_eq!(saved_files(&fixture), ["e/draft"]);
+    let policy = Policy { count: 1, age: Duration::ZERO, announced_before: SystemTime::now(), ..policy() };
+    let pruned = prune(&fixture.store, &policy).unwrap();
+    assert_eq!((pruned.records, &saved_files(&fixture)[..]), (0, &["e/draft".to_owned()][..]));
 }

@@ -304,6 +304,12 @@ impl Preconditions {
         self.conditions.is_empty() && self.updates.is_empty()
     }
 
+    /// Keeps only what concerns the git directories for which `keep` holds. It is given each with its root's number.
+    pub fn retain(&mut self, keep: impl Fn(usize, &RelPath) -> bool) {
+        self.conditions.retain(|condition| keep(condition.root, &condition.checkout.common));
+        self.updates.retain(|updates| keep(updates.root, &updates.git_dir));
+    }
+
     pub(super) fn updates(&self, root: usize) -> impl Iterator<Item = &Updates> {
         self.updates.iter().filter(move |updates| updates.root == root)
     }

@@ -3,6 +3,7 @@
 //! Labels are only for reports, so labelling never fails. If the index cannot be read, a path counts as untracked.
 
 mod ignore;
+pub(super) mod replaceable;
 
 use std::collections::{BTreeMap, HashMap};
 

@@ -68,6 +68,11 @@ pub struct Output {
 
 /// Runs a read-only command on the real `repository`. It takes no locks, fetches nothing and runs no fsmonitor.
 pub fn run(repository: &Repository, args: &[&str], budget: Duration) -> Result<Vec<u8>> {
+    feed(repository, args, b"", budget)
+}
+
+/// As [`run`], with `input` on stdin.
+pub fn feed(repository: &Repository, args: &[&str], input: &[u8], budget: Duration) -> Result<Vec<u8>> {
     let layout = Layout {
         tree: repository.work_tree.clone(),
         roots: Vec::new(),
@@ -78,7 +83,7 @@ pub fn run(repository: &Repository, args: &[&str], budget: Duration) -> Result<V
     let git = Git::new(&layout, Place::Outside(&control), std::env::vars_os().collect(), false, Some(budget))?;
     let git = git.with("GIT_DIR", &repository.git_dir).with("GIT_WORK_TREE", &repository.work_tree);
     // With no protocol allowed, a partial clone cannot fetch an object that it lacks.
-    git.with("GIT_OPTIONAL_LOCKS", "0").with("GIT_ALLOW_PROTOCOL", "").run(args)
+    git.with("GIT_OPTIONAL_LOCKS", "0").with("GIT_ALLOW_PROTOCOL", "").feed(args, input)
 }
 
 impl<'a> Git<'a> {

@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 use rustix::fs::FallocateFlags;
 
 use super::contents::Contents;
-use super::piece_map::{PieceMap, home_of};
+use super::piece_map::PieceMap;
 use super::usage::{Extent, Usage};
 use super::version::{Draft, Sealed};
 use crate::change::content::checksum::BLOCK;
-use crate::change::content::ranges::{FileId, MAX_OFFSET, Piece, pieces_of_file};
+use crate::change::content::ranges::{FileId, Piece, pieces_of_file};
 use crate::change::content::reader::Reader;
 use crate::change::{Bytes, Content, Opened};
 use crate::sys::copy::{copy_contents, read_range};

@@ -40,6 +40,12 @@ fn begin(dir: &Path) -> Arc<Contents> {
     contents
 }
 
+/// The version that the end of a run would store.
+fn kept(blob: &Blob) -> Content {
+    let sealed = blob.seal();
+    sealed.content().inspect(|_| sealed.keep()).unwrap()
+}
+
 fn room(dir: &Path) -> usize {
     fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().metadata().unwrap().blocks() as usize * 512).sum()
 }
@@ -61,7 +67,7 @@ fn first_run(bytes: &[u8]) -> (TempDir, Content) {
     let dir = TempDir::new().unwrap();
     let mut blob = begin(dir.path()).empty();
     blob.write(0, bytes).unwrap();
-    let content = blob.content().unwrap();
+    let content = kept(&blob);
     (dir, content)
 }
 
@@ -214,7 +220,7 @@ impl World {
             .drain(..)
             .for_each(|(sealed, bytes)| assert_holds(self.dir.path(), &sealed.content().unwrap(), &bytes));
         for (blob, model) in &mut self.files {
-            self.kept.push((blob.content().unwrap(), model.clone()));
+            self.kept.push((kept(blob), model.clone()));
             *blob = Arc::new(self.contents.empty());
         }
         self.savepoint = None;
@@ -301,7 +307,7 @@ fn a_file_that_is_written_front_to_back_between_flushes_is_one_whole_content_fil
         blob.write(page as u64, &model[page..model.len().min(start + 50_001)]).unwrap();
         flush(&blob, &mut last);
     }
-    let content = blob.content().unwrap();
+    let content = kept(&blob);
     let name = content.whole_file(&Dir::open(dir.path()).unwrap()).unwrap();
     assert!(fs::read(dir.path().join(name.as_path())).unwrap() == model);
 }
@@ -337,7 +343,7 @@ fn a_run_with_a_small_edit_takes_little_room_and_a_short_record() {
         for run in 0..RUNS {
             let mut blob = begin(dir.path()).adopt(&content, model.len() as u64);
             edit(&mut blob, &mut model, run);
-            content = blob.content().unwrap();
+            content = kept(&blob);
             assert!(postcard::to_stdvec(&content).unwrap().len() < 100);
         }
         assert_holds(dir.path(), &content, &model);
@@ -358,9 +364,9 @@ fn damage_shows_in_every_version_that_is_built_on_it() {
         let mut blob = contents.adopt(&content, size);
         assert!(is_damage(&blob.read(0, 1).unwrap_err()));
         blob.write(size, b"more").unwrap();
-        assert!(!blob.content().unwrap().verify(contents.dir(), size + 4).unwrap());
+        assert!(!kept(&blob).verify(contents.dir(), size + 4).unwrap());
         blob.resize(0).and_then(|()| blob.write(0, &model)).unwrap();
-        assert_holds(dir.path(), &blob.content().unwrap(), &model);
+        assert_holds(dir.path(), &kept(&blob), &model);
     }
 }
 
@@ -371,12 +377,12 @@ fn a_content_file_of_format_1_is_shared_but_never_modified() {
     let (old, size) = (Content::Stored(crate::change::RelPath::new("1").unwrap()), model.len() as u64);
     let mut blob = begin(dir.path()).adopt(&old, size);
     blob.resize(size - 1).unwrap();
-    let shorter = blob.content().unwrap();
+    let shorter = kept(&blob);
     let mut blob = begin(dir.path()).adopt(&shorter, size - 1);
     blob.write(size, b"more").unwrap();
     assert_holds(dir.path(), &old, &model);
     put(&mut model, size as usize - 1, b"\0more");
-    assert_holds(dir.path(), &blob.content().unwrap(), &model);
+    assert_holds(dir.path(), &kept(&blob), &model);
     assert!(room(dir.path()) < 420 * KIB);
     assert!(!old.verify(&Dir::open(dir.path()).unwrap(), size + 1).unwrap());
 }
