@@ -281,7 +281,6 @@ impl Attempt {
     }
 
     fn save(&mut self) -> Result<()> {
-        self.check()?;
         self.collect_changes()?;
         self.mounted = None;
         if !self.is_saved {
