@@ -84,6 +84,7 @@ fn rollback_returns_to_an_earlier_run_or_discards() {
         let seen = scratch.attempt(&["-n", "--name", "work"], "ls; cat f; wc -l <big").succeeds();
         assert_eq!(seen.stdout, "1\n2\nbig\nf\n1\n2\n200000\n");
         scratch.overlay(&["abort"]).run().succeeds();
+        scratch.overlay(&["gc", "--trash"]).run().succeeds();
         assert_eq!(scratch.sh("ls; find \"$OVERLAY_RUN_STATE_DIR\" -type f"), "");
     });
 }

@@ -212,7 +212,10 @@ fn attempts_in_threads_are_blind_to_each_other_and_all_land() {
 fn dropping_an_attempt_rolls_it_back_even_in_a_panic() {
     hosted("", |tree| {
         fs::write("old", "old").unwrap();
+        let mut everything = overlay_run::GcOptions::default();
+        everything.trash = true;
         drop(after(tree, "true"));
+        tree.gc(&everything).unwrap();
         let before = (Snapshot::exact(tree.path()), Held::now());
         let script = "rm old; mkdir new; echo x >new/file";
         drop(after(tree, script));
@@ -221,6 +224,7 @@ fn dropping_an_attempt_rolls_it_back_even_in_a_panic() {
             std::panic::resume_unwind(Box::new("quietly"))
         }));
         assert!(unwound.is_err() && tree.kept().unwrap().is_empty());
+        assert_eq!(tree.gc(&everything).unwrap().collected.trash, 2);
         assert_eq!((Snapshot::exact(tree.path()), Held::now()), before);
     });
 }

@@ -52,7 +52,7 @@ impl Fixture {
         let Self { tree, contents, layer } = self;
         drop(layer);
         let numbers = fs::read_dir(contents.path()).unwrap().map(|entry| entry.unwrap().file_name());
-        let next = numbers.map(|name| name.to_str().unwrap().parse::<u64>().unwrap() + 1).max().unwrap_or(0);
+        let next = numbers.filter_map(|name| name.to_str()?.parse::<u64>().ok()).max().map_or(0, |last| last + 1);
         let held = Contents::new(Dir::open(contents.path()).unwrap(), next, Default::default());
         let layer = Layer::new(kept.root.clone(), held, Options::default()).unwrap();
         layer.resume(kept).unwrap();
