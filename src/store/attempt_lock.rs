@@ -19,7 +19,7 @@ use super::log::NEW_LOG;
 use super::manifest::{CONTENTS, Manifest};
 use super::run_writer::{Appender, RunWriter, unwritable};
 use super::stored_runs::{Status, Which};
-use super::{Name, PENDING, Store, make_private, not_kept, pending_marker};
+use super::{Name, PENDING, Store, Summary, make_private, not_kept, pending_marker};
 use crate::change::{RelPath, Root};
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
@@ -273,6 +273,11 @@ impl AttemptLock {
         self.writer.lock().owns_run = false;
     }
 
+    /// Whether its run is one that [`Self::load_dead_run`] gave.
+    pub(super) fn is_recovering(&self) -> bool {
+        self.writer.lock().died_at.is_some()
+    }
+
     /// Whether it has an unfinished run that releasing the lock would leave in place.
     pub fn has_abandoned_run(&self) -> bool {
         let writer = self.writer.lock();
@@ -287,6 +292,8 @@ impl AttemptLock {
             return Err(Error::usage(format!("the attempt {} has no run {count}", self.name))
                 .with_hint(format!("its last is run {runs}")));
         }
+        // It has the command of the last run, which may be the very thing that is to go.
+        Summary::remove(self.folder());
         writer.rewind(count, replacement)
     }
 

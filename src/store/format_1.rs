@@ -37,7 +37,8 @@ pub fn read(attempt: &Path, run: u64) -> Result<Option<Manifest>> {
     format::read(&attempt.join(run_file(run)), Manifest::MAGIC)
 }
 
-/// Writes a new log with these runs, under the name [`NEW_LOG`].
+/// Writes a new log with these runs, under the name [`NEW_LOG`]. It adds the guard too: once the log is in place, a run
+/// that a program of format 1 added would be lost.
 pub fn to_log(attempt: &Dir, path: &Path, runs: &[u64]) -> Result<Log> {
     let migrating = || format!("cannot convert {} to the current format", path.display());
     let mut log = Log::create(attempt, NEW_LOG, &Image::empty(), 0).context(migrating)?;
@@ -49,6 +50,7 @@ pub fn to_log(attempt: &Dir, path: &Path, runs: &[u64]) -> Result<Log> {
         log.append(|batch| batch.set_manifest(&manifest)).context(migrating)?;
         log.mark(kept_at.into(), log.not_held(&manifest.changes), false).context(migrating)?;
     }
+    write_guard(attempt).context(migrating)?;
     Ok(log)
 }
 
@@ -61,7 +63,7 @@ pub fn write_guard(attempt: &Dir) -> io::Result<()> {
 /// Adds the guard to a folder whose log is in place, and removes the manifests that the log replaces.
 pub fn retire(attempt: &Dir) -> io::Result<()> {
     let runs = runs(attempt)?;
-    if !runs.is_empty() || attempt.stat(GUARD.as_bytes())?.is_none() {
+    if attempt.stat(GUARD.as_bytes())?.is_none() {
         write_guard(attempt)?;
     }
     if !runs.is_empty() {

@@ -35,7 +35,7 @@ pub struct RunWriter {
     /// If the unfinished run has ended without being kept, the content files that only it needs.
     ended: Option<Vec<RelPath>>,
     /// If the unfinished run is that of a process that died, when that last wrote to the log.
-    died_at: Option<Time>,
+    pub died_at: Option<Time>,
 }
 
 impl std::fmt::Debug for RunWriter {
@@ -108,7 +108,7 @@ impl RunWriter {
 
     /// Makes `manifest` the state of the unfinished run. If it `is_ending`, the run is compacted more readily.
     pub fn write(&mut self, manifest: &Manifest, is_ending: bool) -> Result<()> {
-        self.generation += 1;
+        (self.owns_run, self.generation) = (true, self.generation + 1);
         let build = |batch: &mut Batch| {
             manifest.unfinished.iter().try_for_each(|note| batch.set_unfinished(note))?;
             batch.set_manifest(manifest)
@@ -201,6 +201,10 @@ impl RunWriter {
         let died_at = file.metadata().and_then(|found| found.modified()).context(|| self.reading())?.into();
         let log = self.log.insert(Log::resume(file, &image, replayed));
         if log.has_unfinished_run() {
+            // A power cut can lose the header of a kept run and spare the next run's batches.
+            if log.runs() > image.header.runs {
+                log.name_last_mark().map_err(unwritable(&self.path))?;
+            }
             self.died_at = Some(died_at);
             return Ok(Some((checked(manifest, &self.path.join(LOG), tree)?, died_at)));
         }
@@ -230,7 +234,7 @@ impl RunWriter {
     }
 
     fn append(&mut self, build: impl FnOnce(&mut Batch) -> io::Result<()>, is_ending: bool) -> Result<()> {
-        (self.owns_run, self.ended) = (true, None);
+        self.ended = None;
         let reserves = self.reserves && !is_ending;
         self.with_log(|log, _| log.append(build))?;
         let tidied = self.with_log(|log, folder| {

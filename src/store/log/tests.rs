@@ -77,6 +77,17 @@ impl Fixture {
         self.run(number)
     }
 
+    fn die_in_run(&self, number: u8) {
+        let attempt_lock = self.lock();
+        attempt_lock.reserve_room();
+        attempt_lock.log(&self.run_in(&attempt_lock, number)).unwrap();
+        attempt_lock.abandon_run();
+    }
+
+    fn trash_dead_run(&self, attempt_lock: &AttemptLock) -> Result<()> {
+        attempt_lock.trash_run(&attempt_lock.load_dead_run()?.unwrap().0, Vec::new())
+    }
+
     /// Keeps a dead run, as the next command would. Returns the number of each kept run, having checked that it is whole.
     fn recovered(&self) -> Vec<u8> {
         let attempt_lock = self.lock();
@@ -109,6 +120,17 @@ fn with_hook<T>(hook: impl FnMut(Call) -> std::io::Result<()> + 'static, act: im
     result
 }
 
+/// A hook that fails the call `number` and, if it `crashes`, every later one. Also returns its count of the calls.
+fn fault_at(number: u32, crashes: bool) -> (impl FnMut(Call) -> std::io::Result<()>, Rc<Cell<u32>>) {
+    let calls = Rc::new(Cell::new(0));
+    let counted = calls.clone();
+    let hook = move |_| match counted.replace(counted.get() + 1) {
+        call if call == number || (crashes && call > number) => Err(rustix::io::Errno::IO.into()),
+        _ => Ok(()),
+    };
+    (hook, calls)
+}
+
 /// Calls `act` with a failure, and with a crash, at each call in turn. The runs must then be `old` or `new`.
 fn fault_every_call(
     make: impl Fn() -> Fixture,
@@ -118,16 +140,13 @@ fn fault_every_call(
 ) {
     for crashes in [false, true] {
         for number in 0.. {
-            let (it, calls) = (make(), Rc::new(Cell::new(0)));
-            let counted = calls.clone();
-            let hook = move |_| match counted.replace(counted.get() + 1) {
-                call if call == number || (crashes && call > number) => Err(rustix::io::Errno::IO.into()),
-                _ => Ok(()),
-            };
+            let (it, (hook, calls)) = (make(), fault_at(number, crashes));
             let result = with_hook(hook, || {
                 let attempt_lock = it.lock();
                 act(&it, &attempt_lock).inspect_err(|_| crashes.then(|| attempt_lock.abandon_run()).unwrap_or_default())
             });
+            let is_migrating = it.path("run.4").exists() && it.path(LOG).exists();
+            assert!(!is_migrating || it.path(GUARD).exists(), "call {number}: format 1 could add a run");
             let runs = it.recovered();
             assert!(runs == new || (runs == old && result.is_err()), "call {number}, {crashes}: {runs:?} {result:?}");
             if it.path(LOG).exists() {
@@ -187,7 +206,7 @@ fn nothing_is_named_before_it_is_durable() {
     };
     with_hook(note, || attempt_lock.save(&it.run_in(&attempt_lock, 2)).unwrap());
     calls.borrow_mut().dedup();
-    let migration = [Create, Write, Sync, Rename, Sync, Create, Write, Sync, Remove];
+    let migration = [Create, Write, Create, Write, Sync, Rename, Sync, Remove];
     // The batch, the content files, the mark, and the header.
     assert_eq!(calls.take(), [&migration[..], &[Write, Sync, Write, Sync, Write]].concat());
 }
@@ -238,6 +257,58 @@ fn a_dead_run_is_kept_up_to_its_last_whole_batch_and_a_lost_header_is_written_ag
     fs::write(it.path(LOG), [&log[..Header::LENGTH], &marked[Header::LENGTH..], b"torn"].concat()).unwrap();
     assert_eq!(it.recovered(), [1, 2]);
     assert_eq!(fs::read(it.path(LOG)).unwrap(), marked);
+}
+
+#[test]
+fn a_kept_run_whose_header_was_lost_stays_kept_when_the_dead_run_after_it_is_trashed() {
+    let it = Fixture::with_runs(1, 2);
+    it.die_in_run(2);
+    let log = fs::read(it.path(LOG)).unwrap();
+    fs::write(it.path(LOG), [&Header::EMPTY.encode(), &log[Header::LENGTH..]].concat()).unwrap();
+    it.trash_dead_run(&it.lock()).unwrap();
+    assert_eq!(it.recovered(), [1]);
+    assert_eq!(it.store.peek_folder(&it.store.trash().unwrap()[0].path).unwrap().0, it.run(2));
+}
+
+#[test]
+fn a_fault_at_any_call_of_trashing_a_dead_run_leaves_it_in_the_log_or_in_the_trash() {
+    for (kept, crashes) in [(0, false), (0, true), (1, false), (1, true)] {
+        for number in 0.. {
+            let it = Fixture::with_runs(kept, 2);
+            it.die_in_run(2);
+            let (hook, calls) = fault_at(number, crashes);
+            with_hook(hook, || {
+                let attempt_lock = it.lock();
+                it.trash_dead_run(&attempt_lock).unwrap_or_else(|_| attempt_lock.abandon_run());
+            });
+            let mut runs = it.recovered();
+            let trashed = it.store.trash().unwrap().into_iter().map(|entry| it.store.peek_folder(&entry.path).unwrap());
+            runs.extend(trashed.map(|(run, _)| run.notes["note"][0]));
+            runs.dedup();
+            assert_eq!(runs, [1, 2][usize::from(kept == 0)..], "call {number}, {crashes}");
+            if calls.get() <= number {
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_dead_run_that_the_trash_cannot_take_stays() {
+    let it = Fixture::new();
+    it.die_in_run(1);
+    fs::write(it.store.folder().join("trash"), "").unwrap();
+    it.trash_dead_run(&it.lock()).unwrap_err();
+    assert_eq!(it.recovered(), [1]);
+}
+
+#[test]
+fn keeping_a_dead_run_gives_back_the_room_that_it_reserved() {
+    use std::os::unix::fs::MetadataExt;
+    let it = Fixture::new();
+    it.die_in_run(1);
+    assert_eq!(it.recovered(), [1]);
+    assert!(it.path(LOG).metadata().unwrap().blocks() * 512 < 100_000);
 }
 
 #[test]

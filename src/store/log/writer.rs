@@ -59,7 +59,9 @@ impl Log {
     pub fn resume(file: File, image: &Image, Replayed { mut state, kept, end }: Replayed) -> Self {
         state.values_mut().for_each(|value| value.digest = digest(value.read(&image.bytes)));
         let is_torn = image.bytes.len() as u64 > end.offset;
-        Self { file, state, kept, end, is_torn, reserved_to: 0, measure_at: 0 }
+        // The writer of an unfinished run may have reserved room, which its mark must give back.
+        let reserved_to = if end == kept.end { 0 } else { end.offset };
+        Self { file, state, kept, end, is_torn, reserved_to, measure_at: 0 }
     }
 
     /// Whether it is still the log of `folder`. A partial commit replaces that.
@@ -126,8 +128,12 @@ impl Log {
     pub fn cut_to_last_mark(mut self) -> io::Result<HashSet<RelPath>> {
         self.end = self.kept.end;
         self.truncate()?;
-        self.sync()?;
-        self.kept.write(&self.file).map(|()| self.state.held)
+        self.name_last_mark().map(|()| self.state.held)
+    }
+
+    /// Makes the last mark durable, and has the header name it.
+    pub fn name_last_mark(&self) -> io::Result<()> {
+        self.sync().and_then(|()| self.kept.write(&self.file))
     }
 
     /// Compacts the unfinished run if most of it has been superseded. The cost of that is spread over the bytes that

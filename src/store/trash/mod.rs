@@ -150,7 +150,11 @@ impl AttemptLock {
             self.save_unsynced(manifest)?;
             (self.folder().into(), contents + size_of_files(self.folder()).unwrap_or(0))
         };
-        let moved = store.put_in_trash(&folder, self.name(), bytes).inspect_err(|_| drop(store.delete_later(&folder)));
+        let moved = store.put_in_trash(&folder, self.name(), bytes);
+        // Nobody chose to discard a run that died, and nobody would be told. So that one stays.
+        if moved.is_err() && (was_kept || !self.is_recovering()) {
+            let _ = store.delete_later(&folder);
+        }
         if let Err(error) = Summary::write_with_size(&moved.context(|| self.cannot_move())?, bytes, note) {
             tracing::debug!("the trash's entry has no summary: {error}");
         }

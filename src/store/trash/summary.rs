@@ -39,8 +39,12 @@ impl Summary {
     pub(super) fn write_with_size(folder: &Path, bytes: u64, note: Vec<u8>) -> io::Result<()> {
         let summary = Self { fingerprint: fingerprint(folder)?, bytes, note: note.into() };
         // Truncating or renaming over the old file would make ext4 write the new one out at once.
-        let _ = fs::remove_file(folder.join(FILE));
+        Self::remove(folder);
         format::write(File::create(folder.join(FILE))?, MAGIC, &summary)
+    }
+
+    pub(in crate::store) fn remove(folder: &Path) {
+        let _ = fs::remove_file(folder.join(FILE));
     }
 
     /// `None` if there is none, or if the attempt has changed since.
