@@ -53,6 +53,15 @@ impl NodeTable {
         node
     }
 
+    /// Keeps [`Self::add_made`] from using `id`, which an earlier run gave a node. Returns whether it is such an id.
+    pub fn reserve_made(&self, id: Id) -> bool {
+        let is_made = (MADE.start..MADE.start.midpoint(MADE.end)).contains(&id);
+        if is_made {
+            self.next_made.fetch_max(id + 1, Relaxed);
+        }
+        is_made
+    }
+
     pub fn all(&self) -> Vec<Arc<Node>> {
         self.nodes.iter().map(|node| node.clone()).collect()
     }

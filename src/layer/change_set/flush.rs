@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use foldhash::{HashMap, HashSet};
 use parking_lot::MutexGuard;
 
-use super::slot::{Described, Slot, SlotName};
+use super::slot::{Described, Slot, SlotName, Unstored};
 use crate::change::{Damage, RelPath};
 use crate::error::Result;
 use crate::layer::Layer;
@@ -96,7 +96,12 @@ impl Layer {
             let is_large = slot.read_from_tree().is_some_and(|size| size > COMPARED_AT_ONCE);
             let put_off = slot.occupant.as_ref().map(|file| file.id).filter(|id| is_large && !quiet.contains(id));
             put_off.inspect(|&id| self.dirty.note(|set| _ = set.uncompared.insert(id)));
-            let Described { before, after, sealed } = self.describe_slot(slot, put_off.is_none())?;
+            let Described { before, after, sealed, unstored } = self.describe_slot(slot, put_off.is_none())?;
+            if let Some(Unstored { id, path, .. }) = unstored {
+                // Each flush tries again, and logs the mark until one succeeds.
+                self.dirty.node(id);
+                flush.delta.set.rules.damaged.entry(path).or_insert(Damage::LostWrite);
+            }
             flush.sealed.extend(after.as_ref().zip(sealed).map(|((path, _), sealed)| (path.clone(), sealed)));
             flush.delta.set.before.extend(before);
             flush.delta.set.after.extend(after);

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
@@ -14,7 +15,7 @@ use crate::error::{Context, Result};
 use crate::layer::Layer;
 use crate::layer::attribution::SharedAuthors;
 use crate::layer::change_tracker::ChangeTracker;
-use crate::layer::node::{Body, Node, ROOT};
+use crate::layer::node::{Body, Node, OwnedState, ROOT};
 use crate::layer::ops::names::sized;
 use crate::sys::stat::{Kind, Stat};
 
@@ -31,6 +32,7 @@ impl Layer {
         if !changes.before.is_empty() || !changes.after.is_empty() {
             self.contents.continue_attempt();
         }
+        changes.after.values().filter_map(|kept| kept.link).for_each(|link| _ = self.table.reserve_made(link));
         let superseded = self.superseded(changes)?;
         let before = changes.before.iter().filter(|(path, _)| !superseded.contains(path));
         let after =
@@ -171,7 +173,13 @@ impl Layer {
         };
         let stat = sized(stat, &body);
         let Some(node) = began_as.filter(|node| node.kind() == stat.kind() && stat.kind() != Kind::Dir) else {
-            return Ok(self.create_node(tracker, stat, body));
+            // Hard links are told by their node's id. If that changed, every run would log them all again.
+            let Some(id) = kept.link.filter(|&link| self.table.reserve_made(link)) else {
+                return Ok(self.create_node(tracker, stat, body));
+            };
+            let node = Arc::new(Node::made(id, stat, OwnedState::new(self.epoch.load(Relaxed), body)));
+            self.table.put_back(&node);
+            return Ok(node);
         };
         let mut state = node.state.write();
         state.stat = Stat { ino: state.stat.ino, mount: state.stat.mount, ..stat };

@@ -77,6 +77,14 @@ pub struct Described {
     pub after: Option<(RelPath, change::Node)>,
     /// The bytes that `after` names.
     pub sealed: Option<Sealed>,
+    /// Set if the file's bytes could not be stored, so that `after` has older ones. The caller must mark its path.
+    pub unstored: Option<Unstored>,
+}
+
+pub struct Unstored {
+    pub id: Id,
+    pub path: RelPath,
+    pub cause: io::Error,
 }
 
 impl Slot {
@@ -141,9 +149,18 @@ impl Layer {
     /// Unless `compares` is set, a file counts as changed even if it has the bytes of its base.
     pub(super) fn describe_slot(&self, Slot { at, occupant, original }: Slot, compares: bool) -> Result<Described> {
         let mut described = Described::default();
-        if let (Some(path), Some(occupant)) = (at.path, occupant) {
+        if let (Some(path), Some(mut occupant)) = (at.path, occupant) {
             check_depth(&path)?;
-            let node = self.describe(&occupant, original.as_ref().zip(at.place.as_ref()), compares);
+            let replaced = original.as_ref().zip(at.place.as_ref());
+            // A small file is in memory until now. If the disk has no room for it, the other files must not suffer.
+            if let Holds::File(sealed) = &mut occupant.holds
+                && let Err(cause) = sealed.content()
+            {
+                *sealed = sealed.fallback();
+                occupant.stat.size = sealed.size();
+                described.unstored = Some(Unstored { id: occupant.id, path: path.clone(), cause });
+            }
+            let node = self.describe(&occupant, replaced, compares);
             let node = node.context(|| format!("cannot read the changes to {path}"))?;
             match (&node.body, &at.place) {
                 (change::Body::Existing { altered }, Some(_))

@@ -2,24 +2,29 @@
 
 use foldhash::HashSet;
 
-use super::slot::{Described, Slot, SlotName};
-use crate::change::RootChanges;
+use super::slot::{Described, Slot, SlotName, Unstored};
+use crate::change::{Damage, RootChanges};
 use crate::error::Result;
 use crate::layer::Layer;
 use crate::layer::change_tracker::ChangeTracker;
+use crate::layer::storage::faults::DISK_HINT;
 
 impl Layer {
     /// What the attempt has changed so far. Nothing may be changing the layer.
     pub fn changes(&self) -> Result<RootChanges> {
         let mut changes = RootChanges { root: self.root.clone(), ..RootChanges::default() };
         self.each_slot(&self.tracker.lock(), |slot| {
-            let Described { before, after, sealed } = self.describe_slot(slot, true)?;
+            let Described { before, after, sealed, unstored } = self.describe_slot(slot, true)?;
+            if let Some(Unstored { path, cause, .. }) = unstored {
+                self.contents.faults.record(format!("cannot store {path}: {cause}"), DISK_HINT, Some(&cause));
+                changes.rules.damaged.insert(path, Damage::LostWrite);
+            }
             sealed.inspect(|sealed| sealed.keep());
             changes.before.extend(before);
             changes.after.extend(after);
             Ok(())
         })?;
-        changes.rules.damaged = self.damaged();
+        changes.rules.damaged.extend(self.damaged());
         Ok(changes)
     }
 

@@ -133,6 +133,12 @@ impl Sealed {
         previous.unwrap_or(Some(self))
     }
 
+    /// What stands in for a version that cannot be stored: the stored one that it was edited from, or an empty one.
+    pub fn fallback(&self) -> Self {
+        let empty = || Self::adopted(&self.0.placement, &Content::inline(Vec::new()), 0);
+        self.clone().latest_stored().unwrap_or_else(empty)
+    }
+
     /// Stores the version if need be, and names it. Only the first call that succeeds does any work.
     pub fn content(&self) -> io::Result<Content> {
         self.store(None).cloned()
@@ -159,7 +165,7 @@ impl Sealed {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(super) fn size(&self) -> u64 {
+    pub fn size(&self) -> u64 {
         self.0.size
     }
 
