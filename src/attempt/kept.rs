@@ -47,6 +47,7 @@ pub struct KeptView {
     name: Name,
     pub(super) work: Work,
     pub(super) contents: Dir,
+    is_running: bool,
 }
 
 impl KeptView {
@@ -61,12 +62,15 @@ impl KeptView {
         if let Some(step) = work.history.steps.last_mut().filter(|_| is_running && has_unfinished_step) {
             (step.running, step.exit_code, step.signal) = (true, 0, None);
         }
-        Ok(Self { tree: tree.clone(), name, work, contents })
+        Ok(Self { tree: tree.clone(), name, work, contents, is_running })
     }
 
     /// Its steps and its changes.
     pub fn report(&mut self) -> Result<Report> {
-        damage::verify(&mut self.work.changes, &self.contents)?;
+        // A running attempt reuses the room of the versions that it has replaced since. That is no damage.
+        if !self.is_running {
+            damage::verify(&mut self.work.changes, &self.contents)?;
+        }
         let mut report = self.work.report(self.name.as_str(), &self.tree, Outcome::Kept);
         self.work.describe(&self.tree, &Baseline::take(&self.tree.layout), &self.contents, &mut report)?;
         Ok(report)

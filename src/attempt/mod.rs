@@ -230,7 +230,7 @@ impl Attempt {
         Ok(self.spare_log_dir.insert(spare.context(|| "cannot make a temporary directory")?).path().into())
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         self.mounted.as_ref().map_or(Ok(()), Mounted::check)
     }
 
@@ -239,7 +239,7 @@ impl Attempt {
             let _held = mounted.flusher().map(Flusher::hold);
             let take_read = || mounted.of_tree().map(|(layer, _)| layer.take_externally_opened()).unwrap_or_default();
             self.work.history.periods.read_outside.extend(take_read());
-            self.work.changes = mounted.changes()?;
+            self.work.changes = mounted.changes().map_err(|error| self.leave_for_recovery(error))?;
             // Collecting the changes opens the old files. Those reads are ours and not a build tool's, so discard them.
             take_read();
         }

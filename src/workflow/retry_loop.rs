@@ -77,7 +77,9 @@ impl<'a> JobRun<'a> {
             Err(Stop::Failed { verdict, .. } | Stop::Final(verdict)) => verdict,
             Err(Stop::Error(error)) => return Err(error),
         };
-        self.attempt.collect_changes().map(|()| verdict)
+        self.attempt.collect_changes()?;
+        // Collecting stores the small files, which a full disk can refuse.
+        if verdict.passed() { self.attempt.check().map(|()| verdict) } else { Ok(verdict) }
     }
 
     /// Scores the attempt before the builder runs, and rolls back the scorer's writes. The inner error is the verdict
