@@ -3,11 +3,12 @@
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
+use overlay_run::{AttemptOptions, Step, Tree, TreeOptions};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::git_layouts::REPO;
-use crate::support::{Run, Scratch, each_user, pty};
+use crate::support::{Run, Scratch, each_user, needs, pty};
 
 const KEEP: [&str; 3] = ["--keep", "--name", "work"];
 /// Makes a file whose name shows in the log once all before it is flushed. The command is logged too, hence the quotes.
@@ -151,6 +152,78 @@ fn what_a_killed_run_staged_in_a_hook_is_not_taken_for_the_real_index() {
     let index = scratch.sh("rm .git/next-index-1.lock; ls -i .git/index");
     scratch.overlay(&["commit", "work"]).run().succeeds();
     assert_eq!(scratch.sh("test -e flushed-last; ls -i .git/index"), index);
+}
+
+#[test]
+fn a_small_file_that_a_full_disk_cannot_take_is_named_and_costs_no_other() {
+    if !needs::root() {
+        return;
+    }
+    let script = r#"mkdir $OUT/disk; mount -t tmpfs -o size=4M small $OUT/disk; export OVERLAY_RUN_STATE_DIR=$OUT/disk/state
+        flush='touch $1-flushed; until grep -q $1-flushed $OVERLAY_RUN_STATE_DIR/*/attempts/a/log; do sleep .02; done'
+        $OVERLAY_RUN -k --name a -- sh -c "flush() { $flush; }; echo 1 >early; seq 10000 >small; flush first
+            cat /dev/zero >$OUT/disk/fill; seq 30000 >>small; seq 30000 >new; echo 2 >late; flush second" || echo $?
+        rm $OUT/disk/fill
+        $OVERLAY_RUN status a | grep -o 'damaged: [a-z]*'
+        $OVERLAY_RUN commit --skip-damaged a; cat early late; test ! -e small
+        $OVERLAY_RUN commit --force a; seq 10000 | cmp small; wc -c <new"#;
+    let scratch = Scratch::new();
+    let said = scratch.command("unshare").args(["-m", "sh", "-ec", script]).run().succeeds().stdout;
+    assert_eq!(said, "125\ndamaged: new\ndamaged: small\n1\n2\n0\n");
+}
+
+#[test]
+fn a_run_whose_end_cannot_be_stored_leaves_what_it_had_logged() {
+    let script = format!(
+        "{LAST}; until grep -q flushed[-]last $OVERLAY_RUN_STATE_DIR/*/attempts/work/log; do sleep .02; done
+        deep=$(printf 'd/%.0s' $(seq 260)); mkdir -p x/$deep y/$deep; mv x y/$deep"
+    );
+    for (options, state) in [(&KEEP[..], "kept"), (&KEEP[1..], "discarded")] {
+        let scratch = Scratch::new();
+        scratch.attempt(options, &script).exits(121).says("is still there");
+        assert_eq!(scratch.json(&["log", "--all", "--json"])[0]["state"], state);
+        let report = status(&scratch, "work");
+        assert_eq!((paths(&report)[0], report["steps"].as_array().unwrap().len()), ("flushed-last", 1));
+    }
+}
+
+#[test]
+fn a_recovery_that_is_cut_short_does_not_repeat_the_killed_step() {
+    let scratch = Scratch::new();
+    kill_after(&scratch, &KEEP, "true");
+    let log = "$OVERLAY_RUN_STATE_DIR/*/attempts/work/log";
+    scratch.sh(&format!(
+        "head -c 56 {log} >$OUT/header; $OVERLAY_RUN list; truncate -s -1 {log}; cat $OUT/header 1<>$(echo {log})"
+    ));
+    assert_eq!(status(&scratch, "work")["steps"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_run_does_not_log_the_hard_links_of_earlier_runs_again() {
+    let scratch = Scratch::new();
+    let length = || scratch.sh("cat $OVERLAY_RUN_STATE_DIR/*/attempts/work/log | wc -c").trim().parse::<u64>().unwrap();
+    scratch.attempt(&KEEP, "mkdir m; cd m; touch $(seq 100); cp -al ../m ../n").succeeds();
+    let before = length();
+    scratch.attempt(&KEEP, "echo 1 >a; ln a b; echo 2 >m/1").succeeds();
+    assert!(length() - before < 4096, "{}", length() - before);
+    scratch.overlay(&["commit", "work"]).run().succeeds();
+    assert_eq!(scratch.sh("cat b n/1 n/2; stat -c %h a m/* | uniq"), "1\n2\n2\n");
+}
+
+#[test]
+fn a_file_that_a_running_attempt_has_rewritten_since_it_was_read_is_not_called_damaged() {
+    let scratch = Scratch::new();
+    let (mut tree_options, mut options) = (TreeOptions::default(), AttemptOptions::default());
+    (tree_options.state_dir, options.name) = (Some(scratch.state.clone()), Some("work".into()));
+    let tree = Tree::find(&scratch.tree, &tree_options).unwrap();
+    let mut attempt = tree.begin(&options).unwrap();
+    // The start of the second step flushes what the first wrote.
+    let mut write = |script| [script, "true"].map(|script| attempt.run(Step::shell("builder", script)).unwrap());
+    write("seq 100000 >large");
+    let mut view = tree.show("work").unwrap();
+    write("seq 5 200000 >large");
+    let report = view.report().unwrap();
+    assert_eq!((report.changes.len(), report.damaged.len()), (1, 0));
 }
 
 #[test]

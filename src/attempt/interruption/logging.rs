@@ -58,12 +58,14 @@ impl Attempt {
         self.run_notes(None).map(|notes| flusher.note(notes))
     }
 
-    /// Call this if the run cannot be saved. If it was promised to be kept, what was logged of it then stays.
+    /// Call this if the run cannot be collected or saved. What was logged of it then stays, and the next command ends it.
     pub(in crate::attempt) fn leave_for_recovery(&self, error: Error) -> Error {
-        if !self.options.keep_if_interrupted {
+        if self.is_logged() {
+            self.attempt_lock.abandon_run();
+        }
+        if !self.attempt_lock.has_abandoned_run() {
             return error;
         }
-        self.attempt_lock.abandon_run();
         let remedy = error.hint().map(|hint| format!("{hint}\n")).unwrap_or_default();
         error.with_hint(format!(
             "{remedy}what the run had logged is still there: see `overlay-run status {}`",
@@ -88,6 +90,7 @@ impl Attempt {
     }
 
     fn unfinished_run(&self, step: Option<(StepRecord, Time)>) -> UnfinishedRun {
-        UnfinishedRun { keep_if_interrupted: self.options.keep_if_interrupted, baseline: self.baseline.save(), step }
+        let (keep_if_interrupted, steps_before) = (self.options.keep_if_interrupted, self.work.history.steps.len());
+        UnfinishedRun { keep_if_interrupted, baseline: self.baseline.save(), step, steps_before }
     }
 }

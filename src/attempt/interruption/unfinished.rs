@@ -27,6 +27,8 @@ pub struct UnfinishedRun {
     pub baseline: SavedBaseline,
     /// The step that is running, as it is to be reported if it never ends, and when it started.
     pub step: Option<(StepRecord, Time)>,
+    /// How many steps the history had then. If it has more, a process that was ending the run has added that one.
+    pub steps_before: usize,
 }
 
 impl UnfinishedRun {
@@ -47,9 +49,10 @@ impl Work {
     pub fn from_logged(mut manifest: Manifest, contents: &Dir, at: Time) -> Result<(Self, Option<UnfinishedRun>)> {
         Restatement::apply_logged(&mut manifest, contents)?;
         let run = manifest.unfinished.take().map(|note| serde_json::from_slice::<UnfinishedRun>(&note));
-        let run = run.transpose().context(|| "the attempt's unfinished run cannot be read")?;
+        let mut run = run.transpose().context(|| "the attempt's unfinished run cannot be read")?;
         let mut work = Self::from_manifest(manifest)?;
-        if let Some(run) = &run {
+        if let Some(run) = &mut run {
+            run.step.take_if(|_| work.history.steps.len() > run.steps_before);
             work.history.periods.extend_last(at);
             work.history.steps.extend(run.step.clone().map(|(mut step, started)| {
                 let whole = at.seconds.saturating_sub(started.seconds) as f64;
