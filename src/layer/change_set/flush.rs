@@ -121,7 +121,10 @@ impl Paused<'_> {
         let (layer, mut captured) = (self.layer, Captured { damaged: self.layer.damaged(), ..Captured::default() });
         if everything {
             (captured.before, captured.after) = (Scope::all(), Scope::all());
-            layer.each_slot(&self.tracker, |slot| Ok(captured.slots.push(slot)))?;
+            layer.each_slot(&self.tracker, |slot| {
+                captured.slots.push(slot);
+                Ok(())
+            })?;
             return Ok(Captured { quiet: uncompared, ..captured });
         }
         let (mut dirs, mut seen, mut pending) = (HashMap::default(), HashSet::default(), Vec::new());

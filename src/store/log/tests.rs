@@ -143,7 +143,11 @@ fn fault_every_call(
             let (it, (hook, calls)) = (make(), fault_at(number, crashes));
             let result = with_hook(hook, || {
                 let attempt_lock = it.lock();
-                act(&it, &attempt_lock).inspect_err(|_| crashes.then(|| attempt_lock.abandon_run()).unwrap_or_default())
+                act(&it, &attempt_lock).inspect_err(|_| {
+                    if crashes {
+                        attempt_lock.abandon_run();
+                    }
+                })
             });
             let is_migrating = it.path("run.4").exists() && it.path(LOG).exists();
             assert!(!is_migrating || it.path(GUARD).exists(), "call {number}: format 1 could add a run");
