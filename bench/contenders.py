@@ -3,10 +3,23 @@
 import os
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from model import BWRAP, COPY, FUSE_OVERLAYFS, OVERLAYFS, PLAIN, ROOT, ROOTLESS, STASH, WORKTREE, Job
+from model import (
+    ATTEMPT,
+    BASELINES,
+    BWRAP,
+    COPY,
+    FUSE_OVERLAYFS,
+    OVERLAYFS,
+    PLAIN,
+    ROOT,
+    ROOTLESS,
+    STASH,
+    WORKTREE,
+    Job,
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +50,8 @@ class Contender:
 
 def overlay_run(setting: Setting) -> list[str]:
     job = setting.job
-    flags = [] if job.commit else ["--on-success=rollback"]
+    flags = ["--keep"] if job.continued else [] if job.commit else ["--on-success=rollback"]
+    flags += [f"--name={ATTEMPT}"] if job.continued or job.kept_rollbacks else []
     flags += [f"--report={setting.report}"] if job.report else []
     flags += ["--sandbox"] if job.sandbox else []
     return [str(setting.binary), "--quiet", *flags, "--"]
@@ -91,4 +105,8 @@ CONTENDERS = {
     ),
     # The trees are clean, so there is no stash to pop. Debian's Linux source ignores every new file, hence -x.
     STASH: Contender("git stash", by_hand('git stash -qu; "$@"; git checkout -q .; git clean -qfdx'), in_place=True),
+}
+CONTENDERS |= {
+    baseline: replace(CONTENDERS[ours], label=CONTENDERS[ours].label.replace("overlay-run", "baseline"))
+    for ours, baseline in BASELINES.items()
 }

@@ -1,15 +1,19 @@
 """Running programs on this machine, apart from the user's own settings, and installing those it lacks."""
 
+import ctypes
 import os
 import shlex
 import shutil
 import signal
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
 PATIENCE_SECONDS = 1800
+PR_SET_CHILD_SUBREAPER = 36
 NOBODY = 65534
 AS_NOBODY = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
 
@@ -54,6 +58,21 @@ def run_as_owner(script: str, tree: Path, stdin: str = "") -> str:
     """Run a shell script in `tree` as its owner, so that git trusts the repository and new files are the owner's."""
     user = [] if tree.stat().st_uid == os.geteuid() else AS_NOBODY
     return run([*user, "sh", "-ec", script], tree, stdin)
+
+
+def adopt_orphans() -> None:
+    if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+        raise BenchError("cannot become a subreaper, so one sample's background work could slow the next")
+
+
+def wait_for_orphans() -> None:
+    """overlay-run deletes in the background, after it has exited."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if os.waitpid(-1, os.WNOHANG)[0] == 0:
+                time.sleep(0.005)
+        raise BenchError(f"a background process did not end in {PATIENCE_SECONDS} s")
 
 
 def install_packages(*packages: str) -> None:

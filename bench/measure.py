@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from contenders import Contender, Setting
-from host import AS_NOBODY, ENVIRONMENT, NOBODY, BenchError, is_open, run
+from host import AS_NOBODY, ENVIRONMENT, NOBODY, BenchError, is_open, run, wait_for_orphans
 from inputs import Inputs
-from model import Job, Sample
+from model import ATTEMPT, Job, Sample
 from restore import borrowed, fingerprint
 from shell import cpu_ms, shell
 
@@ -44,7 +44,11 @@ def measure(job: Job, contender: Contender, binary: Path, inputs: Inputs) -> Sam
             # Or a commit's sync would also wait for what the previous sample wrote.
             run(["sync", "--file-system", tree], tree)
         before = fingerprint(tree, job)
-        sample = (from_outside if job.whole_runs else from_inside)(setting, contender, user, inputs.lock)
+        method = run_by_run if job.continued else from_outside if job.whole_runs else from_inside
+        sample = method(setting, contender, user, inputs.lock)
+        if job.kept_rollbacks and contender.commits:
+            sample.kept_rollback_ms = kept_rollback(setting, user, inputs.lock)
+        wait_for_orphans()
         if not (contender.in_place or commits(job, contender)) and fingerprint(tree, job) != before:
             raise BenchError(f"{contender.label} wrote to the real tree")
         if contender.commits and job.report:
@@ -84,14 +88,15 @@ def from_inside(setting: Setting, contender: Contender, user: User, lock: int) -
             sample.step_ms.append(elapsed)
             sample.outputs.append(output)
         if job.weigh_storage:
-            stored.append(file_mib(setting.layer))
+            stored.append(disk_mib(setting.layer))
         if not commits(job, contender):
             sample.outputs.append(inside.time(job.check)[1])
         ending = inside.end(servers[0] if servers else None)
     sample.memory_mib = inside.peak_mib
     sample.ending_ms = ending if contender.commits else None
     if stored and not contender.in_place:
-        sample.stored_mib = max(*stored, file_mib(setting.layer))
+        wait_for_orphans()
+        sample.stored_mib = max(*stored, disk_mib(setting.layer))
     if commits(job, contender):
         with shell(user.prefix, setting.tree, user.env, lock) as outside:
             sample.outputs.append(outside.time(job.check)[1])
@@ -111,5 +116,36 @@ def from_outside(setting: Setting, contender: Contender, user: User, lock: int) 
     return Sample([statistics.median(times)], outputs=[*outputs, checked])
 
 
-def file_mib(folder: Path) -> float:
-    return sum(path.lstat().st_blocks for path in folder.rglob("*") if path.is_file()) / 2048
+def run_by_run(setting: Setting, contender: Contender, user: User, lock: int) -> Sample:
+    job, sample = setting.job, Sample()
+    with shell(user.prefix, setting.tree, user.env, lock) as outside:
+        for step in job.steps:
+            elapsed, output = outside.time(f"exec {shlex.join([*contender.prefix(setting), 'sh', '-ec', step])}")
+            sample.step_ms.append(elapsed)
+            sample.start_ms.append(outside.first_output_ms)
+            sample.outputs.append(output)
+        if contender.commits:
+            sample.stored_mib = disk_mib(setting.layer)
+            outside.time(verb(setting, "commit"))
+        sample.outputs.append(outside.time(job.check)[1])
+        outside.end(None)
+    return sample
+
+
+def kept_rollback(setting: Setting, user: User, lock: int) -> float:
+    times = []
+    with shell(user.prefix, setting.tree, user.env, lock) as outside:
+        for _ in range(setting.job.kept_rollbacks):
+            outside.time(verb(setting, "restore"))
+            times.append(outside.time(verb(setting, "rollback"))[0])
+        outside.end(None)
+    return statistics.median(times)
+
+
+def verb(setting: Setting, name: str) -> str:
+    return f"exec {shlex.join([str(setting.binary), '--quiet', name, ATTEMPT])}"
+
+
+def disk_mib(folder: Path) -> float:
+    """As `du` counts: whole blocks, directories too, and a file with several names once."""
+    return sum({status.st_ino: status.st_blocks for status in map(Path.lstat, folder.rglob("*"))}.values()) / 2048

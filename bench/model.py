@@ -10,6 +10,10 @@ FUSE_OVERLAYFS, OVERLAYFS = "fuse-overlayfs", "overlayfs"
 COPY, WORKTREE, STASH = "cp", "worktree", "stash"
 BWRAP = "bwrap"
 OURS = (ROOT, ROOTLESS)
+# Another build of overlay-run, such as a release, for each of ours.
+BASELINES = {ROOT: "baseline", ROOTLESS: "baseline-rootless"}
+# The name of the attempt, in a job that uses it again.
+ATTEMPT = "bench"
 
 
 @dataclass
@@ -18,13 +22,17 @@ class Sample:
 
     # For each step.
     step_ms: list[float] = field(default_factory=list)
+    # For each step that is a run of its own: the time until it first prints.
+    start_ms: list[float] = field(default_factory=list)
     # From the last step's end to overlay-run's exit: the report, and commit or rollback.
     ending_ms: float | None = None
+    # `overlay-run rollback` of the same attempt, once it is kept.
+    kept_rollback_ms: float | None = None
     # The server's processor time during the last step.
     cpu_ms: float | None = None
     # The server's peak resident memory.
     memory_mib: float | None = None
-    # The files in the contender's own storage: the more of before and after the ending.
+    # The disk space of the contender's own storage: the more of before and after the ending.
     stored_mib: float | None = None
     requests: dict[str, int] = field(default_factory=dict)
     # A digest of what each step and the check printed.
@@ -51,6 +59,10 @@ class Job:
     commit: bool = False
     # If not 0, time the only step from outside, with mounting and unmounting, and take the median of so many runs.
     whole_runs: int = 0
+    # Each step is a run of its own, timed from outside. They continue one kept attempt, which is then committed.
+    continued: bool = False
+    # If not 0, restore the attempt after its rollback and time `overlay-run rollback`. Take the median of so many.
+    kept_rollbacks: int = 0
     report: bool = True
     sandbox: bool = False
     weigh_storage: bool = False

@@ -6,13 +6,16 @@ import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from datetime import date
+from itertools import product
 from pathlib import Path
 from statistics import median
 
 from host import BenchError
-from model import OURS, Job, Sample, Target
+from model import BASELINES, OURS, Job, Sample, Target
 
 VERSION = 1
+# No figure may be more than so many times the baseline's.
+BASELINE_LIMIT = 1.1
 
 
 @dataclass
@@ -102,8 +105,14 @@ class Results:
     def verdicts(self) -> Iterator[Verdict]:
         return filter(None, (self.verdict(target, contender) for target in self.targets for contender in OURS))
 
+    def comparisons(self) -> Iterator[Verdict]:
+        """Each figure as a ratio to the baseline's, where the run had one."""
+        for row, (ours, baseline) in product(self.units(), BASELINES.items()):
+            if verdict := self.verdict(Target(row, BASELINE_LIMIT, over_contender=baseline), ours):
+                yield verdict
+
     def as_json(self) -> str:
-        runs, verdicts = list(map(asdict, self.runs)), list(map(asdict, self.verdicts()))
+        runs, verdicts = list(map(asdict, self.runs)), list(map(asdict, [*self.verdicts(), *self.comparisons()]))
         return json.dumps({"version": VERSION, "runs": runs, "verdicts": verdicts}, indent=1) + "\n"
 
 

@@ -25,6 +25,8 @@ class Shell:
         self.process, self.stdin, self.stdout = process, process.stdin, process.stdout
         self.name, self.errors = name, errors
         self.peak_mib: float | None = None
+        # How long the last command took to print its first byte.
+        self.first_output_ms = 0.0
 
     def time(self, command: str) -> tuple[float, str]:
         """Run `command`, which must succeed. Return its milliseconds and a digest of what it printed."""
@@ -37,6 +39,8 @@ class Shell:
                 raise self.error(f"`{command}` hangs")
             if not (chunk := self.stdout.read(1 << 16)):
                 raise self.error(f"it ended before `{command}` did")
+            if not output:
+                self.first_output_ms = (time.perf_counter() - started) * 1000
             output += chunk
         elapsed = time.perf_counter() - started
         printed, _, status = output.rpartition(MARK)

@@ -3,8 +3,8 @@
 from itertools import groupby
 
 from contenders import CONTENDERS
-from model import OURS, PLAIN, Target
-from results import Results
+from model import BASELINES, OURS, PLAIN, Target
+from results import BASELINE_LIMIT, Results
 
 
 def markdown(results: Results) -> str:
@@ -12,7 +12,12 @@ def markdown(results: Results) -> str:
     if results.runs[0].quick:
         notes.append("**Quick mode: the inputs are tiny, whatever the titles say, and the figures mean nothing.**")
     notes.append("A cell is the median, with the least and the greatest. Slow rows have fewer rounds.")
-    sections = {"Figures": figures(results), "Targets": targets(results), "Memory and requests": costs(results)}
+    sections = {
+        "Figures": figures(results),
+        "Targets": targets(results),
+        "Against the baseline": comparisons(results),
+        "Memory and requests": costs(results),
+    }
     return "\n\n".join([*notes, *(f"## {title}\n\n{text}" for title, text in sections.items() if text)]) + "\n"
 
 
@@ -32,8 +37,12 @@ def figures(results: Results) -> str:
 
 def cell(results: Results, row: str, name: str, unit: str) -> str:
     ratios = None if name == PLAIN else results.spread(row, name, over=PLAIN)
-    middle, least, greatest = map(number, ratios or results.spread(row, name) or ())
-    return f"{middle}{'x' if ratios else f' {unit}'}" + ("" if least == greatest else f" ({least}-{greatest})")
+    return with_range(ratios, "x") if ratios else with_range(results.spread(row, name), f" {unit}")
+
+
+def with_range(spread: tuple[float, float, float] | None, suffix: str) -> str:
+    middle, least, greatest = map(number, spread or ())
+    return f"{middle}{suffix}" + ("" if least == greatest else f" ({least}-{greatest})")
 
 
 def targets(results: Results) -> str:
@@ -47,10 +56,21 @@ def targets(results: Results) -> str:
     return table and f"{table}\n\n{sum(verdict.met for verdict in verdicts)} of {len(verdicts)} met."
 
 
+def comparisons(results: Results) -> str:
+    verdicts, units, lines = list(results.comparisons()), results.units(), []
+    for verdict in verdicts:
+        row, ours = verdict.target.row, verdict.contender
+        both = [with_range(results.spread(row, name), f" {units[row]}") for name in (BASELINES[ours], ours)]
+        ratio = number(verdict.figure)
+        lines.append([row, CONTENDERS[ours].label, *both, ratio if verdict.met else f"**{ratio}**"])
+    table = grid(["workload", "contender", "baseline", "this build", "ratio"], lines)
+    return table and f"{table}\n\n{sum(each.met for each in verdicts)} of {len(verdicts)} are at most {BASELINE_LIMIT}."
+
+
 def bound(target: Target, unit: str) -> str:
     others = [target.over_contender and CONTENDERS[target.over_contender].label, target.over_row]
     other = ": ".join(filter(None, others))
-    return f"{target.limit:.3g} x {other}" if other else f"{target.limit:g} {unit}"
+    return f"{target.limit:.3g} x {other}" if other else f"{target.limit:.4g} {unit}"
 
 
 def costs(results: Results) -> str:

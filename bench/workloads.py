@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
+from statistics import median
 
 from host import PROJECT, BenchError, run
 from inputs import NPM_FLAGS, Inputs, generated_name
@@ -29,6 +30,8 @@ class Workload:
     rounds: int = 5
     # Start with an unmeasured run in the plain directory, to fill the page cache.
     warm_up: bool = True
+    # False if it uses what an earlier build may lack.
+    with_baseline: bool = True
     # The Debian package of each program that it needs.
     tools: Mapping[str, str] = field(default_factory=dict)
 
@@ -211,27 +214,83 @@ def total_and_memory(what: str) -> list[Row]:
     return [Row(f"make and commit, {what}", with_ending), memory_row(f"peak memory, {what}")]
 
 
-def changes(inputs: Inputs) -> list[Job]:
+def edits(count: int) -> str:
+    return "1 edit" if count == 1 else f"{count:,} edits"
+
+
+def changes(inputs: Inputs, *counts: int) -> list[Job]:
     jobs = []
-    for count in (1, 2000, 10_000, 100_000):
-        what = "1 edit" if count == 1 else f"{count:,} edits"
-        commit, rollback = edit_files(inputs, 100_000, count, what)
-        jobs += [replace(commit, rows=[*total_and_memory(what), *commit.rows]), rollback]
+    for count in counts:
+        commit, rollback = edit_files(inputs, 100_000, count, edits(count))
+        jobs += [replace(commit, rows=[*total_and_memory(edits(count)), *commit.rows]), rollback]
     return jobs
 
 
-def flat(inputs: Inputs) -> list[Job]:
-    jobs = []
-    for count in (10_000, 100_000):
-        step = f'for name in $(seq {inputs.scaled(count)}); do echo "$name" >"{OUTPUT}/$name"; done'
-        rows = total_and_memory(f"{count:,} new files in one directory")
-        job = Job(inputs.generated(SMALL), [step], rows, describe(OUTPUT), commit=True)
-        jobs.append(replace(job, prepare=f"mkdir {OUTPUT}", creates=[OUTPUT]))
-    return jobs
+def flat(inputs: Inputs, count: int) -> list[Job]:
+    step = f'for name in $(seq {inputs.scaled(count)}); do echo "$name" >"{OUTPUT}/$name"; done'
+    rows = total_and_memory(f"{count:,} new files in one directory")
+    job = Job(inputs.generated(SMALL), [step], rows, describe(OUTPUT), commit=True)
+    return [replace(job, prepare=f"mkdir {OUTPUT}", creates=[OUTPUT])]
 
 
 def linear(what: str, *titles: str) -> list[Target]:
     return [Target(f"{title}, 100,000 {what}", 12, over_row=f"{title}, 10,000 {what}") for title in titles]
+
+
+# The trash, and attempts of many runs
+
+QUIET_ROLLBACK, KEPT_ROLLBACK = "rollback with no report", "`rollback` of a kept attempt"
+RUNS, APPENDS, LOG_LINES, LINE_BYTES = 500, 200, 50_000, 100
+RUNS_ROOM, APPENDS_ROOM = f"room of {RUNS} runs that each add a file", f"room of {APPENDS} appends to a 5 MB file"
+EARLY_START, LATE_START = "start of the 5th run", f"start of the {RUNS}th run"
+
+
+def to_trash(inputs: Inputs) -> list[Job]:
+    jobs = []
+    for count in (1, 100_000):
+        what = edits(count)
+        _, job = edit_files(inputs, 100_000, count, what)
+        kept = Row(f"{KEPT_ROLLBACK}, {what}", lambda sample: sample.kept_rollback_ms)
+        rows = [ending_row(f"{QUIET_ROLLBACK}, {what}"), kept]
+        # A job that is listed again gives one more sample, and a single edit is quick to make.
+        jobs += [replace(job, rows=rows, report=False, kept_rollbacks=3)] * (repeats(inputs) if count == 1 else 1)
+    return jobs
+
+
+def flat_in_edits(*titles: str) -> list[Target]:
+    return [Target(f"{title}, {edits(100_000)}", 3, over_row=f"{title}, {edits(1)}") for title in titles]
+
+
+def one_attempt(inputs: Inputs, runs: int, file: str, rows: list[Row]) -> Job:
+    """Each run prints at once, to show that it has started, and adds a line to `file`, where `{}` is its number."""
+    steps = [
+        f"echo started; printf '%0{LINE_BYTES - 1}d\\n' {number} >>{OUTPUT}/{file.format(number)}"
+        for number in range(12 if inputs.quick else runs)
+    ]
+    job = Job(inputs.generated(10), steps, rows, describe(OUTPUT), commit=True, continued=True, report=False)
+    return replace(job, prepare=f"mkdir {OUTPUT}", creates=[OUTPUT])
+
+
+def room_row(title: str) -> Row:
+    return Row(title, lambda sample: sample.stored_mib, "MiB")
+
+
+def room_target(title: str, lines: int, runs: int) -> Target:
+    """Twice the distinct bytes, and 4 KiB a run."""
+    return Target(title, (2 * lines * LINE_BYTES + 4096 * runs) / (1 << 20))
+
+
+def many_runs(inputs: Inputs) -> list[Job]:
+    # One run is too short to time, so each figure is the median of five.
+    early = Row(EARLY_START, lambda sample: median(sample.start_ms[2:7]))
+    late = Row(LATE_START, lambda sample: median(sample.start_ms[-5:]))
+    return [one_attempt(inputs, RUNS, "{}", [early, late, room_row(RUNS_ROOM)])]
+
+
+def appends(inputs: Inputs) -> list[Job]:
+    job = one_attempt(inputs, APPENDS, "log", [room_row(APPENDS_ROOM)])
+    fill = f"seq -f %0{LINE_BYTES - 1}.0f {inputs.scaled(LOG_LINES)} >{OUTPUT}/log"
+    return [replace(job, prepare=f"{job.prepare}; {fill}")]
 
 
 # Storage, memory and rest
@@ -243,8 +302,7 @@ IDLE = "processor time of a mount idle for 2 s"
 
 def no_copy(inputs: Inputs) -> list[Job]:
     def job(tree: Path, title: str, step: str, check: str, undo: str) -> Job:
-        stored = Row(f"{title}, stored", lambda sample: sample.stored_mib, "MiB")
-        rows = [Row(f"{title}, commit included", with_ending), stored]
+        rows = [Row(f"{title}, commit included", with_ending), room_row(f"{title}, stored")]
         return Job(tree, [step], rows, check, commit=True, weigh_storage=True, undo=undo)
 
     # The plain run moves the same files, so equal inode numbers show that the commit copied none.
@@ -291,11 +349,35 @@ WORKLOADS = {
     "tree-size": Workload(
         tree_size, flat_in_tree_size("commit, 2,000 edits", "rollback, 2,000 edits"), [ROOT], rounds=2, warm_up=False
     ),
-    "changes": Workload(
-        changes, linear("edits", "make and commit", "peak memory", "commit", "rollback"), [ROOT], 1, warm_up=False
+    "changes": Workload(lambda inputs: changes(inputs, 1, 2000), (), [ROOT], rounds=3, warm_up=False),
+    "changes-10k": Workload(lambda inputs: changes(inputs, 10_000), (), [ROOT], rounds=1, warm_up=False),
+    "changes-100k": Workload(
+        lambda inputs: changes(inputs, 100_000),
+        [*linear("edits", "make and commit", "peak memory", "commit", "rollback"), *flat_in_edits("rollback")],
+        [ROOT],
+        rounds=1,
+        warm_up=False,
     ),
-    "flat": Workload(
-        flat, linear("new files in one directory", "make and commit", "peak memory"), [ROOT], 1, warm_up=False
+    "flat-10k": Workload(lambda inputs: flat(inputs, 10_000), (), [ROOT], rounds=1, warm_up=False),
+    "flat-100k": Workload(
+        lambda inputs: flat(inputs, 100_000),
+        linear("new files in one directory", "make and commit", "peak memory"),
+        [ROOT],
+        rounds=1,
+        warm_up=False,
+    ),
+    "trash": Workload(
+        to_trash, flat_in_edits(QUIET_ROLLBACK, KEPT_ROLLBACK), [ROOT], rounds=1, warm_up=False, with_baseline=False
+    ),
+    "runs": Workload(
+        many_runs,
+        [room_target(RUNS_ROOM, RUNS, RUNS), Target(LATE_START, 2, over_row=EARLY_START)],
+        [ROOT],
+        rounds=1,
+        warm_up=False,
+    ),
+    "appends": Workload(
+        appends, [room_target(APPENDS_ROOM, LOG_LINES + APPENDS, APPENDS)], [ROOT], rounds=1, warm_up=False
     ),
     # The allowance is for the journal and the undo record.
     "no-copy": Workload(no_copy, [Target(f"{title}, stored", 1) for title in (RENAME, CHMOD)], [ROOT], rounds=3),
