@@ -86,7 +86,8 @@ impl Attempt {
         report.warnings.extend(recorded.err().map(|error| error.to_string()));
         let tree = self.tree.clone();
         drop(self);
-        report.warnings.extend(tree.prune());
+        report.retention_warnings = tree.prune();
+        report.warnings.extend_from_slice(&report.retention_warnings);
         report
     }
 

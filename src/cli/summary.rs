@@ -33,11 +33,11 @@ pub fn tell(report: &Report, global: &Global) {
     // A builder that fails prints its own error.
     let is_news = verdict.exit_code != 0 && (verdict.reason != Reason::BuilderFailed || verdict.hint.is_some());
     if global.quiet && !is_news && report.changed_outside.is_empty() {
-        return;
+        return report.retention_warnings.iter().for_each(|warning| output::say(&headline(warning)));
     }
     let mut text = headline(&outcome(report));
     if global.quiet {
-        text += &output::conflict_lines(&report.conflicts);
+        text += &(output::conflict_lines(&report.conflicts) + &note_lines(&report.retention_warnings));
     } else {
         text += &body(report, if global.verbose { Detail::Full } else { Detail::Short });
     }

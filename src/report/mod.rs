@@ -119,6 +119,10 @@ pub struct Report {
     /// What else the user should know.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
+    /// Those of the warnings that come from retention. They can name the only copy of a file that is about to be
+    /// removed, so show them even where the others are left out.
+    #[serde(skip)]
+    pub retention_warnings: Vec<String>,
     /// How each candidate did, if it ran in a race.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub candidates: Vec<Candidate>,
@@ -151,6 +155,7 @@ impl Report {
             cautions: Vec::new(),
             changed_outside: Vec::new(),
             warnings,
+            retention_warnings: Vec::new(),
             candidates,
             requests,
         }

@@ -31,9 +31,10 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
         Some(run) => format!("returned {name} to the end of run {run}. The tree is untouched."),
         None => format!("discarded {name}. The tree is untouched."),
     });
+    output::say(&summary::note_lines(&rolled_back.warnings));
     if !global.quiet {
         let hint = rolled_back.in_trash.then(|| summary::restore_hint(&name, args.to.is_some()));
-        output::say(&(summary::note_lines(&rolled_back.warnings) + &hint_line(hint.as_deref())));
+        output::say(&hint_line(hint.as_deref()));
     }
     Ok(0)
 }
