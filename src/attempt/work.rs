@@ -1,6 +1,6 @@
 //! An attempt's changes and step history, and their conversion to and from the stored manifest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -44,6 +44,9 @@ pub struct RunHistory {
     /// The commits that `--git-commit` made. They can be replayed if the branch moves.
     pub recorded: git::Recorded,
     pub periods: Periods,
+    /// The ignored directories whose changes retention removed while the attempt was in the trash.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub lost: BTreeSet<String>,
 }
 
 impl Work {
@@ -113,8 +116,9 @@ impl Work {
 
     /// A report of the steps. It lists no changes yet.
     pub fn report(&self, name: &str, tree: &Tree, outcome: Outcome) -> Report {
-        let RunHistory { steps, verdict, .. } = self.history.clone();
-        Report { steps, ..Report::new(name, tree.path(), outcome, verdict) }
+        let RunHistory { steps, verdict, lost, .. } = self.history.clone();
+        let lost = sentence("to save room, the trash dropped its earlier runs and its changes in", lost.into_iter());
+        Report { steps, warnings: Vec::from_iter(lost), ..Report::new(name, tree.path(), outcome, verdict) }
     }
 
     /// Fills `report` with the changes, and with the paths that a commit would hold back. Also records the state of the
