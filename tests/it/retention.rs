@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::support::{Run, Scratch, each_user};
+use crate::trash::entries;
 
 /// Defines `o`, a quiet overlay-run; `run SCRIPT`; `repo`; and `config LINE...`.
 const PRELUDE: &str = r#"
@@ -153,16 +154,22 @@ fn gc_names_the_state_of_a_missing_tree_and_keeps_its_work() {
         sh(
             scratch,
             r#"cd "$OUT"; mkdir away empty old
-            (cd away; echo mine >draft; run 'rm draft'; run 'echo 1 >f'; run 'echo 2 >f'; o -k --name work -- touch k)
+            (cd away; echo mine >draft; run 'rm draft'; run 'echo 1 >f'; run 'echo 2 >f'; o -k --name work -- touch k
+                o --name rejected --on-success rollback -- touch r)
             (cd empty; o list); (cd old; run 'touch f'); rm -r empty old; mv away moved"#,
         );
-        let gc = scratch.overlay(&["gc", "--count", "1"]).run().succeeds();
-        gc.says("removed the empty state").says("1 kept attempt (work) and 2 undo records").says("for good, remove /");
+        let flags = ["gc", "--count", "1", "--age", "1ns", "--trash"];
+        let gc = scratch.overlay(&flags).run().succeeds();
+        gc.says("removed the empty state").says("1 kept attempt (work) and 3 undo records").says("for good, remove /");
+        assert_eq!(sh(scratch, r#"ls "$OVERLAY_RUN_STATE_DIR"/*/trash | grep -c rejected"#), "1\n");
         // Format 1 did not record the path.
-        sh(scratch, r#"rm -r "$OVERLAY_RUN_STATE_DIR"/paths"#);
-        let report = scratch.json(&["gc", "--json", "--age", "1ns"]);
+        sh(scratch, r#"rm -r "$OVERLAY_RUN_STATE_DIR"/paths; config 'age = "1ns"'"#);
+        let report = scratch.json(&["gc", "--json"]);
         assert_eq!(report["orphans"][0]["commits"][1]["only_copies"], json!(["draft"]));
         assert_eq!((&report["orphans"][1]["removed"], &report["records"]), (&json!(true), &json!(0)));
+        for _ in 0..2 {
+            scratch.overlay(&["gc"]).run().succeeds().says("@1 there is kept for the only copy of: draft");
+        }
         assert_eq!(sh(scratch, r#"cd "$OUT/moved"; o undo @1; o commit work; cat draft; ls"#), "mine\ndraft\nf\nk\n");
     });
 }
@@ -179,4 +186,60 @@ fn gc_removes_the_state_of_a_nested_run_only_once_the_outer_attempt_has_ended() 
         assert_eq!(scratch.json(&["gc", "--json"])["orphans"][0]["nested"], true);
         assert_eq!(scratch.sh(r#"ls -d "$OVERLAY_RUN_STATE_DIR"/*/attempts | wc -l"#), "1\n");
     });
+}
+
+#[test]
+fn quiet_does_not_hide_that_an_only_copy_must_go() {
+    let scratch = Scratch::new();
+    sh(&scratch, r#"echo mine >draft; run 'rm draft'; run 'touch last'; o -k --name a -- touch a; config 'size = 1'"#);
+    scratch.attempt(&["-q"], "true").succeeds().says("only copy of: draft");
+    scratch.attempt(&["-q", "--verify", "false"], "true").exits(121).says("only copy of: draft");
+    scratch.overlay(&["rollback", "-q", "a"]).run().succeeds().says("only copy of: draft");
+}
+
+#[test]
+fn the_users_files_among_ignored_ones_and_among_gits_are_only_copies() {
+    let scratch = Scratch::new();
+    sh(
+        &scratch,
+        r#"repo; config 'count = 1'; mkdir target; echo 1 >target/patch; git add -f target; git commit -qm patch
+        echo mine >target/patch; echo o >target/o; echo mine >.git/TODO
+        run 'rm -r target .git/TODO'; run 'touch last'"#,
+    );
+    let kept = records(&scratch);
+    assert!(kept[0].starts_with("1 .git/TODO,") && kept[0].contains(",target/patch"), "{kept:?}");
+}
+
+#[test]
+fn a_large_build_in_the_trash_loses_its_ignored_directories_and_pushes_out_nothing() {
+    each_user(|scratch| {
+        sh(
+            scratch,
+            r#"repo; config 'trash-size = "1M"'; mkdir target; echo old >target/old; echo moved >moved
+            fail() { o --name $1 -- sh -ec "$2; false" || :; }
+            fail night 'echo night >work'
+            fail build 'echo 2 >f; git commit -qam inside; rm target/old; mv moved target; head -c 2M /dev/urandom >target/o'
+            fail data 'head -c 2M /dev/urandom >data'; fail last ': >last'"#,
+        );
+        assert_eq!(entries(scratch, &["log", "--all"], &["ref", "changes"]), ["last~1 1", "build~1 2", "night~1 1"]);
+        assert_eq!(sh(scratch, r#"o gc; find "$OVERLAY_RUN_STATE_DIR" -size +1000k"#), "");
+        let shown = scratch.overlay(&["show", "build"]).run().succeeds().stdout;
+        assert!(shown.contains("its changes in: target") && shown.contains("exit 1"), "{shown}");
+        sh(scratch, "o restore build");
+        scratch.overlay(&["commit", "build"]).run().succeeds().says("its changes in: target");
+        let seen = sh(scratch, "cat f target/*; git log --format=%s -1; git fsck --no-dangling");
+        assert_eq!(seen, "2\nmoved\nold\ninside\n");
+    });
+}
+
+#[test]
+fn emptying_the_trash_takes_a_run_that_was_killed_too() {
+    let scratch = Scratch::new();
+    sh(
+        &scratch,
+        r#""$OVERLAY_RUN" --name a -- sh -c 'echo work >f; exec sleep 60' &
+        until o diff a 2>/dev/null | grep -q work; do sleep .02; done; kill -KILL $!; wait $! || :
+        flock "$OVERLAY_RUN_STATE_DIR"/*/attempts/a true; o gc --trash"#,
+    );
+    assert_eq!(scratch.json(&["log", "--all", "--json"]), json!([]));
 }

@@ -51,12 +51,15 @@ fn a_restored_attempt_has_the_same_conflicts_and_sandbox() {
         let sandboxed = ["--name", "a", "--sandbox", "--hide", "hidden"];
         scratch.attempt(&sandboxed, "echo ours >file; : >tool; chmod u+s tool; false").exits(1);
         scratch.attempt(&["--name", "b"], "git commit -qm ours --allow-empty; false").exits(1);
-        typed(scratch, "echo theirs >file; git checkout -qb other; overlay-run restore a; overlay-run restore b");
+        typed(
+            scratch,
+            "echo theirs >file; git commit -qm theirs --allow-empty; overlay-run restore a; overlay-run restore b",
+        );
         scratch
             .attempt(&["-k", "--name", "a"], "test ! -e hidden; grep -q 'NoNewPrivs:.1' /proc/self/status")
             .succeeds();
         scratch.overlay(&["commit", "a"]).run().exits(122).says("conflict: file");
-        scratch.overlay(&["commit", "b"]).run().exits(122).says("HEAD");
+        scratch.overlay(&["commit", "b"]).run().exits(122).says("refs/heads/main");
         assert_eq!(typed(scratch, "overlay-run commit --force a; cat file; stat -c %a tool"), "ours 644");
     });
 }

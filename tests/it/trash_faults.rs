@@ -89,7 +89,7 @@ fn the_deleter_holds_nothing_of_its_caller() {
         return;
     }
     let scratch = Scratch::new();
-    typed(&scratch, &format!("{GARBAGE}{KEEP}"));
+    typed(&scratch, &format!("{KEEP}{GARBAGE}"));
     // Only the deleter lowers its priority, and it is stopped there. `-D` makes the verb the shell's own child.
     let script = r#"
         exec 7>$OUT/lock; flock 7
@@ -102,4 +102,17 @@ fn the_deleter_holds_nothing_of_its_caller() {
     assert_eq!(typed(&scratch, script), "overlay-delete / garbage");
     scratch.overlay(&["gc"]).run().succeeds();
     assert_eq!(scratch.sh("ls $OVERLAY_RUN_STATE_DIR/garbage"), "");
+}
+
+#[test]
+fn after_any_fault_in_trimming_the_trash_an_attempt_is_whole_or_gone_or_says_what_it_lost() {
+    if needs::tool("strace") {
+        let set_up = "git init -q; echo target >.gitignore
+            overlay-run --name a -- sh -c 'echo one >file; mkdir target; seq 200000 >target/o; false' || :
+            overlay-run --name b -- sh -c ': >other; false' || :";
+        let look = r#"overlay-run show a --json 2>&1 | grep -oE '"path": "(file|target/o)|changes in: target|damaged' | tr -d '"'"#;
+        let found = outcomes(set_up, "gc --trash-size 500K", look);
+        // An attempt that cannot be trimmed is still over the limit, so it goes.
+        assert_eq!(found, ["", "path: file changes in: target", "path: file path: target/o"]);
+    }
 }

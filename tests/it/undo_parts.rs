@@ -43,7 +43,7 @@ fn a_commit_is_undone_in_parts_and_log_follows() {
         undo(&["--", ".git/index"]).exits(2).says("git directory");
         undo(&["--", "d/x"]).succeeds().says("undid part of @1");
         undo(&["work", "--", "a", "e"]).succeeds().says("undid part of @1");
-        assert_eq!(scratch.sh("cat a d/* e/z; ls; git log --format=%s -1"), "a\nd/x\n2\na\nd\ne\ninside\n");
+        assert_eq!(scratch.sh("cat a d/* e/z; ls; git log --format=%s -1"), "a\nd/x\ne/z\na\nd\ne\ninside\n");
         assert_eq!(states(scratch), ["partly_undone", "stands", "stands"]);
         undo(&["--", "a"]).exits(125).says("undone already");
         scratch.sh("echo later >a");
@@ -65,4 +65,19 @@ fn one_path_comes_back_although_git_has_moved_on() {
     scratch.sh("git commit -qm later --allow-empty");
     scratch.overlay(&["undo"]).run().exits(122);
     assert_eq!(scratch.sh(r#"cd sub; "$OVERLAY_RUN" undo -- draft; cat draft ../other"#), "mine\n");
+}
+
+#[test]
+fn an_undo_just_after_a_rollback_names_what_it_reversed_and_restore() {
+    let scratch = Scratch::new();
+    let undo = |args: &[&str]| scratch.overlay(&[&["undo"], args].concat()).run();
+    scratch.attempt(&["--name", "a"], ": >a; false").exits(1);
+    undo(&[]).exits(125).says("no commit to undo").says("`overlay-run restore a`");
+    undo(&["a"]).exits(125).says("`overlay-run restore a`");
+    scratch.attempt(&["--name", "landed"], ": >landed").succeeds();
+    assert!(!undo(&["-n"]).succeeds().stderr.contains("restore"));
+    scratch.attempt(&["--name", "b"], ": >b; false").exits(1);
+    assert!(!undo(&["-n", "@1"]).succeeds().stderr.contains("restore"));
+    undo(&["-q"]).succeeds().says("undid @1, the commit of landed").says("`overlay-run restore b`");
+    assert!(!undo(&[]).succeeds().stderr.contains("restore"));
 }

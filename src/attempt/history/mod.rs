@@ -7,6 +7,7 @@ mod reference;
 pub(super) mod run_ending;
 pub(super) mod stored_report;
 mod trash;
+mod trim;
 mod view;
 
 pub use self::past::PastAttempt;

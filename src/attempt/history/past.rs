@@ -140,6 +140,11 @@ impl Serialize for PastAttempt {
             bytes: u64,
             undoes: Option<u64>,
             undone: bool,
+            undoes_part: bool,
+            partly_undone: bool,
+            lost: [(); 0],
+            only_copies: [(); 0],
+            expiring: bool,
         }
         #[derive(Serialize)]
         struct Entry<'a> {
@@ -156,7 +161,20 @@ impl Serialize for PastAttempt {
         }
         let Self { ref attempt, ref reference, state, at, outcome, reason, ref command, changes, bytes, ref commit } =
             *self;
-        let no_commit = NoCommit { id: None, attempt, at, changes, bytes, undoes: None, undone: false };
+        let no_commit = NoCommit {
+            id: None,
+            attempt,
+            at,
+            changes,
+            bytes,
+            undoes: None,
+            undone: false,
+            undoes_part: false,
+            partly_undone: false,
+            lost: [],
+            only_copies: [],
+            expiring: false,
+        };
         let no_commit = commit.is_none().then_some(no_commit);
         Entry { commit: commit.as_ref(), no_commit, reference, state, outcome, reason, command }.serialize(serializer)
     }

@@ -62,8 +62,6 @@ pub struct Orphan {
     pub kept: Vec<String>,
     /// Its commits that still have an undo record, newest first.
     pub commits: Vec<PastCommit>,
-    /// Its commits whose undo records were removed with their only copies, as announced earlier.
-    pub expired: Vec<PastCommit>,
     /// Why some of it could not be pruned.
     pub error: Option<String>,
 }

@@ -17,7 +17,7 @@ pub struct Retention {
     pub size: u64,
     /// No attempt in the trash for longer than this.
     pub trash_age: Duration,
-    /// At most this many bytes in the trash.
+    /// At most this many bytes in the trash, besides its newest attempt.
     pub trash_size: u64,
 }
 

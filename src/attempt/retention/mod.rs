@@ -23,9 +23,9 @@ const NOTICE: Duration = Duration::from_secs(24 * 60 * 60);
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct GcOptions {
-    /// The limits. By default they are those of [`crate::TreeOptions`].
+    /// The limits for this tree. By default they are those of [`crate::TreeOptions`].
     pub retention: Option<Retention>,
-    /// Empty the trash.
+    /// Empty this tree's trash.
     pub trash: bool,
 }
 
@@ -35,18 +35,22 @@ impl Tree {
     ///
     /// The only copy of a user's file is removed only if an earlier call marked it as [`PastCommit::expiring`].
     pub fn collect_garbage(&self, retention: &Retention) -> Result<Collected> {
-        let report = Pass::thorough(retention).run(&self.store);
+        let report = Pass::thorough(Some(self), retention).run(&self.store);
         self.store.finish_deleting().and(report.into_result()).map(|report| report.collected)
     }
 
     /// As [`Self::collect_garbage`], but names the only copies, and also looks after the state of trees that are gone.
     pub fn gc(&self, options: &GcOptions) -> Result<GcReport> {
+        if options.trash {
+            // Otherwise the next command would fill the trash again. A failure may only be for lack of space.
+            let _ = self.recover_dead_runs();
+        }
         let pass = Pass {
             empties_trash: options.trash,
-            ..Pass::thorough(options.retention.as_ref().unwrap_or(&self.retention))
+            ..Pass::thorough(Some(self), options.retention.as_ref().unwrap_or(&self.retention))
         };
         let mut outcome = pass.run(&self.store);
-        match orphans::collect(&self.store, &pass) {
+        match orphans::collect(&self.store, &self.retention) {
             Ok(orphans) => outcome.report.orphans = orphans,
             Err(error) => outcome.fail(error),
         }
@@ -58,7 +62,8 @@ impl Tree {
         let ago = |time| SystemTime::now().checked_sub(time).unwrap_or(SystemTime::UNIX_EPOCH);
         // A race ends several attempts, and must not both announce and remove.
         let announced_before = ago(NOTICE).max(ago(self.retention.age).min(self.found_at));
-        let outcome = Pass { announced_before, is_thorough: false, ..Pass::thorough(&self.retention) }.run(&self.store);
+        let outcome = Pass { announced_before, is_thorough: false, ..Pass::thorough(Some(self), &self.retention) }
+            .run(&self.store);
         self.store.start_deleting();
         let GcReport { expiring, expired, .. } = &outcome.report;
         let mut warnings = Vec::from_iter(expired.iter().map(PastCommit::removal_notice));

@@ -1,9 +1,11 @@
 //! Prunes the state of trees that are not where they were.
 //!
-//! Such a tree may have moved, or be on a disk that is not mounted. So it gets the usual retention, and its kept attempts
-//! stay. Only the state of a nested run goes whole: its tree was a mount, and no later mount has the same key.
+//! Such a tree may have moved, or be on a disk that is not mounted. Nobody can get a file back for it now. So its kept
+//! attempts and its only copies stay, and the rest gets the standing limits, not those of one `gc`. Only the state of a
+//! nested run goes whole: its tree was a mount, and no later mount has the same key.
 
 use super::collected::Orphan;
+use super::limits::Retention;
 use super::pass::Pass;
 use crate::attempt::past_commit::PastCommit;
 use crate::commit;
@@ -13,17 +15,17 @@ use crate::store::{self, Store};
 /// The names in a tree's folder that hold nothing of the user's.
 const CACHES: [&str; 2] = [commit::RETENTION, "ctimes"];
 
-pub fn collect(store: &Store, pass: &Pass) -> Result<Vec<Orphan>> {
+pub fn collect(store: &Store, retention: &Retention) -> Result<Vec<Orphan>> {
     let stored_root = |folder: &_| commit::stored_root(folder).or_else(|| store::stored_root(folder));
     let found = store.orphans(stored_root).context(|| format!("cannot list {}", store.state_dir().display()))?;
-    let orphans = found.iter().map(|orphan| prune(orphan, pass)).collect();
+    let orphans = found.iter().map(|orphan| prune(orphan, retention)).collect();
     store.remove_stale_links();
     Ok(orphans)
 }
 
-fn prune(orphan: &store::Orphan, pass: &Pass) -> Orphan {
+fn prune(orphan: &store::Orphan, retention: &Retention) -> Orphan {
     let (store, nested) = (&orphan.store, orphan.was_nested);
-    let outcome = (!nested).then(|| Pass { tree_is_gone: true, ..*pass }.run(store)).unwrap_or_default();
+    let failure = if nested { None } else { Pass::thorough(None, retention).run(store).failure };
     let kept = store.kept().unwrap_or_default().into_iter().map(|kept| kept.name.to_string()).collect();
     let commits =
         commit::log(store).unwrap_or_default().into_iter().filter(|_| !nested).map(PastCommit::from).collect();
@@ -38,7 +40,6 @@ fn prune(orphan: &store::Orphan, pass: &Pass) -> Orphan {
         bytes,
         kept,
         commits,
-        expired: outcome.report.expired,
-        error: outcome.failure.or(removed.err()).map(|error| error.to_string()),
+        error: failure.or(removed.err()).map(|error| error.to_string()),
     }
 }

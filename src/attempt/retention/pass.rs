@@ -7,6 +7,7 @@ use super::collected::{Collected, GcReport};
 use super::limits::Retention;
 use super::trash;
 use crate::attempt::past_commit::PastCommit;
+use crate::attempt::tree::Tree;
 use crate::commit::{self, Policy};
 use crate::error::{Error, Result};
 use crate::store::Store;
@@ -18,7 +19,8 @@ pub struct Pass<'a> {
     pub retention: &'a Retention,
     pub announced_before: SystemTime,
     pub is_thorough: bool,
-    pub tree_is_gone: bool,
+    /// `None` if the tree is not at its path.
+    pub tree: Option<&'a Tree>,
     pub empties_trash: bool,
 }
 
@@ -34,9 +36,9 @@ pub struct Outcome {
 
 impl<'a> Pass<'a> {
     /// A pass that the user asked for.
-    pub fn thorough(retention: &'a Retention) -> Self {
+    pub fn thorough(tree: Option<&'a Tree>, retention: &'a Retention) -> Self {
         let announced_before = SystemTime::now();
-        Self { retention, announced_before, is_thorough: true, tree_is_gone: false, empties_trash: false }
+        Self { retention, announced_before, is_thorough: true, tree, empties_trash: false }
     }
 
     pub fn run(&self, store: &Store) -> Outcome {
@@ -47,20 +49,18 @@ impl<'a> Pass<'a> {
         let collected = &mut outcome.report.collected;
         let emptied = match self.empties_trash {
             true => trash::empty(store, collected),
-            false => trash::prune(store, self.retention, collected),
+            false => trash::prune(store, self.tree, self.retention, collected),
         };
         [swept, pruned, emptied, unmounted].into_iter().filter_map(Result::err).for_each(|error| outcome.fail(error));
         outcome
     }
 
     fn prune_records(&self, store: &Store, outcome: &mut Outcome) -> Result<()> {
-        let Self {
-            retention: &Retention { count, age, size, .. }, announced_before, is_thorough, tree_is_gone, ..
-        } = *self;
+        let Self { retention: &Retention { count, age, size, .. }, announced_before, is_thorough, tree, .. } = *self;
         let (classifier, started) = (&GitClassifier(store), Time::now());
         let mut pruned = commit::prune(
             store,
-            &Policy { count, age, size, announced_before, is_thorough, tree_is_gone, classifier },
+            &Policy { count, age, size, announced_before, is_thorough, tree_is_gone: tree.is_none(), classifier },
         )?;
         let commit::Pruned { records, bytes, trimmed, trimmed_bytes, .. } = pruned;
         outcome.report.collected = Collected { records, bytes, trimmed, trimmed_bytes, ..outcome.report.collected };

@@ -24,11 +24,11 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     #[arg(default_value = humantime::format_duration(Retention::default().trash_age).to_string())]
     trash_age: Duration,
-    /// Keep at most this much in the trash; the newest attempt stays
+    /// Keep at most this much in the trash, besides the newest attempt
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     #[arg(default_value = values::bytes(Retention::default().trash_size))]
     trash_size: u64,
-    /// Empty the trash, and return once its space is free
+    /// Empty this tree's trash, and return once its space is free
     #[arg(long)]
     trash: bool,
     /// Print JSON
@@ -63,7 +63,7 @@ fn removed(collected: &Collected) -> String {
     }
     if collected.trash > 0 || collected.trash_bytes > 0 {
         let (attempts, bytes) = (count(collected.trash, "attempt"), values::bytes(collected.trash_bytes));
-        text += &format!(" Removed {attempts} from the trash, which freed {bytes}.");
+        text += &format!(" Freed {bytes} in the trash, and removed {attempts} from it.");
     }
     text
 }
@@ -89,20 +89,15 @@ fn orphan_lines(orphan: &Orphan) -> String {
              there. If it is gone for good, remove {folder}"
         ),
     };
-    note(&text) + &orphan.error.as_deref().map(note).unwrap_or_default()
+    let only_copies = orphan.commits.iter().filter(|past| !past.only_copies.is_empty());
+    let only_copies =
+        only_copies.filter_map(|past| Some(note(&format!("@{} there is {}", past.id, past.notes().first()?))));
+    note(&text) + &String::from_iter(only_copies) + &orphan.error.as_deref().map(note).unwrap_or_default()
 }
 
 fn only_copy_lines(report: &GcReport) -> String {
     let mut lines = Vec::from_iter(report.expired.iter().map(PastCommit::removal_notice));
     lines.extend(report.expiring.iter().map(PastCommit::expiry_warning));
-    let mut is_announcing = !report.expiring.is_empty();
-    for orphan in &report.orphans {
-        let of_tree = |line: String| format!("in {}, {line}", orphan.tree.display());
-        let expiring =
-            Vec::from_iter(orphan.commits.iter().filter(|past| past.expiring).map(PastCommit::expiry_warning));
-        is_announcing |= !expiring.is_empty();
-        lines.extend(orphan.expired.iter().map(PastCommit::removal_notice).chain(expiring).map(of_tree));
-    }
-    let hint = is_announcing.then_some("the same `overlay-run gc` again removes those records");
+    let hint = (!report.expiring.is_empty()).then_some("the same `overlay-run gc` again removes those records");
     String::from_iter(lines.iter().map(|line| note(line))) + &output::hint_line(hint)
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use overlay_run::{Outcome, PastCommit, Report, UndoOptions};
+use overlay_run::{Outcome, PastCommit, Report, Tree, UndoOptions};
 
 use crate::cli::context::Global;
 use crate::cli::output::{self, Failure, headline, hint_line};
@@ -26,7 +26,27 @@ pub struct Args {
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
     let log = tree.log()?;
-    let Some(past) = find(&log, args) else {
+    let restore = restore_hint(&tree, &log, args);
+    let outcome = undo(global, args, &tree, &log, restore.is_some()).unwrap_or_else(Failure::announce);
+    output::say(&hint_line(restore.as_deref()));
+    Ok(outcome)
+}
+
+/// For someone who may have meant to reverse a rollback: one that came after the last commit that `args` could mean.
+fn restore_hint(tree: &Tree, log: &[PastCommit], args: &Args) -> Option<String> {
+    let is_meant = |attempt: &String| args.name.as_ref().is_none_or(|name| name == attempt);
+    let last = tree.last_discarded().ok()?.filter(|last| is_meant(&last.attempt))?;
+    if log.iter().any(|past| is_meant(&past.attempt) && past.at > last.at) {
+        return None;
+    }
+    let is_name_taken = tree.attempts().is_ok_and(|all| all.iter().any(|other| other.name == last.attempt));
+    let how = summary::restore_hint(&last.attempt, is_name_taken);
+    Some(format!("`undo` reverses commits, not the rollback of {}. {how}", last.attempt))
+}
+
+/// If it `may_surprise`, it says what it reversed even with `--quiet`.
+fn undo(global: &Global, args: &Args, tree: &Tree, log: &[PastCommit], may_surprise: bool) -> Result<i32, Failure> {
+    let Some(past) = find(log, args) else {
         let of = args.name.as_ref().map(|name| format!(" of {name}")).unwrap_or_default();
         return Err(Failure::new(
             format!("this tree has no commit{of} to undo"),
@@ -49,7 +69,7 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let body = summary::body(&report, if global.verbose { Detail::Full } else { Detail::Short });
     if args.dry_run {
         output::say(&(headline(&preview(&report, &what)) + &body + &hint_line(report.verdict.hint.as_deref())));
-    } else if !global.quiet {
+    } else if !global.quiet || may_surprise {
         output::say(&(headline(&format!("undid {what}.")) + &body));
         output::say(&hint_line(Some("`overlay-run undo` again reverses this")));
     } else if !past.lost.is_empty() {

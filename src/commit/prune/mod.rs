@@ -36,7 +36,7 @@ pub struct Policy<'a> {
     pub announced_before: SystemTime,
     /// Waits for another process that is pruning, and ranks every file anew.
     pub is_thorough: bool,
-    /// Lets the newest record go too, once it is too old and the only one left.
+    /// Spares all only copies. Lets the newest record go too, once it is too old and the only one left.
     pub tree_is_gone: bool,
     pub classifier: &'a dyn Classifier,
 }
@@ -120,21 +120,13 @@ impl Pruner<'_> {
             let is_held = entry.lowest == Tier::OnlyCopy;
             let left = room.checked_sub(entry.bytes).filter(|_| !self.is_too_old(entry));
             room = left.filter(|_| is_held).unwrap_or(room);
-            self.expire_if(is_held && left.is_none(), entry);
+            self.expire_if(is_held && left.is_none() && !self.policy.tree_is_gone, entry);
         }
-        if self.policy.tree_is_gone && self.ids == [newest] {
-            self.prune_the_last();
-        }
-    }
-
-    fn prune_the_last(&mut self) {
-        let Some(entry) = self.entries.first().copied() else { return };
-        let is_too_old = self.is_too_old(&entry);
-        if is_too_old {
-            self.keep_from(Tier::OnlyCopy, &entry);
-        }
-        if let Some(entry) = self.entries.first().copied() {
-            self.expire_if(is_too_old && entry.lowest == Tier::OnlyCopy, &entry);
+        if self.policy.tree_is_gone
+            && self.ids == [newest]
+            && let Some(last) = self.entries.first().copied().filter(|last| self.is_too_old(last))
+        {
+            self.keep_from(Tier::OnlyCopy, &last);
         }
     }
 

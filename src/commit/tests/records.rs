@@ -8,8 +8,10 @@ use super::crashes::crash_at_the_commit_point;
 use super::fixture::{Fault, FaultyDisk, Fixture, lock};
 use super::script::rel;
 use crate::change::{Base, Body, Content, Known, Node, RelPath};
+use crate::commit::lock::lock_on;
 use crate::commit::prune::prune_on;
-use crate::commit::{Classifier, Options, Policy, RETENTION, Record, log, prune, record};
+use crate::commit::transaction::Source;
+use crate::commit::{Classifier, Options, Part, Policy, RETENTION, Record, log, prune, record};
 use crate::error::ErrorKind;
 use crate::sys::stat::{Stat, Time};
 
@@ -79,7 +81,7 @@ fn policy() -> Policy<'static> {
 fn retention_is_bounded_by_count_size_and_age_but_keeps_the_newest() {
     let fixture = Fixture::new("", "mkdir d; write d/f first");
     fixture.commit().unwrap();
-    ["2", "3", "4", "5"].iter().for_each(|text| commit_text(&fixture, text));
+    ["2", "33", "444", "5555"].iter().for_each(|text| commit_text(&fixture, text));
     let after = |policy| (prune(&fixture.store, &policy).unwrap().records, ids(&fixture).len());
     assert_eq!(after(policy()), (0, 5));
     assert_eq!(after(Policy { count: 4, ..policy() }), (1, 4));
@@ -104,8 +106,8 @@ fn pruning_and_sweeping_spare_an_unfinished_journal_and_its_attempt() {
 
 /// Three commits. The first displaced files of every tier, and the second only what the first wrote.
 fn with_every_tier() -> Fixture {
-    let tree = "mkdir target; write target/o o; mkdir e; write e/draft mine; write e/git1 1; write git2 2";
-    let fixture = Fixture::new(tree, "rm target; rm e; rm git2; mkdir d; write d/f first");
+    let tree = "mkdir target; write target/o o; mkdir e; write e/draft mine; write e/git-a 1; write git-b 2";
+    let fixture = Fixture::new(tree, "rm target; rm e; rm git-b; mkdir d; write d/f first");
     fixture.commit().unwrap();
     ["2", "3"].iter().for_each(|text| commit_text(&fixture, text));
     fixture
@@ -156,5 +158,38 @@ fn damage_to_prunings_own_files_loses_no_only_copy_and_hides_no_loss() {
     assert_eq!(saved_files(&fixture), ["e/draft"]);
     let policy = Policy { count: 1, age: Duration::ZERO, announced_before: SystemTime::now(), ..policy() };
     let pruned = prune(&fixture.store, &policy).unwrap();
-    assert_eq!((pruned.records, &saved_files(&fixture)[..]), (0, &["e/draft".to_owned()][..]));
+    assert_eq!((saved_files(&fixture), ids(&fixture)), (vec!["e/draft".into()], vec![3, 1]));
+    assert_eq!((pruned.expiring.len(), pruned.expired.len()), (1, 0));
+}
+
+#[test]
+fn after_a_fault_at_any_call_a_part_counts_as_undone_only_if_it_is_back() {
+    let part = Part { paths: vec![rel("e/draft")], ..Part::default() };
+    for fault in [Fault::Crash, Fault::Fail, Fault::Full] {
+        for call in 0.. {
+            let fixture = Fixture::new("mkdir e; write e/draft mine; write e/other x", "rm e; write new n");
+            fixture.commit().unwrap();
+            let (disk, first) = (FaultyDisk::with(fault(call)), record(&fixture.store, 1).unwrap());
+            let mut changes = first.changes.clone();
+            changes.roots[0] = changes.roots[0].split(|path| part.paths.contains(path)).0;
+            let options = Options { part: Some(&part), ..Options::default() };
+            let undone = lock_on(&disk, &fixture.store, &[changes.roots[0].root.clone()], &|_, _| Vec::new())
+                .and_then(|locked| locked.land(&disk, Source::Record(&first), &changes, &options));
+            fixture.recover();
+            let info = record(&fixture.store, 1).unwrap().info;
+            assert_eq!((info.undone, info.undone_parts.len()), (false, usize::from(undone.is_ok())));
+            if undone.is_ok() {
+                assert_eq!([fixture.read("e/draft"), fixture.read("new")], ["mine", "n"]);
+                assert!(!fixture.tree.join("e/other").exists());
+            } else {
+                fixture.assert_looks(&fixture.new);
+                fixture.undo_on(&FaultyDisk::default(), 1).unwrap();
+                fixture.assert_looks(&fixture.old);
+            }
+            if !disk.struck.into_inner() {
+                assert!(undone.is_ok() && call > 5);
+                break;
+            }
+        }
+    }
 }

@@ -115,7 +115,9 @@ fn bookkeeping(git_dir: &Path, questions: &[Question], contents: &Dir) -> Result
 /// Whether git alone writes the file at `path` in its directory. Hooks, settings and unknown files may be the user's.
 fn is_bookkeeping(path: &RelPath) -> bool {
     let first = path.names().next().unwrap_or_default();
-    let is_pseudoref = first.iter().all(|byte| byte.is_ascii_uppercase() || *byte == b'_');
+    let endings = ["HEAD", "MSG", "AUTO_MERGE", "MERGE_MODE", "MERGE_RR"];
+    let is_pseudoref = first.iter().all(|byte| byte.is_ascii_uppercase() || *byte == b'_')
+        && (first.starts_with(b"BISECT_") || endings.iter().any(|ending| first.ends_with(ending.as_bytes())));
     let dirs = ["objects", "refs", "logs", "reftable", "worktrees", "rebase-merge", "rebase-apply", "sequencer"];
     let files = ["index", "packed-refs", "shallow", "gc.log", "gc.pid", "info/refs"];
     is_pseudoref

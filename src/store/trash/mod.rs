@@ -1,7 +1,8 @@
 //! The trash: attempts that were rolled back, until they are restored or retention removes them.
 //!
 //! An entry is named `TIME-BYTES-NAME`, so listing the trash opens none. It is the attempt's own folder, moved here by
-//! one rename. For an attempt that changed nothing it is a single file, and BYTES is `none`.
+//! one rename. For an attempt that changed nothing it is a single file, and BYTES is `none`. BYTES ends in `t` once
+//! the entry has been trimmed.
 
 mod deleter;
 mod summary;
@@ -24,6 +25,7 @@ use crate::sys::stat::Time;
 
 const NOTE_MAGIC: &Magic = b"OVRUNEND";
 const NO_CHANGES: &str = "none";
+const TRIMMED: char = 't';
 /// What an entry without changes is taken to cost.
 const ONE_BLOCK: u64 = 4096;
 
@@ -37,6 +39,8 @@ pub struct Trashed {
     pub bytes: u64,
     /// Whether it is an attempt's folder. If not, it is only a note of how the attempt ended.
     pub has_changes: bool,
+    /// Whether retention has already taken from it all that it can, short of removing it.
+    pub is_trimmed: bool,
     pub path: PathBuf,
 }
 
@@ -47,8 +51,9 @@ impl Trashed {
         let (bytes, name) = rest.split_once('-')?;
         let (at, has_changes) =
             (Time { seconds: seconds.parse().ok()?, nanos: nanos.parse().ok()? }, bytes != NO_CHANGES);
-        let bytes = if has_changes { bytes.parse().ok()? } else { ONE_BLOCK };
-        Some(Self { name: Name::new(name).ok()?, at, bytes, has_changes, path })
+        let is_trimmed = bytes.ends_with(TRIMMED);
+        let bytes = if has_changes { bytes.trim_end_matches(TRIMMED).parse().ok()? } else { ONE_BLOCK };
+        Some(Self { name: Name::new(name).ok()?, at, bytes, has_changes, is_trimmed, path })
     }
 
     /// The note of an entry without changes.
@@ -93,11 +98,18 @@ impl Store {
         self.delete_later(&entry.path)
     }
 
-    /// Measures `entry` again, after a part of it was removed.
-    pub fn resize_in_trash(&self, entry: &Trashed) -> io::Result<Trashed> {
-        let bytes = disk_usage(&entry.path)?;
-        let path = self.trash_dir().join(entry_name(entry.at, bytes, &entry.name));
-        fs::rename(&entry.path, &path).map(|()| Trashed { bytes, path, ..entry.clone() })
+    /// Locks `entry`, calls `trim` with it, and measures it again. Returns `None` if it is gone or in use.
+    ///
+    /// It is marked as trimmed even if `trim` fails, so that a damaged entry is not read at the end of every attempt.
+    pub fn trim_in_trash(&self, entry: &Trashed, trim: impl FnOnce(&mut AttemptLock) -> Result<()>) -> Option<Trashed> {
+        let mut attempt_lock = self.lock_folder(&entry.path, entry.name.clone()).ok()??;
+        if let Err(error) = trim(&mut attempt_lock) {
+            tracing::debug!("{} may stay whole in the trash: {error}", entry.name);
+        }
+        let bytes = disk_usage(&entry.path).unwrap_or(entry.bytes);
+        let path = self.trash_dir().join(entry_name(entry.at, format!("{bytes}{TRIMMED}"), &entry.name));
+        let path = if fs::rename(&entry.path, &path).is_ok() { path } else { entry.path.clone() };
+        Some(Trashed { bytes, is_trimmed: true, path, ..entry.clone() })
     }
 
     /// Records how an attempt without changes ended.

@@ -43,7 +43,8 @@ impl Summary {
         format::write(File::create(folder.join(FILE))?, MAGIC, &summary)
     }
 
-    pub(in crate::store) fn remove(folder: &Path) {
+    /// Removes it, if there is one. Even one that is out of date holds a command line.
+    pub fn remove(folder: &Path) {
         let _ = fs::remove_file(folder.join(FILE));
     }
 
