@@ -24,6 +24,16 @@ impl Attempt {
         self.refuse_damage(false)
     }
 
+    /// Returns the refusal of a damaged path if there is one, and otherwise `error`. Git dies of a read that fails, and
+    /// does not say which.
+    pub(super) fn blame_damage(&mut self, error: Error) -> Error {
+        let may_be_damage = !self.is_continued && error.signal().is_none() && error.kind() != ErrorKind::Limit;
+        if may_be_damage && verify(&mut self.work.changes, self.attempt_lock.contents()).is_ok() {
+            return self.refuse_damage(false).err().unwrap_or(error);
+        }
+        error
+    }
+
     /// Fails if a path is damaged. With `force`, it drops the marks instead, if all those paths may land by force.
     pub(super) fn refuse_damage(&mut self, force: bool) -> Result<()> {
         let (mut forcible, mut unforcible) = (Vec::new(), Vec::new());

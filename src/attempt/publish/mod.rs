@@ -89,6 +89,8 @@ impl Attempt {
             }
             tries += 1;
         };
+        drop(locked);
+        let result = result.map_err(|error| self.blame_damage(error));
         let TryOutcome { commit, changes, notes } = result.map_err(|error| match error.kind() {
             ErrorKind::Limit => error,
             _ => error.because("no git commit was made").with_kind(ErrorKind::GitCommit),
