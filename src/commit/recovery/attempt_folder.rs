@@ -4,6 +4,7 @@
 
 use std::collections::HashSet;
 use std::io;
+use std::path::PathBuf;
 
 use crate::change::Opened;
 use crate::commit::disk::Writer;
@@ -12,7 +13,7 @@ use crate::store::{
     CONTENTS, DISCARDED, GUARD, LOG, Manifest, Name, Store, run_file, runs, stored_contents, write_only_run,
 };
 use crate::sys::dir::Dir;
-use crate::sys::stat::Kind;
+use crate::sys::stat::{Kind, Stat};
 
 /// A log whose only run is what a partial commit leaves.
 const REMAINDER: &[u8] = b"log.remainder";
@@ -28,7 +29,10 @@ fn open(store: &Store, name: &Name) -> io::Result<Option<Dir>> {
 pub fn write_remainder(writer: &Writer, store: &Store, name: &Name, remainder: &Manifest) -> io::Result<()> {
     let folder = open(store, name)?.ok_or(io::ErrorKind::NotFound)?;
     let contents = folder.dir(CONTENTS.as_bytes())?;
-    stored_contents(&remainder.changes).try_for_each(|content| writer.dirtied(contents.node(content)?))?;
+    for content in stored_contents(&remainder.changes) {
+        // A missing file is damage, which may be the reason that its path stays behind.
+        present(contents.node(content))?.map(|file| writer.dirtied(file)).transpose()?;
+    }
     writer.dirtied(&contents)?;
     writer.remove((&folder, REMAINDER))?;
     writer.create((&folder, REMAINDER), |file| write_only_run(file, remainder)).map(drop)
@@ -79,23 +83,37 @@ fn discard(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
 }
 
 /// For an aborted commit, once its slots are gone: replaces by a copy each content file that is still hard-linked to a
-/// file in the tree.
+/// file in the tree. One that is shared only with other attempts is left, since a full disk may be what aborted it.
 pub fn restore(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
     let Some(folder) = open(store, name)? else { return Ok(()) };
-    [REMAINDER, FORMAT_1_REMAINDER].into_iter().try_for_each(|name| writer.remove((&folder, name)))?;
+    [REMAINDER, FORMAT_1_REMAINDER, UNALIASED].into_iter().try_for_each(|name| writer.remove((&folder, name)))?;
     let Some(contents) = present(folder.dir(CONTENTS.as_bytes()))? else { return Ok(()) };
+    let all = content_dirs(store);
     for name in contents.list(b"")? {
-        if !contents.stat(&name)?.is_some_and(|stat| stat.kind() == Kind::File && stat.nlink > 1) {
+        let is_aliased = |stat: Stat| stat.kind() == Kind::File && stat.nlink > 1 && !is_only_in(&all, &name, &stat);
+        if !contents.stat(&name)?.is_some_and(is_aliased) {
             continue;
         }
         let source = match contents.file(&name) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => continue,
             source => Opened::File(source?),
         };
-        writer.remove((&folder, UNALIASED))?;
         writer.create((&folder, UNALIASED), |file| source.copy_to(file))?;
         writer.sync()?;
         writer.replace((&folder, UNALIASED), (&contents, &name))?;
     }
     Ok(())
+}
+
+/// The content directories of the tree's attempts, and of those in its trash.
+fn content_dirs(store: &Store) -> Vec<PathBuf> {
+    let attempts = store.attempts_dir().read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let trashed = store.trash().unwrap_or_default().into_iter().map(|entry| entry.path);
+    attempts.chain(trashed).map(|folder| folder.join(CONTENTS)).collect()
+}
+
+/// Whether every hard link to the content file `name` is in one of `dirs`. A shared file has the same name in each.
+fn is_only_in(dirs: &[PathBuf], name: &[u8], stat: &Stat) -> bool {
+    let found = dirs.iter().filter_map(|dir| Dir::open(dir).ok()?.stat(name).ok()?);
+    found.filter(|found| (found.mount, found.ino) == (stat.mount, stat.ino)).nth(stat.nlink as usize - 1).is_some()
 }
