@@ -34,6 +34,33 @@ fn runs_share_the_ranges_that_they_leave_unchanged() {
 }
 
 #[test]
+fn a_run_that_was_rolled_back_gives_back_its_room_and_its_share_of_the_limit() {
+    let scratch = Scratch::new();
+    keep(&scratch, "seq 60000 | tee log >table; seq 9000 >small");
+    let runaway = "head -c 400k /dev/urandom | dd of=table conv=notrunc; head -c 9M /dev/urandom >>log";
+    scratch.attempt(&["--name", "a", "--max-size", "5M"], runaway).exits(121);
+    assert!(kib(&scratch, CONTENTS) < 1200);
+    scratch.attempt(&["--name", "a", "--max-size", "5M"], "seq 60001 400000 >>log").succeeds();
+    scratch.sh("seq 400000 | cmp - log; seq 60000 | cmp - table");
+}
+
+#[test]
+fn a_file_lands_that_is_spread_over_more_content_files_than_a_reader_holds_open() {
+    let scratch = Scratch::new();
+    keep(&scratch, "seq 60000 >log");
+    // No run writes to a pack that has another link, as it has once the trash shares it.
+    let runs = format!(
+        r#"mkdir "$OUT/other"
+        for run in $(seq 60001 60020); do
+            ln -f {CONTENTS} "$OUT/other"; "$OVERLAY_RUN" -qk --name a -- sh -c "echo $run >>log"
+        done"#
+    );
+    assert_eq!(scratch.sh(&format!("{runs}; ls {CONTENTS} | wc -l")), "21\n");
+    scratch.overlay(&["commit", "a"]).run().succeeds();
+    scratch.sh("seq 60020 | cmp - log");
+}
+
+#[test]
 fn a_large_file_lands_without_a_copy_and_holes_stay_holes() {
     each_user(|scratch| {
         keep(scratch, "seq 100000 >large; echo start >sparse; truncate -s 1G sparse");

@@ -193,11 +193,49 @@ fn stored_bytes_that_are_not_whole_never_land_and_the_rest_does() {
 }
 
 #[test]
+fn the_rest_lands_although_a_content_file_is_missing() {
+    let scratch = Scratch::new();
+    scratch.attempt(&["-k", "--name", "a"], "echo work >n; (echo gone; seq 60000) >gone").succeeds();
+    damage_stored(&scratch, "gone\n", "rm $c");
+    scratch.overlay(&["commit", "a", "--skip-damaged"]).run().succeeds();
+    assert_eq!((scratch.sh("echo *"), damaged(&scratch)), ("n\n".into(), vec!["gone corrupt".into()]));
+}
+
+#[test]
+fn bytes_that_are_altered_during_the_first_run_are_refused_by_name() {
+    // The start of the second step logs the first one's files, and so makes their checksums.
+    let alter = "printf X | dd of=$(echo $OVERLAY_RUN_STATE_DIR/*/attempts/a/contents/1) conv=notrunc";
+    for (options, status) in [(&[][..], 125), (&["--git-commit", "two"], 121)] {
+        let scratch = Scratch::new();
+        scratch.sh(REPO);
+        let options = [&["--name", "a", "--verify", alter], options].concat();
+        scratch.attempt(&options, "echo work >n; seq 60000 >big").exits(status).says(match status {
+            125 => "\"big\": its stored bytes",
+            _ => "big is damaged",
+        });
+        scratch.overlay(&["commit", "a", "--skip-damaged"]).run().succeeds();
+        assert_eq!(scratch.sh("echo *; git log --format=%s"), "f n\nbase\n");
+    }
+}
+
+#[test]
+fn damage_that_undoes_an_edit_does_not_pass_for_no_edit() {
+    let scratch = Scratch::new();
+    scratch.sh("(echo old; seq 60000) >f");
+    scratch.attempt(&["-k", "--name", "a"], "echo new | dd of=f conv=notrunc").succeeds();
+    damage_stored(&scratch, "new\n", "echo old | dd of=$c conv=notrunc");
+    scratch.attempt(&["--name", "a"], "echo work >n").exits(125).says("f is damaged");
+    assert_eq!(damaged(&scratch), ["f corrupt"]);
+}
+
+#[test]
 fn a_saved_base_that_is_not_whole_is_never_merged_and_stops_nothing_else() {
     let scratch = Scratch::new();
     scratch.sh("seq 120000 >first; (echo second; seq 120000) >second");
     scratch.attempt(&["-k", "--name", "a"], "sed -i '$a its' first; sed -i -e '1i its' second").succeeds();
-    damage_stored(&scratch, "second\n", "printf 'mine!!' | dd of=$c conv=notrunc");
+    // Both bases are in the pack, one after the other.
+    let alter = "at=$(grep -abm1 ^second$ $c | cut -d: -f1); printf 'mine!!' | dd of=$c bs=1 seek=$at conv=notrunc";
+    scratch.sh(&format!("c=$(echo $OVERLAY_RUN_STATE_DIR/*/attempts/a/contents/pack.0); {alter}"));
     assert_eq!(damaged(&scratch), [""; 0]);
     assert!(!scratch.overlay(&["diff", "a"]).run().succeeds().stdout.contains("mine"));
     scratch.sh("echo mine >>second");
@@ -210,12 +248,29 @@ fn an_attempt_that_fills_the_disk_is_kept() {
     if !needs::root() {
         return;
     }
-    let script = r#"mkdir $OUT/disk; mount -t tmpfs -o size=4M small $OUT/disk; export OVERLAY_RUN_STATE_DIR=$OUT/disk/state
-        $OVERLAY_RUN -k --name a -- sh -c 'echo work >n; head -c 9M /dev/urandom >big' || echo $?
+    let script = r#"$OVERLAY_RUN -k --name a -- sh -c 'echo work >n; head -c 9M /dev/urandom >big' || echo $?
         $OVERLAY_RUN status a | grep -c 'damaged: big'
         mount -o remount,size=16M $OUT/disk
         $OVERLAY_RUN commit --skip-damaged a; echo *"#;
-    let scratch = Scratch::new();
-    let said = scratch.command("unshare").args(["-m", "sh", "-ec", script]).run().succeeds().stdout;
-    assert_eq!(said, "125\n1\nn\n");
+    assert_eq!(on_a_small_disk(script), "125\n1\nn\n");
+}
+
+/// Runs `script` with the state directory on a disk of 4 MiB at `$OUT/disk`, and returns its output.
+#[track_caller]
+fn on_a_small_disk(script: &str) -> String {
+    let mount = "mkdir $OUT/disk; mount -t tmpfs -o size=4M small $OUT/disk; export OVERLAY_RUN_STATE_DIR=$OUT/disk/s";
+    Scratch::new().command("unshare").args(["-m", "sh", "-ec", &format!("{mount}\n{script}")]).run().succeeds().stdout
+}
+
+#[test]
+fn a_commit_that_fills_the_disk_needs_no_room_to_abort_although_the_trash_shares_its_files() {
+    if !needs::root() {
+        return;
+    }
+    let script = r#"mkdir $OUT/disk/tree; cd $OUT/disk/tree
+        $OVERLAY_RUN -k --name a -- sh -c 'seq 400000 >big'
+        $OVERLAY_RUN --name a -- sh -c 'touch n; false' || true
+        $OVERLAY_RUN commit a 2>&1 | grep -c 'The tree is untouched'
+        $OVERLAY_RUN gc --trash >&2; $OVERLAY_RUN commit a; tail -1 big"#;
+    assert_eq!(on_a_small_disk(script), "1\n400000\n");
 }

@@ -9,6 +9,8 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// The size of a block. Only a file's last block is shorter.
 pub const BLOCK: u64 = 4096;
+/// The checksum of a version that is known to be damaged. In practice no bytes have it.
+pub const OF_DAMAGE: u64 = u64::MAX;
 
 /// What `bytes` add to a checksum. They are whole blocks, and start at `offset` in their file.
 pub fn of_blocks(offset: u64, bytes: &[u8]) -> u64 {

@@ -195,7 +195,8 @@ impl Opened {
         }
     }
 
-    /// Whether both have the same bytes. Stretches that are holes in both are not read.
+    /// Whether both have the same bytes. Stretches that are holes in both are not read. Damaged bytes equal nothing: an
+    /// edit that a power cut undid must not pass for no edit.
     pub fn same_as(&self, other: &Self) -> io::Result<bool> {
         match (self, other) {
             (Self::File(one), Self::File(other)) => return same_contents(one, other),
@@ -208,12 +209,19 @@ impl Opened {
         }
         let mut data = [self.data(size)?, other.data(size)?].concat();
         data.sort_by_key(|range| range.start);
+        let mut sum = 0u64;
         for Range { start, end } in chunks(ranges::whole_blocks(data, size)) {
-            if self.read_at(start, (end - start) as usize)? != other.read_at(start, (end - start) as usize)? {
+            let bytes = self.read_at(start, (end - start) as usize)?;
+            if bytes != other.read_at(start, (end - start) as usize)? {
                 return Ok(false);
             }
+            sum = sum.wrapping_add(checksum::of_blocks(start, &bytes));
         }
-        Ok(true)
+        Ok([self, other].into_iter().filter_map(Self::checksum).all(|expected| expected == sum))
+    }
+
+    fn checksum(&self) -> Option<u64> {
+        if let Self::Pieces(reader) = self { reader.checksum() } else { None }
     }
 
     /// The ranges that are not holes.

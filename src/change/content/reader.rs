@@ -1,9 +1,11 @@
 //! Reads bytes that are stored in pieces. Whatever reads all of them also checks their checksum.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::checksum::damage;
@@ -13,11 +15,16 @@ use super::ranges::{
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 
+/// How many content files a reader holds open. A file that many runs have added to can need more than a process may open.
+const MAX_OPEN: usize = 16;
+
 /// A list of pieces, with its content files open.
 #[derive(Debug)]
 pub struct Reader {
     pieces: Vec<(u64, Piece)>,
-    files: Vec<(FileId, File, Stat)>,
+    files: Vec<(FileId, Arc<File>, Stat)>,
+    /// The content directory, if some files did not fit in `files`. Those are opened for each read.
+    overflow: Option<Dir>,
     size: u64,
     checksum: Option<u64>,
     is_verified: AtomicBool,
@@ -26,24 +33,39 @@ pub struct Reader {
 impl Reader {
     /// Opens the content files, and checks that each is long enough.
     pub fn new(contents: &Dir, pieces: &[Piece], checksum: Option<u64>) -> io::Result<Self> {
-        let mut files: Vec<(FileId, File, Stat)> = Vec::new();
+        let mut ends = BTreeMap::new();
         for (id, range) in pieces.iter().filter_map(Piece::stored) {
-            let index = files.partition_point(|(other, ..)| *other < id);
-            if files.get(index).is_none_or(|(other, ..)| *other != id) {
-                let file = contents.file(&id.name()).map_err(absent_is_damage)?;
-                let stat = Stat::of(&file)?;
-                files.insert(index, (id, file, stat));
-            }
-            if files[index].2.kind() != Kind::File || files[index].2.size < range.end {
+            let end = ends.entry(id).or_insert(0);
+            *end = range.end.max(*end);
+        }
+        let (mut files, overflow) = (Vec::new(), (ends.len() > MAX_OPEN).then(|| contents.dir(b"")).transpose()?);
+        for (id, end) in ends {
+            let file = contents.file(&id.name()).map_err(absent_is_damage)?;
+            let stat = Stat::of(&file)?;
+            if stat.kind() != Kind::File || stat.size < end {
                 return Err(damage());
+            }
+            if files.len() < MAX_OPEN {
+                files.push((id, Arc::new(file), stat));
             }
         }
         let size = pieces.iter().map(|piece| piece.length).sum();
-        Ok(Self { pieces: with_starts(0, pieces).collect(), files, size, checksum, is_verified: false.into() })
+        Ok(Self {
+            pieces: with_starts(0, pieces).collect(),
+            files,
+            overflow,
+            size,
+            checksum,
+            is_verified: false.into(),
+        })
     }
 
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    pub fn checksum(&self) -> Option<u64> {
+        self.checksum
     }
 
     pub fn has_holes(&self) -> bool {
@@ -59,9 +81,9 @@ impl Reader {
     pub fn read_range(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
         let first = self.pieces.partition_point(|(start, piece)| start + piece.length <= range.start);
         let pieces = self.pieces[first..].iter().map_while(|(start, piece)| piece.clipped(*start, &range));
-        read_pieces(pieces, |id| {
-            let index = self.files.binary_search_by_key(&id, |(id, ..)| *id).map_err(|_| damage())?;
-            Ok(&self.files[index].1)
+        read_pieces(pieces, |id| match self.files.binary_search_by_key(&id, |(id, ..)| *id) {
+            Ok(index) => Ok(self.files[index].1.clone()),
+            Err(_) => self.overflow.as_ref().ok_or_else(damage)?.file(&id.name()).map(Arc::new),
         })
     }
 
@@ -104,6 +126,7 @@ impl Reader {
     /// The content file that holds exactly these bytes, with its status, if there is one. It has been verified.
     pub fn whole_file(&self) -> io::Result<Option<(FileId, &File, Stat)>> {
         let [(id @ FileId::Home(_), file, stat)] = &self.files[..] else { return Ok(None) };
+        let file: &File = file;
         let is_home = |(start, piece): &(u64, Piece)| piece.place.is_none_or(|place| place.offset == *start);
         if stat.size != self.size || !self.pieces.iter().all(is_home) {
             return Ok(None);

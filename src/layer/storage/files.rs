@@ -27,6 +27,9 @@ use crate::sys::dir::Dir;
 const MIN_PUNCH: u64 = 256 * 1024;
 /// Writeback of a pack is started each time that it has grown by this many bytes.
 const WRITEBACK_EVERY: u64 = 4 << 20;
+/// How many bytes a run may add to the files of earlier runs. If it is rolled back, they stay there unused. The rest
+/// goes to files of its own, which are then removed.
+const MAX_ADDED_TO_OLDER: u64 = 32 * 1024;
 /// A range beyond any real byte. Holding it keeps a file from being removed.
 const THE_FILE_ITSELF: Range<u64> = MAX_OFFSET + 1..MAX_OFFSET + 2;
 
@@ -44,6 +47,8 @@ struct State {
     own: Range<u64>,
     /// The older homes that this run may append to.
     claimed: HashSet<FileId>,
+    /// How many bytes were added to the files of earlier runs.
+    added_to_older: u64,
     is_frozen: bool,
     pack: Option<Pack>,
     next_pack: u64,
@@ -53,6 +58,8 @@ struct State {
 struct Pack {
     id: FileId,
     file: Arc<File>,
+    /// An earlier run made it.
+    is_older: bool,
     /// The length and the start of each range that nobody holds.
     gaps: BTreeSet<(u64, u64)>,
 }
@@ -80,6 +87,13 @@ impl State {
 
     fn is_own(&self, file: FileId) -> bool {
         matches!(file, FileId::Home(number) if self.own.contains(&number))
+    }
+
+    /// Whether `length` more bytes may go to a file of an earlier run. If so, they are counted.
+    fn adds_to_older(&mut self, length: u64) -> bool {
+        let fits = length <= MAX_ADDED_TO_OLDER - self.added_to_older;
+        self.added_to_older += if fits { length } else { 0 };
+        fits
     }
 
     fn may_modify(&self, file: FileId) -> bool {
@@ -207,7 +221,9 @@ impl ContentFiles {
     pub fn reserve(self: &Arc<Self>, id: FileId, range: Range<u64>) -> Option<(Hold, Arc<File>)> {
         let file = self.writable(id)?;
         let mut state = self.state.lock();
-        state.holders.is_exactly(id, &range, 0).then(|| state.count(id, range.clone(), 1))?;
+        let is_free = state.holders.is_exactly(id, &range, 0);
+        let is_allowed = is_free && (state.is_own(id) || state.adds_to_older(range.end - range.start));
+        is_allowed.then(|| state.count(id, range.clone(), 1))?;
         Some((Hold { files: self.clone(), file: id, range }, file))
     }
 
@@ -229,7 +245,10 @@ impl ContentFiles {
     pub fn pack(self: &Arc<Self>, bytes: &[u8]) -> io::Result<Hold> {
         let (mut state, length) = (self.state.lock(), bytes.len() as u64);
         if !state.pack.as_ref().is_some_and(|pack| has_one_link(&pack.file)) {
-            self.choose_pack(&mut state)?;
+            self.choose_pack(&mut state, true)?;
+        }
+        if state.pack.as_ref().is_some_and(|pack| pack.is_older) && !state.adds_to_older(length) {
+            self.choose_pack(&mut state, false)?;
         }
         let pack = state.pack.as_ref().ok_or(Errno::IO)?;
         let &(_, start) = pack.gaps.range((length, 0)..).next().ok_or(Errno::FBIG)?;
@@ -252,7 +271,7 @@ impl ContentFiles {
     }
 
     /// Takes the first pack that nobody else uses. Runs share one, since a new file takes at least a block.
-    fn choose_pack(&self, state: &mut State) -> io::Result<()> {
+    fn choose_pack(&self, state: &mut State, may_be_older: bool) -> io::Result<()> {
         state.pack = None;
         loop {
             let id = FileId::Pack(state.next_pack);
@@ -263,10 +282,14 @@ impl ContentFiles {
             state.next_pack += 1;
             let is_free = |file: &File| has_one_link(file) && !matches!(file.try_lock(), Err(TryLockError::WouldBlock));
             let Some(file) = file.filter(is_free) else { continue };
-            state.holders.add(id, 0..file.metadata()?.len(), 1);
+            let length = file.metadata()?.len();
+            if length > 0 && !may_be_older {
+                continue;
+            }
+            state.holders.add(id, 0..length, 1);
             let gaps = state.holders.gaps_around(id, &(0..MAX_OFFSET));
             let gaps = gaps.iter().map(|gap| (gap.end - gap.start, gap.start)).collect();
-            state.pack = Some(Pack { id, file: Arc::new(file), gaps });
+            state.pack = Some(Pack { id, file: Arc::new(file), is_older: length > 0, gaps });
             return Ok(());
         }
     }

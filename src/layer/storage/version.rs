@@ -266,7 +266,7 @@ impl Version {
             |old: &Sealed| old.has_pieces() && old.map().is_ok_and(|old| map.changes_since(old).is_some());
         let checksum = match checksum_after(map, pending.previous.as_ref()) {
             // Damage must not fail the flush of other files. The version gets a checksum that its bytes do not have.
-            Err(error) if is_damage(&error) => return self.describe(map.clone(), u64::MAX),
+            Err(error) if is_damage(&error) => return self.describe(map.clone(), checksum::OF_DAMAGE),
             checksum => checksum?,
         };
         if let Some(kept) = pending.kept.as_ref().filter(|kept| self.size <= MAX_COMPARED && !shares_with(kept))
