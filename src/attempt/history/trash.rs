@@ -5,7 +5,7 @@ use super::stored_report::StoredReport;
 use crate::attempt::tree::Tree;
 use crate::attempt::work::Work;
 use crate::error::{Error, Result};
-use crate::store::{AttemptLock, Name, Summary};
+use crate::store::{AttemptLock, Name};
 
 /// How to roll back a kept attempt.
 #[derive(Clone, Debug, Default)]
@@ -53,7 +53,6 @@ impl Tree {
             if in_trash {
                 attempt_lock.copy_to_trash().map_err(or_delete)?;
             }
-            Summary::remove(attempt_lock.folder());
             self.rewind_locked(attempt_lock, run)?;
         } else {
             if !options.force {
