@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 
 use self::collected::{Collected, GcReport};
 use self::limits::Retention;
-use self::pass::{Pass, WARNED};
+use self::pass::{Outcome, Pass, WARNED};
 use super::past_commit::PastCommit;
 use super::tree::Tree;
 use crate::error::Result;
@@ -30,31 +30,36 @@ pub struct GcOptions {
 }
 
 impl Tree {
-    /// Applies `retention` to this tree, and removes the layers and mounts of runs that died. Kept attempts and
+    /// Applies `retention` to this tree, ends the runs that died, and removes their mounts. Kept attempts and
     /// unfinished commits are never touched. It returns once the space is free.
     ///
     /// The only copy of a user's file is removed only if an earlier call marked it as [`PastCommit::expiring`].
     pub fn collect_garbage(&self, retention: &Retention) -> Result<Collected> {
-        let report = Pass::thorough(Some(self), retention).run(&self.store);
+        let report = self.end_dead_runs_and(&Pass::thorough(Some(self), retention));
         self.store.finish_deleting().and(report.into_result()).map(|report| report.collected)
     }
 
     /// As [`Self::collect_garbage`], but names the only copies, and also looks after the state of trees that are gone.
     pub fn gc(&self, options: &GcOptions) -> Result<GcReport> {
-        if options.trash {
-            // Otherwise the next command would fill the trash again. A failure may only be for lack of space.
-            let _ = self.recover_dead_runs();
-        }
         let pass = Pass {
             empties_trash: options.trash,
             ..Pass::thorough(Some(self), options.retention.as_ref().unwrap_or(&self.retention))
         };
-        let mut outcome = pass.run(&self.store);
+        let mut outcome = self.end_dead_runs_and(&pass);
         match orphans::collect(&self.store, &self.retention) {
             Ok(orphans) => outcome.report.orphans = orphans,
             Err(error) => outcome.fail(error),
         }
         self.store.finish_deleting().and(outcome.into_result())
+    }
+
+    /// Dead runs come first, or the next command would fill the trash again. A failure there may only be for lack of
+    /// space.
+    fn end_dead_runs_and(&self, pass: &Pass) -> Outcome {
+        let dead_runs = self.recover_dead_runs().unwrap_or(0);
+        let mut outcome = pass.run(&self.store);
+        outcome.report.collected.layers += dead_runs;
+        outcome
     }
 
     /// Applies the tree's own retention at the end of an attempt. Returns the warnings for its report.

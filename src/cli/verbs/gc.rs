@@ -57,7 +57,7 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
 fn removed(collected: &Collected) -> String {
     let (records, layers) = (count(collected.records, "undo record"), count(collected.layers, "dead run"));
     let mut text = format!("removed {records} ({}) and what {layers} left.", values::bytes(collected.bytes));
-    if collected.trimmed > 0 {
+    if collected.trimmed_bytes > 0 {
         let (records, bytes) = (count(collected.trimmed, "undo record"), values::bytes(collected.trimmed_bytes));
         text += &format!(" Took {bytes} out of {records}; `overlay-run log` shows what stays.");
     }
