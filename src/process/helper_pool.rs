@@ -78,7 +78,24 @@ pub fn once(only: Option<BorrowedFd<'_>>, mut act: impl FnMut() -> rustix::io::R
 
 /// Sends the dirty pages of the mount at `root` to its server.
 pub fn sync(root: BorrowedFd<'_>) -> io::Result<()> {
-    once(Some(root), || rustix::fs::syncfs(rustix::fs::openat(root, c".", OFlags::RDONLY, Mode::empty())?))
+    once(Some(root), || sync_here(root))
+}
+
+fn sync_here(root: BorrowedFd<'_>) -> rustix::io::Result<()> {
+    rustix::fs::syncfs(rustix::fs::openat(root, c".", OFlags::RDONLY, Mode::empty())?)
+}
+
+/// Does what [`sync`] does, but keeps its helper. A fork takes time in proportion to the host's memory.
+pub struct Syncer(HelperPool);
+
+impl Syncer {
+    pub fn new(root: OwnedFd) -> Self {
+        Self(HelperPool::new(root, |root, _| sync_here(root).map(|()| None)))
+    }
+
+    pub fn sync(&self) -> io::Result<()> {
+        Ok(self.0.call(b"sync").map(drop)?)
+    }
 }
 
 /// One forked process, which is reaped when this is dropped.

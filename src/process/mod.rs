@@ -13,6 +13,10 @@
 //! supervisor is instead the init of the step's own PID namespace. Where no namespace is allowed at all, `elsewhere`
 //! takes the mount holder's place.
 //!
+//! In a live attempt the host is the server, and each client forks its own launcher through an [`Entrance`]. The
+//! supervisor then outlives its command for as long as any process of it does, and the server ends those through a
+//! [`Lifeline`]. In a sandbox, one init serves all commands.
+//!
 //! The host may have many threads, so code that runs in a forked child must never allocate, lock or log. That covers
 //! each `run_in_child`, the helpers, `Program::exec`, and all that they call. A child works from data prepared before
 //! the fork. It reports a failure as a stage and an errno, which the host turns into a message.
@@ -20,11 +24,14 @@
 mod child;
 mod control;
 mod elsewhere;
+mod entrance;
 mod helper_pool;
 mod launch;
+mod lifeline;
 mod mount_holder;
 mod mount_plan;
 mod namespace;
+pub mod own_program;
 mod probe;
 mod sandbox;
 mod step;
@@ -32,9 +39,11 @@ mod step;
 mod tests;
 
 pub use control::{Control, SignalGuard, forward_signals};
-pub use elsewhere::{Elsewhere, sweep_mount_dirs, try_landlock};
-pub use helper_pool::{HelperPool, HelperResult};
+pub use elsewhere::{Elsewhere, VisibleMount, sweep_mount_dirs, try_landlock, unmount_if_dead};
+pub use entrance::{Entrance, EntrancePlan};
+pub use helper_pool::{HelperPool, HelperResult, Syncer};
 pub use launch::{Exit, Launch};
+pub use lifeline::Lifeline;
 pub use mount_plan::MountPlan;
 pub use namespace::Namespace;
 pub use probe::{check_kernel, try_device, try_fresh_proc, try_user_namespace};

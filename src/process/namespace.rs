@@ -1,7 +1,7 @@
 //! The host's handle on an attempt's namespaces and mounts. Dropping it leaves no process, thread or descriptor.
 
 use std::ffi::CString;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{io, mem};
@@ -16,8 +16,10 @@ use super::child::namespace_fds::NamespaceFds;
 use super::mount_holder::{MountHolder, MountHolderHandle, MountPoint, out_of_descriptors};
 use super::mount_plan::resolve;
 use super::probe::maps_one_user;
-use super::sandbox::{Confinement, PreparedSandbox};
-use super::step::Step;
+use super::sandbox::{Confinement, PreparedSandbox, SharedInit};
+use super::step::{Placement, Step};
+use super::elsewhere::VisibleMount;
+use super::entrance::{EntrancePlan, Plan, SandboxPlan};
 use super::{Control, Exit, Launch, MountPlan, helper_pool};
 use crate::error::{Context, Result};
 use crate::sys::{fork, mounts};
@@ -25,11 +27,13 @@ use crate::sys::{fork, mounts};
 /// A private mount namespace with a FUSE mount over each root.
 pub struct Namespace {
     // Fields drop in order. The descriptors close first, so that the mount holder's exit is what frees the mounts.
+    init: Option<SharedInit>,
     sandbox: Option<PreparedSandbox>,
     namespaces: NamespaceFds,
     mounts: Vec<OwnedFd>,
     rootless: bool,
     _holder: MountHolderHandle,
+    visible: Option<VisibleMount>,
     finished: FinishedLaunchers,
 }
 
@@ -39,6 +43,17 @@ impl Namespace {
     ///
     /// The mounts over the empty directories `views` follow those of the plan. They are for a sandbox to show parts of.
     pub fn create_with_views(plan: &MountPlan, views: &[PathBuf]) -> Result<(Self, Vec<OwnedFd>)> {
+        Self::create_from(plan, views, None)
+    }
+
+    /// As [`Self::create_with_views`], for a plan with one point, over which it binds `visible`. Two mounts of one
+    /// layer would have two caches that disagree.
+    pub fn create_with_bind(plan: &MountPlan, visible: VisibleMount) -> Result<Self> {
+        Ok(Self::create_from(plan, &[], Some(visible))?.0)
+    }
+
+    fn create_from(plan: &MountPlan, views: &[PathBuf], visible: Option<VisibleMount>) -> Result<(Self, Vec<OwnedFd>)> {
+        let bound = visible.as_ref().map(|visible| CString::new(visible.path().as_os_str().as_bytes()));
         // The views are mounted first, since a point may hold them.
         let points = [views, &resolve(&plan.points)?].concat();
         let (channel, holders_end) = Channel::pair().context(|| "cannot create a socket")?;
@@ -46,6 +61,7 @@ impl Namespace {
             channel: holders_end,
             source: CString::new(plan.source.as_str()).context(|| "cannot name the mount")?,
             points: points.iter().map(|path| mount_point(path, !views.contains(path))).collect::<Result<_>>()?,
+            bound: bound.transpose().context(|| "cannot name the mount")?,
             mounts: Vec::with_capacity(points.len()),
             uid: geteuid(),
             gid: getegid(),
@@ -66,7 +82,7 @@ impl Namespace {
         mounts.rotate_left(views.len());
         tracing::debug!(?points, rootless, "mounted");
         let finished = FinishedLaunchers::default();
-        Ok((Self { sandbox: None, namespaces, mounts, rootless, _holder: holder, finished }, devices))
+        Ok((Self { init: None, sandbox: None, namespaces, mounts, rootless, _holder: holder, visible, finished }, devices))
     }
 
     #[cfg(test)]
@@ -84,6 +100,36 @@ impl Namespace {
     pub fn share_file(&self, path: &Path) -> Result<PathBuf> {
         let Some(sandbox) = &self.sandbox else { return Ok(path.into()) };
         sandbox.share_file(path).context(|| format!("cannot copy {} into the sandbox", path.display()))
+    }
+
+    /// See [`PreparedSandbox::shared_dir`]. `None` without a sandbox.
+    pub fn shared_dir(&self) -> Option<(BorrowedFd<'_>, &Path)> {
+        self.sandbox.as_ref().map(PreparedSandbox::shared_dir)
+    }
+
+    /// What another process needs to run a command here. All that come this way share one sandbox.
+    pub fn entrance(&mut self) -> Result<(EntrancePlan, Vec<BorrowedFd<'_>>)> {
+        let has_users = self.namespaces.users.is_some();
+        let Some(sandbox) = &self.sandbox else {
+            let plan = Plan::Namespaces { has_users, sandbox: None };
+            return Ok((EntrancePlan(plan), self.namespaces.descriptors().collect()));
+        };
+        sandbox.check_roots_in_place()?;
+        let init = self.init.take().map_or_else(|| sandbox.start_shared_init(), Ok)?;
+        let SharedInit { namespaces, shared, .. } = &*self.init.insert(init);
+        let (places, grants): (Vec<_>, Vec<_>) = sandbox.grants().unzip();
+        let plan = Plan::Namespaces { has_users, sandbox: Some(SandboxPlan { net: shared.net.is_none(), grants }) };
+        Ok((EntrancePlan(plan), namespaces.descriptors().chain(shared.descriptors()).chain(places).collect()))
+    }
+
+    /// Ends every process in the shared sandbox, if there is one.
+    pub fn end_shared_sandbox(&mut self) {
+        self.init = None;
+    }
+
+    /// Whether dropping this ends the mounts, even while a process outside the attempt holds one.
+    pub fn can_abort(&self) -> bool {
+        self.visible.as_ref().is_none_or(VisibleMount::can_abort)
     }
 
     /// Whether only the caller's own uid and gid are mapped.
@@ -107,7 +153,8 @@ impl Namespace {
         let sandbox = self.sandbox.as_ref();
         let confiner = sandbox.map(|sandbox| sandbox.confiner(&step)).transpose()?;
         let namespaces = sandbox.map_or(&self.namespaces, |sandbox| &sandbox.namespaces);
-        let step = Step::start(Some(namespaces), confiner.as_ref(), None, step, control)?;
+        let placement = Placement { namespaces: Some(namespaces), confiner: confiner.as_ref(), ..Placement::default() };
+        let step = Step::start(placement, step, control)?;
         let launcher = step.launcher();
         let exit = step.finish();
         match exit {

@@ -17,7 +17,7 @@ use crate::change::RelPath;
 use crate::error::{Error, Result};
 use crate::git::Variables;
 use crate::layer::Limits;
-use crate::process::{Confinement, Place};
+use crate::process::{Confinement, Place, own_program};
 
 const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /snap /nix/store /gnu/store \
     /sys/devices/system/cpu /sys/fs/cgroup";
@@ -122,6 +122,7 @@ impl Visibility {
             sources.extend(BESIDE_BIN.map(|name| bin.path.with_file_name(name)));
         }
         sources.iter().for_each(|source| self.show_unless_hidden(source, self.viewed(false)));
+        own_program::path().iter().for_each(|program| self.show_unless_hidden(program, system));
     }
 
     /// Shows `path`, if it exists and is neither hidden nor shown already.

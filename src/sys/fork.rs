@@ -49,6 +49,17 @@ fn clone(flags: libc::c_int, body: &mut dyn FnMut()) -> nix::Result<Pid> {
     Pid::from_raw(pid? as libc::pid_t).ok_or(Errno::ESRCH)
 }
 
+/// Goes on in a child that is in a session of its own, while this process exits. So nobody has to reap it. It keeps only
+/// descriptors 0, 1 and 2. Call it first in `main`: the process must have one thread, and own no other descriptor.
+pub fn daemonize() -> nix::Result<()> {
+    // SAFETY: a process with one thread holds no lock that its child could not release.
+    if Errno::result(unsafe { libc::fork() })? != 0 {
+        exit(0)
+    }
+    close_all_but(&[0, 1, 2]);
+    rustix::process::setsid().map(drop).map_err(|errno| Errno::from_raw(errno.raw_os_error()))
+}
+
 fn exit(code: i32) -> ! {
     // SAFETY: _exit runs no handlers and touches no memory.
     unsafe { libc::_exit(code) }

@@ -42,7 +42,7 @@ pub enum Order {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Report {
     Failed(Failure),
-    /// Carries the mount holder's mount namespace, root directory and user namespace.
+    /// Carries the mount holder's mount namespace, root directory and user namespace, or some of an init's.
     Namespaces,
     /// Carries a mount's device and its root.
     Mounted,
@@ -54,7 +54,7 @@ pub enum Report {
     StillStopped(i32),
     /// Wakes a host that stopped with the command, which has since been continued or has ended.
     Wake,
-    /// The command ended with this wait status, and no process of the step is left.
+    /// The command ended with this wait status, and no process of the step is left unless it has a lifeline.
     Ended(i32),
 }
 
@@ -121,6 +121,18 @@ impl Channel {
     /// Gives the peer end-of-file, even while some other forked process holds a copy of this descriptor.
     pub fn hang_up(&self) {
         let _ = rustix::net::shutdown(self, Shutdown::Both);
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket)
+    }
+}
+
+impl From<Channel> for OwnedFd {
+    fn from(channel: Channel) -> Self {
+        channel.0
     }
 }
 

@@ -23,7 +23,7 @@ impl Fusermount {
         let dirs = std::env::split_paths(&path).filter(|dir| dir.is_absolute()).chain(["/usr/bin".into()]);
         let mut found = dirs.map(|dir| dir.join(PROGRAM));
         found.find(|file| file.is_file() && access(file, Access::EXEC_OK).is_ok()).map(Self).ok_or_else(|| {
-            Error::failed(format!("--elsewhere needs {PROGRAM}, which is not installed"))
+            Error::failed(format!("--elsewhere and --mount need {PROGRAM}, which is not installed"))
                 .with_hint("install the package `fuse3`")
         })
     }

@@ -12,11 +12,13 @@ mod fusermount;
 mod landlock;
 mod mount_dir;
 mod mounter;
+mod redirection;
+mod visible_mount;
 
-use std::ffi::{CString, OsString};
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
@@ -25,12 +27,15 @@ use self::fusermount::Fusermount;
 pub use self::landlock::try_landlock;
 use self::mount_dir::MountDir;
 pub use self::mount_dir::sweep_mount_dirs;
+pub use self::redirection::Redirection;
+pub use self::visible_mount::{VisibleMount, unmount_if_dead};
+use super::entrance::{EntrancePlan, Plan};
 use super::mount_holder::MountHolderHandle;
 use super::mount_plan::resolve;
 use super::probe::maps_one_user;
-use super::step::Step;
+use super::step::{Placement, Step};
 use super::{Control, Exit, Launch, MountPlan, helper_pool, mount_holder};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::sys::fork;
 
 /// A FUSE mount of each root, away from the root's own path. Dropping it leaves no mount, process or directory.
@@ -38,9 +43,8 @@ pub struct Elsewhere {
     // Fields drop in order: the descriptors, then the mounts, then their directories.
     mounts: Vec<OwnedFd>,
     _mounter: MountHolderHandle,
-    mount_dir: MountDir,
-    /// The directories that steps may not write to: the roots and the state directory.
-    protected: Vec<PathBuf>,
+    _mount_dir: MountDir,
+    redirection: Redirection,
 }
 
 impl Elsewhere {
@@ -52,9 +56,12 @@ impl Elsewhere {
         let roots = resolve(&plan.points)?;
         let protected = [&roots[..], &[state_dir.into()]].concat();
         let mount_dir = MountDir::new(roots, &protected, records)?;
-        let (mounter, devices, mounts) = mounter::start(&fusermount, &mount_dir, &plan.source)?;
+        let points = Vec::from_iter(mount_dir.roots.iter().zip(&mount_dir.points).map(|(root, at)| (&**root, &**at)));
+        let leftovers = mounter::Leftovers { points: true, mount_dir: Some(&mount_dir) };
+        let (mounter, devices, mounts) = mounter::start(&fusermount, &points, &plan.source, leftovers)?;
         tracing::debug!(points = ?mount_dir.points, "mounted");
-        Ok((Self { mounts, _mounter: mounter, mount_dir, protected }, devices))
+        let redirection = Redirection::new(&mount_dir, protected);
+        Ok((Self { mounts, _mounter: mounter, _mount_dir: mount_dir, redirection }, devices))
     }
 
     /// Whether only the caller's own uid and gid are mapped.
@@ -94,40 +101,16 @@ impl Elsewhere {
 
     /// Runs one step to its end, in the mounts. On return no process of the step exists.
     pub fn run(&self, mut launch: Launch, control: &Control) -> Result<Exit> {
-        launch.cwd = self.mount_dir.mounted_path(&launch.cwd).ok_or_else(|| {
-            Error::usage(format!("--elsewhere cannot start in {}, which is outside the tree", launch.cwd.display()))
-                .with_hint("from there every path leads to the real tree; change into the tree first")
-        })?;
-        self.redirect(&mut launch);
-        let landlock_ruleset = landlock::prepare(&self.protected, self.mount_dir.path(), &launch)?;
-        let step = Step::start(None, None, Some(landlock_ruleset), launch, control)?;
+        let landlock_ruleset = Some(self.redirection.apply(&mut launch)?);
+        let step = Step::start(Placement { landlock_ruleset, ..Placement::default() }, launch, control)?;
         let launcher = step.launcher();
         let exit = step.finish();
         fork::reap(launcher);
         exit
     }
 
-    /// Rewrites `PATH`, `GIT_*` and `PWD` so that they lead into the mounts. Replaces `TMPDIR` if it would be
-    /// read-only.
-    fn redirect(&self, launch: &mut Launch) {
-        let moved = |path: PathBuf| self.mount_dir.mounted_path(&path).unwrap_or(path);
-        for (name, value) in &mut launch.env {
-            if name == "PATH" {
-                *value = std::env::join_paths(std::env::split_paths(value).map(moved)).unwrap_or(value.clone());
-            } else if name.as_encoded_bytes().starts_with(b"GIT_") {
-                *value = moved(value.clone().into()).into();
-            }
-        }
-        let temp = launch.env.iter().find(|(name, value)| name == "TMPDIR" && !value.is_empty());
-        let temp = Path::new(temp.map_or("/tmp".as_ref(), |(_, value)| value.as_os_str())).canonicalize();
-        // The Landlock rules forbid creating anything in a directory that holds a root.
-        let is_read_only =
-            temp.is_ok_and(|temp| self.protected.iter().any(|path| path.starts_with(&temp) || temp.starts_with(path)));
-        let own =
-            [("PWD", launch.cwd.clone())].into_iter().chain(is_read_only.then(|| ("TMPDIR", self.mount_dir.temp())));
-        for (name, value) in own {
-            launch.env.retain(|(other, _)| other != name);
-            launch.env.push((name.into(), OsString::from(value)));
-        }
+    /// What another process needs to run a command here.
+    pub fn entrance(&self) -> EntrancePlan {
+        EntrancePlan(Plan::Elsewhere(self.redirection.clone()))
     }
 }

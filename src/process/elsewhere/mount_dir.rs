@@ -81,16 +81,6 @@ impl MountDir {
         let above = self.points.iter().flat_map(|point| point.ancestors().skip(1));
         BTreeSet::from_iter(above.filter(|dir| dir.starts_with(&self.path))).into_iter().rev().map(Into::into).collect()
     }
-
-    /// Where the mounts show `path`, if it is in a root.
-    pub fn mounted_path(&self, path: &Path) -> Option<PathBuf> {
-        let (point, rest) = self
-            .roots
-            .iter()
-            .zip(&self.points)
-            .find_map(|(root, point)| Some((point, path.strip_prefix(root).ok()?)))?;
-        Some(point.components().chain(rest.components()).collect())
-    }
 }
 
 impl Drop for MountDir {

@@ -16,7 +16,7 @@ use nix::sys::signal::Signal::SIGUSR1;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags};
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_bind, mount_change, unmount};
 use rustix::process::{Gid, Pid, Signal, Uid, set_parent_process_death_signal, setpgid};
 
 pub use self::handle::{MountHolderHandle, out_of_descriptors};
@@ -35,6 +35,8 @@ pub struct MountHolder {
     pub channel: Channel,
     pub source: CString,
     pub points: Vec<MountPoint>,
+    /// A mount that exists already, to bind over each point instead of making a new one.
+    pub bound: Option<CString>,
     /// Starts empty, with capacity for each point, so that the child does not allocate.
     pub mounts: Vec<OwnedFd>,
     pub uid: Uid,
@@ -73,7 +75,10 @@ impl MountHolder {
         mount_change(c"/", MountPropagationFlags::REC | MountPropagationFlags::DOWNSTREAM).at(Stage::Propagation)?;
         self.hand_over_namespaces().at(Stage::Handover)?;
         for point in &self.points {
-            let root = self.mount(point, own_user_namespace)?;
+            let root = match &self.bound {
+                Some(source) => self.bind(source, point)?,
+                None => self.mount(point, own_user_namespace)?,
+            };
             self.mounts.push(root);
         }
         Ok(())
@@ -94,6 +99,13 @@ impl MountHolder {
             Ok(users) => self.channel.send_with(Report::Namespaces, &[mounts.as_fd(), root.as_fd(), users.as_fd()]),
             Err(_) => self.channel.send_with(Report::Namespaces, &[mounts.as_fd(), root.as_fd()]),
         }
+    }
+
+    /// Whoever made the mount has its device, so the root is sent in that place too.
+    fn bind(&self, source: &CStr, point: &MountPoint) -> Result<OwnedFd, Failure> {
+        mount_bind(source, &*point.path).at(Stage::Mount)?;
+        let root = open(&point.path, OFlags::PATH).at(Stage::Handover)?;
+        self.channel.send_with(Report::Mounted, &[root.as_fd(), root.as_fd()]).at(Stage::Handover).map(|()| root)
     }
 
     /// Nobody serves the mount yet, so nothing here may send it a request. An `O_PATH` open of its root does not.

@@ -1,7 +1,7 @@
 //! Confines one step: its init sets up the namespaces, and the command drops its privileges before it executes.
 //!
 //! Init keeps the namespace's capabilities, the host's memory and the channel. The command has no capability, and init
-//! is not dumpable, so the command can neither trace it nor see it in `/proc`.
+//! is not dumpable, so the command cannot trace it or read its memory.
 
 use std::ffi::CStr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -36,43 +36,32 @@ const MASKED_PROC_FILES: [&CStr; 6] = [
 /// could change their mode through a descriptor inherited from the host, even without capabilities.
 const PLAIN_DEVICES: [&CStr; 5] = [c"/dev/null", c"/dev/zero", c"/dev/full", c"/dev/random", c"/dev/urandom"];
 
-pub struct Confiner<'a> {
-    filter: BpfProgramRef<'a>,
-    /// `None` where the kernel has no Landlock.
-    ruleset: Option<OwnedFd>,
-    net: bool,
+/// The namespaces that an init sets up.
+#[derive(Clone, Copy)]
+pub struct Isolation {
+    /// Whether steps use the host's network.
+    pub net: bool,
+    /// Whether the commands of a live attempt share these namespaces.
+    pub is_shared: bool,
     /// Root is exempt from `RLIMIT_NPROC`, so its namespace is given only so many process ids.
     limits_pids: bool,
-    /// For each of stdio that is a plain device, the path and flags with which to reopen it on the sandbox's read-only
-    /// mount.
-    devices: [Option<(&'static CStr, OFlags)>; 3],
 }
 
-impl<'a> Confiner<'a> {
-    pub(super) fn new(
-        filter: BpfProgramRef<'a>,
-        ruleset: Option<OwnedFd>,
-        net: bool,
-        stdio: [BorrowedFd<'_>; 3],
-    ) -> Self {
+impl Isolation {
+    pub fn new(net: bool, is_shared: bool) -> Self {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        let limits_pids = rustix::process::getuid().is_root() && has_own_pid_max(&release);
-        Self { filter, ruleset, net, limits_pids, devices: stdio.map(plain_device) }
-    }
-
-    /// The Landlock ruleset, which must stay open until the command executes.
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.ruleset.as_ref().map(AsFd::as_fd)
+        Self { net, is_shared, limits_pids: rustix::process::getuid().is_root() && has_own_pid_max(&release) }
     }
 
     /// Runs in init, which has its own PID and mount namespaces.
-    pub fn set_up_namespaces(&self) -> Result<(), Failure> {
+    pub fn set_up(self) -> Result<(), Failure> {
         unshare(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS).at(Stage::Isolate)?;
         if !self.net {
             unshare(CloneFlags::CLONE_NEWNET).and_then(|()| isolation::bring_up_loopback()).at(Stage::Network)?;
         }
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-        mount(c"proc", c"/proc", c"proc", flags, c"hidepid=ptraceable").at(Stage::Proc)?;
+        // Landlock keeps one command from tracing another, so `hidepid` would hide them from each other.
+        mount(c"proc", c"/proc", c"proc", flags, (!self.is_shared).then_some(c"hidepid=ptraceable")).at(Stage::Proc)?;
         if self.limits_pids {
             limit_pids().at(Stage::ProcessLimit)?;
         }
@@ -84,6 +73,38 @@ impl<'a> Confiner<'a> {
                 result => result.at(Stage::Proc)?,
             }
         }
+        Ok(())
+    }
+}
+
+pub struct Confiner<'a> {
+    filter: BpfProgramRef<'a>,
+    /// `None` where the kernel has no Landlock.
+    ruleset: Option<OwnedFd>,
+    isolation: Isolation,
+    /// For each of stdio that is a plain device, the path and flags with which to reopen it on the sandbox's read-only
+    /// mount.
+    devices: [Option<(&'static CStr, OFlags)>; 3],
+}
+
+impl<'a> Confiner<'a> {
+    pub(super) fn new(
+        filter: BpfProgramRef<'a>,
+        ruleset: Option<OwnedFd>,
+        isolation: Isolation,
+        stdio: [BorrowedFd<'_>; 3],
+    ) -> Self {
+        Self { filter, ruleset, isolation, devices: stdio.map(plain_device) }
+    }
+
+    /// The Landlock ruleset, which must stay open until the command executes.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.ruleset.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Runs in the init of a step that has its own.
+    pub fn set_up_namespaces(&self) -> Result<(), Failure> {
+        self.isolation.set_up()?;
         set_dumpable_behavior(DumpableBehavior::NotDumpable).at(Stage::Privileges)
     }
 

@@ -13,7 +13,9 @@ use landlock::{
 };
 use nix::errno::Errno;
 use rustix::fs::{FileType, OFlags};
+use serde::{Deserialize, Serialize};
 
+use super::confine::Isolation;
 use crate::error::Result;
 use crate::process::child::failure::{Failure, Stage};
 use crate::process::helper_pool;
@@ -21,23 +23,28 @@ use crate::sys::isolation;
 
 const KNOWN: ABI = ABI::V9;
 
-/// Why a place may be written to.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Why a place may be written to, or connected to.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Grant {
     Layer,
     Throwaway,
     /// The user asked for it, so the host's sockets in it can be reached too.
     Host,
     Devices,
+    /// It holds the socket for checkpoints.
+    Channel,
 }
 
 impl Grant {
-    fn access(self) -> BitFlags<AccessFs> {
+    fn access(self, is_shared: bool) -> BitFlags<AccessFs> {
         match self {
+            // No socket there can be the host's: a layer shows those as files that connect to nothing.
+            Self::Layer | Self::Throwaway if is_shared => AccessFs::from_all(KNOWN),
             // A step needs no right to reach the sockets that it made itself.
             Self::Layer | Self::Throwaway => AccessFs::from_all(KNOWN) & !AccessFs::ResolveUnix,
             Self::Host => AccessFs::from_all(KNOWN),
             Self::Devices => AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev,
+            Self::Channel => AccessFs::ReadDir | AccessFs::ResolveUnix,
         }
     }
 }
@@ -61,13 +68,20 @@ pub fn prepare<'a>(
     root: BorrowedFd<'a>,
     mut grants: impl Iterator<Item = (BorrowedFd<'a>, Grant)>,
     stdio: [BorrowedFd<'_>; 3],
+    Isolation { net, is_shared, .. }: Isolation,
 ) -> io::Result<Option<OwnedFd>> {
     if strict().handle_access(AccessFs::Refer).is_err() {
         return Ok(None);
     }
     let handled = Ruleset::default().handle_access(AccessFs::from_all(KNOWN));
-    let mut ruleset =
-        handled.and_then(|handled| handled.scope(Scope::from_all(KNOWN))?.create()).map_err(io::Error::other)?;
+    // Each command has a Landlock domain of its own, and a scope would keep it from the others. In a shared sandbox
+    // the namespaces and the seccomp filter keep it from the host instead.
+    let scoped = handled.and_then(|handled| match (is_shared, net) {
+        (false, _) => handled.scope(Scope::from_all(KNOWN)),
+        (true, true) => handled.scope(Scope::AbstractUnixSocket),
+        (true, false) => Ok(handled),
+    });
+    let mut ruleset = scoped.and_then(Ruleset::create).map_err(io::Error::other)?;
     // Adding a rule stats its path, which may be in our own mount, so a helper process does it. The helper's descriptor
     // refers to the same ruleset in the kernel.
     helper_pool::once(None, || {
@@ -76,7 +90,7 @@ pub fn prepare<'a>(
             added.map(drop).map_err(|_| rustix::io::Errno::from_raw_os_error(Errno::last_raw().max(1)))
         };
         allow(root, AccessFs::from_read(KNOWN))?;
-        grants.try_for_each(|(place, grant)| allow(place, grant.access()))
+        grants.try_for_each(|(place, grant)| allow(place, grant.access(is_shared)))
     })?;
     for (fd, access) in stdio.into_iter().filter_map(|fd| Some((fd, access_of(fd)?))) {
         // Lets the step reopen `/dev/stdout` and the like. A pipe or a socket can have no rule, and needs none.
@@ -92,7 +106,7 @@ pub fn is_directory(fd: BorrowedFd<'_>) -> bool {
 /// The access that `fd` was opened with, as Landlock rights.
 fn access_of(fd: BorrowedFd<'_>) -> Option<BitFlags<AccessFs>> {
     let flags = rustix::fs::fcntl_getfl(fd).ok().filter(|flags| !flags.contains(OFlags::PATH))?;
-    let (read, write) = (AccessFs::ReadFile | AccessFs::IoctlDev, Grant::Devices.access());
+    let (read, write) = (AccessFs::ReadFile | AccessFs::IoctlDev, Grant::Devices.access(false));
     Some(match flags & OFlags::RWMODE {
         OFlags::RDWR => read | write,
         OFlags::WRONLY => write,

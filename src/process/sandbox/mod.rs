@@ -2,11 +2,13 @@
 //!
 //! `root` builds the root directory once for the attempt; it is where paths are shown or hidden. `confine` sets up the
 //! rest for each step, with a `seccomp` filter and a `landlock` ruleset that the host prepares. If any part cannot be
-//! enforced, that is an error and the command does not start.
+//! enforced, that is an error and the command does not start. The commands of a live attempt share one `init`.
 
 mod confine;
 mod confinement;
+mod init;
 mod landlock;
+mod policy;
 mod root;
 mod seccomp;
 
@@ -21,7 +23,9 @@ use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags};
 
 pub use self::confine::Confiner;
 pub use self::confinement::{Confinement, Place};
-use self::landlock::Grant;
+pub use self::init::{SharedInit, SharedNamespaces};
+pub use self::landlock::Grant;
+pub use self::policy::StepPolicy;
 use self::root::SHARED_FILES_DIR;
 use super::Launch;
 use super::helper_pool::{HelperPool, HelperResult};
@@ -36,15 +40,13 @@ pub struct PreparedSandbox {
     shared_files: OwnedFd,
     /// The places that steps may write to. They are held open so that no step can swap one for another.
     grants: Vec<(PathBuf, OwnedFd, Grant)>,
-    filter: seccompiler::BpfProgram,
-    net: bool,
+    policy: StepPolicy,
 }
 
 impl PreparedSandbox {
     /// Builds the root directory from the mounts of the namespace `outer`. `mounts` must be being served.
     pub fn build(outer: &NamespaceFds, mounts: &[OwnedFd], confinement: &Confinement) -> Result<Self> {
-        landlock::check_not_forbidden()?;
-        let filter = seccomp::compile(landlock::scopes_signals())?;
+        let policy = StepPolicy::new(confinement.net, false)?;
         let (namespaces, shared_files) = root::build(outer, mounts, confinement)?;
         let opener = HelperPool::new(namespaces.root.try_clone().context(|| "cannot open a descriptor")?, open_in_root);
         let granted = confinement.places.iter().filter_map(|(path, place)| match place {
@@ -53,39 +55,29 @@ impl PreparedSandbox {
             Place::Host { writable: true } => Some((path, Grant::Host)),
             _ => None,
         });
-        let grants = granted.chain([(Path::new("/dev"), Grant::Devices)]).map(|(path, grant)| {
+        let grants = granted.chain([(Path::new("/dev"), Grant::Devices), (Path::new(SHARED_FILES_DIR), Grant::Channel)]).map(|(path, grant)| {
             let place = open_within(&opener, path).context(|| format!("cannot open {} in the sandbox", path.display()));
             Ok((path.to_owned(), place?, grant))
         });
-        Ok(Self {
-            grants: grants.collect::<Result<_>>()?,
-            namespaces,
-            opener,
-            shared_files,
-            filter,
-            net: confinement.net,
-        })
+        Ok(Self { grants: grants.collect::<Result<_>>()?, namespaces, opener, shared_files, policy })
     }
 
     /// Prepares what confines one step.
     pub fn confiner(&self, launch: &Launch) -> Result<Confiner<'_>> {
-        let inherited = (io::stdin(), io::stdout(), io::stderr());
-        let mut stdio = [inherited.0.as_fd(), inherited.1.as_fd(), inherited.2.as_fd()];
-        for (slot, given) in stdio.iter_mut().zip(&launch.stdio) {
-            *slot = given.as_ref().map_or(*slot, AsFd::as_fd);
-        }
-        if stdio.iter().any(|&fd| landlock::is_directory(fd)) {
-            return Err(Error::failed("a directory as stdin, stdout or stderr would lead out of the sandbox")
-                .with_hint("redirect it to a file, or to /dev/null"));
-        }
-        let grants = self.grants.iter().map(|(_, place, grant)| (place.as_fd(), *grant));
-        let ruleset = landlock::prepare(self.namespaces.root.as_fd(), grants, stdio);
-        Ok(Confiner::new(
-            &self.filter,
-            ruleset.context(|| "cannot prepare the sandbox's Landlock rules")?,
-            self.net,
-            stdio,
-        ))
+        self.policy.confiner(self.namespaces.root.as_fd(), self.grants(), launch)
+    }
+
+    pub(super) fn grants(&self) -> impl Iterator<Item = (BorrowedFd<'_>, Grant)> {
+        self.grants.iter().map(|(_, place, grant)| (place.as_fd(), *grant))
+    }
+
+    pub(super) fn start_shared_init(&self) -> Result<SharedInit> {
+        SharedInit::start(&self.namespaces, confine::Isolation::new(self.policy.isolation.net, true))
+    }
+
+    /// The directory that steps can read but not write: a descriptor through which we can, and its path for them.
+    pub fn shared_dir(&self) -> (BorrowedFd<'_>, &Path) {
+        (self.shared_files.as_fd(), Path::new(SHARED_FILES_DIR))
     }
 
     /// Copies the file at `path` into the sandbox, and returns its path there.

@@ -59,6 +59,12 @@ impl Descendants {
         }
     }
 
+    /// Asks them all to end, even those that are stopped.
+    pub fn terminate(self) {
+        self.signal(libc::SIGTERM);
+        self.signal(libc::SIGCONT);
+    }
+
     /// Kills and reaps them all, and calls `reaped` with each one's wait status. A process that is forked during a pass
     /// is reparented to us when its parent dies, and the next pass finds it.
     pub fn kill_and_reap(self, mut reaped: impl FnMut(Pid, i32)) {

@@ -14,18 +14,20 @@ use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_sig
 
 use super::descendants::Descendants;
 use super::program::Program;
-use super::supervisor::supervise;
+use super::supervisor::Supervisor;
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
 use crate::process::child::namespace_fds::NamespaceFds;
-use crate::process::sandbox::Confiner;
+use crate::process::sandbox::{Confiner, SharedNamespaces};
 use crate::sys::{fork, signal, title};
 
 pub struct Launcher<'a> {
     /// `None` where the mounts are in the host's own namespace.
     pub namespaces: Option<&'a NamespaceFds>,
+    pub shared: Option<&'a SharedNamespaces>,
     pub channel: Channel,
+    pub lifeline: Option<Channel>,
     pub program: Program,
     pub descriptors: Descriptors,
     pub confiner: Option<&'a Confiner<'a>>,
@@ -47,34 +49,42 @@ impl Launcher<'_> {
         signal::set_ignored(libc::SIGCHLD, false);
         // Joining a namespace may clear this setting, so it comes afterwards. If the host died earlier, the channel is
         // closed.
-        set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
+        if self.lifeline.is_none() {
+            set_parent_process_death_signal(Some(Signal::KILL)).at(Stage::Supervise)?;
+        }
+        if let Some(shared) = self.shared {
+            return shared.join().and_then(|()| self.run_below_subreaper(None));
+        }
         if let Some(confiner) = self.confiner {
             return self.run_with_own_pids(|| confiner.set_up_namespaces());
         }
         match Descendants::of_subreaper() {
-            Ok(descendants) => self.run_with_host_pids(descendants),
+            Ok(descendants) => self.run_below_subreaper(Some(descendants)),
             // `/proc` is another PID namespace's, as after `unshare --pid`, so it cannot tell us the step's processes.
             Err(_) if self.namespaces.is_some() => self.run_with_own_pids(|| mount_proc().at(Stage::Proc)),
             Err(errno) => Err(errno).at(Stage::Supervise),
         }
     }
 
-    /// Runs the step below two subreapers, so that if one is killed the other ends the step.
+    /// Runs the step below two subreapers, so that if one is killed the other ends the step. In a shared sandbox this
+    /// process has no `descendants` to end, since orphans there go to the sandbox's init.
     ///
     /// The supervisor stays in the host's process group, so job control treats the command as the host's own child.
     /// The launcher leaves the session, so it survives a `SIGKILL` to that group. In another group of the same session
     /// it would keep the host's group from counting as orphaned, which changes what Ctrl-Z does.
-    fn run_with_host_pids(&self, descendants: Descendants) -> Result<(), Failure> {
-        let host = getppid();
+    fn run_below_subreaper(&self, descendants: Option<Descendants>) -> Result<(), Failure> {
+        // With a lifeline it outlives the host. The supervisor still ends a command whose host has died.
+        let host = self.lifeline.is_none().then(getppid);
         // A subreaper has to outlive the host to end the step, so the host's death only wakes it.
         set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
         let (ready, supervisors_end) = Channel::pair().at(Stage::Supervise)?;
-        let launcher = getpid();
+        // A parent in another PID namespace has no id.
+        let launcher = descendants.map(|_| getpid());
         let supervisor = fork::spawn_watched(&mut || {
             fork::close(ready.as_fd().as_raw_fd());
             if supervisors_end.receive() == Some(true) {
                 match Descendants::of_subreaper().at(Stage::Supervise) {
-                    Ok(descendants) => self.supervise(Some(launcher), descendants),
+                    Ok(descendants) => self.supervise(launcher, descendants),
                     Err(failure) => self.channel.send(Report::Failed(failure)),
                 }
             }
@@ -83,9 +93,9 @@ impl Launcher<'_> {
         let _ = setsid();
         ready.send(true);
         drop((ready, supervisors_end));
-        fork::close_all_but(&[]);
+        self.keep_only_lifeline();
         wait_for_either_end(host, supervisor);
-        descendants.kill_and_reap(|_, _| {});
+        descendants.inspect(|descendants| descendants.kill_and_reap(|_, _| {}));
         Ok(())
     }
 
@@ -101,21 +111,25 @@ impl Launcher<'_> {
             Err(failure) => self.channel.send(Report::Failed(failure)),
         };
         let init = fork::spawn(CloneFlags::CLONE_NEWPID | CloneFlags::CLONE_NEWNS, &mut init).at(Stage::Isolate)?;
-        fork::close_all_but(&[]);
+        self.keep_only_lifeline();
         fork::reap(init);
         Ok(())
     }
 
+    fn keep_only_lifeline(&self) {
+        fork::close_all_but(self.lifeline.as_ref().map(|lifeline| lifeline.as_fd().as_raw_fd()).as_slice());
+    }
+
     fn supervise(&self, parent: Option<Pid>, descendants: Descendants) {
-        let report = supervise(&self.channel, &self.program, &self.descriptors, self.confiner, parent, descendants);
-        // This send blocks, since a stopped host may have left the queue full of unread reports.
-        let _ = self.channel.send_with(report.map_or_else(Report::Failed, Report::Ended), &[]);
+        let supervisor = Supervisor { channel: &self.channel, lifeline: self.lifeline.as_ref(), parent, descendants };
+        supervisor.run(&self.program, &self.descriptors, self.confiner);
     }
 }
 
 /// Returns when our parent, the `host`, or our child, the `supervisor`, has ended. Either sends `SIGCHLD`.
-fn wait_for_either_end(host: Option<Pid>, supervisor: Pid) {
-    while getppid() == host {
+/// Without a `host`, it waits for the supervisor alone.
+fn wait_for_either_end(host: Option<Option<Pid>>, supervisor: Pid) {
+    while host.is_none_or(|host| getppid() == host) {
         match fork::wait_any(libc::WNOHANG | libc::WUNTRACED) {
             Ok(None) => drop(SigSet::from(SIGCHLD).wait()),
             // It was stopped with the host's group, but must go on watching.

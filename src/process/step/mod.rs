@@ -27,7 +27,7 @@ use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
 use crate::process::child::namespace_fds::NamespaceFds;
 use crate::process::control::Registration;
-use crate::process::sandbox::Confiner;
+use crate::process::sandbox::{Confiner, SharedNamespaces};
 use crate::process::{Control, Exit, Launch};
 use crate::sys::fork;
 
@@ -44,15 +44,24 @@ pub struct Step<'a> {
     registration: Registration<'a>,
 }
 
+/// Where a step runs, and what confines it.
+#[derive(Default)]
+pub struct Placement<'a> {
+    /// `None` where the mounts are in the host's own namespace.
+    pub namespaces: Option<&'a NamespaceFds>,
+    pub confiner: Option<&'a Confiner<'a>>,
+    /// In a live attempt's sandbox, the namespaces that it shares with the other commands.
+    pub shared: Option<&'a SharedNamespaces>,
+    /// Protects the real tree from a step that has no `namespaces`.
+    pub landlock_ruleset: Option<OwnedFd>,
+    /// Lets its processes outlive the command. See [`super::Lifeline`].
+    pub lifeline: Option<Channel>,
+}
+
 impl<'a> Step<'a> {
-    /// Forks the launcher. `landlock_ruleset` protects the real tree from a step that has no `namespaces`.
-    pub fn start(
-        namespaces: Option<&NamespaceFds>,
-        confiner: Option<&Confiner<'_>>,
-        landlock_ruleset: Option<OwnedFd>,
-        launch: Launch,
-        control: &'a Control,
-    ) -> Result<Self> {
+    /// Forks the launcher.
+    pub fn start(placement: Placement<'_>, launch: Launch, control: &'a Control) -> Result<Self> {
+        let Placement { namespaces, confiner, shared, landlock_ruleset, lifeline } = placement;
         let mut program = Program::prepare(&launch, namespaces.is_some_and(|namespaces| namespaces.users.is_some()))?;
         let command = launch.argv.first().map(PathBuf::from).unwrap_or_default();
         let (channel, launchers_end) = Channel::pair().context(|| "cannot create a socket")?;
@@ -60,7 +69,9 @@ impl<'a> Step<'a> {
         let own: Vec<_> = namespaces
             .into_iter()
             .flat_map(NamespaceFds::descriptors)
+            .chain(shared.into_iter().flat_map(SharedNamespaces::descriptors))
             .chain([launchers_end.as_fd()])
+            .chain(lifeline.as_ref().map(AsFd::as_fd))
             .chain(ruleset)
             .collect();
         let mut descriptors = Descriptors::collect(launch.stdio, &own)?;
@@ -76,7 +87,7 @@ impl<'a> Step<'a> {
 
         let channel = Arc::new(channel);
         let registration = control.register(&channel);
-        let launcher = Launcher { namespaces, channel: launchers_end, program, descriptors, confiner };
+        let launcher = Launcher { namespaces, shared, channel: launchers_end, lifeline, program, descriptors, confiner };
         let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.run_in_child()).at(Stage::Fork);
         Ok(Self {
             launcher: launcher.map_err(|failure| failure.explain(&command))?,

@@ -1,4 +1,5 @@
 //! The supervisor: starts a step's command, reaps orphans, carries out the host's orders, and kills what is left.
+//! With a lifeline, what is left runs on until the server says otherwise.
 //!
 //! Every signal stays blocked, so those that the terminal sends to the process group have no effect here.
 
@@ -8,7 +9,7 @@ use nix::sys::signal::SigSet;
 use nix::sys::signal::Signal::SIGCHLD;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, waitid};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, setsid, waitid};
 
 use super::descendants::Descendants;
 use super::program::Program;
@@ -21,63 +22,124 @@ use crate::sys::{fork, signal};
 /// How often [`Report::Wake`] is repeated. One that comes just before the host stops does not wake it.
 const WAKE_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
-/// Returns the command's wait status, once no process of the step is left. The step ends if `parent` does.
-pub fn supervise(
-    channel: &Channel,
-    program: &Program,
-    descriptors: &Descriptors,
-    confiner: Option<&Confiner<'_>>,
-    parent: Option<Pid>,
-    descendants: Descendants,
-) -> Result<i32, Failure> {
-    let flags = SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK;
-    let signals = SignalFd::with_flags(&SigSet::from(SIGCHLD), flags).at(Stage::Supervise)?;
-    if !descendants.die_with_this_process() {
-        // A subreaper has to outlive its parent to end the step, so the parent's death only wakes it.
-        set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
-    }
-    if let Some(signal) = early_signal(channel) {
-        return Ok(signal);
-    }
-    let supervisor = getpid();
-    let command = fork::spawn_watched(&mut || {
-        // For when the supervisor and the launcher are killed together, and nobody is left to end the step.
-        if set_parent_process_death_signal(Some(Signal::KILL)).is_ok() && getppid() != Some(supervisor) {
-            return;
-        }
-        let Err(failure) = program.exec(descriptors, confiner);
-        channel.send(Report::Failed(failure));
-    })
-    .at(Stage::Fork)?;
+pub struct Supervisor<'a> {
+    pub channel: &'a Channel,
+    pub lifeline: Option<&'a Channel>,
+    /// The step ends if this process does.
+    pub parent: Option<Pid>,
+    pub descendants: Descendants,
+}
 
-    let mut own = [channel.as_fd().as_raw_fd(), signals.as_raw_fd()];
-    own.sort_unstable();
-    fork::close_all_but(&own);
+impl Supervisor<'_> {
+    /// Runs the command, and reports how it ended. Returns once no process of the step is left.
+    pub fn run(&self, program: &Program, descriptors: &Descriptors, confiner: Option<&Confiner<'_>>) {
+        let started = self.prepare().and_then(|signals| match early_signal(self.channel) {
+            Some(signal) => Ok(Err(signal)),
+            None => self.start(program, descriptors, confiner).map(|command| Ok((signals, command))),
+        });
+        let (signals, command) = match started {
+            Ok(Ok(started)) => started,
+            Ok(Err(signal)) => return self.report(Report::Ended(signal)),
+            Err(failure) => return self.report(Report::Failed(failure)),
+        };
+        let lifeline = self.lifeline.unwrap_or(self.channel);
+        let mut own = [self.channel.as_fd().as_raw_fd(), signals.as_raw_fd(), lifeline.as_fd().as_raw_fd()];
+        own.sort_unstable();
+        fork::close_all_but(&own);
 
-    let mut step = Running {
-        channel,
-        command,
-        descendants,
-        is_stop_reported: false,
-        host: Host::Running,
-        status: None,
-        terminating: false,
-    };
-    while (step.reap() || step.host != Host::Running) && getppid() == parent {
-        let must_wake = step.host == Host::NeedsWaking;
-        if must_wake {
-            channel.send(Report::Wake);
+        let mut step = Running {
+            channel: self.channel,
+            command,
+            descendants: self.descendants,
+            is_stop_reported: false,
+            host: Host::Running,
+            status: None,
+            terminating: false,
+        };
+        let ended_by_itself = self.watch(&mut step, &signals);
+        if let (true, Some(lifeline), Some(status)) = (ended_by_itself, self.lifeline, step.status) {
+            // What the caller does to its process group from now on must not reach this process.
+            let _ = setsid();
+            self.report(Report::Ended(status));
+            self.outlive_command(lifeline, &signals);
+            return self.descendants.kill_and_reap(|_, _| {});
         }
-        let mut events = [channel.as_fd(), signals.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        let _ = poll(&mut events, must_wake.then_some(&WAKE_INTERVAL));
-        let _ = signals.read_signal();
-        let [orders, _] = events;
-        if !orders.revents().is_empty() && !step.handle_order(channel.receive().unwrap_or(Order::Kill)) {
-            break;
+        self.descendants.kill_and_reap(|pid, status| step.record_status(pid, status));
+        self.report(Report::Ended(step.status.unwrap_or(libc::SIGKILL)));
+    }
+
+    /// This blocks, since a stopped host may have left the queue full of unread reports.
+    fn report(&self, report: Report) {
+        let _ = self.channel.send_with(report, &[]);
+    }
+
+    /// Returns a signalfd for `SIGCHLD`.
+    fn prepare(&self) -> Result<SignalFd, Failure> {
+        if !self.descendants.die_with_this_process() {
+            // A subreaper has to outlive its parent to end the step, so the parent's death only wakes it.
+            set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
+        }
+        SignalFd::with_flags(&SigSet::from(SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).at(Stage::Supervise)
+    }
+
+    fn start(
+        &self,
+        program: &Program,
+        descriptors: &Descriptors,
+        confiner: Option<&Confiner<'_>>,
+    ) -> Result<Pid, Failure> {
+        let supervisor = getpid();
+        fork::spawn_watched(&mut || {
+            // For when the supervisor and the launcher are killed together, and nobody is left to end the step.
+            if set_parent_process_death_signal(Some(Signal::KILL)).is_ok() && getppid() != Some(supervisor) {
+                return;
+            }
+            let Err(failure) = program.exec(descriptors, confiner);
+            self.channel.send(Report::Failed(failure));
+        })
+        .at(Stage::Fork)
+    }
+
+    /// Carries out orders while the command runs. Returns whether it ended without being told to.
+    fn watch(&self, step: &mut Running, signals: &SignalFd) -> bool {
+        while step.reap() || step.host != Host::Running {
+            if getppid() != self.parent {
+                return false;
+            }
+            let must_wake = step.host == Host::NeedsWaking;
+            if must_wake {
+                self.channel.send(Report::Wake);
+            }
+            let sources = [self.channel, self.lifeline.unwrap_or(self.channel)];
+            let mut events = [signals.as_fd(), sources[0].as_fd(), sources[1].as_fd()]
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let _ = poll(&mut events, must_wake.then_some(&WAKE_INTERVAL));
+            let _ = signals.read_signal();
+            let ready = sources.into_iter().zip(&events[1..]).find(|(_, event)| !event.revents().is_empty());
+            if ready.is_some_and(|(source, _)| !step.handle_order(source.receive().unwrap_or(Order::Kill))) {
+                return false;
+            }
+        }
+        !step.terminating
+    }
+
+    /// Reaps the processes that the command left, until there are none or the server wants them killed.
+    fn outlive_command(&self, lifeline: &Channel, signals: &SignalFd) {
+        loop {
+            match fork::wait_any(libc::WNOHANG) {
+                Ok(Some(_)) => continue,
+                Ok(None) if getppid() == self.parent => {}
+                _ => return,
+            }
+            let mut events = [lifeline.as_fd(), signals.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+            let _ = poll(&mut events, None);
+            let _ = signals.read_signal();
+            if !events[0].revents().is_empty() {
+                let Some(Order::Terminate) = lifeline.receive() else { return };
+                self.descendants.terminate();
+            }
         }
     }
-    descendants.kill_and_reap(|pid, status| step.record_status(pid, status));
-    Ok(step.status.unwrap_or(libc::SIGKILL))
 }
 
 /// The signal that ends the step before it starts, if the host has sent one already. Its number is also the wait status
@@ -183,8 +245,7 @@ impl Running<'_> {
             }
             Order::Terminate => {
                 self.terminating = true;
-                self.descendants.signal(libc::SIGTERM);
-                self.descendants.signal(libc::SIGCONT);
+                self.descendants.terminate();
             }
         }
         true
