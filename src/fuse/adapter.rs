@@ -16,9 +16,10 @@ use fuser::{
 use super::busy_poll::BusyPoller;
 use super::callers::{Identity, process_name};
 use super::counts::{Counts, Op};
+use super::gate::Gate;
 use super::invalidate::Invalidator;
 use super::prefetch::Prefetcher;
-use crate::layer::{Attr, Layer, NewNode};
+use crate::layer::{Attr, Id, Layer, NewNode};
 use crate::sys::stat::{Kind, Stat};
 
 pub struct Adapter {
@@ -28,14 +29,30 @@ pub struct Adapter {
     pub counts: Arc<Counts>,
     pub prefetcher: Arc<Prefetcher>,
     pub poller: BusyPoller,
+    pub gate: Arc<Gate>,
     /// The files to which a write has failed for lack of space.
     pub out_of_space: DashSet<u64>,
 }
 
 impl Adapter {
+    /// Hold the result until the request is answered.
+    pub fn begin(&self, request: &Request) -> impl Sized {
+        // The gate is left first, since polling for the next request can take a while.
+        let poll = self.poller.begin_request(request.pid());
+        (self.gate.enter(), poll)
+    }
+
+    /// The node that the kernel knows as `number`.
+    pub fn node(&self, number: INodeNo) -> Id {
+        self.gate.node(number.0)
+    }
+
     /// Runs `work` for one request on the node `id`. Counts the request, and turns an error or a panic into an errno.
     pub fn serve<T>(&self, op: Op, id: INodeNo, work: impl FnOnce() -> io::Result<T>) -> Result<T, Errno> {
         self.counts.add(op);
+        if self.gate.is_shut() {
+            return Err(Errno::ENOTCONN);
+        }
         // A panic would kill this thread, and the calling process would wait for its reply forever.
         let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| {
             self.layer.contents().record_fault(format!("the FUSE server failed on a request ({op:?})"));
@@ -44,7 +61,7 @@ impl Adapter {
         tracing::trace!(?op, node = id.0, error = ?result.as_ref().err());
         result.map_err(|error| {
             if error.raw_os_error() == Some(libc::ESTALE) {
-                self.invalidator.found_stale(id.0);
+                self.invalidator.found_stale(self.node(id));
             }
             errno(&error)
         })
@@ -62,7 +79,7 @@ impl Adapter {
             _ => FileType::RegularFile,
         };
         FileAttr {
-            ino: INodeNo(stat.ino),
+            ino: INodeNo(self.gate.number_of(stat.ino)),
             size: stat.size,
             blocks: stat.blocks,
             atime: stat.atime.into(),
@@ -149,10 +166,10 @@ impl Adapter {
     /// Answers with a node's attributes after `work`.
     pub fn attr(&self, op: Op, id: INodeNo, reply: ReplyAttr, work: impl FnOnce(&Attr) -> io::Result<()>) {
         let answer = self.serve(op, id, || {
-            let before = self.layer.attr(id.0)?;
-            let ttl = self.invalidator.refresh_attr_for_ttl(id.0, before.stat.kind() == Kind::Dir);
+            let before = self.layer.attr(self.node(id))?;
+            let ttl = self.invalidator.refresh_attr_for_ttl(before.id, before.stat.kind() == Kind::Dir);
             work(&before)?;
-            Ok((ttl, self.layer.attr(id.0)?))
+            Ok((ttl, self.layer.attr(before.id)?))
         });
         match answer {
             Ok((ttl, attr)) => reply.attr(&ttl, &self.show(&attr.stat)),

@@ -7,6 +7,7 @@ mod adapter;
 mod busy_poll;
 mod callers;
 mod counts;
+mod gate;
 mod invalidate;
 mod notify;
 mod prefetch;
@@ -18,4 +19,5 @@ mod watch;
 
 pub use self::callers::Identity;
 pub use self::counts::Counts;
+pub use self::gate::Gate;
 pub use self::server::Server;

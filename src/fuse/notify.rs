@@ -5,7 +5,9 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
+use super::gate::Gate;
 use crate::layer::{Id, Stale};
 use crate::process::{HelperPool, HelperResult};
 
@@ -17,11 +19,12 @@ const HEADER: usize = 16;
 pub struct Notifier {
     device: OwnedFd,
     helpers: HelperPool,
+    gate: Arc<Gate>,
 }
 
 impl Notifier {
-    pub fn new(device: &OwnedFd) -> io::Result<Self> {
-        Ok(Self { device: device.try_clone()?, helpers: HelperPool::new(device.try_clone()?, write_each) })
+    pub fn new(device: &OwnedFd, gate: Arc<Gate>) -> io::Result<Self> {
+        Ok(Self { device: device.try_clone()?, helpers: HelperPool::new(device.try_clone()?, write_each), gate })
     }
 
     /// Returns once the kernel has dropped all that is `stale`.
@@ -30,7 +33,7 @@ impl Notifier {
         for stale in stale {
             let message = match stale {
                 Stale::Entry(dir, name) => inval_entry(*dir, name),
-                Stale::Dir(id) | Stale::Bytes(id) => inval_inode(*id, 0),
+                Stale::Dir(id) | Stale::Bytes(id) => inval_inode(self.gate.number_of(*id), 0),
             };
             if batch.len() + message.len() > HelperPool::LONGEST_REQUEST {
                 self.send(&std::mem::take(&mut batch));
@@ -42,7 +45,7 @@ impl Notifier {
 
     /// Makes the kernel request a node's attributes again. This touches no page, so it never blocks.
     pub fn expire_attr(&self, id: Id) {
-        let _ = rustix::io::write(&self.device, &inval_inode(id, -1));
+        let _ = rustix::io::write(&self.device, &inval_inode(self.gate.number_of(id), -1));
     }
 
     fn send(&self, batch: &[u8]) {

@@ -53,7 +53,7 @@ impl Filesystem for Adapter {
     }
 
     fn lookup(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         let ttl = self.invalidator.watch_dir_for_ttl(dir.0);
         match self.serve(Op::Lookup, dir, || self.layer.lookup(dir.0, name.as_bytes())) {
             Ok(Some(attr)) if attr.stat.kind() != Kind::Dir => {
@@ -66,15 +66,18 @@ impl Filesystem for Adapter {
     }
 
     fn forget(&self, _: &Request, id: INodeNo, count: u64) {
+        let _entered = self.gate.enter();
         let _ = self.serve(Op::Forget, id, || {
-            self.layer.forget(id.0, count);
-            self.invalidator.forgotten(id.0);
+            let node = self.gate.node_even_if_void(id.0);
+            self.layer.forget(node, count);
+            self.invalidator.forgotten(node);
+            self.gate.forgotten(id.0, |node| !self.layer.knows(node));
             Ok(())
         });
     }
 
     fn getattr(&self, request: &Request, id: INodeNo, file: Option<FileHandle>, reply: ReplyAttr) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         // A `write` call only fills the page cache, so it cannot see that the disk is full. It does ask for the
         // attributes first, so report the error here.
         if file.is_some() && self.out_of_space.contains(&id.0) {
@@ -102,7 +105,7 @@ impl Filesystem for Adapter {
         drop_privileges: bool,
         reply: ReplyAttr,
     ) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         let [atime, mtime] = [atime, mtime].map(|time| match time? {
             TimeOrNow::SpecificTime(time) => Some(time.into()),
             TimeOrNow::Now => Some(self.layer.now()),
@@ -110,13 +113,13 @@ impl Filesystem for Adapter {
         let asked = NewMeta { mode, uid, gid, size, atime, mtime, ctime: ctime.map(Into::into), drop_privileges };
         self.attr(Op::Setattr, id, reply, |now| {
             let new = self.identity.translate(asked, &now.stat)?;
-            self.layer.set_meta(id.0, new, &process_name(request.pid())).map(drop)
+            self.layer.set_meta(now.id, new, &process_name(request.pid())).map(drop)
         });
     }
 
     fn readlink(&self, request: &Request, id: INodeNo, reply: ReplyData) {
-        let _poll = self.poller.begin_request(request.pid());
-        self.data(Op::Readlink, id, reply, || self.layer.read_link(id.0));
+        let _request = self.begin(request);
+        self.data(Op::Readlink, id, reply, || self.layer.read_link(self.node(id)));
     }
 
     fn mknod(
@@ -130,22 +133,23 @@ impl Filesystem for Adapter {
         owner: Owner,
         reply: ReplyEntry,
     ) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         self.make(Op::Create, request, dir, name, NewNode { rdev: rdev.into(), ..new_node(mode, owner) }, reply);
     }
 
     fn mkdir(&self, request: &Request, dir: INodeNo, name: &OsStr, mode: u32, _: u32, owner: Owner, reply: ReplyEntry) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         self.make(Op::Mkdir, request, dir, name, new_node(libc::S_IFDIR | mode & 0o7777, owner), reply);
     }
 
     fn symlink(&self, request: &Request, dir: INodeNo, name: &OsStr, target: &Path, owner: Owner, reply: ReplyEntry) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         let new = NewNode { target: target.as_os_str().as_bytes(), ..new_node(libc::S_IFLNK | 0o777, owner) };
         self.make(Op::Symlink, request, dir, name, new, reply);
     }
 
     fn tmpfile(&self, _: &Request, dir: INodeNo, mode: u32, _: u32, _: i32, _: bool, owner: Owner, reply: ReplyCreate) {
+        let _entered = self.gate.enter();
         let new = new_node(libc::S_IFREG | mode & 0o7777, owner);
         match self.serve(Op::Create, dir, || self.layer.create(dir.0, None, new, &None)) {
             Ok(attr) => {
@@ -158,20 +162,20 @@ impl Filesystem for Adapter {
     }
 
     fn link(&self, request: &Request, id: INodeNo, dir: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         let process = process_name(request.pid());
-        self.entry(Op::Link, dir, reply, || self.layer.link(id.0, dir.0, name.as_bytes(), &process).map(Some));
+        self.entry(Op::Link, dir, reply, || self.layer.link(self.node(id), dir.0, name.as_bytes(), &process).map(Some));
     }
 
     fn unlink(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         self.done(Op::Unlink, dir, reply, || {
             self.layer.remove(dir.0, name.as_bytes(), false, &process_name(request.pid()))
         });
     }
 
     fn rmdir(&self, request: &Request, dir: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         self.done(Op::Rmdir, dir, reply, || {
             self.layer.remove(dir.0, name.as_bytes(), true, &process_name(request.pid()))
         });
@@ -188,7 +192,7 @@ impl Filesystem for Adapter {
         _: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         let mode = match flags.bits() {
             0 => RenameMode::Replace,
             libc::RENAME_NOREPLACE => RenameMode::NoReplace,
@@ -210,8 +214,8 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let _poll = self.poller.begin_request(request.pid());
-        self.data(Op::Read, id, reply, || self.layer.read(id.0, offset, size as usize));
+        let _request = self.begin(request);
+        self.data(Op::Read, id, reply, || self.layer.read(self.node(id), offset, size as usize));
     }
 
     fn write(
@@ -226,13 +230,13 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         let written = self.serve(Op::Write, id, || {
             let process = process_name(request.pid());
-            self.layer.write(id.0, offset, data, &process)?;
-            let privileged = self.layer.attr(id.0)?.stat.mode & (libc::S_ISUID | libc::S_ISGID) != 0;
+            self.layer.write(self.node(id), offset, data, &process)?;
+            let privileged = self.layer.attr(self.node(id))?.stat.mode & (libc::S_ISUID | libc::S_ISGID) != 0;
             if privileged && flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
-                self.layer.set_meta(id.0, NewMeta { drop_privileges: true, ..NewMeta::default() }, &process)?;
+                self.layer.set_meta(self.node(id), NewMeta { drop_privileges: true, ..NewMeta::default() }, &process)?;
             }
             Ok(())
         });
@@ -241,7 +245,7 @@ impl Filesystem for Adapter {
             Err(errno) => {
                 if [Errno::ENOSPC, Errno::EDQUOT].contains(&errno) {
                     self.out_of_space.insert(id.0);
-                    self.invalidator.expire_attr(id.0);
+                    self.invalidator.expire_attr(self.node(id));
                 }
                 reply.error(errno);
             }
@@ -258,19 +262,21 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
+        let _entered = self.gate.enter();
         let process = process_name(request.pid());
-        self.done(Op::Fallocate, id, reply, || self.layer.allocate(id.0, offset, length, mode as u32, &process));
+        self.done(Op::Fallocate, id, reply, || self.layer.allocate(self.node(id), offset, length, mode as u32, &process));
     }
 
     fn lseek(&self, _: &Request, id: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
         self.counts.add(Op::Lseek);
-        let (layer, invalidator) = (self.layer.clone(), self.invalidator.clone());
+        let (layer, invalidator, gate) = (self.layer.clone(), self.invalidator.clone(), self.gate.clone());
         // The kernel does not flush its dirty pages before this request, so they would look like holes. Flushing them
         // takes further requests, so this one must not occupy a server thread. If no thread can start, the reply is
         // `EIO`.
         crate::sys::threads::detach("lseek", move || {
-            invalidator.flush(id.0);
-            match layer.seek(id.0, offset as u64, whence == libc::SEEK_HOLE) {
+            invalidator.flush(gate.node(id.0));
+            let _entered = gate.enter();
+            match layer.seek(gate.node(id.0), offset as u64, whence == libc::SEEK_HOLE) {
                 Ok(found) => reply.offset(found as i64),
                 Err(error) => reply.error(errno(&error)),
             }
@@ -278,7 +284,7 @@ impl Filesystem for Adapter {
     }
 
     fn readdirplus(&self, request: &Request, dir: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectoryPlus) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         let ttl = self.invalidator.watch_dir_for_ttl(dir.0);
         let listed = self.serve(Op::Readdir, dir, || {
             self.layer.list(dir.0, offset, |cookie, name, attr| {
@@ -315,16 +321,16 @@ impl Filesystem for Adapter {
     }
 
     fn getxattr(&self, request: &Request, id: INodeNo, name: &OsStr, room: u32, reply: ReplyXattr) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         self.xattr_data(id, room, reply, || {
-            Ok(self.layer.xattrs(id.0)?.get(name.as_bytes()).ok_or(rustix::io::Errno::NODATA)?.clone())
+            Ok(self.layer.xattrs(self.node(id))?.get(name.as_bytes()).ok_or(rustix::io::Errno::NODATA)?.clone())
         });
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, room: u32, reply: ReplyXattr) {
-        let _poll = self.poller.begin_request(request.pid());
+        let _request = self.begin(request);
         self.xattr_data(id, room, reply, || {
-            Ok(self.layer.xattrs(id.0)?.keys().flat_map(|name| name.iter().copied().chain([0])).collect())
+            Ok(self.layer.xattrs(self.node(id))?.keys().flat_map(|name| name.iter().copied().chain([0])).collect())
         });
     }
 
@@ -338,24 +344,26 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
+        let _entered = self.gate.enter();
         let mode = match flags {
             libc::XATTR_CREATE => XattrMode::Create,
             libc::XATTR_REPLACE => XattrMode::Replace,
             _ => XattrMode::Either,
         };
         self.done(Op::Setxattr, id, reply, || {
-            let before = self.layer.attr(id.0)?.stat.mode;
-            self.layer.set_xattr(id.0, name.as_bytes(), Some(value), mode, &process_name(request.pid()))?;
-            if self.layer.attr(id.0)?.stat.mode != before {
-                self.invalidator.expire_attr(id.0);
+            let before = self.layer.attr(self.node(id))?.stat.mode;
+            self.layer.set_xattr(self.node(id), name.as_bytes(), Some(value), mode, &process_name(request.pid()))?;
+            if self.layer.attr(self.node(id))?.stat.mode != before {
+                self.invalidator.expire_attr(self.node(id));
             }
             Ok(())
         });
     }
 
     fn removexattr(&self, request: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
+        let _entered = self.gate.enter();
         self.done(Op::Setxattr, id, reply, || {
-            self.layer.set_xattr(id.0, name.as_bytes(), None, XattrMode::Replace, &process_name(request.pid()))
+            self.layer.set_xattr(self.node(id), name.as_bytes(), None, XattrMode::Replace, &process_name(request.pid()))
         });
     }
 }

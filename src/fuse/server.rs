@@ -3,7 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Once};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fuser::{Config, MountOption, Session, SessionACL};
 use nix::sys::signal::{SigSet, Signal};
@@ -13,6 +13,7 @@ use super::adapter::Adapter;
 use super::busy_poll::BusyPoller;
 use super::callers::Identity;
 use super::counts::Counts;
+use super::gate::Gate;
 use super::invalidate::Invalidator;
 use super::notify::Notifier;
 use super::prefetch::PrefetchGuard;
@@ -24,6 +25,7 @@ use crate::sys::{heap, threads};
 /// At least two, so that one slow copy-up does not block every other request.
 const MIN_THREADS: usize = 2;
 const MAX_THREADS: usize = 8;
+const MAX_WAIT_FOR_IDLE: Duration = Duration::from_millis(50);
 /// fuser allocates a zeroed buffer just over this size for the handshake and for each thread, whatever `max_write` is.
 /// Little of it is used. Unless it comes from `mmap`, zeroing it is most of the cost of every mount after the first in
 /// a process.
@@ -37,6 +39,7 @@ pub struct Server {
     invalidator: Arc<Invalidator>,
     prefetcher: Arc<Prefetcher>,
     layer: Arc<Layer>,
+    gate: Arc<Gate>,
 }
 
 impl Server {
@@ -63,6 +66,7 @@ impl Server {
         config.n_threads = Some(cores.clamp(MIN_THREADS, MAX_THREADS));
         let prefetcher = Arc::new(Prefetcher::new(layer.clone(), cores.clamp(MIN_THREADS, MAX_THREADS), clock));
         let poller = BusyPoller::new(device.try_clone().ok().filter(|_| cores > 1));
+        let gate = Arc::<Gate>::default();
         let adapter = Adapter {
             layer: layer.clone(),
             invalidator: invalidator.clone(),
@@ -70,19 +74,20 @@ impl Server {
             counts,
             prefetcher: prefetcher.clone(),
             poller,
+            gate: gate.clone(),
             out_of_space: Default::default(),
         };
         // The kernel decides who may use the mount, from the mount options and the modes that we report.
         let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
             .context(starting)?;
-        invalidator.connect(Notifier::new(&device).context(starting)?);
+        invalidator.connect(Notifier::new(&device, gate.clone()).context(starting)?);
         let serve = || {
             // Exceeding `ulimit -f` must fail that one write, not kill the process.
             SigSet::from(Signal::SIGXFSZ).thread_block()?;
             session.run()
         };
         let session = std::thread::Builder::new().name("fuse".into()).spawn(serve).context(starting)?;
-        Ok(Self { session, device, invalidator, prefetcher, layer })
+        Ok(Self { session, device, invalidator, prefetcher, layer, gate })
     }
 
     /// Fails if the server has stopped, since the layer may then lack what was written.
@@ -107,6 +112,19 @@ impl Server {
     /// Makes the kernel drop the cache entries that a return to a savepoint made stale.
     pub fn invalidate(&self, stale: &[Stale]) {
         self.invalidator.invalidate(stale);
+    }
+
+    pub fn gate(&self) -> &Arc<Gate> {
+        &self.gate
+    }
+
+    /// Waits briefly for the kernel's queue of requests to empty. On some kernels `syncfs` only queues the writes.
+    pub fn wait_until_idle(&self) {
+        let is_busy = || rustix::event::poll(&mut [PollFd::new(&self.device, PollFlags::IN)], Some(&Timespec::default()));
+        let started = Instant::now();
+        while is_busy() == Ok(1) && started.elapsed() < MAX_WAIT_FOR_IDLE {
+            std::thread::sleep(MAX_WAIT_FOR_IDLE / 100);
+        }
     }
 
     /// Makes every external edit so far visible in the mount.

@@ -43,8 +43,13 @@ impl NodeTable {
             {
                 return free.insert(Arc::new(Node::seen(id, origin, stat))).clone();
             }
-            id = self.next_high.fetch_add(1, Relaxed) << 32 | stat.ino & 0xffff_ffff;
+            id = self.spare_id(stat.ino);
         }
+    }
+
+    /// An id that was never given out, with the low 32 bits of `like`.
+    pub fn spare_id(&self, like: u64) -> Id {
+        self.next_high.fetch_add(1, Relaxed) << 32 | like & 0xffff_ffff
     }
 
     pub fn add_made(&self, stat: Stat, own: OwnedState) -> Arc<Node> {

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use super::log::NEW_LOG;
+use super::log::{MarkKind, NEW_LOG};
 use super::manifest::{CONTENTS, Manifest};
 use super::run_writer::{Appender, RunWriter, unwritable};
 use super::stored_runs::{Status, Which};
@@ -204,9 +204,14 @@ impl AttemptLock {
         Ok(self.is_present()? && self.writer.lock().status()?.is_kept())
     }
 
-    /// Whether it has more than `count` runs, or may have.
-    pub fn has_runs_after(&self, count: usize) -> Result<bool> {
-        self.writer.lock().status().map(|status| status.runs > count || status.is_unreadable)
+    /// Whether it has gone on since the run or checkpoint `number`, or may have.
+    pub fn has_gone_on_since(&self, number: usize) -> Result<bool> {
+        let Status { numbers, is_unreadable, .. } = self.writer.lock().status()?;
+        if numbers != number || is_unreadable {
+            return Ok(numbers > number || is_unreadable);
+        }
+        let changes = |manifest: Option<Manifest>| manifest.map(|manifest| manifest.changes);
+        Ok(changes(self.load_run(number)?) != changes(self.load()?))
     }
 
     /// The latest kept run; `None` if there is none.
@@ -214,7 +219,7 @@ impl AttemptLock {
         if self.is_present()? { self.writer.lock().load(&self.store.tree) } else { Ok(None) }
     }
 
-    /// The `count`th run, counting from 1; `None` if there are fewer.
+    /// The run or checkpoint numbered `count`, from 1; `None` if there are fewer.
     pub fn load_run(&self, count: usize) -> Result<Option<Manifest>> {
         self.writer.lock().read(Which::Run(count), &self.store.tree)
     }
@@ -238,6 +243,11 @@ impl AttemptLock {
     /// Returns a handle for appending to the unfinished run. It is void once a whole manifest is logged or saved.
     pub fn appender(&self) -> Appender {
         Appender::new(&self.writer)
+    }
+
+    /// Has the unfinished run take no number when it is kept.
+    pub fn take_no_number(&self) {
+        self.writer.lock().ends_as = MarkKind::Stop;
     }
 
     /// From now on, keeps room in reserve for the log, so that the run can be kept on a full disk.
@@ -284,13 +294,12 @@ impl AttemptLock {
         !writer.owns_run && writer.status().is_ok_and(|status| status.is_unfinished)
     }
 
-    /// Returns the attempt to the end of its `count`th run. If `replacement` is given, it takes that run's place.
+    /// Returns the attempt to the run or checkpoint numbered `count`. If `replacement` is given, that is its state then.
     pub fn truncate_runs(&self, count: usize, replacement: Option<&Manifest>) -> Result<()> {
         let mut writer = self.writer.lock();
-        let Status { runs, is_unreadable, .. } = writer.status()?;
-        if count > runs && !is_unreadable {
-            return Err(Error::usage(format!("the attempt {} has no run {count}", self.name))
-                .with_hint(format!("its last is run {runs}")));
+        let Status { numbers, is_unreadable, .. } = writer.status()?;
+        if count > numbers && !is_unreadable {
+            return Err(no_such_number(&self.name, count, numbers));
         }
         // It has the command of the last run, which may be the very thing that is to go.
         Summary::remove(self.folder());
@@ -365,6 +374,15 @@ impl Drop for AttemptLock {
             tracing::debug!(%error, "left for a later sweep");
         }
     }
+}
+
+/// The error for a run or a checkpoint that the attempt `name` lacks. `last` is its highest number.
+pub fn no_such_number(name: &Name, number: usize, last: usize) -> Error {
+    let hint = match last {
+        0 => format!("it has none; `overlay-run checkpoint {name}` takes one"),
+        last => format!("its last is number {last}; `overlay-run show {name}` lists them"),
+    };
+    Error::usage(format!("the attempt {name} has no run {number}, and no checkpoint of that number")).with_hint(hint)
 }
 
 /// A locked folder.

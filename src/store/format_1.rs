@@ -9,7 +9,7 @@ use rustix::fs::OFlags;
 
 use super::format;
 use super::log::disk::{Call, call};
-use super::log::{Image, Log, NEW_LOG};
+use super::log::{Header, Image, Log, MarkKind, NEW_LOG};
 use super::manifest::Manifest;
 use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
@@ -41,14 +41,14 @@ pub fn read(attempt: &Path, run: u64) -> Result<Option<Manifest>> {
 /// that a program of format 1 added would be lost.
 pub fn to_log(attempt: &Dir, path: &Path, runs: &[u64]) -> Result<Log> {
     let migrating = || format!("cannot convert {} to the current format", path.display());
-    let mut log = Log::create(attempt, NEW_LOG, &Image::empty(), 0).context(migrating)?;
+    let mut log = Log::create(attempt, NEW_LOG, &Image::empty(), Header::EMPTY.end.offset).context(migrating)?;
     for &run in runs {
         let file = path.join(run_file(run));
         let without = format!("to go on without that run, move {} away", file.display());
         let Some(manifest) = read(path, run).map_err(|error| error.with_hint(without))? else { continue };
         let kept_at = file.metadata().and_then(|found| found.modified()).context(migrating)?;
         log.append(|batch| batch.set_manifest(&manifest)).context(migrating)?;
-        log.mark(kept_at.into(), log.not_held(&manifest.changes), false).context(migrating)?;
+        log.mark(kept_at.into(), MarkKind::Run, log.not_held(&manifest.changes), false).context(migrating)?;
     }
     write_guard(attempt).context(migrating)?;
     Ok(log)

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::format::Magic;
+use super::log::marks::Numbered;
 use crate::change::{Body, ChangeSet, Known, RelPath, Root};
 
 /// The folder of content files within an attempt's folder.
@@ -16,7 +17,7 @@ pub const CONTENTS: &str = "contents";
 pub const FEW_FILES: usize = 8;
 
 /// An attempt as it stood at one moment. Format 1 stores this as it is declared.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Manifest {
     pub changes: ChangeSet,
     /// Opaque data of higher modules. A content file that only a note refers to is not kept.
@@ -27,6 +28,16 @@ pub struct Manifest {
     /// Where the tree was when this was written, if it has moved since. Absolute paths in `notes` must follow it.
     #[serde(skip)]
     pub moved_from: Option<PathBuf>,
+    /// The runs and checkpoints up to this state.
+    #[serde(skip)]
+    pub numbered: Vec<Numbered>,
+}
+
+/// Compares the states, and not the ways in which they were reached.
+impl PartialEq for Manifest {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.changes, &self.notes, &self.unfinished) == (&other.changes, &other.notes, &other.unfinished)
+    }
 }
 
 impl Manifest {

@@ -28,13 +28,13 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, StatxFlags};
 
-pub use self::attempt_lock::{AttemptLock, DISCARDED};
+pub use self::attempt_lock::{AttemptLock, DISCARDED, no_such_number};
 pub use self::format_1::{GUARD, run_file, runs};
-pub use self::log::{Delta, LOG, Notes, Scope};
+pub use self::log::{Delta, LOG, MarkKind, Notes, Numbered, Scope};
 pub use self::manifest::{CONTENTS, FEW_FILES, Manifest, relocate, stored_contents};
 pub use self::name::Name;
 pub use self::orphans::{Orphan, stored_root};
-pub use self::run_writer::{Appender, write_only_run};
+pub use self::run_writer::{Appender, Marked, write_only_run};
 use self::stored_runs::{Status, Which};
 pub use self::trash::{Summary, Trashed};
 pub use self::validate::validate;
@@ -179,7 +179,7 @@ impl Store {
         let files = fs::read_dir(&path)?.chain(fs::read_dir(path.join(CONTENTS)).into_iter().flatten());
         let found = files.filter_map(|entry| entry.ok()?.metadata().ok());
         let bytes = found.filter(fs::Metadata::is_file).map(|file| file.blocks() * 512).sum();
-        Ok(Some(KeptInfo { name, kept_at: status.kept_at, bytes, runs: status.runs, in_use }))
+        Ok(Some(KeptInfo { name, kept_at: status.kept_at, bytes, runs: status.numbers, in_use }))
     }
 
     /// The latest kept run of an attempt and its content directory, whether or not it is in use.
@@ -198,6 +198,14 @@ impl Store {
     /// As [`Self::peek`], but gives the last state that was logged, even by a run that has not ended.
     pub fn peek_running(&self, name: &Name) -> Result<(Manifest, Dir)> {
         self.read_folder(&self.attempts_dir().join(name.as_str()), Which::Latest)?.ok_or_else(|| not_kept(name))
+    }
+
+    /// As [`Self::peek`], but gives the run or checkpoint `number`.
+    pub fn peek_at(&self, name: &Name, number: usize) -> Result<(Manifest, Dir)> {
+        match self.read_folder(&self.attempts_dir().join(name.as_str()), Which::Run(number))? {
+            Some(found) => Ok(found),
+            None => Err(no_such_number(name, number, self.peek_running(name)?.0.numbered.len())),
+        }
     }
 
     /// As [`Self::peek`], for an attempt's folder anywhere in this tree's folder.
@@ -233,7 +241,7 @@ pub fn make_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-fn not_kept(name: &Name) -> Error {
+pub fn not_kept(name: &Name) -> Error {
     Error::failed(format!("this tree has no kept attempt named {name}"))
         .with_hint("`overlay-run list` shows the kept attempts")
 }

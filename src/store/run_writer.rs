@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Mode, OFlags};
+use serde::{Deserialize, Serialize};
 
 use super::format_1::{self, runs};
 use super::log::disk::{Call, call};
-use super::log::{Batch, Image, LOG, Log, NEW_LOG, Until};
+use super::log::{Batch, Header, Image, LOG, Log, MarkKind, NEW_LOG, Numbered, Until};
 use super::manifest::{CONTENTS, FEW_FILES, Manifest, stored_contents};
 use super::stored_runs::{self, Status, Which, checked, open_log};
 use crate::change::RelPath;
@@ -30,6 +31,8 @@ pub struct RunWriter {
     pub owns_run: bool,
     /// Whether to keep room in reserve.
     pub reserves: bool,
+    /// How the unfinished run is to be marked when it is kept.
+    pub ends_as: MarkKind,
     /// Counts the times that a whole manifest was written. Each voids the [`Appender`]s made before.
     generation: u64,
     /// If the unfinished run has ended without being kept, the content files that only it needs.
@@ -51,6 +54,14 @@ pub struct Appender {
     generation: u64,
 }
 
+/// A mark in a log.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Marked {
+    /// The highest number of a run or a checkpoint at that point.
+    pub number: usize,
+    offset: u64,
+}
+
 impl Appender {
     pub(super) fn new(writer: &Arc<Mutex<RunWriter>>) -> Self {
         Self { writer: writer.clone(), generation: writer.lock().generation }
@@ -70,6 +81,36 @@ impl Appender {
         writer.append(build, false).map(|()| true)
     }
 
+    /// Marks the last state that was logged, within the unfinished run. It needs no content files but `files` and those
+    /// of earlier marks. It does not sync.
+    pub fn mark(&self, kind: MarkKind, mut files: Vec<RelPath>) -> Result<Marked> {
+        let mut writer = self.writer.lock();
+        if writer.generation != self.generation {
+            return Err(Error::failed("the run is ending"));
+        }
+        writer.owns_run = true;
+        writer.with_log(|log, _| {
+            files.retain(|file| !log.held().contains(file));
+            log.mark(Time::now(), kind, files, false)?;
+            Ok(Marked { number: log.marks().numbered.len(), offset: log.marks().end.offset })
+        })
+    }
+
+    /// The run or checkpoint `number`, or else the last mark. `Err` has the highest number, if `number` is beyond it.
+    pub fn find(&self, number: Option<usize>) -> Result<Result<Marked, usize>> {
+        self.writer.lock().with_log(|log, _| {
+            let (marks, last) = (log.marks(), log.marks().numbered.len());
+            let Some(number) = number else { return Ok(Ok(Marked { number: last, offset: marks.end.offset })) };
+            Ok(marks.get(number).map(|numbered| Marked { number, offset: numbered.span.1 }).ok_or(last))
+        })
+    }
+
+    /// Fills the folder `to`, which has no log, with the attempt as it was at `marked`. Content files are hard-linked.
+    /// Unless that is the end of a kept run, the copy has an unfinished run for its owner to end.
+    pub fn share(&self, marked: Marked, to: &Path) -> Result<()> {
+        self.writer.lock().share_until(marked.offset, to)
+    }
+
     /// The last state that was logged.
     pub fn read(&self, tree: &Path) -> Result<Option<Manifest>> {
         let writer = self.writer.lock();
@@ -81,7 +122,7 @@ impl Appender {
 
 impl RunWriter {
     pub fn new(folder: Dir, path: PathBuf) -> Self {
-        Self { folder, path, log: None, owns_run: false, reserves: false, generation: 0, ended: None, died_at: None }
+        Self { folder, path, log: None, owns_run: false, reserves: false, ends_as: MarkKind::Run, generation: 0, ended: None, died_at: None }
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -120,10 +161,12 @@ impl RunWriter {
     pub fn keep(&mut self, manifest: &Manifest) -> Result<()> {
         self.write(manifest, true)?;
         let (path, at) = (self.path.clone(), self.died_at.take().unwrap_or_else(Time::now));
+        let kind = self.ends_as.clone();
         self.with_log(|log, folder| {
             let (files, contents) = (few_files(manifest), folder.dir(CONTENTS.as_bytes())?);
             let sync = |file: io::Result<File>| call(Call::Sync, || file?.sync_all());
-            if files.len() > FEW_FILES {
+            // The files of this run's checkpoints must be durable too.
+            if files.len() > FEW_FILES || log.marks().end != log.marks().kept.end {
                 call(Call::Sync, || Ok::<_, io::Error>(rustix::fs::syncfs(contents.file(b"")?)?))?;
             } else if !files.is_empty() {
                 // A missing file is damage, which must not stop the other files from being kept.
@@ -131,7 +174,7 @@ impl RunWriter {
                 let is_missing = |file: &io::Result<File>| file.as_ref().is_err_and(crate::sys::dir::is_absent);
                 found.filter(|file| !is_missing(file)).chain([contents.file(b"")]).try_for_each(sync)?;
             }
-            log.mark(at, log.not_held(&manifest.changes), true)?;
+            log.mark(at, kind, log.not_held(&manifest.changes), true)?;
             // Taking the lock synced nothing, and the parent folders may be new as well.
             path.ancestors().take(if log.runs() == 1 { 4 } else { 0 }).try_for_each(|dir| sync(File::open(dir)))
         })
@@ -141,8 +184,9 @@ impl RunWriter {
     /// must not depend on a mark that a power cut could tear.
     pub fn end(&mut self, manifest: &Manifest) -> Result<()> {
         self.write(manifest, false)?;
+        let kind = self.ends_as.clone();
         self.ended = self.with_log(|log, _| match (log.not_held(&manifest.changes), log.runs()) {
-            (files, 0) => log.mark(Time::now(), files, false).map(|()| None),
+            (files, 0) => log.mark(Time::now(), kind, files, false).map(|()| None),
             (files, _) => Ok(Some(files)),
         })?;
         Ok(())
@@ -151,39 +195,58 @@ impl RunWriter {
     /// Fills the empty folder `to` with the kept runs, and with a run that [`Self::end`] has ended. Content files are
     /// hard-linked, or copied where the filesystem has no hard links.
     pub fn share_into(&mut self, to: &Path) -> Result<()> {
-        let ended = self.ended.clone();
+        let (ended, kind) = (self.ended.clone(), self.ends_as.clone());
         self.with_log(|log, folder| {
             let to = Dir::open(to)?;
             let mut copy = log.copy_to(&to, LOG)?;
             format_1::write_guard(&to)?;
             let held = match ended {
-                Some(files) => copy.mark(Time::now(), files, false).map(|()| copy.held().clone())?,
+                Some(files) => copy.mark(Time::now(), kind, files, false).map(|()| copy.held().clone())?,
                 None => copy.cut_to_last_mark()?,
             };
-            call(Call::Create, || rustix::fs::mkdirat(&to, CONTENTS, Mode::RWXU))?;
-            let (from, to) = (folder.dir(CONTENTS.as_bytes())?, to.dir(CONTENTS.as_bytes())?);
-            held.iter().try_for_each(|file| share_file(&from, &to, file))
+            share_contents(folder, &to, &held)
         })
     }
 
-    /// Drops every run after the `count`th, in one step. If `replacement` is given, it takes that run's place.
-    pub fn rewind(&mut self, count: usize, replacement: Option<&Manifest>) -> Result<()> {
+    /// Fills the folder `to`, which has no log, with the attempt as it was at the mark that ends at `offset`.
+    fn share_until(&mut self, offset: u64, to: &Path) -> Result<()> {
+        self.with_log(|log, folder| {
+            let to = Dir::open(to)?;
+            let copy = Log::create(&to, NEW_LOG, &log.image()?, offset)?;
+            share_contents(folder, &to, copy.held())?;
+            copy.replace(&to).and_then(|()| format_1::write_guard(&to))
+        })
+    }
+
+    /// Drops all that follows the run or checkpoint `number`, in one step. If `replacement` is given, it takes that
+    /// run's place, or follows that checkpoint.
+    pub fn rewind(&mut self, number: usize, replacement: Option<&Manifest>) -> Result<()> {
         (self.log, self.generation) = (None, self.generation + 1);
-        let unchanged = count.saturating_sub(usize::from(replacement.is_some()));
-        let mut log = match self.image()? {
+        let replaced = usize::from(replacement.is_some());
+        let (mut log, kind) = match self.image()? {
             Some((_, image)) => {
-                image.replay(Until::Run(unchanged))?;
-                Log::create(&self.folder, NEW_LOG, &image, unchanged).map_err(unwritable(&self.path))?
+                let Some(Numbered { kind, span: (start, end), .. }) = image.marks().get(number).cloned() else {
+                    return image.replay(Until::End).and(Err(Error::failed(format!("there is no run {number}"))));
+                };
+                let (offset, kind) = match (kind, replacement) {
+                    (MarkKind::Run, None) => (end, None),
+                    (MarkKind::Run, Some(_)) => (start, Some(MarkKind::Run)),
+                    _ => (end, Some(MarkKind::Stop)),
+                };
+                image.replay(Until::Mark(offset))?;
+                (Log::create(&self.folder, NEW_LOG, &image, offset).map_err(unwritable(&self.path))?, kind)
             }
             None => {
                 let runs = runs(&self.folder).context(|| self.reading())?;
-                format_1::to_log(&self.folder, &self.path, runs.get(..unchanged).unwrap_or(&runs))?
+                let unchanged = runs.get(..number.saturating_sub(replaced)).unwrap_or(&runs);
+                (format_1::to_log(&self.folder, &self.path, unchanged)?, replacement.map(|_| MarkKind::Run))
             }
         };
-        let mut finish = || {
-            if let Some(manifest) = replacement {
-                log.append(|batch| batch.set_manifest(manifest))?;
-                log.mark(Time::now(), log.not_held(&manifest.changes), false)?;
+        let finish = || {
+            if let Some(kind) = kind {
+                replacement.map_or(Ok(()), |manifest| log.append(|batch| batch.set_manifest(manifest)))?;
+                let files = replacement.map(|manifest| log.not_held(&manifest.changes));
+                log.mark(Time::now(), kind, files.unwrap_or_default(), false)?;
             }
             log.replace(&self.folder).and_then(|()| format_1::retire(&self.folder))
         };
@@ -263,7 +326,8 @@ impl RunWriter {
         }
         let (folder, runs) = (&self.folder, runs(&self.folder).context(|| self.reading())?);
         let made = if runs.is_empty() {
-            Log::create(folder, LOG, &Image::empty(), 0).and_then(|log| format_1::write_guard(folder).map(|()| log))
+            let log = Log::create(folder, LOG, &Image::empty(), Header::EMPTY.end.offset);
+            log.and_then(|log| format_1::write_guard(folder).map(|()| log))
         } else {
             let log = format_1::to_log(folder, &self.path, &runs)?;
             log.replace(folder).and_then(|()| format_1::retire(folder)).map(|()| log)
@@ -288,7 +352,7 @@ pub fn write_only_run(file: &File, manifest: &Manifest) -> io::Result<()> {
     let image = Image::empty();
     let mut log = Log::resume(file.try_clone()?, &image, image.replay(Until::End).map_err(io::Error::other)?);
     log.append(|batch| batch.set_manifest(manifest))?;
-    log.mark(Time::now(), log.not_held(&manifest.changes), false)
+    log.mark(Time::now(), MarkKind::Run, log.not_held(&manifest.changes), false)
 }
 
 /// The content files that `manifest` needs, or more than [`FEW_FILES`] of them. This run may have added to any.
@@ -296,6 +360,14 @@ fn few_files(manifest: &Manifest) -> HashSet<&RelPath> {
     let mut files = HashSet::new();
     stored_contents(&manifest.changes).any(|file| files.insert(file) && files.len() > FEW_FILES);
     files
+}
+
+fn share_contents(from: &Dir, to: &Dir, files: &HashSet<RelPath>) -> io::Result<()> {
+    if to.stat(CONTENTS.as_bytes())?.is_none() {
+        call(Call::Create, || rustix::fs::mkdirat(to, CONTENTS, Mode::RWXU))?;
+    }
+    let (from, to) = (from.dir(CONTENTS.as_bytes())?, to.dir(CONTENTS.as_bytes())?);
+    files.iter().try_for_each(|file| share_file(&from, &to, file))
 }
 
 fn share_file(from: &Dir, to: &Dir, file: &RelPath) -> io::Result<()> {

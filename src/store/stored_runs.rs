@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::format::damaged;
 use super::format_1::{self, GUARD, run_file, runs};
-use super::log::{Header, Image, LOG, Until};
+use super::log::{Header, Image, LOG, MarkKind, Numbered, Until};
 use super::manifest::{Manifest, relocate};
 use super::validate::validate;
 use crate::error::{Context, Result};
@@ -18,6 +18,8 @@ use crate::sys::stat::Time;
 pub struct Status {
     /// How many runs are kept.
     pub runs: usize,
+    /// How many runs and checkpoints had a number when the last run was kept.
+    pub numbers: usize,
     /// When the latest was kept or, if none was, when the log was last written.
     pub kept_at: Time,
     /// The log goes on past its last mark.
@@ -32,16 +34,16 @@ impl Status {
             let runs = runs(folder)?;
             let Some(&last) = runs.last() else { return Ok(Self::default()) };
             return match folder.stat(run_file(last).as_bytes())? {
-                Some(found) => Ok(Self { runs: runs.len(), kept_at: found.mtime, ..Self::default() }),
+                Some(found) => Ok(Self { runs: runs.len(), numbers: runs.len(), kept_at: found.mtime, ..Self::default() }),
                 // It was migrated or rewound meanwhile.
                 None => Self::of(folder),
             };
         };
         let (header, found) = (Header::read(&log, Path::new(LOG))?, log.metadata()?);
         let written = Self { kept_at: found.modified()?.into(), ..Self::default() };
-        let Ok(Header { end, runs, kept_at }) = header else { return Ok(Self { is_unreadable: true, ..written }) };
+        let Ok(Header { end, runs, numbers, kept_at }) = header else { return Ok(Self { is_unreadable: true, ..written }) };
         let kept_at = if runs > 0 { kept_at } else { written.kept_at };
-        Ok(Self { runs, kept_at, is_unfinished: found.len() > end.offset, is_unreadable: false })
+        Ok(Self { runs, numbers, kept_at, is_unfinished: found.len() > end.offset, is_unreadable: false })
     }
 
     pub fn is_kept(&self) -> bool {
@@ -68,7 +70,7 @@ pub fn open_log(folder: &Dir) -> io::Result<Option<File>> {
 /// Which state of an attempt to read.
 #[derive(Clone, Copy)]
 pub enum Which {
-    /// The end of this kept run, counting from 1.
+    /// The run or checkpoint with this number, counting from 1.
     Run(usize),
     LastKept,
     /// The last that was logged, even if its run is unfinished.
@@ -83,20 +85,29 @@ pub fn read(folder: &Dir, path: &Path, which: Which, tree: &Path) -> Result<Opti
         let count = if let Which::Run(count) = which { count } else { runs.len() };
         let Some(&run) = count.checked_sub(1).and_then(|index| runs.get(index)) else { return Ok(None) };
         return match format_1::read(path, run)? {
-            Some(manifest) => checked(manifest, &path.join(run_file(run)), tree).map(Some),
+            Some(manifest) => {
+                let kept_at = |run: &u64| folder.stat(run_file(*run).as_bytes()).ok().flatten().unwrap_or_default().mtime;
+                let numbered = |run| Numbered { at: kept_at(run), kind: MarkKind::Run, span: (0, 0) };
+                let manifest = Manifest { numbered: runs[..count].iter().map(numbered).collect(), ..manifest };
+                checked(manifest, &path.join(run_file(run)), tree).map(Some)
+            }
             None if open_log(folder).context(reading)?.is_some() => read(folder, path, which, tree),
             None => Ok(None),
         };
     };
     let image = Image::read(&log, &path.join(LOG))?;
     let until = match which {
-        Which::Run(count) if count > image.header.runs => return Ok(None),
-        Which::Run(count) => Until::Run(count),
-        Which::LastKept => Until::Run(image.header.runs),
+        Which::Run(number) => match image.marks().get(number) {
+            Some(numbered) => Until::Mark(numbered.span.1),
+            // It may lie beyond damage, which this reports.
+            None => return image.replay(Until::End).map(|_| None),
+        },
+        Which::LastKept if image.header.runs == 0 => return Ok(None),
+        Which::LastKept => Until::Mark(image.header.end.offset),
         Which::Latest => Until::End,
     };
     let manifest = image.decode(&image.replay(until)?)?;
-    if until == Until::Run(0) || (until == Until::End && manifest.changes.roots.is_empty()) {
+    if until == Until::End && manifest.changes.roots.is_empty() {
         return Ok(None);
     }
     checked(manifest, &path.join(LOG), tree).map(Some)

@@ -8,7 +8,7 @@ use foldhash::{HashMap, HashSet};
 use parking_lot::MutexGuard;
 
 use super::slot::{Described, Slot, SlotName, Unstored};
-use crate::change::{Damage, RelPath};
+use crate::change::{Damage, Known, RelPath};
 use crate::error::Result;
 use crate::layer::Layer;
 use crate::layer::change_tracker::ChangeTracker;
@@ -46,20 +46,44 @@ pub struct Flush {
 
 /// Holds the versions of files that the log names. Dropping it keeps them for good.
 #[derive(Default)]
-pub struct Logged(BTreeMap<RelPath, Sealed>);
+pub struct Logged {
+    versions: BTreeMap<RelPath, Sealed>,
+    /// The paths among those that were logged since [`Self::keep`] was last called.
+    new: HashSet<RelPath>,
+    /// The content files of the bases that were logged since then.
+    files_of_bases: HashSet<RelPath>,
+}
 
 impl Logged {
     /// Call this once `flush` is in the log. It releases the versions that `flush` supersedes.
     pub fn update(&mut self, Flush { delta, sealed }: Flush) {
-        let superseded = Vec::from_iter(delta.after.keys_in(&self.0).cloned());
-        superseded.iter().for_each(|path| drop(self.0.remove(path)));
-        self.0.extend(sealed);
+        for path in Vec::from_iter(delta.after.keys_in(&self.versions).cloned()) {
+            self.versions.remove(&path);
+            self.new.remove(&path);
+        }
+        self.new.extend(sealed.iter().map(|(path, _)| path.clone()));
+        self.versions.extend(sealed);
+        for base in delta.set.before.values() {
+            if let Known::Bytes(content) = &base.known {
+                self.files_of_bases.extend(content.files().iter().cloned());
+            }
+        }
+    }
+
+    /// Keeps the versions for good. Returns the content files of all that was logged since the last call.
+    pub fn keep(&mut self) -> HashSet<RelPath> {
+        let mut files = std::mem::take(&mut self.files_of_bases);
+        for version in std::mem::take(&mut self.new).iter().filter_map(|path| self.versions.get(path)) {
+            version.keep();
+            files.extend(version.content().iter().flat_map(|content| content.files()).cloned());
+        }
+        files
     }
 }
 
 impl Drop for Logged {
     fn drop(&mut self) {
-        self.0.values().for_each(Sealed::keep);
+        self.versions.values().for_each(Sealed::keep);
     }
 }
 

@@ -33,8 +33,17 @@ impl Layer {
         }
     }
 
-    /// Undoes every change since `mark`, and returns what the kernel must drop. Nothing may be using the layer.
+    /// Undoes every change since `mark`, forgets what was read since, and returns what the kernel must drop. Nothing may
+    /// be using the layer.
     pub fn return_to(&self, mark: Mark) -> io::Result<Vec<Stale>> {
+        let mut stale = self.undo_changes(mark)?;
+        self.forget_reads_after(mark.epoch, &mut stale);
+        Ok(without_repeats(stale))
+    }
+
+    /// As [`Self::return_to`], but reads stay known, since a process that made one may still be running. So its time
+    /// depends only on what changed.
+    pub fn undo_changes(&self, mark: Mark) -> io::Result<Vec<Stale>> {
         let mut tracker = self.tracker.lock();
         let generation = self.epoch.fetch_add(1, Relaxed);
         let (mut stale, mut discarded) = (Vec::new(), Discarded::default());
@@ -85,12 +94,36 @@ impl Layer {
         }
         self.contents.quota.files.replace(self.contents.quota.files.used(), mark.files);
         tracker.reverted = Some(self.find_reverted(discarded));
-        self.forget_reads_after(mark.epoch, &mut stale);
         self.damage.return_to(mark.epoch);
+        self.dirty.note(|_| {});
         self.readers.forget_after(mark.epoch);
-        let mut unique = foldhash::HashSet::default();
-        stale.retain(|stale| unique.insert(stale.clone()));
-        Ok(stale)
+        Ok(without_repeats(stale))
+    }
+
+    /// What has changed since `mark`: the files, each with an id that no node will have, and what the kernel must drop
+    /// if it has not seen those changes. Only files that the kernel knows are included.
+    pub fn changed_since(&self, mark: Mark) -> (Vec<(Id, Id)>, Vec<Stale>) {
+        let (mut ids, mut stale) = (foldhash::HashSet::default(), Vec::new());
+        for undo in self.tracker.lock().undo_log.since(mark.log) {
+            match undo {
+                Undo::Made(id) => _ = ids.insert(*id),
+                Undo::TookOver(node) | Undo::Changed { node, .. } => _ = ids.insert(node.id),
+                Undo::Entry { dir, name, .. } => stale.extend([Stale::Dir(dir.id), Stale::Entry(dir.id, name.clone())]),
+            }
+        }
+        let mut files = Vec::new();
+        for node in ids.into_iter().filter_map(|id| self.table.get(id).ok()) {
+            let state = node.state.read();
+            if state.stat.kind() == Kind::Dir {
+                stale.push(Stale::Dir(node.id));
+            } else if state.lookups > 0 {
+                files.push((node.id, self.table.spare_id(node.id)));
+                let links = state.own.iter().flat_map(|own| &own.links);
+                // A cached listing has the file's old id.
+                stale.extend(links.flat_map(|(dir, name)| [Stale::Dir(*dir), Stale::Entry(*dir, name.clone())]));
+            }
+        }
+        (files, without_repeats(stale))
     }
 
     fn undo_create(&self, id: Id) {
@@ -121,4 +154,10 @@ impl Layer {
         }
         Ok(())
     }
+}
+
+fn without_repeats(mut stale: Vec<Stale>) -> Vec<Stale> {
+    let mut unique = foldhash::HashSet::default();
+    stale.retain(|stale| unique.insert(stale.clone()));
+    stale
 }

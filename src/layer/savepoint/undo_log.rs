@@ -29,6 +29,10 @@ impl UndoLog {
         self.0.get_or_insert_default().len()
     }
 
+    pub fn since(&self, position: usize) -> &[Undo] {
+        self.0.as_ref().and_then(|log| log.get(position..)).unwrap_or_default()
+    }
+
     /// Removes the latest record, unless the log is already back at `position`.
     pub fn pop_after(&mut self, position: usize) -> Option<Undo> {
         self.0.as_mut().filter(|log| log.len() > position).and_then(Vec::pop)

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 use super::delta::{Delta, Notes, Scope};
 use super::frames::FrameWriter;
 use super::header::Position;
+use super::marks::MarkKind;
 use super::splice;
 use super::state::{Location, Record, State, Table, Value};
 use crate::change::{RelPath, RootChanges};
@@ -85,10 +86,10 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    /// Ends the run. It must be the last thing in the batch.
-    pub(super) fn mark(&mut self, at: Time, files: Vec<RelPath>) -> io::Result<()> {
-        self.frames.add(&Record::Mark(at, Cow::Borrowed(&files)))?;
-        self.state.mark(files);
+    /// It must be the last thing in the batch.
+    pub(super) fn mark(&mut self, at: Time, kind: &MarkKind, files: Vec<RelPath>) -> io::Result<()> {
+        self.frames.add(&Record::Mark(at, kind.clone(), Cow::Borrowed(&files)))?;
+        self.state.mark(kind, files);
         Ok(())
     }
 

@@ -27,19 +27,23 @@ pub struct Position {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
-    /// The end of the last mark.
+    /// The end of the last kept run.
     pub end: Position,
+    /// How many runs were kept, counting those that took no number.
     pub runs: usize,
+    /// How many runs and checkpoints had a number at `end`.
+    pub numbers: usize,
     pub kept_at: Time,
 }
 
 impl Header {
-    pub const LENGTH: usize = 56;
+    pub const LENGTH: usize = 64;
 
     /// That of a log with no kept run.
     pub const EMPTY: Self = Self {
         end: Position { offset: Self::LENGTH as u64, checksum: 0 },
         runs: 0,
+        numbers: 0,
         kept_at: Time { seconds: 0, nanos: 0 },
     };
 
@@ -48,9 +52,10 @@ impl Header {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let Self { end, runs, kept_at } = *self;
+        let Self { end, runs, numbers, kept_at } = *self;
         let mut bytes = [&MAGIC[..], &VERSION.to_le_bytes(), &kept_at.nanos.to_le_bytes()].concat();
-        bytes.extend([kept_at.seconds as u64, runs as u64, end.offset, end.checksum].map(u64::to_le_bytes).concat());
+        let words = [kept_at.seconds as u64, runs as u64, numbers as u64, end.offset, end.checksum];
+        bytes.extend(words.map(u64::to_le_bytes).concat());
         bytes.extend(xxh3_64(&bytes).to_le_bytes());
         bytes
     }
@@ -63,16 +68,16 @@ impl Header {
 
     fn decode(bytes: &[u8], path: &Path) -> Result<Self> {
         let word = |at: usize| bytes.get(at..).and_then(<[u8]>::first_chunk).map(|word| u64::from_le_bytes(*word));
-        let (Some(second), Some(checksum), true) = (word(8), word(48), bytes.starts_with(MAGIC)) else {
+        let (Some(second), Some(checksum), true) = (word(8), word(56), bytes.starts_with(MAGIC)) else {
             return Err(format::damaged(path, "it does not begin as a log does"));
         };
         let (version, nanos) = (second as u32, (second >> 32) as u32);
         format::check_version(path, version)?;
-        let [seconds, runs, offset, last] = [16, 24, 32, 40].map(|at| word(at).unwrap_or_default());
-        if xxh3_64(&bytes[..48]) != checksum || nanos >= 1_000_000_000 {
+        let [seconds, runs, numbers, offset, last] = [16, 24, 32, 40, 48].map(|at| word(at).unwrap_or_default());
+        if xxh3_64(&bytes[..56]) != checksum || nanos >= 1_000_000_000 {
             return Err(format::damaged(path, "the checksum of its header is wrong"));
         }
         let kept_at = Time { seconds: seconds as i64, nanos };
-        Ok(Self { end: Position { offset, checksum: last }, runs: runs as usize, kept_at })
+        Ok(Self { end: Position { offset, checksum: last }, runs: runs as usize, numbers: numbers as usize, kept_at })
     }
 }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::frames::read_batch;
 use super::header::{Header, Position};
+use super::marks::Marks;
 use super::state::{Record, State};
 use crate::error::{Context, Result};
 use crate::store::format::damaged;
@@ -23,15 +24,14 @@ pub struct Image {
 /// How far to replay.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Until {
-    /// The end of this kept run, counting from 1.
-    Run(usize),
+    /// The mark that ends at this offset.
+    Mark(u64),
     End,
 }
 
 pub struct Replayed {
     pub(super) state: State,
-    /// The header that describes the marks so far.
-    pub(super) kept: Header,
+    pub marks: Marks,
     pub(super) end: Position,
 }
 
@@ -51,11 +51,31 @@ impl Image {
     }
 
     pub fn replay(&self, until: Until) -> Result<Replayed> {
-        let (mut state, mut kept, mut end) = (State::default(), Header::EMPTY, Header::EMPTY.end);
-        while until != Until::Run(kept.runs) {
+        let (mut state, mut marks) = (State::default(), Marks::default());
+        let end = self.read_records(until, &mut marks, |record, end| state.apply(record, end, &self.bytes))?;
+        Ok(Replayed { state, marks, end })
+    }
+
+    /// The marks that lie before any damage.
+    pub fn marks(&self) -> Marks {
+        let mut marks = Marks::default();
+        let _ = self.read_records(Until::End, &mut marks, |_, _| Some(()));
+        marks
+    }
+
+    /// Gives `apply` each record and the offset of its end. Returns the end of the last batch.
+    fn read_records(
+        &self,
+        until: Until,
+        marks: &mut Marks,
+        mut apply: impl FnMut(Record, usize) -> Option<()>,
+    ) -> Result<Position> {
+        let mut end = Header::EMPTY.end;
+        while until != Until::Mark(end.offset) {
             let Some(batch) = read_batch(&self.bytes, end) else {
-                if until != Until::End || kept.runs < self.header.runs {
-                    return Err(damaged(&self.path, format!("its run {} is cut short or altered", kept.runs + 1)));
+                if until != Until::End || marks.kept.runs < self.header.runs {
+                    let run = marks.numbered.len() + 1;
+                    return Err(damaged(&self.path, format!("its run {run} is cut short or altered")));
                 }
                 break;
             };
@@ -65,20 +85,21 @@ impl Image {
                     let record;
                     (record, records) =
                         postcard::take_from_bytes(records).map_err(|error| damaged(&self.path, error))?;
-                    if let Record::Mark(kept_at, _) = record {
-                        kept = Header { end: batch.end, runs: kept.runs + 1, kept_at };
+                    if let Record::Mark(at, kind, _) = &record {
+                        marks.add(*at, kind.clone(), batch.end);
                     }
-                    let applied = state.apply(record, frame.end - records.len(), &self.bytes);
+                    let applied = apply(record, frame.end - records.len());
                     applied.ok_or_else(|| damaged(&self.path, "a record does not fit those before it"))?;
                 }
             }
             end = batch.end;
         }
-        Ok(Replayed { state, kept, end })
+        Ok(end)
     }
 
     /// The attempt as `replayed` has it. It has not been validated.
     pub fn decode(&self, replayed: &Replayed) -> Result<Manifest> {
-        replayed.state.decode(&self.bytes).map_err(|error| damaged(&self.path, error))
+        let manifest = replayed.state.decode(&self.bytes).map_err(|error| damaged(&self.path, error))?;
+        Ok(Manifest { numbered: replayed.marks.numbered.clone(), ..manifest })
     }
 }

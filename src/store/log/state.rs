@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::marks::MarkKind;
 use super::splice::{self, Splice};
 use crate::change::{RelPath, RootChanges};
 use crate::store::manifest::Manifest;
@@ -16,7 +17,7 @@ use crate::sys::stat::Time;
 pub enum Table {
     /// [`Manifest::notes`].
     Notes,
-    /// [`Manifest::unfinished`]. A mark empties it.
+    /// [`Manifest::unfinished`]. The end of a run empties it.
     Unfinished,
     /// The root's changes, with `before` and `after` left empty.
     Root(usize),
@@ -30,8 +31,8 @@ pub enum Record<'a> {
     Set(Table, Cow<'a, RelPath>, #[serde(with = "serde_bytes")] &'a [u8]),
     Splice(Table, Cow<'a, RelPath>, Vec<Splice<'a>>),
     Remove(Table, Cow<'a, RelPath>),
-    /// Ends a run, and its batch. It lists the content files that the run needs and that no earlier mark lists.
-    Mark(Time, Cow<'a, [RelPath]>),
+    /// Ends its batch. It lists the content files that the state needs and that no earlier mark lists.
+    Mark(Time, MarkKind, Cow<'a, [RelPath]>),
 }
 
 pub struct Value {
@@ -64,7 +65,7 @@ impl Value {
 #[derive(Default)]
 pub struct State {
     pub tables: BTreeMap<Table, BTreeMap<RelPath, Value>>,
-    /// The content files that the kept runs need.
+    /// The content files that the marks need.
     pub held: HashSet<RelPath>,
 }
 
@@ -85,13 +86,15 @@ impl State {
                 splice::apply(bytes, &splices)?;
             }
             Record::Remove(table, path) => drop(self.tables.get_mut(&table)?.remove(&path)?),
-            Record::Mark(_, files) => self.mark(files.into_owned()),
+            Record::Mark(_, kind, files) => self.mark(&kind, files.into_owned()),
         }
         Some(())
     }
 
-    pub fn mark(&mut self, files: Vec<RelPath>) {
-        self.tables.remove(&Table::Unfinished);
+    pub fn mark(&mut self, kind: &MarkKind, files: Vec<RelPath>) {
+        if kind.is_kept() {
+            self.tables.remove(&Table::Unfinished);
+        }
         self.held.extend(files);
     }
 

@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, FallocateFlags, OFlags};
 use super::batch::{Batch, digest};
 use super::disk::{Call, call};
 use super::header::{Header, Position};
+use super::marks::{MarkKind, Marks};
 use super::replay::{Image, Replayed, Until};
 use super::state::State;
 use crate::change::{ChangeSet, RelPath};
@@ -33,8 +34,8 @@ const RESERVE: u64 = 1 << 20;
 pub struct Log {
     file: File,
     state: State,
-    /// Describes the marks. The header in the file may lag behind it.
-    kept: Header,
+    /// The header in the file may lag behind these.
+    marks: Marks,
     end: Position,
     /// The file may go on past `end`, with a torn batch.
     is_torn: bool,
@@ -44,24 +45,24 @@ pub struct Log {
 }
 
 impl Log {
-    /// Makes the log `name` in `folder`, with the first `runs` runs of `image`.
-    pub fn create(folder: &Dir, name: &str, image: &Image, runs: usize) -> io::Result<Self> {
-        let replayed = image.replay(Until::Run(runs)).map_err(io::Error::other)?;
+    /// Makes the log `name` in `folder`, with `image` up to the mark that ends at `offset`.
+    pub fn create(folder: &Dir, name: &str, image: &Image, offset: u64) -> io::Result<Self> {
+        let replayed = image.replay(Until::Mark(offset)).map_err(io::Error::other)?;
         let flags = OFlags::RDWR | OFlags::CREATE | OFlags::TRUNC;
         let file = File::from(call(Call::Create, || folder.open_with(name.as_bytes(), flags))?);
-        replayed.kept.write(&file)?;
+        replayed.marks.kept.write(&file)?;
         let batches = &image.bytes[Header::LENGTH..replayed.end.offset as usize];
         call(Call::Write, || file.write_all_at(batches, Header::LENGTH as u64))?;
         Ok(Self { is_torn: false, ..Self::resume(file, image, replayed) })
     }
 
     /// Continues the log in `file`. `replayed` must be all of `image`, which has that file's bytes.
-    pub fn resume(file: File, image: &Image, Replayed { mut state, kept, end }: Replayed) -> Self {
+    pub fn resume(file: File, image: &Image, Replayed { mut state, marks, end }: Replayed) -> Self {
         state.values_mut().for_each(|value| value.digest = digest(value.read(&image.bytes)));
         let is_torn = image.bytes.len() as u64 > end.offset;
         // The writer of an unfinished run may have reserved room, which its mark must give back.
-        let reserved_to = if end == kept.end { 0 } else { end.offset };
-        Self { file, state, kept, end, is_torn, reserved_to, measure_at: 0 }
+        let reserved_to = if end == marks.kept.end { 0 } else { end.offset };
+        Self { file, state, marks, end, is_torn, reserved_to, measure_at: 0 }
     }
 
     /// Whether it is still the log of `folder`. A partial commit replaces that.
@@ -71,14 +72,18 @@ impl Log {
 
     /// How many runs are kept.
     pub fn runs(&self) -> usize {
-        self.kept.runs
+        self.marks.kept.runs
+    }
+
+    pub fn marks(&self) -> &Marks {
+        &self.marks
     }
 
     pub fn has_unfinished_run(&self) -> bool {
-        self.end != self.kept.end
+        self.end != self.marks.kept.end
     }
 
-    /// The content files that the kept runs need.
+    /// The content files that the marks need.
     pub fn held(&self) -> &HashSet<RelPath> {
         &self.state.held
     }
@@ -107,39 +112,42 @@ impl Log {
         }
     }
 
-    /// Ends the unfinished run, which needs `files` besides those already held. If `sync` is set, the mark is durable
-    /// on return, so the files must be durable before the call.
-    pub fn mark(&mut self, at: Time, files: Vec<RelPath>, sync: bool) -> io::Result<()> {
-        let unmarked = self.end;
-        self.append(|batch| batch.mark(at, files))?;
-        let trimmed = if self.reserved_to > 0 { self.truncate() } else { Ok(()) };
+    /// Marks the state, which needs `files` besides those already held. If `sync` is set, the mark is durable on return,
+    /// so the files must be durable before the call.
+    pub fn mark(&mut self, at: Time, kind: MarkKind, files: Vec<RelPath>, sync: bool) -> io::Result<()> {
+        let (unmarked, is_kept) = (self.end, kind.is_kept());
+        self.append(|batch| batch.mark(at, &kind, files))?;
+        let trimmed = if is_kept && self.reserved_to > 0 { self.truncate() } else { Ok(()) };
         if let Err(error) = trimmed.and_then(|()| if sync { self.sync() } else { Ok(()) }) {
             self.end = unmarked;
             return self.truncate().and(Err(error));
         }
-        self.kept = Header { end: self.end, runs: self.kept.runs + 1, kept_at: at };
+        self.marks.add(at, kind, self.end);
+        if !is_kept {
+            return Ok(());
+        }
         self.state.values_mut().for_each(|value| value.cost = 0);
         self.measure_at = 0;
         // The header needs no sync. If it is lost, the next command finds the mark and writes it again.
-        self.kept.write(&self.file)
+        self.marks.kept.write(&self.file)
     }
 
-    /// Makes the file end at its last mark, durably, and has the header name that mark.
+    /// Makes the file end with its last kept run, durably, and has the header name that mark.
     pub fn cut_to_last_mark(mut self) -> io::Result<HashSet<RelPath>> {
-        self.end = self.kept.end;
+        self.end = self.marks.kept.end;
         self.truncate()?;
         self.name_last_mark().map(|()| self.state.held)
     }
 
     /// Makes the last mark durable, and has the header name it.
     pub fn name_last_mark(&self) -> io::Result<()> {
-        self.sync().and_then(|()| self.kept.write(&self.file))
+        self.sync().and_then(|()| self.marks.kept.write(&self.file))
     }
 
-    /// Compacts the unfinished run if most of it has been superseded. The cost of that is spread over the bytes that
+    /// Compacts what follows the last mark, if most of it has been superseded. The cost of that is spread over the bytes that
     /// were appended since the last time, so the kept runs count too.
     pub fn compact_if_wasteful(&mut self, folder: &Dir, is_ending: bool) -> io::Result<()> {
-        let (kept, length) = (self.kept.end.offset, self.end.offset);
+        let (kept, length) = (self.marks.end.offset, self.end.offset);
         let allowed = if is_ending { WASTE_AT_ITS_END + kept / 8 } else { WASTE_IN_A_RUN + kept };
         if length <= kept + allowed || (!is_ending && length < self.measure_at) {
             return Ok(());
@@ -153,20 +161,24 @@ impl Log {
         Ok(())
     }
 
-    /// Makes the log `name` in `folder`, with the same runs. It has the unfinished one as a single batch.
+    /// Makes the log `name` in `folder`, with the same marks. What follows the last is a single batch in it.
     pub fn copy_to(&self, folder: &Dir, name: &str) -> io::Result<Self> {
-        let image = Image::read(&self.file, Path::new(LOG)).map_err(io::Error::other)?;
-        let mut copy = Self::create(folder, name, &image, self.kept.runs)?;
+        let image = self.image()?;
+        let mut copy = Self::create(folder, name, &image, self.marks.end.offset)?;
         copy.append(|batch| batch.set_state(&self.state, &image.bytes)).map(|()| copy)
+    }
+
+    pub fn image(&self) -> io::Result<Image> {
+        Image::read(&self.file, Path::new(LOG)).map_err(io::Error::other)
     }
 
     /// Renames this log, which is [`NEW_LOG`], over the log of `folder`. If it has kept runs, that is done durably.
     pub fn replace(&self, folder: &Dir) -> io::Result<()> {
-        if self.kept.runs > 0 {
+        if self.marks.kept.runs > 0 {
             self.sync()?;
         }
         call(Call::Rename, || rustix::fs::renameat(folder, NEW_LOG, folder, LOG))?;
-        if self.kept.runs > 0 { call(Call::Sync, || folder.file(b"")?.sync_all()) } else { Ok(()) }
+        if self.marks.kept.runs > 0 { call(Call::Sync, || folder.file(b"")?.sync_all()) } else { Ok(()) }
     }
 
     fn sync(&self) -> io::Result<()> {
