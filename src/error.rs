@@ -27,6 +27,8 @@ pub enum ErrorKind {
     Push,
     /// Anything else.
     Failed,
+    /// A commit was refused, because it would change a path that the attempt was started to protect.
+    Protected,
 }
 
 /// A failure. Its message includes the cause, and its hint gives the remedy.

@@ -21,6 +21,7 @@
 //! ```
 //!
 //! A [`Job`] is the command line's whole loop of verifying, fixing and retrying, and a [`Race`] runs several at once.
+//! [`Tree::start`] makes an attempt *live*: a server holds it mounted, and any process can run commands in it.
 //! Attempts can run side by side on different threads. The library prints nothing, and passes signals on to steps
 //! only if [`forward_signals`] is called.
 
@@ -32,29 +33,32 @@ mod error;
 mod fuse;
 mod git;
 mod layer;
+mod live;
 mod mount;
 mod process;
 mod report;
 mod runner;
 mod sandbox;
+mod socket;
 mod store;
 #[allow(unsafe_code)]
 mod sys;
 mod workflow;
 
 pub use attempt::{
-    Attempt, AttemptOptions, AttemptView, Collected, CommitOptions, Ending, GcOptions, GcReport, KeptAttempt, KeptView,
-    Orphan, PastAttempt, PastCommit, Recovery, RestoreOptions, Retention, RollbackOptions, RolledBack, Savepoint, Tree,
-    TreeOptions, UndoOptions,
+    Attempt, AttemptOptions, AttemptView, Collected, CommitOptions, Comparison, Ending, ForkOptions, GcOptions,
+    GcReport, KeptAttempt, KeptView, Orphan, PastAttempt, PastCommit, Recovery, RestoreOptions, Retention,
+    RollbackOptions, RolledBack, Savepoint, StopOptions, Tree, TreeOptions, UndoOptions, checkpoint_from_inside,
 };
 pub use change::Damage;
 pub use doctor::{Diagnosis, DoctorOptions, Finding, Health};
 pub use error::{Error, ErrorKind, Result};
 pub use git::{Disposition, GitDamage};
+pub use live::{ExecOptions, Executed, LiveAttempt, StartOptions, serve_if_requested};
 pub use process::{Control, SignalGuard, forward_signals};
 pub use report::{
-    Action, AttemptState, Candidate, Change, Damaged, FileDiff, FileType, GitSummary, Outcome, Reason, Report,
-    StepRecord, Verdict,
+    Action, AttemptState, Candidate, Change, Checkpoint, Damaged, FileDiff, FileType, GitSummary, Outcome, Reason,
+    Report, StepRecord, Verdict,
 };
 pub use runner::Step;
 pub use sandbox::Sandbox;

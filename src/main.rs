@@ -3,5 +3,6 @@
 mod cli;
 
 fn main() -> std::process::ExitCode {
+    overlay_run::serve_if_requested();
     cli::main()
 }

@@ -36,7 +36,7 @@ pub struct CommitOptions {
     pub paths: Vec<PathBuf>,
     /// Merge text files that also changed outside. One that does not merge cleanly is still a conflict.
     pub merge: bool,
-    /// Take the attempt's side in a conflict, and land files that lack a write. Undoing the commit restores what this
+    /// Take the attempt's side in a conflict, and land protected files and those that lack a write. Undoing the commit restores what this
     /// overwrites.
     pub force: bool,
     /// Leave out the [damaged](crate::Damaged) paths, and the changes that depend on them. They stay kept.
@@ -82,6 +82,9 @@ impl Attempt {
         });
         let rest = rest.transpose()?;
         self.refuse_damage(options.force).map_err(|error| error.because("not committed"))?;
+        if !options.force {
+            self.refuse_protected().map_err(|error| error.because("not committed"))?;
+        }
         self.merge_outside_changes(options)?;
         if let Some(message) = &options.git_commit {
             unmount();

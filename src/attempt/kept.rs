@@ -10,7 +10,7 @@ use super::work::Work;
 use super::{Attempt, damage, mtimes};
 use crate::error::Result;
 use crate::git::Baseline;
-use crate::report::{AttemptState, Outcome, Report, timestamp};
+use crate::report::{AttemptState, Checkpoint, Outcome, Report, timestamp};
 use crate::store::{AttemptLock, KeptInfo, Manifest, Name};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
@@ -26,18 +26,27 @@ pub struct KeptAttempt {
     pub kept_at: SystemTime,
     /// The space that it takes on disk.
     pub bytes: u64,
-    /// How many runs it has had.
+    /// How many runs and checkpoints it had when it was last kept.
     pub runs: usize,
     /// Whether a process has it open.
     pub in_use: bool,
-    /// Running if a process has it open, and otherwise kept.
+    /// Live, running if another process has it open, or else kept.
     pub state: AttemptState,
+    /// The process id of its server, if it is live.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<u32>,
 }
 
 impl KeptAttempt {
-    fn of(KeptInfo { name, kept_at, bytes, runs, in_use }: KeptInfo) -> Self {
-        let state = if in_use { AttemptState::Running } else { AttemptState::Kept };
-        Self { name: name.to_string(), kept_at: kept_at.into(), bytes, runs, in_use, state }
+    fn of(tree: &Tree, KeptInfo { name, kept_at, bytes, runs, in_use }: KeptInfo) -> Self {
+        let live = in_use.then(|| tree.connect_to_live(&name).ok()).flatten().flatten();
+        let state = match (&live, in_use) {
+            (Some(_), _) => AttemptState::Live,
+            (None, true) => AttemptState::Running,
+            (None, false) => AttemptState::Kept,
+        };
+        let server = live.and_then(|live| live.server()).map(|pid| pid.as_raw_pid() as u32);
+        Self { name: name.to_string(), kept_at: kept_at.into(), bytes, runs, in_use, state, server }
     }
 }
 
@@ -48,6 +57,7 @@ pub struct KeptView {
     pub(super) work: Work,
     pub(super) contents: Dir,
     is_running: bool,
+    checkpoints: Vec<Checkpoint>,
 }
 
 impl KeptView {
@@ -57,12 +67,31 @@ impl KeptView {
         (manifest, contents): (Manifest, Dir),
         is_running: bool,
     ) -> Result<Self> {
+        let checkpoints = Checkpoint::all(&manifest.numbered);
         let (mut work, run) = Work::from_logged(manifest, &contents, Time::now())?;
-        let has_unfinished_step = run.is_some_and(|run| run.step.is_some());
-        if let Some(step) = work.history.steps.last_mut().filter(|_| is_running && has_unfinished_step) {
+        let running = run.filter(|_| is_running).map_or(0, |run| run.running().count());
+        for step in work.history.steps.iter_mut().rev().take(running) {
             (step.running, step.exit_code, step.signal) = (true, 0, None);
         }
-        Ok(Self { tree: tree.clone(), name, work, contents, is_running })
+        Ok(Self { tree: tree.clone(), name, work, contents, is_running, checkpoints })
+    }
+
+    /// Reads an attempt that is running or live, as it is now. With `keeps_bytes`, its contents can be read too.
+    pub(super) fn of_open(tree: &Tree, name: &Name, keeps_bytes: bool) -> Result<Self> {
+        tree.flush(name, keeps_bytes);
+        Self::new(tree, name.clone(), tree.store.peek_running(name)?, true)
+    }
+
+    /// Makes sure that its contents can be read.
+    pub(super) fn prepare_to_diff(&mut self) -> Result<()> {
+        if self.is_running {
+            *self = Self::of_open(&self.tree, &self.name, true)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn checkpoints(&self) -> &[Checkpoint] {
+        &self.checkpoints
     }
 
     /// Its steps and its changes.
@@ -78,21 +107,28 @@ impl KeptView {
 }
 
 impl Tree {
-    /// The kept attempts, oldest first.
+    /// The kept attempts, oldest first, and then the live ones that have not been kept yet.
     pub fn kept(&self) -> Result<Vec<KeptAttempt>> {
-        self.recover()?;
-        Ok(self.store.kept()?.into_iter().map(KeptAttempt::of).collect())
+        self.list(|never_kept| never_kept.state == AttemptState::Live)
     }
 
-    /// As [`Self::kept`], followed by the running attempts that have not been kept yet.
+    /// As [`Self::kept`], with the running attempts that have not been kept yet.
     pub fn attempts(&self) -> Result<Vec<KeptAttempt>> {
-        let (kept, running) = (self.kept()?, self.store.running()?.into_iter().map(KeptAttempt::of));
-        Ok(kept.into_iter().chain(running).collect())
+        self.list(|_| true)
     }
 
-    /// Reads the kept attempt `name`.
+    fn list(&self, is_wanted: impl FnMut(&KeptAttempt) -> bool) -> Result<Vec<KeptAttempt>> {
+        self.recover()?;
+        let of = |infos: Vec<KeptInfo>| infos.into_iter().map(|info| KeptAttempt::of(self, info));
+        Ok(of(self.store.kept()?).chain(of(self.store.running()?).filter(is_wanted)).collect())
+    }
+
+    /// Reads the kept attempt `name`. If it is live, it is read as it is now.
     pub fn view(&self, name: &str) -> Result<KeptView> {
         let name = self.recovered(name)?;
+        if self.connect_to_live(&name)?.is_some() {
+            return KeptView::of_open(self, &name, true);
+        }
         KeptView::new(self, name.clone(), self.store.peek(&name)?, false)
     }
 
@@ -107,15 +143,16 @@ impl Tree {
         self.store.lock_kept_attempt(&self.recovered(name)?)?.discard()
     }
 
-    /// Returns the locked attempt to the end of its `run`th run, counting from 1.
-    pub(super) fn rewind_locked(&self, attempt_lock: AttemptLock, run: usize) -> Result<()> {
-        let mut retimed = None;
-        if let Some(mut work) = attempt_lock.load_run(run)?.map(Work::from_manifest).transpose()?
-            && mtimes::before_rewind(self, &work.history.periods, &mut work.changes, &attempt_lock, run)
-        {
-            retimed = Some(work.into_manifest()?);
+    /// Returns the locked attempt to the run or checkpoint `number`.
+    pub(super) fn rewind_locked(&self, attempt_lock: AttemptLock, number: usize) -> Result<()> {
+        let mut replacement = None;
+        if let Some(manifest) = attempt_lock.load_run(number)? {
+            let (mut work, is_completed) = self.as_if_kept(manifest, &attempt_lock)?;
+            let is_retimed =
+                mtimes::before_rewind(self, &work.history.periods, &mut work.changes, &attempt_lock, number);
+            replacement = (is_completed || is_retimed).then(|| work.into_manifest()).transpose()?;
         }
-        attempt_lock.truncate_runs(run, retimed.as_ref())?;
+        attempt_lock.truncate_runs(number, replacement.as_ref())?;
         attempt_lock.release()
     }
 

@@ -4,10 +4,12 @@
 //! An attempt is mounted when its first step runs. So a kept one can be read or committed with no mount at all.
 
 mod accessors;
+mod checkpoints;
 mod commit;
 mod damage;
 mod diff;
 mod ending;
+pub(crate) mod environment;
 #[cfg(test)]
 mod exhaustive;
 mod history;
@@ -16,6 +18,7 @@ mod kept;
 mod mtimes;
 mod options;
 mod past_commit;
+pub(crate) mod protect;
 mod publish;
 mod recovery;
 mod retention;
@@ -34,9 +37,13 @@ use std::time::Instant;
 
 use tempfile::TempDir;
 
+pub use self::checkpoints::{Comparison, ForkOptions, StopOptions, checkpoint_from_inside};
+pub(crate) use self::checkpoints::{Host, HostOptions};
 pub use self::commit::CommitOptions;
 pub use self::ending::Ending;
+use self::environment::StepEnvironment;
 pub use self::history::{AttemptView, PastAttempt, RestoreOptions, RollbackOptions, RolledBack};
+use self::interruption::{LiveRun, RepositoryRecorder};
 pub use self::kept::{KeptAttempt, KeptView};
 pub use self::options::AttemptOptions;
 pub use self::past_commit::PastCommit;
@@ -47,17 +54,18 @@ pub use self::retention::limits::Retention;
 pub use self::savepoint::Savepoint;
 pub use self::tree::{Tree, TreeOptions};
 pub use self::undo::UndoOptions;
+pub(crate) use self::work::Protection;
 use self::work::Work;
 use crate::change::ChangeSet;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Result};
 use crate::fuse::Counts;
+use crate::git::Baseline;
 use crate::git::hook_index::{HookIndex, retarget_after_hook};
-use crate::git::{Baseline, EnvPolicy, Variables};
 use crate::mount::{Flusher, MountOptions, Mounted};
 use crate::process::Launch;
 use crate::report::{Candidate, Change, Outcome, Reason, Report, StepRecord, Verdict};
-use crate::runner::{FAILURE_LOG, Step, pnpm};
-use crate::sandbox::{Sandbox, SandboxHistory};
+use crate::runner::Step;
+use crate::sandbox::SandboxHistory;
 use crate::store::{AttemptLock, Name};
 
 /// One transaction over a tree. Dropping it rolls it back.
@@ -87,6 +95,9 @@ pub struct Attempt {
     /// The candidates of the race that it ran in, if any.
     candidates: Vec<Candidate>,
     try_number: u32,
+    /// Set in the server of a live attempt.
+    live: Option<LiveRun>,
+    recorder: Option<RepositoryRecorder>,
     /// Holds the failure log if the attempt's own folder is inside a root, where steps cannot see it.
     spare_log_dir: Option<TempDir>,
 }
@@ -115,9 +126,7 @@ impl Attempt {
         }
         retarget_after_hook(&mut work.changes);
         notes.extend(HookIndex::warning(&tree.layout).filter(|_| !options.keep_git_env));
-        let kept_bytes = (is_saved && options.limits().size.is_some()).then(|| usage::on_disk(&attempt_lock));
-        let kept_bytes = kept_bytes.unwrap_or(Ok(0)).context(|| "cannot measure the kept attempt")?;
-        Ok(Self {
+        let mut attempt = Self {
             tree: tree.clone(),
             options,
             mounted: None,
@@ -126,15 +135,25 @@ impl Attempt {
             counts: Arc::default(),
             is_saved,
             is_continued: is_saved,
-            kept_bytes,
+            kept_bytes: 0,
             work,
             work_is_stale: false,
             notes,
             changed_outside: BTreeSet::new(),
             candidates: Vec::new(),
             try_number: 1,
+            live: None,
+            recorder: None,
             spare_log_dir: None,
-        })
+        };
+        attempt.measure_kept_runs().map(|()| attempt)
+    }
+
+    fn measure_kept_runs(&mut self) -> Result<()> {
+        if self.is_continued && self.kept_bytes == 0 && self.options.limits().size.is_some() {
+            self.kept_bytes = usage::on_disk(&self.attempt_lock).context(|| "cannot measure the kept attempt")?;
+        }
+        Ok(())
     }
 
     /// The name that it was given, or that was chosen for it.
@@ -144,10 +163,8 @@ impl Attempt {
 
     /// Runs a step to its end; no process of it outlives the call. A step that runs and fails is not an error.
     pub fn run(&mut self, step: Step) -> Result<StepRecord> {
+        step.check()?;
         let Step { id, argv, env, stdio, timeout, foreground } = step;
-        if argv.is_empty() {
-            return Err(Error::usage("the step has no command").with_hint("give at least a program to run"));
-        }
         let env = self.environment(&argv, env);
         let launch = Launch { argv: argv.clone(), env, cwd: self.tree.start.clone(), stdio, timeout, foreground };
         let control = self.options.control.clone();
@@ -203,21 +220,16 @@ impl Attempt {
             stored_bytes: self.kept_bytes.max(usage::in_changes(changes)),
             elsewhere: self.options.elsewhere,
             keep_git_env: self.options.keep_git_env,
+            visible_at: self.live.as_ref().and_then(|live| live.mount.as_ref()).map(AsRef::as_ref),
+            marks_start: self.live.is_some() && self.is_continued,
         };
         Mounted::new(&self.attempt_lock, changes, &options, &self.counts)
     }
 
     fn environment(&self, argv: &[OsString], extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {
-        let ours = [("OVERLAY_RUN_ATTEMPT", self.name()), ("OVERLAY_RUN_TRY", &self.try_number.to_string())];
-        let inherited = self.options.sandbox.as_ref().map_or_else(|| std::env::vars_os().collect(), Sandbox::variables);
-        // A failure log inherited from an enclosing attempt would be mistaken for a failure of this one.
-        let inherited = inherited.into_iter().filter(|(name, _)| name != FAILURE_LOG);
-        let all = inherited.chain(ours.map(|(name, value)| (name.into(), value.into()))).chain(extra);
-        let mut variables = Variables::from_iter(all);
-        pnpm::pin_store(self.tree.path(), &self.tree.start, argv, self.options.sandbox.is_some(), &mut variables);
-        let AttemptOptions { keep_git_env, allow_prompts, .. } = self.options;
-        EnvPolicy { keep_git_env, allow_prompts, inside_attempt: true }.apply(&mut variables);
-        variables.into_iter().collect()
+        let AttemptOptions { ref sandbox, keep_git_env, allow_prompts, .. } = self.options;
+        let (tree, attempt, try_number, sandbox) = (&self.tree, self.name(), self.try_number, sandbox.as_ref());
+        StepEnvironment { tree, attempt, try_number, sandbox, keep_git_env, allow_prompts }.of(argv, extra)
     }
 
     /// A folder outside the roots, for files that steps must be able to read. It is removed with the attempt.

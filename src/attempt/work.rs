@@ -1,6 +1,6 @@
 //! An attempt's changes and step history, and their conversion to and from the stored manifest.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
 use crate::report::{GitSummary, Labels, Outcome, Report, StepRecord, Verdict, listing, sentence};
 use crate::sandbox::SandboxHistory;
-use crate::store::{AttemptLock, Manifest};
+use crate::store::{AttemptLock, Manifest, Notes};
 use crate::sys::dir::Dir;
 
 /// The keys of the manifest's notes. The history and git notes are JSON, so that fields can be added. The labels are
@@ -21,6 +21,9 @@ use crate::sys::dir::Dir;
 const HISTORY: &str = "history";
 const GIT: &str = "git";
 const LABELS: &str = "labels";
+/// The history note has only the latest steps. Each earlier group of this many is the note `steps.N`, so that logging a
+/// step takes the same time however many came before.
+const STEPS_PER_NOTE: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct Work {
@@ -47,6 +50,34 @@ pub struct RunHistory {
     /// The ignored directories whose changes retention removed while the attempt was in the trash.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub lost: BTreeSet<String>,
+    #[serde(skip_serializing_if = "Protection::is_empty")]
+    pub protection: Protection,
+    pub live: LiveSettings,
+    /// As stored, how many notes have the steps that come before `steps`.
+    notes_of_steps: usize,
+}
+
+/// The paths that an attempt was started to protect. Every commit of it checks them.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Protection {
+    pub globs: Vec<String>,
+    pub untracked: bool,
+}
+
+impl Protection {
+    pub fn is_empty(&self) -> bool {
+        self.globs.is_empty() && !self.untracked
+    }
+}
+
+/// The options with which an attempt was last live. They hold when it is made live again.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LiveSettings {
+    pub max_size: Option<u64>,
+    pub max_files: Option<u64>,
+    pub elsewhere: bool,
 }
 
 impl Work {
@@ -66,6 +97,11 @@ impl Work {
             parsed.map(Option::unwrap_or_default).context(|| format!("the kept attempt's {key} cannot be read"))
         }
         let mut history: RunHistory = note(&manifest, HISTORY, |bytes| serde_json::from_slice(bytes))?;
+        let mut steps = Vec::new();
+        for key in (0..history.notes_of_steps).map(steps_key).take_while(|key| manifest.notes.contains_key(key)) {
+            steps.append(&mut note(&manifest, &key, |bytes| serde_json::from_slice(bytes))?);
+        }
+        history.steps.splice(..0, steps);
         history.periods.estimate_if_missing(&manifest.changes, &history.steps);
         if let (Some(sandbox), Some(from), Some(tree)) =
             (&mut history.sandbox, &manifest.moved_from, manifest.changes.roots.first())
@@ -96,13 +132,32 @@ impl Work {
         saved
     }
 
-    fn notes(&self) -> Result<BTreeMap<String, ByteBuf>> {
+    pub fn notes(&self) -> Result<Notes> {
         let labels = postcard::to_stdvec(&self.labels).context(|| "cannot record the attempt's labels")?;
-        Ok([self.history_note()?, Self::git_note(&self.git)?, (LABELS.into(), labels.into())].into())
+        let mut notes = self.history_notes(0)?;
+        notes.extend([Self::git_note(&self.git)?, (LABELS.into(), labels.into())]);
+        Ok(notes)
     }
 
-    pub fn history_note(&self) -> Result<(String, ByteBuf)> {
-        Ok((HISTORY.into(), serde_json::to_vec(&self.history).context(|| "cannot record the attempt's steps")?.into()))
+    /// The history, without the notes that have only steps before the one at `index`.
+    pub fn history_notes(&self, index: usize) -> Result<Notes> {
+        let RunHistory { steps, verdict, sandbox, recorded, periods, lost, protection, live, .. } = &self.history;
+        let (groups, latest) = steps.as_chunks::<STEPS_PER_NOTE>();
+        let history = RunHistory {
+            steps: latest.into(),
+            verdict: verdict.clone(),
+            sandbox: sandbox.clone(),
+            recorded: recorded.clone(),
+            periods: periods.clone(),
+            lost: lost.clone(),
+            protection: protection.clone(),
+            live: *live,
+            notes_of_steps: groups.len(),
+        };
+        let groups = groups.iter().enumerate().skip(index / STEPS_PER_NOTE);
+        let groups = groups.map(|(number, steps)| (steps_key(number), serde_json::to_vec(&steps[..])));
+        let notes = groups.chain([(HISTORY.into(), serde_json::to_vec(&history))]);
+        notes.map(|(key, note)| Ok((key, note.context(|| "cannot record the attempt's steps")?.into()))).collect()
     }
 
     pub fn git_note(git: &git::Preconditions) -> Result<(String, ByteBuf)> {
@@ -163,4 +218,8 @@ impl Work {
     pub fn with_changes(&self, changes: ChangeSet) -> Self {
         Self { changes, history: self.history.clone(), git: self.git.clone(), labels: self.labels.clone() }
     }
+}
+
+fn steps_key(number: usize) -> String {
+    format!("steps.{number}")
 }

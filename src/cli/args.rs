@@ -1,6 +1,7 @@
 //! The top of the command line.
 
 use super::context::Global;
+use super::verbs::live::{checkpoint, exec, fork, start, stop};
 use super::verbs::run::RunArgs;
 use super::verbs::{
     commit, completions, diff, doctor, export, gc, list, log, man, race, recover, restore, rollback, shell, show,
@@ -22,6 +23,12 @@ Examples:
 
   Confine it, and land it only if the tests pass:
     overlay-run --sandbox --verify ./test --protect 'tests/**' -- ./improve
+
+  Run many commands in one attempt, and go back:
+    overlay-run start work
+    overlay-run exec work --checkpoint -- ./improve
+    overlay-run exec work -- ./experiment
+    overlay-run rollback work --to 1
 
   Take back the last commit:
     overlay-run undo";
@@ -57,7 +64,7 @@ pub struct Args {
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Verb {
-    /// List the kept and the running attempts
+    /// List the kept, live and running attempts
     List(list::Args),
     /// List the changes of an attempt
     Status(status::Args),
@@ -70,8 +77,18 @@ pub enum Verb {
     Rollback(rollback::Args),
     /// Bring a discarded attempt back from the trash
     Restore(restore::Args),
-    /// Start a shell inside a new or kept attempt, which is kept afterwards
+    /// Start a shell inside a live attempt, or a new or kept one, which is kept afterwards
     Shell(shell::Args),
+    /// Make a new or kept attempt live, so that it stays mounted, and print its name
+    Start(start::Args),
+    /// Run a command in a live attempt; it never commits or rolls back
+    Exec(exec::Args),
+    /// End a live attempt's processes and its server, and keep it
+    Stop(stop::Args),
+    /// Record the present state of an attempt, and print its number
+    Checkpoint(checkpoint::Args),
+    /// Make a kept attempt that begins as another is now, or was
+    Fork(fork::Args),
     /// Run several builders at once, and commit the first to pass or the best by --score
     Race(Box<race::Args>),
     /// Write a kept attempt as a git commit on a new branch, leaving the tree alone

@@ -31,7 +31,7 @@ pub struct Global {
 /// Names a kept attempt.
 #[derive(Debug, clap::Args)]
 pub struct Which {
-    /// The kept attempt [default: the only one]
+    /// The attempt [default: the only one that is kept or live]
     pub name: Option<String>,
 }
 
@@ -89,6 +89,14 @@ impl Global {
 }
 
 impl Which {
+    /// As [`Self::resolve`], but a running attempt counts if there is no other.
+    pub fn resolve_or_running(&self, tree: &Tree) -> Result<String, Failure> {
+        self.resolve(tree).or_else(|failure| match &tree.attempts()?[..] {
+            [only] => Ok(only.name.clone()),
+            _ => Err(failure),
+        })
+    }
+
     pub fn resolve(&self, tree: &Tree) -> Result<String, Failure> {
         if let Some(name) = &self.name {
             return Ok(name.clone());

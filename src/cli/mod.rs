@@ -25,6 +25,7 @@ use tracing_subscriber::prelude::*;
 
 use self::args::{Args, Verb};
 use self::output::Failure;
+use self::verbs::live::{checkpoint, exec, fork, start, stop};
 use self::verbs::{
     commit, completions, diff, doctor, export, gc, list, log, man, race, recover, restore, rollback, run, shell, show,
     status, undo,
@@ -86,6 +87,11 @@ fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {
         Some(Verb::Show(args)) => show::run(&global, &args),
         Some(Verb::Export(args)) => export::run(&global, &args),
         Some(Verb::Shell(args)) => shell::run(&global, &args),
+        Some(Verb::Start(args)) => start::run(&global, args),
+        Some(Verb::Exec(args)) => exec::run(&global, args),
+        Some(Verb::Stop(args)) => stop::run(&global, args),
+        Some(Verb::Checkpoint(args)) => checkpoint::run(&global, args),
+        Some(Verb::Fork(args)) => fork::run(&global, args),
         Some(Verb::Race(args)) => race::run(&global, &args),
         Some(Verb::Log(args)) => log::run(&global, &args),
         Some(Verb::Undo(args)) => undo::run(&global, &args),

@@ -20,4 +20,5 @@ mod watch;
 pub use self::callers::Identity;
 pub use self::counts::Counts;
 pub use self::gate::Gate;
+pub use self::prefetch::PrefetchGuard;
 pub use self::server::Server;

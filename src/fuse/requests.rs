@@ -236,7 +236,11 @@ impl Filesystem for Adapter {
             self.layer.write(self.node(id), offset, data, &process)?;
             let privileged = self.layer.attr(self.node(id))?.stat.mode & (libc::S_ISUID | libc::S_ISGID) != 0;
             if privileged && flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID) {
-                self.layer.set_meta(self.node(id), NewMeta { drop_privileges: true, ..NewMeta::default() }, &process)?;
+                self.layer.set_meta(
+                    self.node(id),
+                    NewMeta { drop_privileges: true, ..NewMeta::default() },
+                    &process,
+                )?;
             }
             Ok(())
         });
@@ -264,7 +268,9 @@ impl Filesystem for Adapter {
     ) {
         let _entered = self.gate.enter();
         let process = process_name(request.pid());
-        self.done(Op::Fallocate, id, reply, || self.layer.allocate(self.node(id), offset, length, mode as u32, &process));
+        self.done(Op::Fallocate, id, reply, || {
+            self.layer.allocate(self.node(id), offset, length, mode as u32, &process)
+        });
     }
 
     fn lseek(&self, _: &Request, id: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {

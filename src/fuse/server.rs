@@ -120,7 +120,8 @@ impl Server {
 
     /// Waits briefly for the kernel's queue of requests to empty. On some kernels `syncfs` only queues the writes.
     pub fn wait_until_idle(&self) {
-        let is_busy = || rustix::event::poll(&mut [PollFd::new(&self.device, PollFlags::IN)], Some(&Timespec::default()));
+        let is_busy =
+            || rustix::event::poll(&mut [PollFd::new(&self.device, PollFlags::IN)], Some(&Timespec::default()));
         let started = Instant::now();
         while is_busy() == Ok(1) && started.elapsed() < MAX_WAIT_FOR_IDLE {
             std::thread::sleep(MAX_WAIT_FOR_IDLE / 100);

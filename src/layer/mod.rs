@@ -48,3 +48,4 @@ pub use self::stale::Stale;
 pub use self::state::{Layer, Options};
 pub use self::storage::contents::Contents;
 pub use self::storage::quota::Limits;
+pub use self::storage::write_behind::WriteBehindGuard;

@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
+use crate::change::RelPath;
 use crate::error::Result;
+use crate::fuse::Gate;
 use crate::layer::{Layer, Logged};
-use crate::store::{Appender, Delta, Notes};
+use crate::store::{Appender, Delta, MarkKind, Marked, Notes};
 use crate::sys::signal::DeferredSignals;
 
 /// How long a change waits for its flush. After a slow flush it waits longer, up to `MAX_INTERVAL`.
@@ -40,8 +42,13 @@ pub trait FollowUp: Send + Sync {
 /// Dropping it stops it.
 pub struct Flusher(Arc<Shared>);
 
+/// Lets another thread flush, and mark states in the log.
+#[derive(Clone)]
+pub struct FlushHandle(Arc<Shared>);
+
 struct Shared {
     layers: Vec<Arc<Layer>>,
+    gates: Vec<Arc<Gate>>,
     log: Appender,
     /// Logged with the layers' changes.
     restatement: Notes,
@@ -59,6 +66,18 @@ struct State {
     /// Notes that wait for the changes that came before them.
     pending: Option<RunNotes>,
     has_flushed: bool,
+    /// The content files that the next mark must list.
+    unmarked: Vec<RelPath>,
+}
+
+impl State {
+    fn add(&mut self, mut notes: RunNotes) {
+        if let Some(mut earlier) = self.pending.take() {
+            earlier.notes.append(&mut notes.notes);
+            notes.notes = earlier.notes;
+        }
+        self.pending = Some(notes);
+    }
 }
 
 #[derive(Default)]
@@ -73,6 +92,7 @@ impl Flusher {
     /// `has_changes` says whether the log has any already.
     pub fn new(
         layers: &[Arc<Layer>],
+        gates: Vec<Arc<Gate>>,
         log: Appender,
         has_changes: bool,
         restatement: Notes,
@@ -80,8 +100,16 @@ impl Flusher {
     ) -> Self {
         let state = State { logged: layers.iter().map(|_| Logged::default()).collect(), ..State::default() }.into();
         let (schedule, rescheduled) = Default::default();
-        let shared =
-            Arc::new(Shared { layers: layers.into(), log, restatement, follow_up, state, schedule, rescheduled });
+        let shared = Arc::new(Shared {
+            layers: layers.into(),
+            gates,
+            log,
+            restatement,
+            follow_up,
+            state,
+            schedule,
+            rescheduled,
+        });
         for layer in layers {
             let shared = Arc::downgrade(&shared);
             layer.track_changes(Box::new(move || wake(&shared)), has_changes);
@@ -92,7 +120,7 @@ impl Flusher {
     /// Logs `notes` with the next flush, or at once if no change is waiting for one.
     pub fn note(&self, notes: RunNotes) {
         let mut state = self.0.state.lock();
-        state.pending = Some(notes);
+        state.add(notes);
         if !self.0.is_dirty() {
             self.0.flush(&mut state);
         }
@@ -101,13 +129,39 @@ impl Flusher {
     /// Logs `notes`, and every change so far, before it returns.
     pub fn flush_with(&self, notes: RunNotes) {
         let mut state = self.0.state.lock();
-        state.pending = Some(notes);
+        state.add(notes);
         self.0.flush(&mut state);
     }
 
     /// Keeps flushes out until the result is dropped, for a change that spans several layers.
     pub fn hold(&self) -> impl Sized {
         self.0.state.lock()
+    }
+
+    pub fn handle(&self) -> FlushHandle {
+        FlushHandle(self.0.clone())
+    }
+}
+
+impl FlushHandle {
+    pub fn log(&self) -> &Appender {
+        &self.0.log
+    }
+
+    /// Logs every change so far.
+    pub fn flush(&self) -> Result<()> {
+        self.0.flush_at(&mut self.0.state.lock(), &[], || {})
+    }
+
+    /// Logs every change so far, keeps the versions that this state has, and marks it. It calls `meanwhile` at the moment
+    /// of that state, while no request is being served.
+    pub fn mark(&self, kind: MarkKind, meanwhile: impl FnOnce()) -> Result<Marked> {
+        let state = &mut *self.0.state.lock();
+        self.0.flush_at(state, &self.0.gates, meanwhile)?;
+        state.unmarked.extend(state.logged.iter_mut().flat_map(Logged::keep));
+        let marked = self.0.log.mark(kind, state.unmarked.clone())?;
+        state.unmarked.clear();
+        Ok(marked)
     }
 }
 
@@ -178,22 +232,27 @@ impl Shared {
 
     /// Says whether it succeeded. If not, the log still has the state of the flush before.
     fn flush(&self, state: &mut State) -> bool {
-        let flushed = self.try_flush(state);
-        if let Err(error) = &flushed {
-            tracing::debug!("cannot log the changes: {error}");
-            self.layers.iter().for_each(|layer| layer.flush_failed());
-        }
-        flushed.is_ok()
+        self.flush_at(state, &[], || {}).is_ok()
     }
 
-    fn try_flush(&self, state: &mut State) -> Result<()> {
+    /// It closes `gates` while it copies the changes, and calls `meanwhile` then.
+    fn flush_at(&self, state: &mut State, gates: &[Arc<Gate>], meanwhile: impl FnOnce()) -> Result<()> {
+        self.try_flush(state, gates, meanwhile).inspect_err(|error| {
+            tracing::debug!("cannot log the changes: {error}");
+            self.layers.iter().for_each(|layer| layer.flush_failed());
+        })
+    }
+
+    fn try_flush(&self, state: &mut State, gates: &[Arc<Gate>], meanwhile: impl FnOnce()) -> Result<()> {
+        let closed = Vec::from_iter(gates.iter().map(|gate| gate.close()));
+        meanwhile();
         let layers = if self.is_dirty() { &self.layers[..] } else { &[] };
         if (layers.is_empty() && state.pending.is_none()) || self.log.is_void() {
             return Ok(());
         }
         let mut paused = Vec::from_iter(layers.iter().map(|layer| layer.pause()));
         let captured = paused.iter_mut().map(|paused| paused.capture()).collect::<Result<Vec<_>>>();
-        drop(paused);
+        drop((paused, closed));
         let flushes = layers.iter().zip(captured?).map(|(layer, captured)| layer.describe_captured(captured));
         let flushes = flushes.collect::<Result<Vec<_>>>()?;
         let is_logged = self.log.append(|batch| {

@@ -1,35 +1,43 @@
 //! Mounts an attempt's layers, serves them from this process, and runs steps in them.
 //!
-//! The mounts are over the roots in a private namespace or, with `--elsewhere`, at a private path.
+//! The mounts are over the roots in a private namespace or, with `--elsewhere`, at a private path. With `--mount`, the
+//! tree is also mounted where editors can open it.
 
+mod checkpointer;
 mod elsewhere;
 mod flusher;
 mod options;
 mod restatement;
 mod safe_directory;
+mod shared_use;
+mod sockets;
 mod throwaway;
+mod visible;
 
-use std::borrow::Cow;
+use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+pub use self::checkpointer::Checkpointer;
 use self::elsewhere::GitPointers;
 pub use self::flusher::{Flusher, FollowUp, RunNotes};
 pub use self::options::MountOptions;
 pub use self::restatement::Restatement;
+use self::sockets::{SocketThread, StepSocket};
 use self::throwaway::ThrowawayLayers;
 use crate::change::{ChangeSet, RelPath};
 use crate::error::{Context, Error, Result};
-use crate::fuse::{Counts, Identity, Server};
+use crate::fuse::{Counts, Identity, PrefetchGuard, Server};
 use crate::git;
 use crate::git::VisitedRepositories;
 use crate::git::hook_index::HookIndex;
-use crate::layer::{self, Contents, Layer, Mark};
-use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace};
+use crate::layer::{self, Contents, Layer, Mark, WriteBehindGuard};
+use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace, Syncer};
 use crate::runner::FAILURE_LOG;
 use crate::sandbox::Visibility;
+use crate::socket::SOCKET_VARIABLE;
 use crate::store::{Appender, AttemptLock};
 use crate::sys::stat::Time;
 use crate::sys::threads::detach;
@@ -39,6 +47,8 @@ pub struct Mounted {
     mounts: Option<Mounts>,
     restatement: Restatement,
     flusher: Option<Flusher>,
+    socket_thread: Option<SocketThread>,
+    step_socket: Option<StepSocket>,
     visited: Arc<VisitedRepositories>,
     /// Git has to be told that the repository is another user's.
     overrides_owner: bool,
@@ -49,6 +59,13 @@ pub struct Mounted {
     contents: Arc<Contents>,
     /// The serial numbers of the savepoints that are still valid, in order.
     savepoints: Vec<u64>,
+    start: Option<Marks>,
+}
+
+/// Keeps up the background work that makes steps faster, until it is dropped.
+pub struct StepGuards {
+    _listings: Vec<PrefetchGuard>,
+    _writers: Vec<WriteBehindGuard>,
 }
 
 enum Mounts {
@@ -66,7 +83,10 @@ impl Mounts {
 
     /// Whether dropping the mounts ends them, even while a process outside the attempt holds one.
     fn can_abort(&self) -> bool {
-        !matches!(self, Self::Elsewhere(mounts) if !mounts.can_abort())
+        match self {
+            Self::InPlace(namespace) => namespace.can_abort(),
+            Self::Elsewhere(mounts) => mounts.can_abort(),
+        }
     }
 
     fn open_mount(&self, index: usize) -> std::io::Result<OwnedFd> {
@@ -103,6 +123,17 @@ pub struct Marks {
     marks: Vec<Mark>,
 }
 
+impl Marks {
+    fn of(layers: &[Arc<Layer>]) -> Self {
+        Self::new(layers.iter().map(|layer| layer.mark()).collect())
+    }
+
+    fn new(marks: Vec<Mark>) -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        Self { serial: SERIAL.fetch_add(1, Ordering::Relaxed), marks }
+    }
+}
+
 impl Mounted {
     /// Mounts each root of `kept` with those changes on top.
     pub fn new(
@@ -125,7 +156,10 @@ impl Mounted {
         let source = format!("{}-{seconds:x}{nanos:08x}", attempt_lock.name());
         let view_points = throwaway.as_ref().map_or(&[][..], |throwaway| &throwaway.points);
         let plan = MountPlan { points, source };
-        let (mounts, devices, pointers) = if options.elsewhere {
+        let (mounts, devices, pointers) = if let Some(dir) = options.visible_at {
+            let (namespace, device) = visible::mount(&plan, dir, options)?;
+            (Mounts::InPlace(namespace), vec![device], GitPointers::default())
+        } else if options.elsewhere {
             let (mounts, devices, pointers) = elsewhere::mount(&plan, kept, options)?;
             (Mounts::Elsewhere(mounts), devices, pointers)
         } else {
@@ -133,14 +167,15 @@ impl Mounted {
             (Mounts::InPlace(namespace), devices, GitPointers::default())
         };
         let mut devices = devices.into_iter();
-        // Steps that keep `GIT_INDEX_FILE` find the file at its own path.
-        let shows_hook_index = !options.keep_git_env;
+        let (shows_hook_index, mut first_marks) = (!options.keep_git_env, options.marks_start.then(Vec::new));
         let identity = if mounts.is_rootless() { Identity::of_this_process() } else { Identity::All };
         let visited = Arc::new(VisitedRepositories::new(layout));
         let mut mounted = Self {
             mounts: Some(mounts),
-            restatement: Restatement { pointers, hook_index: HookIndex::find(layout, kept) },
+            restatement: Restatement { pointers, hook_index: HookIndex::find(layout, kept), shows_hook_index },
             flusher: None,
+            socket_thread: None,
+            step_socket: None,
             overrides_owner: !options.elsewhere && safe_directory::needs_owner_override(layout, &visited),
             visited,
             throwaway,
@@ -148,6 +183,7 @@ impl Mounted {
             layers: Vec::new(),
             contents,
             savepoints: Vec::new(),
+            start: None,
         };
         for ((number, changes), device) in kept.roots.iter().enumerate().zip(&mut devices) {
             let state = RelPath::within(changes.root.path(), store.state_dir());
@@ -174,16 +210,12 @@ impl Mounted {
             };
             let layer = Layer::new(changes.root.clone(), mounted.contents.clone(), options)?;
             let layer = Arc::new(safe_directory::observe(layer, &mounted.visited, &identity));
-            let mut shown = Cow::Borrowed(changes);
-            if let Some(index) =
-                mounted.restatement.hook_index.as_mut().filter(|index| shows_hook_index && index.is_in(number))
-            {
-                index.show(shown.to_mut(), layer.tree());
-            }
-            layer.resume(&shown)?;
+            first_marks.iter_mut().for_each(|marks| marks.push(layer.mark()));
+            mounted.restatement.resume(number, changes, &layer)?;
             mounted.servers.push(Server::start(layer.clone(), device, identity.clone(), counts.clone())?);
             mounted.layers.push(layer);
         }
+        mounted.start = first_marks.map(Marks::new);
         match (&mut mounted.mounts, &visibility, &mut mounted.throwaway) {
             (Some(Mounts::InPlace(namespace)), Some(visibility), Some(throwaway)) => {
                 throwaway.serve(devices, visibility, identity)?;
@@ -197,7 +229,9 @@ impl Mounted {
 
     /// From now on, appends the layers' changes to `log`. `has_changes` says whether that has any already.
     pub fn start_flusher(&mut self, log: Appender, has_changes: bool, follow_up: Box<dyn FollowUp>) -> Result<()> {
-        self.flusher = Some(Flusher::new(&self.layers, log, has_changes, self.restatement.to_notes()?, follow_up));
+        let gates = self.servers.iter().map(|server| server.gate().clone()).collect();
+        self.flusher =
+            Some(Flusher::new(&self.layers, gates, log, has_changes, self.restatement.to_notes()?, follow_up));
         Ok(())
     }
 
@@ -205,22 +239,54 @@ impl Mounted {
         self.flusher.as_ref()
     }
 
-    /// Runs a step to its end. On return, all that it wrote is in the layers.
-    pub fn run(&self, id: &str, mut launch: Launch, control: &Control) -> Result<Exit> {
-        launch.env.extend(self.overrides_owner.then(|| ("GIT_TEST_ASSUME_DIFFERENT_OWNER".into(), "1".into())));
-        let mounts = self.mounts.as_ref().ok_or_else(|| Error::failed("the attempt is not mounted"))?;
+    /// `None` unless the flusher has started.
+    pub fn checkpointer(&self, attempt_lock: &AttemptLock) -> Option<Checkpointer> {
+        let mounts = self.mounts.as_ref()?;
+        let syncers = (0..self.layers.len()).map(|index| mounts.open_mount(index).ok().map(Syncer::new));
+        Some(Checkpointer {
+            flusher: self.flusher.as_ref()?.handle(),
+            syncers: syncers.collect::<Option<_>>()?,
+            name: attempt_lock.name().clone(),
+            attempts: attempt_lock.store().attempts_dir(),
+        })
+    }
+
+    /// The variables that every step gets from the mounts.
+    pub fn variables(&self) -> Vec<(OsString, OsString)> {
+        let owner = self.overrides_owner.then(|| ("GIT_TEST_ASSUME_DIFFERENT_OWNER".into(), "1".into()));
+        let socket = self.step_socket.as_ref().map(|socket| (SOCKET_VARIABLE.into(), socket.path.clone().into()));
+        owner.into_iter().chain(socket).collect()
+    }
+
+    /// Makes all edits made outside so far visible in the mounts.
+    pub fn catch_up(&self) {
         self.throwaway.iter().for_each(ThrowawayLayers::catch_up);
         self.servers.iter().for_each(Server::catch_up);
+    }
+
+    /// Credits all later changes to the step `id`.
+    pub fn begin_step(&self, id: &str) {
         self.layers.iter().for_each(|layer| layer.begin_step(id));
-        let roots = self
-            .servers
-            .iter()
-            .enumerate()
-            .filter_map(|(index, server)| Some((server, mounts.open_mount(index).ok()?)));
-        let listings: Vec<_> = roots.map(|(server, root)| server.prefetch(root)).collect();
-        let writers: Vec<_> = self.layers.iter().map(Layer::write_behind).collect();
+    }
+
+    pub fn guard_step(&self) -> StepGuards {
+        let prefetch =
+            |(index, server): (_, &Server)| Some(server.prefetch(self.mounts.as_ref()?.open_mount(index).ok()?));
+        StepGuards {
+            _listings: self.servers.iter().enumerate().filter_map(prefetch).collect(),
+            _writers: self.layers.iter().map(Layer::write_behind).collect(),
+        }
+    }
+
+    /// Runs a step to its end. On return, all that it wrote is in the layers.
+    pub fn run(&self, id: &str, mut launch: Launch, control: &Control) -> Result<Exit> {
+        launch.set_variables(self.variables());
+        let mounts = self.mounts.as_ref().ok_or_else(|| Error::failed("the attempt is not mounted"))?;
+        self.catch_up();
+        self.begin_step(id);
+        let guards = self.guard_step();
         let exit = mounts.run(launch, control);
-        drop((listings, writers));
+        drop(guards);
         // Closing a file flushes its dirty pages. So this sync matters only for a file that the kernel itself still
         // held open.
         for index in 0..self.layers.len() {
@@ -228,15 +294,21 @@ impl Mounted {
                 tracing::debug!("cannot sync the mount: {error}");
             }
         }
-        let served = self.servers.iter().try_for_each(Server::check);
-        served.inspect_err(|error| self.contents.record_fault(error.to_string())).and(exit)
+        self.check_served().and(exit)
+    }
+
+    /// Fails if a FUSE server has stopped. Any path may then lack a write.
+    pub fn check_served(&self) -> Result<()> {
+        self.servers
+            .iter()
+            .try_for_each(Server::check)
+            .inspect_err(|error| self.contents.record_fault(error.to_string()))
     }
 
     pub fn mark(&mut self) -> Marks {
-        static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        self.savepoints.push(serial);
-        Marks { serial, marks: self.layers.iter().map(|layer| layer.mark()).collect() }
+        let marks = Marks::of(&self.layers);
+        self.savepoints.push(marks.serial);
+        marks
     }
 
     pub fn has(&self, marks: &Marks) -> bool {
@@ -279,6 +351,7 @@ impl Mounted {
     }
 
     pub fn changes(&self) -> Result<ChangeSet> {
+        let _closed = Vec::from_iter(self.servers.iter().map(|server| server.gate().close()));
         let mut changes = ChangeSet { roots: self.layers.iter().map(|layer| layer.changes()).collect::<Result<_>>()? };
         self.restatement.apply(&mut changes, self.contents.dir());
         Ok(changes)
@@ -287,6 +360,7 @@ impl Mounted {
 
 impl Drop for Mounted {
     fn drop(&mut self) {
+        self.socket_thread = None;
         self.flusher = None;
         self.layers.iter().for_each(|layer| layer.stop_watching());
         let can_abort = self.mounts.take().is_none_or(|mounts| mounts.can_abort());

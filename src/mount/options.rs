@@ -20,4 +20,8 @@ pub struct MountOptions<'a> {
     pub elsewhere: bool,
     /// Steps keep `GIT_DIR` and the related variables.
     pub keep_git_env: bool,
+    /// Also mount the tree at this directory, in the host's own namespace.
+    pub visible_at: Option<&'a Path>,
+    /// Take a savepoint before the kept changes are applied.
+    pub marks_start: bool,
 }

@@ -2,12 +2,15 @@
 //!
 //! A flush logs the layers as they are, together with this. Whoever reads that state applies it.
 
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
 use super::elsewhere::GitPointers;
-use crate::change::ChangeSet;
+use crate::change::{ChangeSet, RootChanges};
 use crate::error::{Context, Result};
 use crate::git::hook_index::HookIndex;
+use crate::layer::Layer;
 use crate::store::{Manifest, Notes};
 use crate::sys::dir::Dir;
 
@@ -17,9 +20,21 @@ const NOTE: &str = "mount";
 pub struct Restatement {
     pub(super) pointers: GitPointers,
     pub(super) hook_index: Option<HookIndex>,
+    /// Steps that keep `GIT_INDEX_FILE` find the file at its own path, and need not be shown it.
+    #[serde(skip)]
+    pub(super) shows_hook_index: bool,
 }
 
 impl Restatement {
+    /// Applies the kept `changes` of the root `number` to its `layer`, as the steps are to see them.
+    pub(super) fn resume(&mut self, number: usize, changes: &RootChanges, layer: &Layer) -> Result<()> {
+        let mut shown = Cow::Borrowed(changes);
+        if let Some(index) = self.hook_index.as_mut().filter(|index| self.shows_hook_index && index.is_in(number)) {
+            index.show(shown.to_mut(), layer.tree());
+        }
+        layer.resume(&shown)
+    }
+
     pub(super) fn apply(&self, changes: &mut ChangeSet, contents: &Dir) {
         self.pointers.leave_out(changes);
         self.hook_index.iter().for_each(|index| index.restate(changes, contents));

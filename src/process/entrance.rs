@@ -24,7 +24,10 @@ pub struct EntrancePlan(pub(super) Plan);
 pub(super) enum Plan {
     /// The descriptors are those of [`NamespaceFds::descriptors`]. In a sandbox, those of
     /// [`SharedNamespaces::descriptors`] follow, and then one for each grant.
-    Namespaces { has_users: bool, sandbox: Option<SandboxPlan> },
+    Namespaces {
+        has_users: bool,
+        sandbox: Option<SandboxPlan>,
+    },
     Elsewhere(Redirection),
 }
 

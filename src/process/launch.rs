@@ -5,6 +5,8 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 /// What to run as a step. The umask, resource limits, ignored signals, signal mask and inheritable descriptors are
 /// those of the calling thread.
 #[derive(Debug)]
@@ -20,8 +22,16 @@ pub struct Launch {
     pub foreground: bool,
 }
 
+impl Launch {
+    /// Adds `variables`, each in place of any that has its name.
+    pub fn set_variables(&mut self, variables: Vec<(OsString, OsString)>) {
+        self.env.retain(|(name, _)| variables.iter().all(|(new, _)| new != name));
+        self.env.extend(variables);
+    }
+}
+
 /// How a step ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Exit {
     Code(i32),
     Signal(i32),

@@ -13,13 +13,13 @@ use rustix::process::{Pid, getegid, geteuid};
 
 use super::child::channel::Channel;
 use super::child::namespace_fds::NamespaceFds;
+use super::elsewhere::VisibleMount;
+use super::entrance::{EntrancePlan, Plan, SandboxPlan};
 use super::mount_holder::{MountHolder, MountHolderHandle, MountPoint, out_of_descriptors};
 use super::mount_plan::resolve;
 use super::probe::maps_one_user;
 use super::sandbox::{Confinement, PreparedSandbox, SharedInit};
 use super::step::{Placement, Step};
-use super::elsewhere::VisibleMount;
-use super::entrance::{EntrancePlan, Plan, SandboxPlan};
 use super::{Control, Exit, Launch, MountPlan, helper_pool};
 use crate::error::{Context, Result};
 use crate::sys::{fork, mounts};
@@ -82,7 +82,10 @@ impl Namespace {
         mounts.rotate_left(views.len());
         tracing::debug!(?points, rootless, "mounted");
         let finished = FinishedLaunchers::default();
-        Ok((Self { init: None, sandbox: None, namespaces, mounts, rootless, _holder: holder, visible, finished }, devices))
+        Ok((
+            Self { init: None, sandbox: None, namespaces, mounts, rootless, _holder: holder, visible, finished },
+            devices,
+        ))
     }
 
     #[cfg(test)]

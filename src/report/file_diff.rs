@@ -34,11 +34,15 @@ pub struct FileDiff {
     pub damage: Option<Damage>,
 }
 
-/// Whether a patch makes the changes, or takes them back.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
+/// What a patch starts from, and what it leads to, given some changes.
+#[derive(Clone, Copy)]
+pub enum Sides<'a> {
+    /// From the tree to the changes.
     Forward,
+    /// From the changes to the tree.
     Reverse,
+    /// From these other changes to the changes.
+    Since(&'a RootChanges),
 }
 
 /// A path, and what it holds on one side of the patch.
@@ -53,13 +57,18 @@ pub fn file_diffs<'a, W: Fn(&RelPath) -> bool, C: FnMut(&Format, &RelPath, Vec<u
     dir: Dir,
     contents: &'a Dir,
     wanted: W,
-    direction: Direction,
+    sides: Sides<'a>,
     mut clean: C,
 ) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a, W, C>> {
     let git = GitDirs::find(changes, &dir);
     let mut files = changes.files(&dir).context(|| "cannot read a renamed directory")?;
+    let mut earlier_git = GitDirs::default();
+    if let Sides::Since(earlier) = sides {
+        earlier_git = GitDirs::find(earlier, &dir);
+        files = since(earlier.files(&dir).context(|| "cannot read a renamed directory")?, files);
+    }
     files.retain(|path, _| {
-        let is_gits = git.contains(path) || path.names().any(|name| name == b".git");
+        let is_gits = git.contains(path) || earlier_git.contains(path) || path.names().any(|name| name == b".git");
         !is_gits && wanted(path)
     });
     let format = Format::of(layout, files.keys());
@@ -89,8 +98,23 @@ pub fn file_diffs<'a, W: Fn(&RelPath) -> bool, C: FnMut(&Format, &RelPath, Vec<u
         }
         Ok(compare(&old, &new, &dir, contents, &format, &mut clean)?.map(|diff| FileDiff { damage, ..diff }))
     };
-    let turn = move |(old, new)| if direction == Direction::Reverse { (new, old) } else { (old, new) };
+    let turn = move |(old, new)| if matches!(sides, Sides::Reverse) { (new, old) } else { (old, new) };
     Ok(paired(files).into_iter().map(turn).filter_map(move |pair| diff(pair).transpose()))
+}
+
+/// The changes from one state to another, given the changes from the tree to each.
+fn since<'a>(
+    mut earlier: BTreeMap<RelPath, FileChange<'a>>,
+    mut later: BTreeMap<RelPath, FileChange<'a>>,
+) -> BTreeMap<RelPath, FileChange<'a>> {
+    for (path, file) in &mut later {
+        if let Some(then) = earlier.remove(path) {
+            file.before = then.after;
+        }
+    }
+    let undone = |then: FileChange<'a>| FileChange { before: then.after, after: then.before, from: None };
+    later.extend(earlier.into_iter().map(|(path, then)| (path, undone(then))));
+    later
 }
 
 fn damage_at(path: &RelPath, changes: &RootChanges, contents: &Dir) -> Result<Option<Damage>> {

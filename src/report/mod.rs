@@ -1,6 +1,7 @@
 //! An attempt's results as people and JSON see them: its steps, verdict, changes and patches.
 
 mod candidate;
+mod checkpoint;
 mod damaged;
 mod file_diff;
 mod json;
@@ -18,8 +19,9 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 pub use self::candidate::Candidate;
+pub use self::checkpoint::Checkpoint;
 pub use self::damaged::Damaged;
-pub use self::file_diff::{Direction, FileDiff, file_diffs};
+pub use self::file_diff::{FileDiff, Sides, file_diffs};
 pub use self::json::{all_lossy, lossy, timestamp};
 use self::json::{by_lossy, some_timestamp};
 pub use self::listing::{Action, Change, FileType, Labels};
@@ -92,6 +94,9 @@ pub struct Report {
     pub at: Option<SystemTime>,
     /// Its steps, in order.
     pub steps: Vec<StepRecord>,
+    /// Its runs and checkpoints, in order. Only a view of a stored attempt gives them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub checkpoints: Vec<Checkpoint>,
     /// Its changes to work-tree paths, in path order.
     pub changes: Vec<Change>,
     /// Its changes to git's own files.
@@ -146,6 +151,7 @@ impl Report {
             state: None,
             at: None,
             steps,
+            checkpoints: Vec::new(),
             changes,
             git,
             held_back,

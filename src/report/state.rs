@@ -11,6 +11,8 @@ use serde::Serialize;
 pub enum AttemptState {
     /// A process has it open.
     Running,
+    /// Its own server holds it mounted, and commands come and go.
+    Live,
     /// It is stored, and can be continued or committed.
     Kept,
     /// It was rolled back, and is in the trash.
@@ -23,6 +25,7 @@ impl fmt::Display for AttemptState {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.pad(match self {
             Self::Running => "running",
+            Self::Live => "live",
             Self::Kept => "kept",
             Self::Discarded => "discarded",
             Self::Committed => "committed",

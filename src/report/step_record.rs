@@ -48,7 +48,7 @@ impl StepRecord {
     pub(crate) fn new(id: String, argv: &[OsString], try_number: u32, exit: Exit, took: Duration) -> Self {
         let (exit_code, signal) = match exit {
             Exit::Code(code) => (code, None),
-            Exit::Signal(signal) => (128 + signal, Some(signal)),
+            Exit::Signal(signal) => (signal.saturating_add(128), Some(signal)),
             Exit::TimedOut => (TIMED_OUT, None),
         };
         let command = argv.iter().map(|word| word.to_string_lossy().into_owned()).collect();
@@ -73,18 +73,24 @@ impl StepRecord {
         self.exit_code == 0 && !self.running
     }
 
-    /// How it failed, in words.
-    pub(crate) fn failure(&self) -> String {
+    /// The start of its command, for a message.
+    pub(crate) fn short_command(&self) -> String {
         let command = match &self.command[..] {
             [shell, flag, script] if shell == "sh" && flag == "-c" => script.clone(),
             words => words.join(" "),
         };
         let first_line: String = command.trim_start().chars().take_while(|&letter| letter != '\n').take(60).collect();
         let more = if first_line.len() < command.trim().len() { "…" } else { "" };
+        first_line + more
+    }
+
+    /// How it failed, in words.
+    pub(crate) fn failure(&self) -> String {
+        let command = self.short_command();
         match self.signal {
-            _ if self.timed_out => format!("`{first_line}{more}` timed out"),
-            Some(signal) => format!("`{first_line}{more}` was killed by {}", signal_name(signal)),
-            None => format!("`{first_line}{more}` exited {}", self.exit_code),
+            _ if self.timed_out => format!("`{command}` timed out"),
+            Some(signal) => format!("`{command}` was killed by {}", signal_name(signal)),
+            None => format!("`{command}` exited {}", self.exit_code),
         }
     }
 }

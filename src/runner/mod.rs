@@ -5,4 +5,4 @@ pub mod pnpm;
 mod step;
 
 pub use self::capture::{Capture, Output, OutputMode};
-pub use self::step::{FAILURE_LOG, Step};
+pub use self::step::{ATTEMPT_VARIABLE, FAILURE_LOG, Step};

@@ -4,10 +4,13 @@ use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 
 /// The variable that gives a fixer, or a builder that is retried, the path of the failing step's output.
 pub const FAILURE_LOG: &str = "OVERLAY_RUN_FAILURE_LOG";
+
+/// The variable that gives a step the name of its attempt.
+pub const ATTEMPT_VARIABLE: &str = "OVERLAY_RUN_ATTEMPT";
 
 /// A command to run inside an attempt. Unless told otherwise it has this process's environment, stdio and terminal.
 #[derive(Debug)]
@@ -60,6 +63,13 @@ impl Step {
     fn with_stdio(mut self, number: usize, fd: OwnedFd) -> Self {
         self.stdio[number] = Some(fd);
         self
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.argv.is_empty() {
+            return Err(Error::usage("the step has no command").with_hint("give at least a program to run"));
+        }
+        Ok(())
     }
 
     pub(crate) fn without_stdin(self) -> Result<Self> {

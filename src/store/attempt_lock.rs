@@ -19,7 +19,7 @@ use super::log::{MarkKind, NEW_LOG};
 use super::manifest::{CONTENTS, Manifest};
 use super::run_writer::{Appender, RunWriter, unwritable};
 use super::stored_runs::{Status, Which};
-use super::{Name, PENDING, Store, Summary, make_private, not_kept, pending_marker};
+use super::{LIVE_SOCKET, Name, PENDING, RUN_SOCKET, Store, Summary, make_private, not_kept, pending_marker};
 use crate::change::{RelPath, Root};
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
@@ -128,6 +128,11 @@ impl Store {
 
     fn wait_for(&self, path: &Path, name: &Name) -> Result<Option<LockedFolder>> {
         LockedFolder::take(path, LOCK_RETRIES).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock if path.join(LIVE_SOCKET).exists() => {
+                Error::failed(format!("the attempt {name} is live")).with_hint(format!(
+                    "`overlay-run exec {name} -- COMMAND` runs a command in it, and `overlay-run stop {name}` keeps it"
+                ))
+            }
             io::ErrorKind::WouldBlock => Error::failed(format!("the attempt {name} is in use by another overlay-run"))
                 .with_hint("wait for that one to end, or choose another name"),
             _ => self.unwritable(error),
@@ -224,6 +229,11 @@ impl AttemptLock {
         self.writer.lock().read(Which::Run(count), &self.store.tree)
     }
 
+    /// The last state that was logged, even by the unfinished run.
+    pub fn load_latest(&self) -> Result<Option<Manifest>> {
+        self.writer.lock().read(Which::Latest, &self.store.tree)
+    }
+
     /// The last whole state of a run that died, and the time of that; `None` if there is no such run. The run stays
     /// until it is saved.
     pub fn load_dead_run(&self) -> Result<Option<(Manifest, Time)>> {
@@ -231,7 +241,13 @@ impl AttemptLock {
         if writer.owns_run || !writer.status()?.is_unfinished {
             return Ok(None);
         }
+        let _ = [LIVE_SOCKET, RUN_SOCKET].map(|socket| fs::remove_file(self.folder().join(socket)));
         writer.read_dead_run(&self.store.tree)
+    }
+
+    /// Has the release of the lock drop the run that died.
+    pub fn drop_dead_run(&self) {
+        self.writer.lock().owns_run = true;
     }
 
     /// Logs `manifest` as the state of the unfinished run, and begins that run if need be. It does not sync.

@@ -46,6 +46,10 @@ use crate::sys::stat::Time;
 /// The folder, within [`Store::commits_dir`], of the commit that is under way or was interrupted.
 pub const PENDING: &str = "pending";
 
+/// The socket in an attempt's folder while it is live, and while it is running.
+pub const LIVE_SOCKET: &str = "live.socket";
+pub const RUN_SOCKET: &str = "run.socket";
+
 /// Where state lives unless the caller says otherwise.
 pub fn default_state_dir() -> Result<PathBuf> {
     state_dir_from(|name| std::env::var_os(name))
@@ -151,9 +155,22 @@ impl Store {
         self.list(|status, in_use| !status.is_kept() && status.is_unfinished && in_use)
     }
 
+    /// The names of the attempts in any state but discarded.
+    pub fn names(&self) -> Result<Vec<Name>> {
+        Ok(self.entries()?.iter().filter_map(|entry| Name::new(entry).ok()).collect())
+    }
+
+    /// Whether a process has locked the attempt `name`.
+    pub fn is_locked(&self, name: &Name) -> bool {
+        let Ok(lock) = fs::File::open(self.attempts_dir().join(name.as_str())) else { return false };
+        let is_locked = matches!(lock.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
+        let _ = lock.unlock();
+        is_locked
+    }
+
     fn list(&self, wanted: impl Fn(&Status, bool) -> bool) -> Result<Vec<KeptInfo>> {
         let mut listed = Vec::new();
-        for name in self.entries()?.iter().filter_map(|entry| Name::new(entry).ok()) {
+        for name in self.names()? {
             match self.describe(name.clone(), &wanted) {
                 Ok(info) => listed.extend(info),
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}

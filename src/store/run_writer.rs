@@ -55,7 +55,7 @@ pub struct Appender {
 }
 
 /// A mark in a log.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Marked {
     /// The highest number of a run or a checkpoint at that point.
     pub number: usize,
@@ -122,7 +122,17 @@ impl Appender {
 
 impl RunWriter {
     pub fn new(folder: Dir, path: PathBuf) -> Self {
-        Self { folder, path, log: None, owns_run: false, reserves: false, ends_as: MarkKind::Run, generation: 0, ended: None, died_at: None }
+        Self {
+            folder,
+            path,
+            log: None,
+            owns_run: false,
+            reserves: false,
+            ends_as: MarkKind::Run,
+            generation: 0,
+            ended: None,
+            died_at: None,
+        }
     }
 
     pub fn status(&self) -> Result<Status> {

@@ -34,14 +34,18 @@ impl Status {
             let runs = runs(folder)?;
             let Some(&last) = runs.last() else { return Ok(Self::default()) };
             return match folder.stat(run_file(last).as_bytes())? {
-                Some(found) => Ok(Self { runs: runs.len(), numbers: runs.len(), kept_at: found.mtime, ..Self::default() }),
+                Some(found) => {
+                    Ok(Self { runs: runs.len(), numbers: runs.len(), kept_at: found.mtime, ..Self::default() })
+                }
                 // It was migrated or rewound meanwhile.
                 None => Self::of(folder),
             };
         };
         let (header, found) = (Header::read(&log, Path::new(LOG))?, log.metadata()?);
         let written = Self { kept_at: found.modified()?.into(), ..Self::default() };
-        let Ok(Header { end, runs, numbers, kept_at }) = header else { return Ok(Self { is_unreadable: true, ..written }) };
+        let Ok(Header { end, runs, numbers, kept_at }) = header else {
+            return Ok(Self { is_unreadable: true, ..written });
+        };
         let kept_at = if runs > 0 { kept_at } else { written.kept_at };
         Ok(Self { runs, numbers, kept_at, is_unfinished: found.len() > end.offset, is_unreadable: false })
     }
@@ -86,7 +90,8 @@ pub fn read(folder: &Dir, path: &Path, which: Which, tree: &Path) -> Result<Opti
         let Some(&run) = count.checked_sub(1).and_then(|index| runs.get(index)) else { return Ok(None) };
         return match format_1::read(path, run)? {
             Some(manifest) => {
-                let kept_at = |run: &u64| folder.stat(run_file(*run).as_bytes()).ok().flatten().unwrap_or_default().mtime;
+                let kept_at =
+                    |run: &u64| folder.stat(run_file(*run).as_bytes()).ok().flatten().unwrap_or_default().mtime;
                 let numbered = |run| Numbered { at: kept_at(run), kind: MarkKind::Run, span: (0, 0) };
                 let manifest = Manifest { numbered: runs[..count].iter().map(numbered).collect(), ..manifest };
                 checked(manifest, &path.join(run_file(run)), tree).map(Some)

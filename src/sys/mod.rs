@@ -8,6 +8,7 @@ pub mod heap;
 pub mod isolation;
 pub mod lease;
 pub mod mounts;
+pub mod peer;
 pub mod process_group;
 pub mod remove;
 pub mod rlimit;

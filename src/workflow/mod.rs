@@ -3,7 +3,6 @@
 //! A [`Job`] does this for one builder, and a [`Race`] for several at once.
 
 mod job;
-mod protect;
 mod race;
 mod retry_loop;
 mod score;

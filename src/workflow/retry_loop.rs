@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use super::job::Job;
-use super::{protect, score};
-use crate::attempt::Attempt;
+use super::score;
+use crate::attempt::{Attempt, protect};
 use crate::error::{Context, Error, Result};
 use crate::git::Patterns;
 use crate::report::{REJECTED, Reason, StepRecord, TIMED_OUT, Verdict};

@@ -12,14 +12,14 @@ use super::work::Work;
 use crate::change::{RelPath, RootChanges};
 use crate::error::Result;
 use crate::git::Format;
-use crate::report::{Direction, FileDiff, file_diffs};
+use crate::report::{FileDiff, Sides, file_diffs};
 use crate::sys::dir::Dir;
 
 impl KeptView {
     /// The patch for the files and symlinks at or beneath `paths`, or for all of them if there are none. Each path is
     /// absolute, or relative to the directory from which the tree was found.
     pub fn diff(&self, paths: &[PathBuf]) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'_>> {
-        diff(&self.tree, &self.work, &self.contents, paths)
+        diff(&self.tree, &self.work, &self.contents, paths, Sides::Forward)
     }
 }
 
@@ -27,8 +27,19 @@ impl Attempt {
     /// As [`KeptView::diff`].
     pub fn diff(&mut self, paths: &[PathBuf]) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'_>> {
         self.collect_changes()?;
-        diff(&self.tree, &self.work, self.attempt_lock.contents(), paths)
+        diff(&self.tree, &self.work, self.attempt_lock.contents(), paths, Sides::Forward)
     }
+}
+
+/// The patch from one state of an attempt to another.
+pub(super) fn diff_between<'a>(
+    tree: &Tree,
+    from: &'a Work,
+    to: &'a Work,
+    contents: &'a Dir,
+    paths: &[PathBuf],
+) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a>> {
+    diff(tree, to, contents, paths, Sides::Since(from.in_tree()?))
 }
 
 fn diff<'a>(
@@ -36,10 +47,11 @@ fn diff<'a>(
     work: &'a Work,
     contents: &'a Dir,
     paths: &[PathBuf],
+    sides: Sides<'a>,
 ) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a>> {
     let (wanted, mut filter) = (selection(tree, paths)?, CleanFilter::new(tree, work.history.sandbox.clone()));
     let clean = move |format: &Format, path: &RelPath, bytes| filter.clean(format, path, bytes);
-    file_diffs(&tree.layout, work.in_tree()?, tree.dir()?, contents, wanted, Direction::Forward, clean)
+    file_diffs(&tree.layout, work.in_tree()?, tree.dir()?, contents, wanted, sides, clean)
 }
 
 /// The patch that takes `changes` back, for the files that are `wanted`.
@@ -51,7 +63,7 @@ pub(super) fn reverse_diff<'a, W: Fn(&RelPath) -> bool>(
 ) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'a, W>> {
     let mut filter = CleanFilter::new(tree, None);
     let clean = move |format: &Format, path: &RelPath, bytes| filter.clean(format, path, bytes);
-    file_diffs(&tree.layout, changes, tree.dir()?, contents, wanted, Direction::Reverse, clean)
+    file_diffs(&tree.layout, changes, tree.dir()?, contents, wanted, Sides::Reverse, clean)
 }
 
 /// Tells whether a path is at or beneath one of `paths`. If there are none, every path is.

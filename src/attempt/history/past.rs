@@ -48,7 +48,9 @@ impl Tree {
         let is_recent = |at: SystemTime| since.is_none_or(|since| at >= since);
         let commits = self.log()?.into_iter().filter(|commit| is_recent(commit.at));
         let mut all = Vec::from_iter(commits.map(|commit| self.past_commit(commit)));
-        all.extend(self.kept()?.into_iter().filter(|kept| is_recent(kept.kept_at)).map(|kept| self.past_kept(kept)));
+        self.fill_trash();
+        let kept = self.kept()?.into_iter().filter(|kept| kept.state != AttemptState::Live);
+        all.extend(kept.filter(|kept| is_recent(kept.kept_at)).map(|kept| self.past_kept(kept)));
         let mut seen = HashMap::new();
         for entry in self.store.trash()?.into_iter().filter(|entry| is_recent(entry.at.into())) {
             let number = *seen.entry(entry.name.clone()).and_modify(|number| *number += 1).or_insert(1);

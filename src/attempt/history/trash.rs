@@ -2,21 +2,25 @@
 
 use super::reference::Reference;
 use super::stored_report::StoredReport;
+use crate::attempt::StopOptions;
 use crate::attempt::tree::Tree;
 use crate::attempt::work::Work;
 use crate::error::{Error, Result};
+use crate::socket::Request;
 use crate::store::{AttemptLock, Name};
 
 /// How to roll back a kept attempt.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RollbackOptions {
-    /// Keep it as it was at the end of this run, counting from 1. The trash gets it as it is now.
+    /// Return it to this run or checkpoint, counting from 1. The trash gets it as it is now. If it is live, it stays so.
     pub to: Option<usize>,
     /// Discard it even if it is damaged, or was kept by a newer overlay-run.
     pub force: bool,
     /// Delete it at once instead of moving it to the trash.
     pub no_trash: bool,
+    /// If it is live, end the commands that are attached. By default they make this fail.
+    pub stop: bool,
 }
 
 /// What [`Tree::roll_back`] did.
@@ -39,17 +43,25 @@ pub struct RestoreOptions {
 
 impl Tree {
     /// Moves the kept attempt `name`, or its later runs, to the trash. Moving all of it takes the same time whatever
-    /// its size.
+    /// its size. A live attempt is stopped first.
     pub fn roll_back(&self, name: &str, options: &RollbackOptions) -> Result<RolledBack> {
         let name = Name::new(name)?;
         self.recover()?;
         if options.to == Some(0) {
             return Err(Error::usage("runs are counted from 1").with_hint("discard the attempt to be rid of them all"));
         }
+        if let Some(to) = options.to
+            && let Some(mut server) = self.connect_to_live(&name)?
+        {
+            server.ask(&Request::Return { to, stop: options.stop, no_trash: options.no_trash })?;
+            return Ok(RolledBack { in_trash: !options.no_trash, warnings: Vec::new() });
+        }
+        let mut warnings =
+            self.stop(name.as_str(), &StopOptions { unless_attached: !options.stop })?.unwrap_or_default();
         let (attempt_lock, mut in_trash) = (self.store.lock_kept_attempt(&name)?, !options.no_trash);
         let or_delete = |error: Error| error.with_hint("the attempt is as it was; --no-trash deletes it instead");
         if let Some(run) = options.to {
-            in_trash &= attempt_lock.has_runs_after(run)?;
+            in_trash &= attempt_lock.has_gone_on_since(run)?;
             if in_trash {
                 attempt_lock.copy_to_trash().map_err(or_delete)?;
             }
@@ -60,7 +72,8 @@ impl Tree {
             }
             if in_trash { attempt_lock.move_to_trash().map_err(or_delete)? } else { attempt_lock.discard()? }
         }
-        Ok(RolledBack { in_trash, warnings: self.prune() })
+        warnings.extend(self.prune());
+        Ok(RolledBack { in_trash, warnings })
     }
 
     /// Returns the kept attempt `name` to the end of its `run`th run, counting from 1. The trash gets it as it is now.

@@ -33,7 +33,7 @@ enum Source {
 impl Tree {
     /// Reads the attempt that `reference` names:
     ///
-    /// - `NAME` is the running or kept attempt of that name, or else the one that was last committed or discarded.
+    /// - `NAME` is the running, live or kept attempt of that name, or else the one that was last committed or discarded.
     /// - `NAME~N` is the Nth latest of that name in the trash.
     /// - `@N` is that commit.
     pub fn show(&self, reference: &str) -> Result<AttemptView> {
@@ -58,6 +58,7 @@ impl Tree {
 
     /// The trash's entries named `name`, newest first.
     pub(super) fn trashed(&self, name: &Name) -> Result<Vec<Trashed>> {
+        self.fill_trash();
         Ok(self.store.trash()?.into_iter().filter(|entry| entry.name == *name).collect())
     }
 
@@ -73,8 +74,11 @@ impl Tree {
         };
         let folder = self.store.attempts_dir().join(name.as_str());
         let stored = StoredReport::in_folder(&folder).map(Box::new);
-        let read = if listed.in_use { self.store.peek_running(name)? } else { self.store.peek(name)? };
-        let source = Source::Folder(Box::new(KeptView::new(self, name.clone(), read, listed.in_use)?), stored);
+        let view = match listed.in_use {
+            true => KeptView::of_open(self, name, false)?,
+            false => KeptView::new(self, name.clone(), self.store.peek(name)?, false)?,
+        };
+        let source = Source::Folder(Box::new(view), stored.filter(|_| !listed.in_use));
         Ok(Some(AttemptView {
             tree: self.clone(),
             reference: listed.name,
@@ -147,6 +151,7 @@ impl AttemptView {
         let mut report = match &mut self.source {
             Source::Folder(view, stored) => {
                 let mut report = view.report()?;
+                report.checkpoints = view.checkpoints().into();
                 stored.iter().for_each(|stored| StoredReport::clone(stored).add_to(&mut report));
                 if self.state == AttemptState::Discarded {
                     let still_kept = self.tree.kept()?.iter().any(|kept| kept.name == report.attempt);
@@ -165,7 +170,10 @@ impl AttemptView {
     /// and then an error that names them.
     pub fn diff(&mut self, paths: &[PathBuf]) -> Result<impl Iterator<Item = Result<FileDiff>> + use<'_>> {
         let files: Box<dyn Iterator<Item = Result<FileDiff>>> = match &mut self.source {
-            Source::Folder(view, _) => Box::new(view.diff(paths)?),
+            Source::Folder(view, _) => {
+                view.prepare_to_diff()?;
+                Box::new(view.diff(paths)?)
+            }
             Source::Record(committed, _) => Box::new(committed.diff(&self.tree, paths)?),
             Source::Report(_) => Box::new(std::iter::empty()),
         };

@@ -4,6 +4,7 @@ use crate::attempt::history::run_ending::trash_dead_run;
 use crate::attempt::tree::Tree;
 use crate::attempt::work::Work;
 use crate::error::Result;
+use crate::process::unmount_if_dead;
 use crate::report::{Outcome, Reason, Verdict};
 use crate::store::AttemptLock;
 
@@ -42,6 +43,16 @@ impl Tree {
         let (mut work, run) = Work::from_logged(manifest, attempt_lock.contents(), died_at)?;
         // A process that ran no step logs no options. It can only have been saving the attempt.
         let Some(run) = run else { return work.save(attempt_lock).map(|()| true) };
+        if !run.keep_if_interrupted && !run.uses_trash {
+            attempt_lock.drop_dead_run();
+            return Ok(true);
+        }
+        if let Some(live) = &run.live {
+            attempt_lock.take_no_number();
+            let unmounted = live.mount.iter().map(|dir| unmount_if_dead(dir.as_ref()));
+            let trashed = live.returned.iter().map(|&marked| self.trash_state(attempt_lock, marked));
+            unmounted.chain(trashed).filter_map(Result::err).for_each(|error| tracing::warn!("{error}"));
+        }
         let message = "interrupted: overlay-run was killed, or the machine stopped, before the run had ended";
         work.history.verdict = Verdict::failed(Reason::Interrupted, 128 + libc::SIGKILL, message.into());
         let outcome = if run.keep_if_interrupted { Outcome::Kept } else { Outcome::RolledBack };

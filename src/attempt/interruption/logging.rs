@@ -1,6 +1,6 @@
 //! Keeps the attempt's log up to date while a run goes on, so that the run outlives this process.
 //!
-//! A run that is to be neither kept nor put in the trash logs nothing, since nobody could ask for it.
+//! Other processes read a running attempt from that log too, and reach it through its socket.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -8,25 +8,30 @@ use std::time::Duration;
 use super::unfinished::{RepositoryRecorder, UnfinishedRun};
 use crate::attempt::Attempt;
 use crate::error::{Error, Result};
-use crate::mount::{Mounted, RunNotes};
+use crate::mount::{Checkpointer, Mounted, RunNotes};
 use crate::process::Exit;
 use crate::report::StepRecord;
+use crate::store::RUN_SOCKET;
 use crate::sys::stat::Time;
 
 impl Attempt {
     /// Logs the attempt, its sandbox included, and has `mounted` log its changes from now on. Only a run that was
     /// promised to be kept is refused if that fails.
     pub(in crate::attempt) fn start_logging(&mut self, mounted: &mut Mounted) -> Result<()> {
-        if !self.is_logged() {
-            return Ok(());
-        }
         if self.options.keep_if_interrupted {
             self.attempt_lock.reserve_room();
         }
         let started = self.try_to_log_work().and_then(|()| {
             let recorder = RepositoryRecorder::new(&self.tree.layout, &self.baseline, &self.work, &self.attempt_lock)?;
+            self.recorder = Some(recorder.clone());
             mounted.start_flusher(self.attempt_lock.appender(), !self.work.changes.is_empty(), Box::new(recorder))
         });
+        if let (None, Some(checkpointer)) = (&self.live, mounted.checkpointer(&self.attempt_lock)) {
+            let listener = mounted.listen(self.attempt_lock.folder(), RUN_SOCKET);
+            if let Err(error) = listener.and_then(|listener| mounted.serve_in_background(listener, checkpointer)) {
+                tracing::debug!("the run takes no checkpoints: {error}");
+            }
+        }
         match started {
             Err(error) if !self.options.keep_if_interrupted => {
                 self.notes.push(format!("a crash would have lost this run: {error}"));
@@ -38,9 +43,7 @@ impl Attempt {
 
     /// Logs the whole attempt, which must not be mounted. After a failure, the log still has an earlier state.
     pub(in crate::attempt) fn log_work(&mut self) {
-        if self.is_logged()
-            && let Err(error) = self.try_to_log_work()
-        {
+        if let Err(error) = self.try_to_log_work() {
             tracing::debug!("cannot log the attempt: {error}");
         }
     }
@@ -60,7 +63,7 @@ impl Attempt {
 
     /// Call this if the run cannot be collected or saved. What was logged of it then stays, and the next command ends it.
     pub(in crate::attempt) fn leave_for_recovery(&self, error: Error) -> Error {
-        if self.is_logged() {
+        if self.options.keep_if_interrupted || !self.options.no_trash {
             self.attempt_lock.abandon_run();
         }
         if !self.attempt_lock.has_abandoned_run() {
@@ -73,8 +76,31 @@ impl Attempt {
         ))
     }
 
-    fn is_logged(&self) -> bool {
-        self.options.keep_if_interrupted || !self.options.no_trash
+    /// Logs the last step and the commands that are attached: with every change so far if `at_once`, or else as soon as
+    /// those are logged.
+    pub(in crate::attempt) fn log_last_step(&self, at_once: bool) -> Result<()> {
+        let Some(flusher) = self.mounted.as_ref().and_then(Mounted::flusher) else { return Ok(()) };
+        let notes = self.work.history_notes(self.work.history.steps.len().saturating_sub(1))?;
+        let notes = RunNotes { notes, unfinished: self.unfinished_run(None).encode()? };
+        if at_once {
+            flusher.flush_with(notes)
+        } else {
+            flusher.note(notes)
+        }
+        Ok(())
+    }
+
+    /// Logs that the changes from now on build on the present baseline, and the preconditions of those before.
+    pub(in crate::attempt) fn log_baseline(&self) -> Result<()> {
+        let Some(flusher) = self.mounted.as_ref().and_then(Mounted::flusher) else { return Ok(()) };
+        self.recorder.iter().for_each(|recorder| recorder.restart(&self.baseline, &self.work));
+        flusher.flush_with(RunNotes { notes: self.work.notes()?, unfinished: self.unfinished_run(None).encode()? });
+        Ok(())
+    }
+
+    pub(in crate::attempt) fn checkpointer(&self) -> Result<Checkpointer> {
+        let checkpointer = self.mounted.as_ref().and_then(|mounted| mounted.checkpointer(&self.attempt_lock));
+        checkpointer.ok_or_else(|| Error::failed("cannot reach the attempt's mounts"))
     }
 
     fn try_to_log_work(&mut self) -> Result<()> {
@@ -86,11 +112,12 @@ impl Attempt {
     }
 
     fn run_notes(&self, step: Option<(StepRecord, Time)>) -> Result<RunNotes> {
-        Ok(RunNotes { notes: [self.work.history_note()?].into(), unfinished: self.unfinished_run(step).encode()? })
+        Ok(RunNotes { notes: self.work.history_notes(0)?, unfinished: self.unfinished_run(step).encode()? })
     }
 
     fn unfinished_run(&self, step: Option<(StepRecord, Time)>) -> UnfinishedRun {
         let (keep_if_interrupted, steps_before) = (self.options.keep_if_interrupted, self.work.history.steps.len());
-        UnfinishedRun { keep_if_interrupted, baseline: self.baseline.save(), step, steps_before }
+        let (uses_trash, live) = (!self.options.no_trash, self.live.clone());
+        UnfinishedRun { keep_if_interrupted, uses_trash, live, baseline: self.baseline.save(), step, steps_before }
     }
 }

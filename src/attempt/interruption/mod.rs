@@ -3,3 +3,5 @@
 mod dead_runs;
 mod logging;
 mod unfinished;
+
+pub use self::unfinished::{LiveRun, RepositoryRecorder};

@@ -1,9 +1,13 @@
 //! What the log says of a run until it ends: enough for another process to end it as this one would have.
 
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use crate::attempt::work::Work;
@@ -12,7 +16,8 @@ use crate::error::{Context, Result};
 use crate::git::{self, Baseline, Layout, SavedBaseline};
 use crate::mount::{FollowUp, Restatement};
 use crate::report::StepRecord;
-use crate::store::{Appender, AttemptLock, Delta, Manifest};
+use crate::socket::ClientId;
+use crate::store::{Appender, AttemptLock, Delta, Manifest, Marked};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
@@ -24,6 +29,9 @@ const INDEX_COPY: &str = "index";
 pub struct UnfinishedRun {
     /// Otherwise it goes to the trash.
     pub keep_if_interrupted: bool,
+    /// Otherwise, and unless it is to be kept, it is deleted.
+    pub uses_trash: bool,
+    pub live: Option<LiveRun>,
     pub baseline: SavedBaseline,
     /// The step that is running, as it is to be reported if it never ends, and when it started.
     pub step: Option<(StepRecord, Time)>,
@@ -31,7 +39,23 @@ pub struct UnfinishedRun {
     pub steps_before: usize,
 }
 
+/// What a live attempt has besides.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct LiveRun {
+    /// The commands that are running, each as for [`UnfinishedRun::step`].
+    pub attached: BTreeMap<ClientId, (StepRecord, Time)>,
+    /// The states that returns have discarded, and that are not in the trash yet.
+    pub returned: Vec<Marked>,
+    /// Where it is mounted for editors.
+    pub mount: Option<OsString>,
+}
+
 impl UnfinishedRun {
+    /// The steps that were running.
+    pub fn running(&self) -> impl Iterator<Item = &(StepRecord, Time)> {
+        self.step.iter().chain(self.live.iter().flat_map(|live| live.attached.values()))
+    }
+
     pub fn encode(&self) -> Result<Vec<u8>> {
         serde_json::to_vec(self).context(|| "cannot record the run")
     }
@@ -52,9 +76,12 @@ impl Work {
         let mut run = run.transpose().context(|| "the attempt's unfinished run cannot be read")?;
         let mut work = Self::from_manifest(manifest)?;
         if let Some(run) = &mut run {
-            run.step.take_if(|_| work.history.steps.len() > run.steps_before);
+            if work.history.steps.len() > run.steps_before {
+                run.step = None;
+                run.live.iter_mut().for_each(|live| live.attached.clear());
+            }
             work.history.periods.extend_last(at);
-            work.history.steps.extend(run.step.clone().map(|(mut step, started)| {
+            work.history.steps.extend(run.running().cloned().map(|(mut step, started)| {
                 let whole = at.seconds.saturating_sub(started.seconds) as f64;
                 step.seconds = (whole + (f64::from(at.nanos) - f64::from(started.nanos)) / 1e9).max(0.0);
                 step
@@ -66,11 +93,13 @@ impl Work {
 
 /// Logs what describing the run would learn from the real repository. Git may change that between the death of a run
 /// and its recovery.
-pub struct RepositoryRecorder {
+#[derive(Clone)]
+pub struct RepositoryRecorder(Arc<Recorder>);
+
+struct Recorder {
     layout: Layout,
-    baseline: Baseline,
-    /// Those of the earlier runs.
-    preconditions: git::Preconditions,
+    /// The repository as the run found it, and the preconditions from before. It is locked while they are in use.
+    start: Mutex<(Baseline, git::Preconditions)>,
     contents: Dir,
     scratch: PathBuf,
     has_run: AtomicBool,
@@ -80,31 +109,40 @@ pub struct RepositoryRecorder {
 
 impl RepositoryRecorder {
     pub fn new(layout: &Layout, baseline: &Baseline, work: &Work, attempt_lock: &AttemptLock) -> Result<Self> {
-        Ok(Self {
+        Ok(Self(Arc::new(Recorder {
             layout: layout.clone(),
-            baseline: baseline.clone(),
-            preconditions: work.git.clone(),
+            start: Mutex::new((baseline.clone(), work.git.clone())),
             contents: attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?,
             scratch: attempt_lock.scratch_path(),
             has_run: false.into(),
             is_stale: false.into(),
-        })
+        })))
     }
 
-    fn copy_index(&self, to: &Path) -> std::io::Result<()> {
-        let Some(index) = &self.baseline.index else { return Ok(()) };
+    /// Goes on as if the run began now.
+    pub fn restart(&self, baseline: &Baseline, work: &Work) {
+        let start = &mut *self.0.start.lock();
+        *start = (baseline.clone(), work.git.clone());
+        let _ = fs::remove_file(self.0.scratch.join(INDEX_COPY));
+        self.0.has_run.store(false, Relaxed);
+    }
+}
+
+impl Recorder {
+    fn copy_index(&self, baseline: &Baseline, to: &Path) -> std::io::Result<()> {
+        let Some(index) = &baseline.index else { return Ok(()) };
         crate::store::make_private(&self.scratch)?;
         let unnamed = to.with_extension("new");
         crate::sys::copy::copy_contents(&index.file, &File::create(&unnamed)?, index.file.metadata()?.len())?;
         fs::rename(unnamed, to)
     }
 
-    fn log_preconditions(&self, log: &Appender) -> Result<()> {
+    fn log_preconditions(&self, (baseline, earlier): &(Baseline, git::Preconditions), log: &Appender) -> Result<()> {
         let Some(mut manifest) = log.read(&self.layout.tree)? else { return Ok(()) };
         Restatement::apply_logged(&mut manifest, &self.contents)?;
         let (git_files, mut found) =
-            (git::GitFiles { layout: &self.layout, contents: &self.contents }, self.preconditions.clone());
-        git_files.observe(&mut manifest.changes, &mut found, &self.baseline);
+            (git::GitFiles { layout: &self.layout, contents: &self.contents }, earlier.clone());
+        git_files.observe(&mut manifest.changes, &mut found, baseline);
         let note = Work::git_note(&found)?;
         log.append(|batch| batch.set_notes(&[note].into())).map(drop)
     }
@@ -118,16 +156,17 @@ impl FollowUp for RepositoryRecorder {
                 || git::is_index(path)
         };
         let touches_git = delta.set.before.keys().chain(delta.set.after.keys()).any(is_gits);
-        self.is_stale.fetch_or(touches_git, Relaxed);
-        touches_git || !self.has_run.load(Relaxed)
+        self.0.is_stale.fetch_or(touches_git, Relaxed);
+        touches_git || !self.0.has_run.load(Relaxed)
     }
 
     fn run(&self, log: &Appender) -> Result<()> {
-        if self.is_stale.swap(false, Relaxed) {
-            self.log_preconditions(log)?;
+        let start = &*self.0.start.lock();
+        if self.0.is_stale.swap(false, Relaxed) {
+            self.0.log_preconditions(start, log)?;
         }
-        if !self.has_run.swap(true, Relaxed) {
-            self.copy_index(&self.scratch.join(INDEX_COPY)).context(|| "cannot copy git's index")?;
+        if !self.0.has_run.swap(true, Relaxed) {
+            self.0.copy_index(&start.0, &self.0.scratch.join(INDEX_COPY)).context(|| "cannot copy git's index")?;
         }
         Ok(())
     }

@@ -27,6 +27,9 @@ use crate::store::AttemptLock;
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
+/// A rewind compares its target with at most this many of the latest runs and checkpoints, since it must read each.
+const COMPARED_STATES: usize = 32;
+
 /// Updates the mtimes if the attempt was kept, or if a file that it replaces was read outside meanwhile. Otherwise the
 /// times stay, so that what the attempt built outside the tree stays up to date too.
 pub fn before_commit(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, contents: &Dir) {
@@ -57,8 +60,11 @@ pub fn before_rewind(
 ) -> bool {
     let (Some(changes), Ok(dir)) = (changes.roots.first_mut(), tree.dir()) else { return false };
     let mut differing = BTreeSet::new();
+    let latest = attempt_lock.load_latest().ok().flatten();
+    let last = latest.as_ref().map_or(count + COMPARED_STATES, |latest| latest.numbered.len());
+    let numbers = (count + 1).max(last.saturating_sub(COMPARED_STATES) + 1)..=last;
     // Stop at a run that cannot be read, so that damage does not prevent its removal.
-    for later in (count + 1..).map_while(|run| attempt_lock.load_run(run).ok()?) {
+    for later in numbers.map_while(|run| attempt_lock.load_run(run).ok()?).chain(latest) {
         if let Some(later) = later.changes.roots.first() {
             warn(change_set::differences(changes, later, &dir).map(|paths| differing.extend(paths)));
         }

@@ -41,6 +41,9 @@ impl Tree {
 
     /// As [`Self::collect_garbage`], but names the only copies, and also looks after the state of trees that are gone.
     pub fn gc(&self, options: &GcOptions) -> Result<GcReport> {
+        if options.trash {
+            self.fill_trash();
+        }
         let pass = Pass {
             empties_trash: options.trash,
             ..Pass::thorough(Some(self), options.retention.as_ref().unwrap_or(&self.retention))

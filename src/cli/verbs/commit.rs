@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use overlay_run::{CommitOptions, Ending};
+use overlay_run::{CommitOptions, Ending, StopOptions};
 
 use crate::cli::context::{GitCalls, Global, Which};
 use crate::cli::output::Failure;
@@ -16,12 +16,15 @@ pub struct Args {
     /// Merge text files that also changed outside; one that does not merge cleanly is still a conflict
     #[arg(long)]
     merge: bool,
-    /// Take the attempt's side in a conflict, and land files that lack a write; `undo` brings back what that displaces
+    /// Take the attempt's side in a conflict, and land protected files and those that lack a write; `undo` brings back what that displaces
     #[arg(long)]
     force: bool,
     /// Leave out the damaged paths, which stay kept, and commit the rest
     #[arg(long)]
     skip_damaged: bool,
+    /// If the attempt is live, end the commands that are still running in it
+    #[arg(long)]
+    stop: bool,
     /// Record the attempt's own changes as a git commit
     #[arg(long, value_name = "MESSAGE", value_parser = values::message)]
     git_commit: Option<String>,
@@ -49,5 +52,12 @@ pub fn run(global: &Global, args: Args) -> Result<i32, Failure> {
     (how.paths, how.merge, how.force) = (args.paths, args.merge, args.force);
     (how.git_commit, how.push, how.allow_git_config) = (args.git_commit, args.push, args.allow_git_config);
     how.skip_damaged = args.skip_damaged;
-    args.report.around(global, || Ok(tree.open(&which)?.end(Ending::Commit(how))))
+    let mut stop = StopOptions::default();
+    stop.unless_attached = !args.stop;
+    args.report.around(global, || {
+        let warnings = tree.stop(which.name.as_deref().unwrap_or_default(), &stop)?;
+        let mut report = tree.open(&which)?.end(Ending::Commit(how));
+        report.warnings.extend(warnings.into_iter().flatten());
+        Ok(report)
+    })
 }

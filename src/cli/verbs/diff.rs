@@ -17,6 +17,12 @@ pub struct Args {
     /// Count the lines added and removed in each file instead
     #[arg(long)]
     stat: bool,
+    /// Start from this run or checkpoint; 0 is the start of the attempt
+    #[arg(long, value_name = "N")]
+    from: Option<usize>,
+    /// End at this run or checkpoint [default: now]
+    #[arg(long, value_name = "M")]
+    to: Option<usize>,
     /// Show only the changes at or beneath these paths
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
@@ -24,7 +30,10 @@ pub struct Args {
 
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
-    let name = args.which.resolve(&tree)?;
+    let name = args.which.resolve_or_running(&tree)?;
+    if args.from.or(args.to).is_some() {
+        return print(args, tree.compare(&name, args.from.unwrap_or(0), args.to)?.diff(&args.paths)?);
+    }
     match show::unless_kept(global, &tree, &name)? {
         Some(mut view) => print(args, view.diff(&args.paths)?),
         None => print(args, tree.view(&name)?.diff(&args.paths)?),

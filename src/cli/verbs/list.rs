@@ -1,4 +1,4 @@
-//! `list`: the kept and the running attempts.
+//! `list`: the kept, live and running attempts.
 
 use anstyle::Style;
 
@@ -31,7 +31,7 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
             (Style::new(), values::age(kept.kept_at)),
             (Style::new(), values::bytes(kept.bytes)),
             (DIM, if kept.runs == 0 { String::new() } else { count(kept.runs, "run") }),
-            (YELLOW, if kept.in_use { "running".into() } else { String::new() }),
+            (YELLOW, if kept.in_use { kept.state.to_string() } else { String::new() }),
         ]
     });
     output::print(&table("", &Vec::from_iter(rows)))

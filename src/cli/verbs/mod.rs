@@ -7,6 +7,7 @@ pub mod doctor;
 pub mod export;
 pub mod gc;
 pub mod list;
+pub mod live;
 pub mod log;
 pub mod man;
 pub mod race;

@@ -10,7 +10,7 @@ use crate::cli::summary;
 pub struct Args {
     #[command(flatten)]
     which: Which,
-    /// Keep the attempt, as it was at the end of its Nth run
+    /// Return the attempt to its run or checkpoint N; a live one stays live
     #[arg(long, value_name = "N")]
     to: Option<usize>,
     /// Discard it even if it is damaged, or was kept by a newer overlay-run
@@ -19,6 +19,9 @@ pub struct Args {
     /// Delete it at once instead of moving it to the trash
     #[arg(long)]
     no_trash: bool,
+    /// If the attempt is live, end the commands that are still running in it
+    #[arg(long)]
+    stop: bool,
 }
 
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
@@ -26,9 +29,10 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let name = args.which.resolve(&tree)?;
     let mut options = RollbackOptions::default();
     (options.to, options.force, options.no_trash) = (args.to, args.force, args.no_trash);
+    options.stop = args.stop;
     let rolled_back = tree.roll_back(&name, &options)?;
     global.tell(&match args.to {
-        Some(run) => format!("returned {name} to the end of run {run}. The tree is untouched."),
+        Some(number) => format!("returned {name} to its run or checkpoint {number}. The tree is untouched."),
         None => format!("discarded {name}. The tree is untouched."),
     });
     output::say(&summary::note_lines(&rolled_back.warnings));

@@ -1,7 +1,8 @@
 //! `shell`: work by hand inside an attempt.
 
-use overlay_run::{Ending, Step};
+use overlay_run::{AttemptState, Ending, ExecOptions, KeptAttempt, Step};
 
+use super::live::exec;
 use crate::cli::context::{Global, Which};
 use crate::cli::output::Failure;
 use crate::cli::run_options::StepOptions;
@@ -9,7 +10,7 @@ use crate::cli::summary;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The attempt to continue or begin [default: the only kept one, or a new one if there is none]
+    /// The attempt to join, continue or begin [default: the only kept one, or a new one if there is none]
     name: Option<String>,
     #[command(flatten)]
     steps: StepOptions,
@@ -20,6 +21,14 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let mut options = args.steps.for_attempt();
     let is_new = args.name.is_none() && tree.kept()?.is_empty();
     options.name = (!is_new).then(|| Which { name: args.name.clone() }.resolve(&tree)).transpose()?;
+    let shell = std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or_else(|| "sh".into());
+    let is_live = |kept: &KeptAttempt| Some(&kept.name) == options.name.as_ref() && kept.state == AttemptState::Live;
+    if let Some(KeptAttempt { name, .. }) = tree.kept()?.into_iter().find(is_live) {
+        global.tell(&format!("a shell in the live attempt {name}, with the options that it was started with."));
+        let mut joining = ExecOptions::default();
+        (joining.allow_prompts, joining.needs_sandbox) = (true, options.sandbox.is_some());
+        return exec::execute(global, &tree.join(&name)?, Step::new("shell", [shell]), &joining);
+    }
     (options.allow_prompts, options.keep_if_interrupted) = (true, true);
     let _signals = overlay_run::forward_signals(&options.control)?;
     let mut attempt = tree.begin(&options)?;
@@ -27,7 +36,6 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
         "a shell in the attempt {}. Exit it to keep what you did; the tree stays untouched.",
         attempt.name()
     ));
-    let shell = std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or_else(|| "sh".into());
     let ended = attempt.run(Step::new("shell", [shell]))?;
     let report = attempt.end(Ending::Keep);
     summary::tell(&report, global);

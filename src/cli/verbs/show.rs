@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use anstyle::Style;
-use overlay_run::{AttemptState, AttemptView, Report, StepRecord, Tree};
+use overlay_run::{AttemptState, AttemptView, Checkpoint, Report, StepRecord, Tree};
 
 use crate::cli::context::Global;
 use crate::cli::output::{self, BOLD, DIM, Failure, GREEN, RED, count, escape, table};
@@ -32,6 +32,7 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
         return output::print_json(&report);
     }
     let mut text = heading(&view, &report) + &steps(&std::mem::take(&mut report.steps));
+    text += &checkpoints(&report.checkpoints);
     text += &format!("{BOLD}{}{BOLD:#}\n", count(report.changes.len(), "change"));
     text += &summary::body(&report, if global.verbose { Detail::Full } else { Detail::Folded });
     output::print(&text)?;
@@ -43,17 +44,20 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
 
 /// For `status` and `diff`: the attempt that `name` refers to, unless a kept one has that name. It says so on stderr.
 pub fn unless_kept(global: &Global, tree: &Tree, name: &str) -> Result<Option<AttemptView>, Failure> {
-    if tree.kept()?.iter().any(|kept| kept.name == name) {
+    if tree.kept()?.iter().any(|kept| kept.name == name && kept.state != AttemptState::Live) {
         return Ok(None);
     }
     let view = tree.show(name)?;
-    global.tell(&format!("{name} is {}, not kept.", view.state()));
+    if view.state() != AttemptState::Live {
+        global.tell(&format!("{name} is {}, not kept.", view.state()));
+    }
     Ok(Some(view))
 }
 
 fn heading(view: &AttemptView, report: &Report) -> String {
     let state = match (view.state(), view.commit()) {
         (AttemptState::Running, _) => "running, last written".into(),
+        (AttemptState::Live, _) => return format!("{BOLD}{}{BOLD:#}: live\n", escape(report.attempt.as_bytes())),
         (state, Some(commit)) => {
             let undo = commit.undoes.map(|id| format!(", which undoes @{id},")).unwrap_or_default();
             format!("{state} as @{}{undo}", commit.id)
@@ -82,6 +86,22 @@ fn steps(steps: &[StepRecord]) -> String {
         }
     }
     text
+}
+
+/// A single run needs no list.
+fn checkpoints(all: &[Checkpoint]) -> String {
+    if matches!(all, [] | [Checkpoint { is_run: true, .. }]) {
+        return String::new();
+    }
+    let rows = all.iter().map(|one| {
+        vec![
+            (BOLD, one.number.to_string()),
+            (Style::new(), if one.is_run { "run" } else { "checkpoint" }.into()),
+            (DIM, values::age(one.at)),
+            (Style::new(), escape(one.label.as_deref().unwrap_or_default().as_bytes())),
+        ]
+    });
+    format!("{BOLD}runs and checkpoints{BOLD:#}\n{}", table("  ", &Vec::from_iter(rows)))
 }
 
 fn row(step: &StepRecord, has_retries: bool) -> Vec<(Style, String)> {

@@ -30,6 +30,13 @@ pub struct SavedBaseline {
     index: Option<Version>,
 }
 
+impl SavedBaseline {
+    /// Whether both have the same `HEAD` and index.
+    pub fn is_same_state(&self, other: &Self) -> bool {
+        (&self.branch, &self.commit, self.index) == (&other.branch, &other.commit, other.index)
+    }
+}
+
 impl Baseline {
     pub fn take(layout: &Layout) -> Self {
         Self { start: RunStart::take(layout), index: layout.repository.as_ref().and_then(open_index).map(Arc::new) }

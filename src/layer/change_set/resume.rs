@@ -174,7 +174,8 @@ impl Layer {
         let stat = sized(stat, &body);
         let Some(node) = began_as.filter(|node| node.kind() == stat.kind() && stat.kind() != Kind::Dir) else {
             // Hard links are told by their node's id. If that changed, every run would log them all again.
-            let Some(id) = kept.link.filter(|&link| self.table.reserve_made(link) && self.table.get(link).is_err()) else {
+            let Some(id) = kept.link.filter(|&link| self.table.reserve_made(link) && self.table.get(link).is_err())
+            else {
                 return Ok(self.create_node(tracker, stat, body));
             };
             let node = Arc::new(Node::made(id, stat, OwnedState::new(self.epoch.load(Relaxed), body)));

@@ -41,7 +41,8 @@ impl Redirection {
 
     /// Where the mounts show `path`, if it is in a root.
     fn mounted_path(&self, path: &Path) -> Option<PathBuf> {
-        let (point, rest) = self.points.iter().find_map(|(root, point)| Some((point, path.strip_prefix(root).ok()?)))?;
+        let (point, rest) =
+            self.points.iter().find_map(|(root, point)| Some((point, path.strip_prefix(root).ok()?)))?;
         Some(Path::new(point).components().chain(rest.components()).collect())
     }
 

@@ -68,7 +68,9 @@ impl VisibleMount {
 pub fn unmount_if_dead(dir: &Path) -> Result<()> {
     let point = dir.parent().zip(dir.file_name()).and_then(|(dir, name)| Some(dir.canonicalize().ok()?.join(name)));
     match point {
-        Some(point) if is_our_mount(&point)? && rustix::fs::statfs(&point).err() == Some(rustix::io::Errno::NOTCONN) => {
+        Some(point)
+            if is_our_mount(&point)? && rustix::fs::statfs(&point).err() == Some(rustix::io::Errno::NOTCONN) =>
+        {
             Fusermount::find()?.unmount(&point)
         }
         _ => Ok(()),

@@ -105,5 +105,8 @@ fn set_up(isolation: Isolation, channel: &Channel) -> Result<(), Failure> {
         [namespace(c"/proc/self/ns/ipc")?, namespace(c"/proc/self/ns/uts")?, namespace(c"/proc/self/ns/net")?],
     ];
     set_dumpable_behavior(DumpableBehavior::NotDumpable).at(Stage::Privileges)?;
-    reports.iter().try_for_each(|fds| channel.send_with(Report::Namespaces, &fds.each_ref().map(AsFd::as_fd))).at(Stage::Handover)
+    reports
+        .iter()
+        .try_for_each(|fds| channel.send_with(Report::Namespaces, &fds.each_ref().map(AsFd::as_fd)))
+        .at(Stage::Handover)
 }

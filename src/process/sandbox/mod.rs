@@ -55,10 +55,13 @@ impl PreparedSandbox {
             Place::Host { writable: true } => Some((path, Grant::Host)),
             _ => None,
         });
-        let grants = granted.chain([(Path::new("/dev"), Grant::Devices), (Path::new(SHARED_FILES_DIR), Grant::Channel)]).map(|(path, grant)| {
-            let place = open_within(&opener, path).context(|| format!("cannot open {} in the sandbox", path.display()));
-            Ok((path.to_owned(), place?, grant))
-        });
+        let grants = granted
+            .chain([(Path::new("/dev"), Grant::Devices), (Path::new(SHARED_FILES_DIR), Grant::Channel)])
+            .map(|(path, grant)| {
+                let place =
+                    open_within(&opener, path).context(|| format!("cannot open {} in the sandbox", path.display()));
+                Ok((path.to_owned(), place?, grant))
+            });
         Ok(Self { grants: grants.collect::<Result<_>>()?, namespaces, opener, shared_files, policy })
     }
 

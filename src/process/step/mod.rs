@@ -87,7 +87,8 @@ impl<'a> Step<'a> {
 
         let channel = Arc::new(channel);
         let registration = control.register(&channel);
-        let launcher = Launcher { namespaces, shared, channel: launchers_end, lifeline, program, descriptors, confiner };
+        let launcher =
+            Launcher { namespaces, shared, channel: launchers_end, lifeline, program, descriptors, confiner };
         let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.run_in_child()).at(Stage::Fork);
         Ok(Self {
             launcher: launcher.map_err(|failure| failure.explain(&command))?,

@@ -9,7 +9,9 @@ use nix::sys::signal::SigSet;
 use nix::sys::signal::Signal::SIGCHLD;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, setsid, waitid};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, setsid, waitid,
+};
 
 use super::descendants::Descendants;
 use super::program::Program;
@@ -79,7 +81,8 @@ impl Supervisor<'_> {
             // A subreaper has to outlive its parent to end the step, so the parent's death only wakes it.
             set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
         }
-        SignalFd::with_flags(&SigSet::from(SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK).at(Stage::Supervise)
+        SignalFd::with_flags(&SigSet::from(SIGCHLD), SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)
+            .at(Stage::Supervise)
     }
 
     fn start(

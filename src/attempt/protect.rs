@@ -4,14 +4,30 @@ use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use crate::attempt::Attempt;
+use super::Attempt;
 use crate::change::{FileChange, RelPath};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::git::Patterns;
 use crate::report::{Action, FileType, REJECTED, Reason, Verdict};
 
 /// How many paths the verdict names.
 const NAMED: usize = 5;
+
+impl Attempt {
+    /// Fails if its changes break the protection that it was started with.
+    pub(super) fn refuse_protected(&mut self) -> Result<()> {
+        let protection = self.work.history.protection.clone();
+        let mut verdict = violation(self, &Patterns::new(&protection.globs)?)?;
+        if verdict.is_none() && protection.untracked {
+            verdict = untracked_violation(self)?;
+        }
+        let Some(message) = verdict.and_then(|verdict| verdict.message) else { return Ok(()) };
+        Err(Error::new(ErrorKind::Protected, message).with_hint(format!(
+            "put that back in the attempt, commit other paths with `overlay-run commit {} -- PATH`, or add --force",
+            self.name()
+        )))
+    }
+}
 
 /// The verdict on `attempt`, if it changed a path that `protected` matches.
 pub fn violation(attempt: &mut Attempt, protected: &Patterns) -> Result<Option<Verdict>> {

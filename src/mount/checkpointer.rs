@@ -1,0 +1,56 @@
+//! Records the state of mounts that are in use, and answers the requests that need no more than that.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::flusher::FlushHandle;
+use crate::error::{Context, Error, Result};
+use crate::process::Syncer;
+use crate::socket::{Reply, Request, check_label};
+use crate::store::{MarkKind, Marked, Name, no_such_number};
+
+/// Clones share their state. All must be dropped before the mounts.
+#[derive(Clone)]
+pub struct Checkpointer {
+    pub(super) flusher: FlushHandle,
+    pub(super) syncers: Arc<[Syncer]>,
+    pub(super) name: Name,
+    /// The folder of the tree's attempts.
+    pub(super) attempts: PathBuf,
+}
+
+impl Checkpointer {
+    /// Has the kernel pass on what was written to files that are still open.
+    pub fn sync(&self) -> Result<()> {
+        self.syncers.iter().try_for_each(Syncer::sync).context(|| "cannot sync the mount")
+    }
+
+    /// Logs every change so far, and marks that state. It calls `meanwhile` at the moment of that state.
+    pub fn mark(&self, kind: MarkKind, meanwhile: impl FnOnce()) -> Result<Marked> {
+        if let MarkKind::Checkpoint(label) = &kind {
+            check_label(label.as_deref())?;
+        }
+        self.sync()?;
+        self.flusher.mark(kind, meanwhile)
+    }
+
+    /// The run or checkpoint `number`.
+    pub fn find(&self, number: usize) -> Result<Marked> {
+        self.flusher.log().find(Some(number))?.map_err(|last| no_such_number(&self.name, number, last))
+    }
+
+    pub fn answer(&self, request: Request) -> Result<Reply> {
+        match request {
+            Request::Flush => self.sync().and_then(|()| self.flusher.flush()).map(|()| Reply::done()),
+            Request::Snapshot => self.mark(MarkKind::Snapshot, || {}).map(|_| Reply::done()),
+            Request::Checkpoint { label } => Ok(Reply::Number(self.mark(MarkKind::Checkpoint(label), || {})?.number)),
+            Request::Fork { new, at } => {
+                let folder = self.attempts.join(Name::new(&new)?.as_str());
+                let marked = at.map_or_else(|| self.mark(MarkKind::Snapshot, || {}), |number| self.find(number))?;
+                self.flusher.log().share(marked, &folder).map(|()| Reply::done())
+            }
+            _ => Err(Error::failed(format!("the attempt {} is running, and not live", self.name))
+                .with_hint("wait for its run to end")),
+        }
+    }
+}

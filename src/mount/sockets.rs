@@ -1,0 +1,80 @@
+//! Opens the sockets of a mounted attempt, and serves them during an ordinary run.
+
+use std::io::{self, PipeWriter};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::thread::JoinHandle;
+
+use tempfile::TempDir;
+
+use super::checkpointer::Checkpointer;
+use super::{Mounted, Mounts};
+use crate::socket::{Access, Event, Listener};
+use crate::sys::dir::Dir;
+use crate::sys::signal::DeferredSignals;
+
+/// The name of the socket that takes only checkpoints.
+const CHANNEL: &str = "checkpoint.socket";
+
+/// The socket through which steps reach their own attempt.
+pub(super) struct StepSocket {
+    pub path: PathBuf,
+    /// Holds it if the attempt's folder is inside a root, where steps cannot see it.
+    _spare: Option<TempDir>,
+}
+
+impl Mounted {
+    /// Listens at `name` in the attempt's `folder`, and also where steps can reach it if they cannot reach that.
+    pub fn listen(&mut self, folder: &Path, name: &'static str) -> io::Result<Listener> {
+        let mut listener = Listener::new();
+        listener.listen(Dir::open(folder)?.as_fd(), name, Access::Full)?;
+        let in_sandbox =
+            if let Some(Mounts::InPlace(namespace)) = &self.mounts { namespace.shared_dir() } else { None };
+        self.step_socket = Some(if let Some((dir, path)) = in_sandbox {
+            listener.listen(dir, CHANNEL, Access::Checkpoints)?;
+            StepSocket { path: path.join(CHANNEL), _spare: None }
+        } else if self.layers.iter().any(|layer| folder.starts_with(layer.root().path())) {
+            let spare = TempDir::with_prefix("overlay-run-")?;
+            listener.listen(Dir::open(spare.path())?.as_fd(), CHANNEL, Access::Checkpoints)?;
+            StepSocket { path: spare.path().join(CHANNEL), _spare: Some(spare) }
+        } else {
+            StepSocket { path: folder.join(name), _spare: None }
+        });
+        Ok(listener)
+    }
+
+    /// Answers `listener` on another thread, until the mounts end.
+    pub fn serve_in_background(&mut self, mut listener: Listener, checkpointer: Checkpointer) -> io::Result<()> {
+        let (stopped, stop) = io::pipe()?;
+        let serve = move || {
+            loop {
+                match listener.next(&[stopped.as_fd()]) {
+                    Event::Request(client, request) => {
+                        listener.reply(client, &checkpointer.answer(request).into(), &[])
+                    }
+                    Event::Left(_) => {}
+                    Event::Woken => return,
+                }
+            }
+        };
+        // The thread inherits this mask, so it never takes a signal that a commit is deferring.
+        let _deferred = DeferredSignals::new();
+        let thread = Some(std::thread::Builder::new().name("socket".into()).spawn(serve)?);
+        self.socket_thread = Some(SocketThread { stop, thread });
+        Ok(())
+    }
+}
+
+/// Dropping it stops it.
+pub(super) struct SocketThread {
+    stop: PipeWriter,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Drop for SocketThread {
+    fn drop(&mut self) {
+        // Closing is not enough while a child that another thread forked still shares the descriptor.
+        let _ = rustix::io::write(&self.stop, b"!");
+        self.thread.take().map(JoinHandle::join);
+    }
+}
