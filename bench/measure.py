@@ -3,8 +3,11 @@
 import json
 import os
 import shlex
+import signal
 import statistics
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +16,7 @@ from host import AS_NOBODY, ENVIRONMENT, NOBODY, BenchError, is_open, run, wait_
 from inputs import Inputs
 from model import ATTEMPT, Job, Sample
 from restore import borrowed, fingerprint
-from shell import cpu_ms, shell
+from shell import Shell, cpu_ms, shell
 
 # Runs in a private mount namespace. Gives /dev/fuse the mode that it has on desktops, and shows a toolchain that may
 # be in root's home.
@@ -45,7 +48,7 @@ def measure(job: Job, contender: Contender, binary: Path, inputs: Inputs) -> Sam
             run(["sync", "--file-system", tree], tree)
         before = fingerprint(tree, job)
         method = run_by_run if job.continued else from_outside if job.whole_runs else from_inside
-        sample = method(setting, contender, user, inputs.lock)
+        sample = (call_by_call if job.calls else method)(setting, contender, user, inputs.lock)
         if job.kept_rollbacks and contender.commits:
             sample.kept_rollback_ms = kept_rollback(setting, user, inputs.lock)
         wait_for_orphans()
@@ -130,6 +133,41 @@ def run_by_run(setting: Setting, contender: Contender, user: User, lock: int) ->
         sample.outputs.append(outside.time(job.check)[1])
         outside.end(None)
     return sample
+
+
+def call_by_call(setting: Setting, contender: Contender, user: User, lock: int) -> Sample:
+    sample, is_live, ours = Sample(), contender.commits, [str(setting.binary), "--quiet"]
+    prefix = [*ours, "exec", ATTEMPT, "--"] if is_live else contender.prefix(setting)
+    with shell(user.prefix, setting.tree, user.env, lock) as outside:
+        with live_attempt(setting, outside) if is_live else nullcontext():
+            for call in setting.job.calls:
+                if call.is_verb and not is_live:
+                    continue
+                before = disk_mib(setting.layer) if call.is_weighed else 0
+                elapsed, output = outside.time(f"exec {shlex.join([*(ours if call.is_verb else prefix), *call.words])}")
+                if not call.is_verb:
+                    sample.outputs.append(output)
+                if call.row and (is_live or not call.is_weighed):
+                    figure = disk_mib(setting.layer) - before if call.is_weighed else elapsed
+                    sample.figures.setdefault(call.row, []).append(figure)
+        outside.end(None)
+    return sample
+
+
+@contextmanager
+def live_attempt(setting: Setting, outside: Shell) -> Iterator[None]:
+    """After a failure the shell may be stuck, so the server is stopped by a signal."""
+    outside.time(verb(setting, "start") + " --sandbox" * setting.job.sandbox)
+    env = ENVIRONMENT | {"OVERLAY_RUN_STATE_DIR": str(setting.layer)}
+    owner = [] if setting.layer.stat().st_uid == os.geteuid() else AS_NOBODY
+    [listed] = json.loads(run([*owner, setting.binary, "list", "--json"], setting.tree, env=env))
+    try:
+        yield
+        outside.time(verb(setting, "stop"))
+    except BaseException:
+        with suppress(ProcessLookupError):
+            os.kill(listed["server"], signal.SIGKILL)
+        raise
 
 
 def kept_rollback(setting: Setting, user: User, lock: int) -> float:

@@ -34,6 +34,8 @@ class Sample:
     memory_mib: float | None = None
     # The disk space of the contender's own storage: the more of before and after the ending.
     stored_mib: float | None = None
+    # In a live job: the figures of the calls, by their rows' titles.
+    figures: dict[str, list[float]] = field(default_factory=dict)
     requests: dict[str, int] = field(default_factory=dict)
     # A digest of what each step and the check printed.
     outputs: list[str] = field(default_factory=list)
@@ -44,6 +46,18 @@ class Row:
     title: str
     read: Callable[[Sample], float | None] = lambda sample: sample.step_ms[0]
     unit: str = "ms"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One process in a live job: a command, which overlay-run runs with `exec`, or a verb, which the others skip."""
+
+    words: Sequence[str]
+    is_verb: bool = False
+    # The title of the row that gets its figure.
+    row: str | None = None
+    # Its figure is the room that it adds to the state directory, and not its time.
+    is_weighed: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +77,8 @@ class Job:
     continued: bool = False
     # If not 0, restore the attempt after its rollback and time `overlay-run rollback`. Take the median of so many.
     kept_rollbacks: int = 0
+    # These take the place of the steps. They are timed from outside, and share one live attempt.
+    calls: Sequence[Call] = ()
     report: bool = True
     sandbox: bool = False
     weigh_storage: bool = False

@@ -12,6 +12,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
+import live
 from host import PROJECT, BenchError, run
 from inputs import NPM_FLAGS, Inputs, generated_name
 from model import BWRAP, COPY, FUSE_OVERLAYFS, OURS, OVERLAYFS, PLAIN, ROOT, STASH, WORKTREE, Job, Row, Sample, Target
@@ -379,6 +380,11 @@ WORKLOADS = {
     "appends": Workload(
         appends, [room_target(APPENDS_ROOM, LOG_LINES + APPENDS, APPENDS)], [ROOT], rounds=1, warm_up=False
     ),
+    "exec": Workload(live.nothing, live.EXEC_TARGETS, (*OURS, BWRAP), rounds=3, with_baseline=False),
+    "exec-status": Workload(live.status, live.STATUS_TARGETS, OURS, with_baseline=False),
+    "checkpoint": Workload(live.by_size, live.SIZE_TARGETS, [ROOT], rounds=1, warm_up=False, with_baseline=False),
+    "checkpoints": Workload(live.by_count, live.COUNT_TARGETS, [ROOT], rounds=2, warm_up=False, with_baseline=False),
+    "fork": Workload(live.fork, live.FORK_TARGETS, [ROOT], rounds=1, warm_up=False, with_baseline=False),
     # The allowance is for the journal and the undo record.
     "no-copy": Workload(no_copy, [Target(f"{title}, stored", 1) for title in (RENAME, CHMOD)], [ROOT], rounds=3),
     "walk": Workload(
