@@ -1,9 +1,11 @@
 //! Each recipe in the manual does what it says.
 
+use crate::support::hosts::keep_mounts_private;
 use crate::support::manual::{blocks, follow};
-use crate::support::{Scratch, each_user};
+use crate::support::{Scratch, each_user, needs};
 
 const RECIPES: &str = include_str!("../../docs/recipes.md");
+const HARNESS: &str = include_str!("../../examples/agent_harness.py");
 
 /// The tests pass unless the parser says `broken`.
 const PROJECT: &str = r#"
@@ -37,6 +39,65 @@ fn an_agent_is_retried_reviewed_and_committed_without_the_users_work() {
         assert_eq!(scratch.sh("git show --format=%s --name-only"), "Fix the parser\n\nsrc/parser\n");
         assert_eq!(scratch.sh("git status --porcelain"), " M notes\n");
     });
+}
+
+#[test]
+fn a_harness_checkpoints_the_calls_that_pass_and_forks_and_rewinds_the_other() {
+    if !needs::tool("python3") {
+        return;
+    }
+    each_user(|scratch| {
+        let [run, land] = recipe("An agent harness");
+        scratch.sh(PROJECT);
+        scratch.sh(&format!("cd ../bin; cat >agent_harness.py <<'END'\n{HARNESS}END\nchmod +x agent_harness.py"));
+        let agent = r#"echo "$1" >>src/parser; if [ "$1" = speed ]; then echo broken >src/cache; rm .env; fi"#;
+        install(scratch, "../bin/my-agent", agent);
+        let before = scratch.exact_snapshot();
+        assert_eq!(follow(scratch, run).succeeds().stdout, blocks(RECIPES, "text")[0]);
+        assert_eq!(scratch.exact_snapshot(), before);
+        assert!(scratch.json(&["list", "--json"]).as_array().unwrap().iter().all(|listed| listed["state"] == "kept"));
+
+        assert!(follow(scratch, land).succeeds().stdout.contains(" parser\n+speed\n"));
+        assert_eq!(scratch.sh("cat src/* .env"), "old\nparser\nnotes\nsecret\n");
+        assert_eq!(scratch.json(&["list", "--json"]), serde_json::json!([]));
+    });
+}
+
+#[test]
+fn an_editors_saves_land_with_the_agents_work() {
+    if !needs::tool("fusermount3") {
+        return;
+    }
+    keep_mounts_private();
+    each_user(|scratch| {
+        let [open, land] = recipe("Review in your editor");
+        scratch.sh(PROJECT);
+        install(scratch, "../bin/my-agent", "echo broken >src/parser; echo more >>notes");
+        install(scratch, "../bin/my-editor", r#"sed -i s/broken/mended/ "$1/src/parser""#);
+        let before = scratch.exact_snapshot();
+        follow(scratch, open).succeeds();
+        assert_eq!(scratch.exact_snapshot(), before);
+
+        let patch = follow(scratch, land).succeeds().stdout;
+        assert!(patch.contains("-broken\n+mended\n") && !patch.contains("notes"), "{patch}");
+        assert_eq!(scratch.sh("cat src/parser notes; test ! -e ~/review"), "mended\nnotes\nmore\n");
+    });
+}
+
+#[test]
+fn the_first_example_of_a_live_attempt_prints_what_it_shows() {
+    let scratch = Scratch::new();
+    scratch.sh(PROJECT);
+    let (mut script, mut shown) = (String::from("exec 2>&1\n"), String::new());
+    for line in blocks(include_str!("../../docs/live.md"), "console")[0].split_inclusive('\n') {
+        match line.strip_prefix("$ ") {
+            Some(command) => script += command,
+            None => shown += line,
+        }
+    }
+    // The name of the writing process is best effort.
+    assert_eq!(follow(&scratch, &script).succeeds().stdout.replace(" (sh)", ""), shown.replace(" (sh)", ""));
+    assert_eq!(scratch.read("src/parser"), "good\n");
 }
 
 #[test]
