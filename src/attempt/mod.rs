@@ -86,6 +86,10 @@ pub struct Attempt {
     is_saved: bool,
     /// It began with the work of earlier runs.
     is_continued: bool,
+    /// How many steps those had.
+    earlier_steps: usize,
+    /// The log has `work` as it is, but for its history.
+    is_logged_whole: bool,
     /// The room that those runs take on disk. It is measured only if there is a size limit.
     kept_bytes: u64,
     /// Warnings for the final report.
@@ -113,7 +117,9 @@ impl Tree {
 
 impl Attempt {
     fn new(tree: &Tree, attempt_lock: AttemptLock, options: &AttemptOptions) -> Result<Self> {
-        let kept = attempt_lock.load()?.map(Work::from_manifest).transpose()?;
+        let kept = attempt_lock.load()?;
+        let is_as_logged = kept.as_ref().is_some_and(|kept| kept.moved_from.is_none());
+        let kept = kept.map(Work::from_manifest).transpose()?;
         let is_saved = kept.is_some();
         let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
         let mut notes =
@@ -135,6 +141,8 @@ impl Attempt {
             counts: Arc::default(),
             is_saved,
             is_continued: is_saved,
+            earlier_steps: work.history.steps.len(),
+            is_logged_whole: is_as_logged && work.has_steps_in_groups(),
             kept_bytes: 0,
             work,
             work_is_stale: false,

@@ -132,6 +132,11 @@ impl Work {
         saved
     }
 
+    /// Whether it was stored with its steps grouped as [`Self::history_notes`] groups them. Format 1 has no groups.
+    pub fn has_steps_in_groups(&self) -> bool {
+        self.history.notes_of_steps == self.history.steps.len() / STEPS_PER_NOTE
+    }
+
     pub fn notes(&self) -> Result<Notes> {
         let labels = postcard::to_stdvec(&self.labels).context(|| "cannot record the attempt's labels")?;
         let mut notes = self.history_notes(0)?;

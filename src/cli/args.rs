@@ -24,11 +24,12 @@ Examples:
   Confine it, and land it only if the tests pass:
     overlay-run --sandbox --verify ./test --protect 'tests/**' -- ./improve
 
-  Run many commands in one attempt, and go back:
+  Run many commands in one attempt, and go back to a checkpoint:
     overlay-run start work
-    overlay-run exec work --checkpoint -- ./improve
-    overlay-run exec work -- ./experiment
+    overlay-run exec work --checkpoint -- ./test
+    overlay-run exec work -- ./improve
     overlay-run rollback work --to 1
+    overlay-run stop work
 
   Take back the last commit:
     overlay-run undo";
@@ -62,7 +63,10 @@ pub struct Args {
     pub global: Global,
 }
 
+// Building the options of every verb would be a tenth of a short run. They are then added after the verb's
+// description, which a doc comment on a struct of options would replace. So those have plain comments.
 #[derive(Debug, clap::Subcommand)]
+#[command(defer = true)]
 pub enum Verb {
     /// List the kept, live and running attempts
     List(list::Args),

@@ -8,7 +8,7 @@ use overlay_run::{AttemptOptions, Retention, Tree, TreeOptions};
 use super::output::{Failure, headline, say};
 use super::values;
 
-/// Options that every verb takes.
+// Options that every verb takes.
 #[derive(Debug, clap::Args)]
 pub struct Global {
     /// The tree [default: the git work tree around the current directory, else that directory]
@@ -28,14 +28,14 @@ pub struct Global {
     pub retention: Retention,
 }
 
-/// Names a kept attempt.
+// Names a kept attempt.
 #[derive(Debug, clap::Args)]
 pub struct Which {
     /// The attempt [default: the only one that is kept or live]
     pub name: Option<String>,
 }
 
-/// How a verb's own calls of git behave.
+// How a verb's own calls of git behave.
 #[derive(Debug, clap::Args)]
 pub struct GitCalls {
     /// A shorter limit for each call of git than its usual 30s, or 5m for a push

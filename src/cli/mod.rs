@@ -51,7 +51,8 @@ fn parse() -> Result<Args, Failure> {
     refuse_options_before_verb(&command, &flags)?;
     // A mistake in the config must not break the start of every shell.
     let needs_config = !matches!(flags.subcommand_name(), Some("completions" | "man"));
-    let configured = needs_config.then(|| config::complete(&command, &words, &flags)).transpose()?.unwrap_or_default();
+    let configured =
+        needs_config.then(|| config::complete(&mut command, &words, &flags)).transpose()?.unwrap_or_default();
     let matches = match configured.words {
         Some(words) => Args::command().try_get_matches_from(words),
         None => typed,

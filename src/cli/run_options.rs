@@ -70,7 +70,7 @@ pub struct RunOptions {
     steps: StepOptions,
 }
 
-/// Options for the environment of every step.
+// Options for the environment of every step.
 #[derive(Debug, clap::Args)]
 pub struct StepOptions {
     /// Leave GIT_DIR and its kin in the steps' environment

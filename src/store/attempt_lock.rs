@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
-use super::log::{MarkKind, NEW_LOG};
+use super::log::{MarkKind, NEW_LOG, Notes};
 use super::manifest::{CONTENTS, Manifest};
 use super::run_writer::{Appender, RunWriter, unwritable};
 use super::stored_runs::{Status, Which};
@@ -254,6 +254,12 @@ impl AttemptLock {
     pub fn log(&self, manifest: &Manifest) -> Result<()> {
         self.prepare_to_write(manifest)?;
         self.writer.lock().write(manifest, false)
+    }
+
+    /// Begins the unfinished run with these notes, and with the changes of the last kept run. It does not sync.
+    pub fn log_notes(&self, notes: &Notes, unfinished: &[u8]) -> Result<()> {
+        self.writer.lock().owns_run = true;
+        self.appender().append(|batch| batch.set_notes(notes).and_then(|()| batch.set_unfinished(unfinished))).map(drop)
     }
 
     /// Returns a handle for appending to the unfinished run. It is void once a whole manifest is logged or saved.

@@ -21,7 +21,9 @@ impl Attempt {
         if self.options.keep_if_interrupted {
             self.attempt_lock.reserve_room();
         }
-        let started = self.try_to_log_work().and_then(|()| {
+        let begun = if self.is_logged_whole { self.log_start_of_run() } else { self.try_to_log_work() };
+        self.is_logged_whole = false;
+        let started = begun.and_then(|()| {
             let recorder = RepositoryRecorder::new(&self.tree.layout, &self.baseline, &self.work, &self.attempt_lock)?;
             self.recorder = Some(recorder.clone());
             mounted.start_flusher(self.attempt_lock.appender(), !self.work.changes.is_empty(), Box::new(recorder))
@@ -52,13 +54,13 @@ impl Attempt {
     pub(in crate::attempt) fn log_start_of_step(&self, id: &str, argv: &[OsString]) -> Result<()> {
         let Some(flusher) = self.mounted.as_ref().and_then(Mounted::flusher) else { return Ok(()) };
         let killed = StepRecord::new(id.into(), argv, self.try_number, Exit::Signal(libc::SIGKILL), Duration::ZERO);
-        self.run_notes(Some((killed, Time::now()))).map(|notes| flusher.flush_with(notes))
+        self.run_notes(Some((killed, Time::now())), self.earlier_steps).map(|notes| flusher.flush_with(notes))
     }
 
     /// Logs the steps so far, as soon as their changes are logged.
     pub(in crate::attempt) fn log_steps(&self) -> Result<()> {
         let Some(flusher) = self.mounted.as_ref().and_then(Mounted::flusher) else { return Ok(()) };
-        self.run_notes(None).map(|notes| flusher.note(notes))
+        self.run_notes(None, self.earlier_steps).map(|notes| flusher.note(notes))
     }
 
     /// Call this if the run cannot be collected or saved. What was logged of it then stays, and the next command ends it.
@@ -80,8 +82,7 @@ impl Attempt {
     /// those are logged.
     pub(in crate::attempt) fn log_last_step(&self, at_once: bool) -> Result<()> {
         let Some(flusher) = self.mounted.as_ref().and_then(Mounted::flusher) else { return Ok(()) };
-        let notes = self.work.history_notes(self.work.history.steps.len().saturating_sub(1))?;
-        let notes = RunNotes { notes, unfinished: self.unfinished_run(None).encode()? };
+        let notes = self.run_notes(None, self.work.history.steps.len().saturating_sub(1))?;
         if at_once {
             flusher.flush_with(notes)
         } else {
@@ -103,6 +104,12 @@ impl Attempt {
         checkpointer.ok_or_else(|| Error::failed("cannot reach the attempt's mounts"))
     }
 
+    /// Logs only what is new when a kept attempt is continued, so that its size does not delay the first step.
+    fn log_start_of_run(&self) -> Result<()> {
+        let RunNotes { notes, unfinished } = self.run_notes(None, self.work.history.steps.len())?;
+        self.attempt_lock.log_notes(&notes, &unfinished)
+    }
+
     fn try_to_log_work(&mut self) -> Result<()> {
         let unfinished = self.unfinished_run(None).encode()?;
         self.work.as_manifest(|manifest| {
@@ -111,8 +118,9 @@ impl Attempt {
         })
     }
 
-    fn run_notes(&self, step: Option<(StepRecord, Time)>) -> Result<RunNotes> {
-        Ok(RunNotes { notes: self.work.history_notes(0)?, unfinished: self.unfinished_run(step).encode()? })
+    /// The log must have the steps before the one at `index`.
+    fn run_notes(&self, step: Option<(StepRecord, Time)>, index: usize) -> Result<RunNotes> {
+        Ok(RunNotes { notes: self.work.history_notes(index)?, unfinished: self.unfinished_run(step).encode()? })
     }
 
     fn unfinished_run(&self, step: Option<(StepRecord, Time)>) -> UnfinishedRun {

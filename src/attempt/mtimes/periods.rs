@@ -11,6 +11,9 @@ use crate::change::{ChangeSet, RelPath};
 use crate::report::StepRecord;
 use crate::sys::stat::Time;
 
+/// Beyond this many, the two earliest periods count as one.
+const MAX_PERIODS: usize = 32;
+
 /// Stored as a list of starts and ends. The period of this process begins when it is made or loaded.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(from = "Vec<(Time, Time)>", into = "Vec<(Time, Time)>")]
@@ -63,6 +66,9 @@ impl From<Vec<(Time, Time)>> for Periods {
 impl From<Periods> for Vec<(Time, Time)> {
     fn from(Periods { mut earlier, began, .. }: Periods) -> Self {
         earlier.push((began, Time::now()));
+        if earlier.len() > MAX_PERIODS {
+            earlier[0].1 = earlier.remove(1).1;
+        }
         earlier
     }
 }

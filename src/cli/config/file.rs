@@ -28,6 +28,10 @@ pub fn read(path: &Path, owner: Owner, options: &Options) -> Result<Document, Fa
     Document::parse(text, path, owner, options)
 }
 
+pub fn is_missing(path: &Path) -> bool {
+    path.symlink_metadata().is_err_and(|cause| cause.kind() == ErrorKind::NotFound)
+}
+
 /// A home directory that cannot be searched counts as having no config. It is another user's, inherited through `su`
 /// or a container's environment.
 fn is_absent(path: &Path, cause: &io::Error) -> bool {

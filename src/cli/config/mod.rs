@@ -36,10 +36,15 @@ pub struct Configured {
 }
 
 /// Reads the config for `words`, which were parsed as `flags`.
-pub fn complete(command: &Command, words: &[OsString], flags: &ArgMatches) -> Result<Configured, Failure> {
+pub fn complete(command: &mut Command, words: &[OsString], flags: &ArgMatches) -> Result<Configured, Failure> {
     let global = Global::from_arg_matches(flags).unwrap_or_else(|error| error.exit());
-    let options = Options::new(command, flags.subcommand_name());
     let user_file = user_file();
+    if global.profile.is_none() && user_file.as_ref().is_none_or(|path| file::is_missing(path)) {
+        return Ok(Configured::default());
+    }
+    // The verbs have no options until then.
+    command.build();
+    let options = Options::new(command, flags.subcommand_name());
     let user =
         user_file.as_deref().map(|path| file::read(path, Owner::User, &options)).transpose()?.unwrap_or_default();
     let mut tree = Document::default();
