@@ -1,7 +1,7 @@
 //! Runs a command in a live attempt.
 
 use std::ffi::OsString;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::attempt::Tree;
 use crate::attempt::environment::StepEnvironment;
@@ -15,6 +15,8 @@ use crate::store::Name;
 
 /// How much of a command line the attempt records, in bytes.
 const RECORDED: usize = 16 << 10;
+/// How long a client that has been interrupted waits for the server to record its command.
+const LAST_WAIT: Duration = Duration::from_secs(5);
 
 /// An attempt that its own server holds mounted. Dropping this leaves it live.
 ///
@@ -108,11 +110,16 @@ impl LiveAttempt {
         launch.set_variables(variables);
         let (mut descriptors, started) = (descriptors.into_iter(), Instant::now());
         let lifeline = descriptors.next();
-        let exit = Entrance::new(entrance, descriptors)
-            .and_then(|entrance| entrance.run(launch, lifeline.ok_or_else(|| server.unexpected())?, &options.control));
+        // It is dropped last, so that the launcher exits while the server answers.
+        let mut entered = None;
+        let exit = Entrance::new(entrance, descriptors).and_then(|entrance| {
+            entered.insert(entrance).run(launch, lifeline.ok_or_else(|| server.unexpected())?, &options.control)
+        });
         let took = started.elapsed();
         let checkpoint = options.checkpoint && exit.is_ok();
-        match server.ask(&Request::Detach { exit: exit.as_ref().ok().copied(), checkpoint })? {
+        let detach = Request::Detach { exit: exit.as_ref().ok().copied(), checkpoint };
+        let gives_up = || if started.elapsed() > took + LAST_WAIT { is_interrupted() } else { Ok(()) };
+        match server.ask_until(&detach, gives_up)?.0 {
             Reply::Detached(Detached { checkpoint, warnings }) => {
                 Ok(Executed { step: StepRecord::new(id, &argv, 1, exit?, took), checkpoint, warnings })
             }

@@ -74,10 +74,15 @@ impl Server {
 
     fn serve(&mut self, client: ClientId, request: Request) {
         let reply = match request {
+            Request::Attach { .. } if self.lifelines.contains_key(&client) => {
+                Err(Error::failed("a connection can run only one command"))
+            }
             Request::Attach { id, command } => match self.attach(client, &id, &command) {
                 Ok(()) => return,
                 Err(error) => self.host.detach(client, None).and(Err(error)),
             },
+            // The command was ended here, and its client has been answered. It must not add a checkpoint after a return.
+            Request::Detach { .. } if !self.is_attached(client) => Ok(Reply::Detached(Detached::default())),
             Request::Detach { exit, checkpoint } => self.host.detach(client, exit).and_then(|warnings| {
                 let checkpoint = checkpoint.then(|| self.host.checkpoint(None)).transpose()?;
                 Ok(Reply::Detached(Detached { checkpoint, warnings }))
@@ -91,9 +96,6 @@ impl Server {
     }
 
     fn attach(&mut self, client: ClientId, id: &str, command: &[String]) -> Result<()> {
-        if self.lifelines.contains_key(&client) {
-            return Err(Error::failed("a connection can run only one command"));
-        }
         let attached = Vec::from_iter(self.host.attached().map(|(client, _)| client));
         self.lifelines.retain(|client, lifeline| attached.contains(client) || !has_ended(lifeline, Instant::now()));
         let (lifeline, commands_end) =
@@ -106,11 +108,17 @@ impl Server {
         Ok(())
     }
 
+    fn is_attached(&self, client: ClientId) -> bool {
+        self.host.attached().any(|(attached, _)| attached == client)
+    }
+
     /// Ends the command of a client that has gone, unless it had ended already.
     fn abandon(&mut self, client: ClientId) {
-        if self.host.attached().any(|(attached, _)| attached == client) {
+        if self.is_attached(client) {
             if let Some(lifeline) = self.lifelines.get(&client) {
                 lifeline.kill();
+                // Its last writes must come before a checkpoint or a return that finds nothing attached.
+                has_ended(lifeline, Instant::now() + GRACE);
             }
             self.record_end(client, libc::SIGKILL);
         }

@@ -19,6 +19,7 @@ use crate::store::Name;
 
 /// How long to wait for an attempt that another process is starting, stopping or forking.
 const MAX_WAIT: Duration = Duration::from_secs(30);
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 
 /// How to make an attempt live.
 #[derive(Clone, Default)]
@@ -60,16 +61,26 @@ impl Tree {
             {
                 return options.check_asks_nothing(name).map(|()| LiveAttempt::new(self, name.clone(), Vec::new()));
             }
+            if let Some(name) = &name
+                && began.elapsed() < MAX_WAIT
+                && self.is_changing_hands(name)?
+            {
+                std::thread::sleep(RETRY_INTERVAL);
+                continue;
+            }
             let error = match self.spawn_server(options, must_exist) {
                 Ok(Started { name, warnings }) => return Ok(LiveAttempt::new(self, Name::new(&name)?, warnings)),
                 Err(error) => error,
             };
             let Some(name) = &name else { return Err(error) };
-            let is_changing_hands = self.store.is_locked(name) && self.connect_to_running(name)?.is_none();
-            if !is_changing_hands || began.elapsed() > MAX_WAIT {
+            if began.elapsed() > MAX_WAIT || !self.is_changing_hands(name)? {
                 return Err(error);
             }
         }
+    }
+
+    fn is_changing_hands(&self, name: &Name) -> Result<bool> {
+        Ok(self.store.is_locked(name) && self.connect_to_running(name)?.is_none())
     }
 
     fn spawn_server(&self, options: &StartOptions, must_exist: bool) -> Result<Started> {

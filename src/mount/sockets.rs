@@ -1,7 +1,9 @@
 //! Opens the sockets of a mounted attempt, and serves them during an ordinary run.
 
+use std::fs::Permissions;
 use std::io::{self, PipeWriter};
 use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::thread::JoinHandle;
 
@@ -34,7 +36,8 @@ impl Mounted {
             listener.listen(dir, CHANNEL, Access::Checkpoints)?;
             StepSocket { path: path.join(CHANNEL), _spare: None }
         } else if self.layers.iter().any(|layer| folder.starts_with(layer.root().path())) {
-            let spare = TempDir::with_prefix("overlay-run-")?;
+            let private = Permissions::from_mode(0o700);
+            let spare = tempfile::Builder::new().prefix("overlay-run-").permissions(private).tempdir()?;
             listener.listen(Dir::open(spare.path())?.as_fd(), CHANNEL, Access::Checkpoints)?;
             StepSocket { path: spare.path().join(CHANNEL), _spare: Some(spare) }
         } else {

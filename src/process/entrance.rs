@@ -5,12 +5,13 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use super::child::namespace_fds::NamespaceFds;
 use super::elsewhere::Redirection;
 use super::sandbox::{Grant, SharedNamespaces, StepPolicy};
-use super::step::{Placement, Step};
+use super::step::{Placement, Step, has_terminal};
 use super::{Control, Exit, Launch};
 use crate::error::{Error, Result};
 use crate::sys::fork;
@@ -37,11 +38,21 @@ pub(super) struct SandboxPlan {
     pub grants: Vec<Grant>,
 }
 
-pub struct Entrance(Way);
+pub struct Entrance {
+    way: Way,
+    /// Launchers that are about to exit. Left to init, they would pile up in a container whose init reaps nothing.
+    finished: Vec<Pid>,
+}
+
+impl Drop for Entrance {
+    fn drop(&mut self) {
+        self.finished.drain(..).for_each(fork::reap);
+    }
+}
 
 enum Way {
     Namespaces(NamespaceFds),
-    Sandbox { namespaces: NamespaceFds, shared: SharedNamespaces, grants: Vec<(OwnedFd, Grant)>, policy: StepPolicy },
+    Sandbox { namespaces: NamespaceFds, shared: SharedNamespaces, grants: Vec<(OwnedFd, Grant)> },
     Elsewhere(Redirection),
 }
 
@@ -54,25 +65,29 @@ impl Entrance {
                     .with_hint("raise the limit on open files (`ulimit -n`)")
             })
         };
+        let by = |way| Ok(Self { way, finished: Vec::new() });
         let (has_users, sandbox) = match plan {
-            Plan::Elsewhere(redirection) => return Ok(Self(Way::Elsewhere(redirection))),
+            Plan::Elsewhere(redirection) => return by(Way::Elsewhere(redirection)),
             Plan::Namespaces { has_users, sandbox } => (has_users, sandbox),
         };
         let namespaces = NamespaceFds { users: has_users.then(&mut next).transpose()?, mounts: next()?, root: next()? };
-        let Some(SandboxPlan { net, grants }) = sandbox else { return Ok(Self(Way::Namespaces(namespaces))) };
+        let Some(SandboxPlan { net, grants }) = sandbox else { return by(Way::Namespaces(namespaces)) };
         let (pids, ipc, uts) = (next()?, next()?, next()?);
         let shared = SharedNamespaces { pids, ipc, uts, net: (!net).then(&mut next).transpose()? };
         let grants = grants.into_iter().map(|grant| Ok((next()?, grant))).collect::<Result<_>>()?;
-        Ok(Self(Way::Sandbox { namespaces, shared, grants, policy: StepPolicy::new(net, true)? }))
+        by(Way::Sandbox { namespaces, shared, grants })
     }
 
     /// Runs a command to its end. What it leaves in the background lives as long as the other end of `lifeline`.
-    pub fn run(&self, mut launch: Launch, lifeline: OwnedFd, control: &Control) -> Result<Exit> {
+    pub fn run(&mut self, mut launch: Launch, lifeline: OwnedFd, control: &Control) -> Result<Exit> {
         let mut placement = Placement { lifeline: Some(lifeline.into()), ..Placement::default() };
-        let confiner;
-        match &self.0 {
+        let (policy, confiner);
+        match &self.way {
             Way::Namespaces(namespaces) => placement.namespaces = Some(namespaces),
-            Way::Sandbox { namespaces, shared, grants, policy } => {
+            Way::Sandbox { namespaces, shared, grants } => {
+                // Only a terminal needs it in our process group. There it may not use `kill 0`, as `timeout` does.
+                launch.foreground &= has_terminal();
+                policy = StepPolicy::shared(shared.net.is_none(), launch.foreground)?;
                 let grants = grants.iter().map(|(place, grant)| (place.as_fd(), *grant));
                 confiner = policy.confiner(namespaces.root.as_fd(), grants, &launch)?;
                 (placement.namespaces, placement.shared) = (Some(namespaces), Some(shared));
@@ -82,9 +97,13 @@ impl Entrance {
         }
         let step = Step::start(placement, launch, control)?;
         let launcher = step.launcher();
-        let exit = step.finish();
-        // The launcher stays for as long as a background process does. If this process ends first, it goes to init.
-        detach("reap-launcher", move || fork::reap(launcher));
+        let (exit, leaves_processes) = step.finish_command();
+        if leaves_processes {
+            // The launcher stays for as long as they do. If this process ends first, it goes to init.
+            detach("reap-launcher", move || fork::reap(launcher));
+        } else {
+            self.finished.push(launcher);
+        }
         exit
     }
 }

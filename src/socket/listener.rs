@@ -162,6 +162,8 @@ impl Listener {
             Err(_) => return std::thread::sleep(BACK_OFF),
         };
         if !peer::of(fd.as_fd()).is_ok_and(|peer| peer.uid == rustix::process::geteuid().as_raw()) {
+            let refusal = Error::failed("the attempt is another user's").with_hint("run this as that user");
+            let _ = packet::send(&fd, &Reply::Refused((&refusal).into()), &[]);
             return;
         }
         let idle = self.clients.iter().rev().filter(|(_, client)| client.access == access && !client.is_attached);

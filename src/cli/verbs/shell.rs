@@ -1,6 +1,6 @@
 //! `shell`: work by hand inside an attempt.
 
-use overlay_run::{AttemptState, Ending, ExecOptions, KeptAttempt, Step};
+use overlay_run::{AttemptOptions, AttemptState, Ending, ExecOptions, KeptAttempt, Sandbox, StartOptions, Step};
 
 use super::live::exec;
 use crate::cli::context::{Global, Which};
@@ -24,10 +24,15 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let shell = std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or_else(|| "sh".into());
     let is_live = |kept: &KeptAttempt| Some(&kept.name) == options.name.as_ref() && kept.state == AttemptState::Live;
     if let Some(KeptAttempt { name, .. }) = tree.kept()?.into_iter().find(is_live) {
-        global.tell(&format!("a shell in the live attempt {name}, with the options that it was started with."));
         let mut joining = ExecOptions::default();
-        (joining.allow_prompts, joining.needs_sandbox) = (true, options.sandbox.is_some());
-        return exec::execute(global, &tree.join(&name)?, Step::new("shell", [shell]), &joining);
+        // A plain `--sandbox` is met by any sandbox. Other options cannot be, and `start` refuses them.
+        joining.needs_sandbox = options.sandbox.take_if(|sandbox| is_plain(sandbox)).is_some();
+        joining.allow_prompts = true;
+        let mut asked = StartOptions::default();
+        asked.attempt = options;
+        let live = if asks_more(&asked.attempt) { tree.start(&asked)? } else { tree.join(&name)? };
+        global.tell(&format!("a shell in the live attempt {name}, with the options that it was started with."));
+        return exec::execute(global, &live, Step::new("shell", [shell]), &joining);
     }
     (options.allow_prompts, options.keep_if_interrupted) = (true, true);
     let _signals = overlay_run::forward_signals(&options.control)?;
@@ -41,4 +46,12 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     summary::tell(&report, global);
     let is_kept = report.outcome == overlay_run::Outcome::Kept;
     Ok(if is_kept { ended.exit_code } else { report.verdict.exit_code })
+}
+
+fn is_plain(Sandbox { net, read, write, hide, env, .. }: &Sandbox) -> bool {
+    !net && read.is_empty() && write.is_empty() && hide.is_empty() && env.is_empty()
+}
+
+fn asks_more(AttemptOptions { sandbox, keep_git_env, elsewhere, max_size, max_files, .. }: &AttemptOptions) -> bool {
+    sandbox.is_some() || *keep_git_env || *elsewhere || max_size.or(*max_files).is_some()
 }

@@ -54,7 +54,9 @@ pub enum Report {
     StillStopped(i32),
     /// Wakes a host that stopped with the command, which has since been continued or has ended.
     Wake,
-    /// The command ended with this wait status, and no process of the step is left unless it has a lifeline.
+    /// Comes before [`Report::Ended`] if processes stay in the background, which takes a lifeline.
+    LeavesProcesses,
+    /// The command ended with this wait status, and no other process of the step is left.
     Ended(i32),
 }
 

@@ -46,7 +46,7 @@ pub struct PreparedSandbox {
 impl PreparedSandbox {
     /// Builds the root directory from the mounts of the namespace `outer`. `mounts` must be being served.
     pub fn build(outer: &NamespaceFds, mounts: &[OwnedFd], confinement: &Confinement) -> Result<Self> {
-        let policy = StepPolicy::new(confinement.net, false)?;
+        let policy = StepPolicy::new(confinement.net)?;
         let (namespaces, shared_files) = root::build(outer, mounts, confinement)?;
         let opener = HelperPool::new(namespaces.root.try_clone().context(|| "cannot open a descriptor")?, open_in_root);
         let granted = confinement.places.iter().filter_map(|(path, place)| match place {

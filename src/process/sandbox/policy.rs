@@ -15,11 +15,17 @@ pub struct StepPolicy {
 }
 
 impl StepPolicy {
-    /// With `net`, steps use the host's network. If the sandbox `is_shared`, they can signal and connect to each other.
-    pub fn new(net: bool, is_shared: bool) -> Result<Self> {
+    /// With `net`, steps use the host's network.
+    pub fn new(net: bool) -> Result<Self> {
         landlock::check_not_forbidden()?;
-        let filter = seccomp::compile(!is_shared && landlock::scopes_signals())?;
-        Ok(Self { filter, isolation: Isolation::new(net, is_shared) })
+        let filter = seccomp::compile(landlock::scopes_signals(), true)?;
+        Ok(Self { filter, isolation: Isolation::new(net, false) })
+    }
+
+    /// For a command of a live attempt, which can signal and connect to the others.
+    pub fn shared(net: bool, is_in_hosts_group: bool) -> Result<Self> {
+        landlock::check_not_forbidden()?;
+        Ok(Self { filter: seccomp::compile(false, is_in_hosts_group)?, isolation: Isolation::new(net, true) })
     }
 
     /// `root` is the sandbox's root directory.

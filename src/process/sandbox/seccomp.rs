@@ -46,13 +46,14 @@ const X32: u32 = 0x4000_0000;
 const PIDFD_SIGNAL_PROCESS_GROUP: u64 = 4;
 
 /// Compiles the filter. Unless Landlock already scopes signals, it also denies signals to the caller's process group,
-/// which may be the host's.
-pub fn compile(signals_are_scoped: bool) -> Result<BpfProgram> {
-    let eperm_rules = eperm_rules(signals_are_scoped).context(|| "cannot build the sandbox's seccomp filter")?;
+/// if that may be the host's.
+pub fn compile(signals_are_scoped: bool, may_share_group: bool) -> Result<BpfProgram> {
+    let eperm_rules =
+        eperm_rules(signals_are_scoped, may_share_group).context(|| "cannot build the sandbox's seccomp filter")?;
     Ok(enosys_prelude().into_iter().chain(eperm_rules).collect())
 }
 
-fn eperm_rules(signals_are_scoped: bool) -> Result<BpfProgram, BackendError> {
+fn eperm_rules(signals_are_scoped: bool, may_share_group: bool) -> Result<BpfProgram, BackendError> {
     // The kernel ignores the upper half of each of these arguments, so the filter must too.
     let when = |argument, test, value| {
         SeccompRule::new(vec![SeccompCondition::new(argument, SeccompCmpArgLen::Dword, test, value)?])
@@ -74,7 +75,7 @@ fn eperm_rules(signals_are_scoped: bool) -> Result<BpfProgram, BackendError> {
         (libc::SYS_socket, vec![equals(0, libc::AF_VSOCK as u64)?]),
     ]);
     if !signals_are_scoped {
-        rules.insert(libc::SYS_kill, vec![equals(0, 0)?]);
+        rules.extend(may_share_group.then_some((libc::SYS_kill, vec![equals(0, 0)?])));
         rules.insert(libc::SYS_pidfd_send_signal, vec![has(3, PIDFD_SIGNAL_PROCESS_GROUP)?]);
     }
     let rules = rules.into_iter().map(|(call, rules)| (call as _, rules)).collect();

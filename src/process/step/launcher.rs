@@ -121,7 +121,9 @@ impl Launcher<'_> {
     }
 
     fn supervise(&self, parent: Option<Pid>, descendants: Descendants) {
-        let supervisor = Supervisor { channel: &self.channel, lifeline: self.lifeline.as_ref(), parent, descendants };
+        let (channel, lifeline) = (&self.channel, self.lifeline.as_ref());
+        let relays_to_group = self.shared.is_some() && !self.program.foreground;
+        let supervisor = Supervisor { channel, lifeline, parent, descendants, relays_to_group };
         supervisor.run(&self.program, &self.descriptors, self.confiner);
     }
 }

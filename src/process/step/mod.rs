@@ -44,6 +44,11 @@ pub struct Step<'a> {
     registration: Registration<'a>,
 }
 
+/// Whether this process has a controlling terminal.
+pub fn has_terminal() -> bool {
+    Terminal::save().is_some()
+}
+
 /// Where a step runs, and what confines it.
 #[derive(Default)]
 pub struct Placement<'a> {
@@ -107,15 +112,21 @@ impl<'a> Step<'a> {
     }
 
     pub fn finish(self) -> Result<Exit> {
-        let exit = self.wait();
+        self.finish_command().0
+    }
+
+    /// Also returns whether processes stay in the background, and the launcher with them.
+    pub fn finish_command(self) -> (Result<Exit>, bool) {
+        let mut leaves_processes = false;
+        let exit = self.wait(&mut leaves_processes);
         if let Some(terminal) = &self.terminal {
             terminal.restore(matches!(exit, Ok(Exit::Code(_))));
         }
         tracing::debug!(command = %self.command.display(), ?exit, "step ended");
-        exit
+        (exit, leaves_processes)
     }
 
-    fn wait(&self) -> Result<Exit> {
+    fn wait(&self, leaves_processes: &mut bool) -> Result<Exit> {
         let mut deadline = self.deadline;
         let mut timed_out = false;
         let terminal = self.terminal.as_ref().filter(|_| self.registration.host_forwards_signals());
@@ -142,6 +153,10 @@ impl<'a> Step<'a> {
                     continue;
                 }
                 Some(Report::Stopped | Report::Wake) => continue,
+                Some(Report::LeavesProcesses) => {
+                    *leaves_processes = true;
+                    continue;
+                }
                 Some(Report::Ended(_)) if timed_out => Ok(Exit::TimedOut),
                 Some(Report::Ended(status)) if libc::WIFEXITED(status) => Ok(Exit::Code(libc::WEXITSTATUS(status))),
                 Some(Report::Ended(status)) => Ok(Exit::Signal(libc::WTERMSIG(status))),

@@ -10,7 +10,8 @@ use nix::sys::signal::Signal::SIGCHLD;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, setsid, waitid,
+    Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, setsid,
+    test_kill_process_group, waitid,
 };
 
 use super::descendants::Descendants;
@@ -30,12 +31,19 @@ pub struct Supervisor<'a> {
     /// The step ends if this process does.
     pub parent: Option<Pid>,
     pub descendants: Descendants,
+    /// The command has left the host's process group, so a signal for the host may be meant for all of its own.
+    pub relays_to_group: bool,
 }
 
 impl Supervisor<'_> {
     /// Runs the command, and reports how it ended. Returns once no process of the step is left.
     pub fn run(&self, program: &Program, descriptors: &Descriptors, confiner: Option<&Confiner<'_>>) {
-        let started = self.prepare().and_then(|signals| match early_signal(self.channel) {
+        if self.relays_to_group {
+            // In a shared sandbox, only this process can end the step once the host's group has been killed.
+            let _ = setsid();
+        }
+        let early_signal = || early_signal(self.channel).or_else(|| early_signal(self.lifeline?));
+        let started = self.prepare().and_then(|signals| match early_signal() {
             Some(signal) => Ok(Err(signal)),
             None => self.start(program, descriptors, confiner).map(|command| Ok((signals, command))),
         });
@@ -57,11 +65,16 @@ impl Supervisor<'_> {
             host: Host::Running,
             status: None,
             terminating: false,
+            relays_to_group: self.relays_to_group,
+            relayed: None,
         };
         let ended_by_itself = self.watch(&mut step, &signals);
-        if let (true, Some(lifeline), Some(status)) = (ended_by_itself, self.lifeline, step.status) {
+        if let (true, Some(lifeline), Some(status)) = (ended_by_itself, self.lifeline, step.status)
+            && reap_and_see_if_any_is_left()
+        {
             // What the caller does to its process group from now on must not reach this process.
             let _ = setsid();
+            self.report(Report::LeavesProcesses);
             self.report(Report::Ended(status));
             self.outlive_command(lifeline, &signals);
             return self.descendants.kill_and_reap(|_, _| {});
@@ -123,17 +136,12 @@ impl Supervisor<'_> {
                 return false;
             }
         }
-        !step.terminating
+        !step.terminating && !step.was_interrupted()
     }
 
     /// Reaps the processes that the command left, until there are none or the server wants them killed.
     fn outlive_command(&self, lifeline: &Channel, signals: &SignalFd) {
-        loop {
-            match fork::wait_any(libc::WNOHANG) {
-                Ok(Some(_)) => continue,
-                Ok(None) if getppid() == self.parent => {}
-                _ => return,
-            }
+        while reap_and_see_if_any_is_left() && getppid() == self.parent {
             let mut events = [lifeline.as_fd(), signals.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
             let _ = poll(&mut events, None);
             let _ = signals.read_signal();
@@ -145,13 +153,23 @@ impl Supervisor<'_> {
     }
 }
 
-/// The signal that ends the step before it starts, if the host has sent one already. Its number is also the wait status
+fn reap_and_see_if_any_is_left() -> bool {
+    loop {
+        match fork::wait_any(libc::WNOHANG) {
+            Ok(Some(_)) => {}
+            other => return other.is_ok(),
+        }
+    }
+}
+
+/// The signal that ends the step before it starts, if `channel` has brought one already. Its number is also the wait status
 /// of a process that it killed.
 fn early_signal(channel: &Channel) -> Option<i32> {
     while poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&Timespec::default())) == Ok(1) {
         match channel.receive() {
             Some(Order::Suspend) => {}
             Some(Order::Signal(signal) | Order::TerminalSignal(signal)) => return Some(signal),
+            Some(Order::Terminate) => return Some(libc::SIGTERM),
             _ => return Some(libc::SIGKILL),
         }
     }
@@ -178,9 +196,20 @@ struct Running<'a> {
     status: Option<i32>,
     /// Once asked to end, the command's children get the same time to tidy up as it does.
     terminating: bool,
+    relays_to_group: bool,
+    /// The last signal that was sent to the host, and passed on.
+    relayed: Option<i32>,
 }
 
 impl Running<'_> {
+    /// Whether the command ended by the signal that was passed on. Its children are then no background processes.
+    fn was_interrupted(&self) -> bool {
+        self.status.zip(self.relayed).is_some_and(|(status, number)| match libc::WIFEXITED(status) {
+            true => libc::WEXITSTATUS(status) - 128 == number,
+            false => libc::WTERMSIG(status) == number,
+        })
+    }
+
     fn record_status(&mut self, pid: Pid, status: i32) {
         if pid != self.command || self.status.is_some() {
             return;
@@ -234,7 +263,14 @@ impl Running<'_> {
             }
             // Once the command is reaped its pid may be someone else's.
             _ if self.status.is_some() => {}
-            Order::Signal(number) => signal::send(self.command, number),
+            Order::Signal(number) => {
+                self.relayed = Some(number);
+                // A command that has only just been forked has no group yet.
+                match self.relays_to_group && test_kill_process_group(self.command).is_ok() {
+                    true => self.signal_its_group(number),
+                    false => signal::send(self.command, number),
+                }
+            }
             Order::TerminalSignal(number) => self.signal_its_group(number),
             Order::Suspend => self.signal_its_group(libc::SIGTSTP),
             Order::ConfirmStop => {
