@@ -34,6 +34,8 @@ mod judging;
 mod kept;
 mod library;
 mod limits;
+mod live_exec;
+mod live_sandbox;
 mod main_job;
 mod manual;
 mod outside;

@@ -8,7 +8,7 @@ use crate::sandbox::{boxed, guards, has_landlock, install, on_terminal, succeeds
 use crate::support::{Run, each_user, is_root, needs};
 
 /// `dial ADDRESS [serve]` connects to a port of the loopback, a path or an `@abstract` name, perhaps serving it first.
-const DIAL: &str = r#"
+pub const DIAL: &str = r#"
     struct sockaddr_un to = {AF_UNIX};
     int port = atoi(argv[1]), length = port ? 16 : 2 + strlen(argv[1]);
     if (port) to.sun_family = AF_INET, memcpy(to.sun_path, (char[]){port >> 8, port, 127, 0, 0, 1}, 6);

@@ -1,0 +1,151 @@
+//! The sandbox that a live attempt's commands share, and its channel for checkpoints.
+
+use std::net::TcpListener;
+use std::time::{Duration, Instant};
+
+use crate::live_exec::{BOXED, Live};
+use crate::sandbox::{install, without_landlock};
+use crate::sandbox_reach::DIAL;
+use crate::support::{Run, each_user};
+use crate::terminal::Session;
+
+/// `ask SOCKET JSON [TIMES]` sends a request, and prints each reply.
+const ASK: &str = r#"
+    struct sockaddr_un to = {AF_UNIX};
+    int client = socket(AF_UNIX, SOCK_SEQPACKET, 0), length;
+    char packet[512] = "OVRN\1\0\0\0", reply[512];
+    strcpy(to.sun_path, argv[1]), strcpy(packet + 8, argv[2]);
+    if (connect(client, (void *)&to, sizeof to)) return 1;
+    for (int times = argc > 3 ? atoi(argv[3]) : 1; times--; printf("%.*s\n", length - 8, reply + 8))
+        assert(write(client, packet, 8 + strlen(argv[2])) > 0 && (length = read(client, reply, 512)) > 8);"#;
+
+#[test]
+fn commands_share_a_loopback_a_tmp_and_their_processes() {
+    each_user(|scratch| {
+        let serve = DIAL
+            .replace("return connect", "if (argc > 2 && !fork()) sleep(600);\nif (argc > 2) return 0;\nreturn connect");
+        install(scratch, "dial", &serve);
+        let hosts = TcpListener::bind("127.0.0.1:0").unwrap();
+        let port = hosts.local_addr().unwrap().port();
+        let live = Live::start(scratch, BOXED);
+        live.exec(&[], &format!("dial {port}")).run().exits(1);
+        let places = format!("for at in {port} /tmp/s s @s");
+        live.sh(&format!("exec >/dev/null 2>&1; {places}; do dial $at serve; done; sleep 600 & echo $! >/tmp/pid"));
+        live.sh(&format!("{places}; do dial $at; done"));
+        live.sh("read -r pid </tmp/pid; test -e /proc/$pid; kill $pid; while test -e /proc/$pid; do sleep 0.01; done");
+    });
+}
+
+#[test]
+fn exec_cannot_loosen_the_walls() {
+    each_user(|scratch| {
+        scratch.sh("echo secret | tee hidden >../private");
+        let live = Live::start(scratch, &[BOXED, &["--hide=hidden", "--env=NAMED"]].concat());
+        let script = format!(
+            r#"echo "${{TOKEN-unset}} $NAMED"; cat hidden ../private /proc/self/fd/7 || :; ls {:?} || :
+            cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline | grep -a hunter[2] || :
+            grep -E '^(CapEff|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2"#,
+            scratch.state
+        );
+        for prefix in [String::new(), without_landlock(scratch)] {
+            let exec =
+                format!(r#"HOME=$OUT/.. TOKEN=hunter2 NAMED=in {prefix} "$OVERLAY_RUN" exec a -- sh -c "$0" 7<hidden"#);
+            let outcome = scratch.command("sh").args(["-c", &exec, &script]).run().succeeds();
+            assert_eq!(outcome.stdout, "unset in\n0000000000000000\n1\n2\n");
+        }
+        scratch.overlay(&["stop"]).run().succeeds();
+        live.exec(&[], "cat hidden || cat ../private").run().exits(1);
+    });
+}
+
+#[test]
+fn init_and_the_supervisor_show_only_their_names() {
+    each_user(|scratch| {
+        let _live = Live::start(scratch, BOXED);
+        let script = r#"for pid in 1 $PPID; do
+            tr -d '\0' </proc/$pid/cmdline; echo
+            for link in root cwd exe fd/3 ns/user; do readlink /proc/$pid/$link; done
+            for file in environ maps mem; do (: </proc/$pid/$file) && echo $file; done
+        done; kill -KILL 1; kill -STOP $PPID"#;
+        for prefix in [String::new(), without_landlock(scratch)] {
+            let exec = format!(r#"{prefix} "$OVERLAY_RUN" exec a -- sh -c "$0""#);
+            let outcome = scratch.command("sh").args(["-c", &exec, script]).run().succeeds();
+            assert_eq!(outcome.stdout, "overlay-init\noverlay-step\n");
+        }
+    });
+}
+
+#[test]
+fn the_callers_processes_cannot_be_signalled() {
+    each_user(|scratch| {
+        let script = r#"set +m; trap 'echo signalled' URG
+            "$OVERLAY_RUN" exec a -- sh -c "kill -URG $$; kill -URG -$$; kill -URG 0; :""#;
+        for (options, heard) in [(&[][..], true), (BOXED, false)] {
+            let _live = Live::start(scratch, options);
+            assert_eq!(scratch.sh(script).contains("signalled"), heard);
+            assert_eq!(Session::start(scratch, script, "").output().contains("signalled"), heard);
+        }
+    });
+}
+
+#[test]
+fn without_a_terminal_a_command_can_signal_its_own_group() {
+    each_user(|scratch| {
+        let live = Live::start(scratch, BOXED);
+        live.exec(&[], "sleep 600 & kill 0").run().exits(143);
+        live.exec(&[], "timeout 0.1 sh -c 'sleep 600; :'").run().exits(124);
+    });
+}
+
+#[test]
+fn a_command_that_kills_its_supervisor_leaves_the_attempt_working() {
+    each_user(|scratch| {
+        let live = Live::start(scratch, BOXED);
+        let script = "exec 9>$OUT/lock >/dev/null 2>&1; flock 9; setsid sleep 600 & kill -KILL $PPID; wait";
+        live.exec(&[], script).run().exits(125).says("was killed");
+        live.sh("true");
+        scratch.overlay(&["stop"]).run().succeeds();
+        scratch.sh("flock -n $OUT/lock true");
+    });
+}
+
+#[test]
+fn the_channel_takes_only_checkpoints_and_reaches_no_other_attempt() {
+    each_user(|scratch| {
+        install(scratch, "ask", ASK);
+        scratch.attempt(&["-k", "--name=other"], "touch other").succeeds();
+        let state = format!("--env=OVERLAY_RUN_STATE_DIR={}", scratch.state.display());
+        let options = [BOXED, &[&state]].concat();
+        let script = r#"touch f
+            for request in '"Flush"' '"Snapshot"' '"FillTrash"' '{"Stop":{"stop":true}}' '{"Fork":{"new":"other"}}' \
+                '{"Return":{"to":1,"stop":true,"no_trash":true}}' '{"Attach":{"id":"x","command":[]}}'
+            do ask $OVERLAY_RUN_SOCKET "$request" | grep -q 'can only take a checkpoint'; done
+            for words in 'commit a' 'commit other' 'stop a' 'checkpoint other' 'rollback other' 'exec other -- true'
+            do "$OVERLAY_RUN" $words && exit 1; done
+            rm $OVERLAY_RUN_SOCKET && exit 1
+            OVERLAY_RUN_ATTEMPT=other "$OVERLAY_RUN" checkpoint -m "$(printf '\033[31m')""#;
+        let other = scratch.json(&["show", "other", "--json"]);
+        assert_eq!(
+            scratch.attempt(&[&["-n"], &options[..]].concat(), script).succeeds().stdout.lines().next(),
+            Some("1")
+        );
+        let live = Live::start(scratch, &options);
+        assert_eq!(live.sh(script), "1\n");
+        assert!(!scratch.overlay(&["show", "a"]).run().succeeds().stdout.contains('\x1b'));
+        assert_eq!(scratch.json(&["show", "other", "--json"]), other);
+        assert_eq!(scratch.sh("ls"), "");
+    });
+}
+
+#[test]
+fn the_channel_has_a_bounded_rate() {
+    each_user(|scratch| {
+        install(scratch, "ask", ASK);
+        let live = Live::start(scratch, BOXED);
+        let started = Instant::now();
+        let replies = live.sh(r#"ask $OVERLAY_RUN_SOCKET '{"Checkpoint":{}}' 60"#);
+        assert_eq!(replies.lines().last(), Some(r#"{"Number":60}"#));
+        // After a burst of 40, each waits for a twentieth of a second. A slow machine only takes longer.
+        assert!(started.elapsed() > Duration::from_millis(900));
+    });
+}
