@@ -1,15 +1,13 @@
 //! Opens the sockets of a mounted attempt, and serves them during an ordinary run.
 
 use std::fs::Permissions;
-use std::io::{self, PipeWriter};
+use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
-use std::thread::JoinHandle;
-
-use tempfile::TempDir;
+use std::path::Path;
 
 use super::checkpointer::Checkpointer;
+use super::socket_handles::{SocketThread, StepSocket};
 use super::{Mounted, Mounts};
 use crate::socket::{Access, Event, Listener};
 use crate::sys::dir::Dir;
@@ -17,13 +15,6 @@ use crate::sys::signal::DeferredSignals;
 
 /// The name of the socket that takes only checkpoints.
 const CHANNEL: &str = "checkpoint.socket";
-
-/// The socket through which steps reach their own attempt.
-pub(super) struct StepSocket {
-    pub path: PathBuf,
-    /// Holds it if the attempt's folder is inside a root, where steps cannot see it.
-    _spare: Option<TempDir>,
-}
 
 impl Mounted {
     /// Listens at `name` in the attempt's `folder`, and also where steps can reach it if they cannot reach that.
@@ -65,19 +56,5 @@ impl Mounted {
         let thread = Some(std::thread::Builder::new().name("socket".into()).spawn(serve)?);
         self.socket_thread = Some(SocketThread { stop, thread });
         Ok(())
-    }
-}
-
-/// Dropping it stops it.
-pub(super) struct SocketThread {
-    stop: PipeWriter,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Drop for SocketThread {
-    fn drop(&mut self) {
-        // Closing is not enough while a child that another thread forked still shares the descriptor.
-        let _ = rustix::io::write(&self.stop, b"!");
-        self.thread.take().map(JoinHandle::join);
     }
 }
