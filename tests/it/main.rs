@@ -2,6 +2,7 @@
 
 mod boundary;
 mod bulk;
+mod checkpoints;
 mod concurrency;
 mod config;
 mod contents;
@@ -35,6 +36,7 @@ mod kept;
 mod library;
 mod limits;
 mod live_exec;
+mod live_model;
 mod live_sandbox;
 mod main_job;
 mod manual;
