@@ -100,7 +100,7 @@ impl Server {
         self.lifelines.retain(|client, lifeline| attached.contains(client) || !has_ended(lifeline, Instant::now()));
         let (lifeline, commands_end) =
             Lifeline::new().context(|| "the attempt's server cannot take another command")?;
-        let (attached, mut descriptors) = self.host.attach(client, id, command)?;
+        let (attached, mut descriptors) = self.host.attach(client, id, command, !self.lifelines.is_empty())?;
         descriptors.insert(0, commands_end.as_fd());
         self.listener.attach(client);
         self.listener.reply(client, &Reply::Attached(attached), &descriptors);
