@@ -143,14 +143,17 @@ impl Tree {
         self.store.lock_kept_attempt(&self.recovered(name)?)?.discard()
     }
 
-    /// Returns the locked attempt to the run or checkpoint `number`.
+    /// Returns the locked attempt to the run or checkpoint `number`. The options that it was started with stay.
     pub(super) fn rewind_locked(&self, attempt_lock: AttemptLock, number: usize) -> Result<()> {
         let mut replacement = None;
         if let Some(manifest) = attempt_lock.load_run(number)? {
             let (mut work, is_completed) = self.as_if_kept(manifest, &attempt_lock)?;
             let is_retimed =
                 mtimes::before_rewind(self, &work.history.periods, &mut work.changes, &attempt_lock, number);
-            replacement = (is_completed || is_retimed).then(|| work.into_manifest()).transpose()?;
+            // Damage to the later runs must not prevent their removal.
+            let latest = attempt_lock.load().ok().flatten().and_then(|latest| Work::from_manifest(latest).ok());
+            let has_new_options = latest.is_some_and(|latest| work.history.keep_options_of(latest.history));
+            replacement = (is_completed || is_retimed || has_new_options).then(|| work.into_manifest()).transpose()?;
         }
         attempt_lock.truncate_runs(number, replacement.as_ref())?;
         attempt_lock.release()

@@ -58,7 +58,7 @@ pub struct RunHistory {
 }
 
 /// The paths that an attempt was started to protect. Every commit of it checks them.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Protection {
     pub globs: Vec<String>,
@@ -69,15 +69,35 @@ impl Protection {
     pub fn is_empty(&self) -> bool {
         self.globs.is_empty() && !self.untracked
     }
+
+    /// The later globs come last, so one that starts with `!` can lift an earlier one.
+    pub fn add(&mut self, later: Self) {
+        self.globs.retain(|glob| !later.globs.contains(glob));
+        self.globs.extend(later.globs);
+        self.untracked |= later.untracked;
+    }
 }
 
 /// The options with which an attempt was last live. They hold when it is made live again.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LiveSettings {
     pub max_size: Option<u64>,
     pub max_files: Option<u64>,
     pub elsewhere: bool,
+    pub is_sandboxed: bool,
+}
+
+impl RunHistory {
+    /// Takes over the options with which the attempt was started `later`. Says whether any is new.
+    pub fn keep_options_of(&mut self, later: Self) -> bool {
+        let is_new = (&self.protection, self.live) != (&later.protection, later.live);
+        if is_new && later.live.is_sandboxed {
+            self.sandbox = later.sandbox;
+        }
+        (self.protection, self.live) = (later.protection, later.live);
+        is_new
+    }
 }
 
 impl Work {

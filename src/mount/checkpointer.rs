@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::flusher::FlushHandle;
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::process::Syncer;
 use crate::socket::{Reply, Request, check_label};
 use crate::store::{MarkKind, Marked, Name, no_such_number};
@@ -21,8 +21,24 @@ pub struct Checkpointer {
 
 impl Checkpointer {
     /// Has the kernel pass on what was written to files that are still open.
-    pub fn sync(&self) -> Result<()> {
-        self.syncers.iter().try_for_each(Syncer::sync).context(|| "cannot sync the mount")
+    ///
+    /// `syncfs` reports any write that failed earlier. The layer has marked that file as damaged, or else a return had
+    /// discarded it, so that is no reason to fail here. What was closed or synced is in the layer anyway.
+    pub fn sync(&self) {
+        for error in self.syncers.iter().filter_map(|syncer| syncer.sync().err()) {
+            tracing::debug!("cannot sync the mount: {error}");
+        }
+    }
+
+    /// Logs every change so far.
+    pub fn flush(&self) -> Result<()> {
+        self.sync();
+        self.flusher.flush()
+    }
+
+    /// Whether the log has gone on since the run or checkpoint `number`, or may have.
+    pub fn has_gone_on_since(&self, number: usize) -> bool {
+        self.flusher.number() != Some(number)
     }
 
     /// Logs every change so far, and marks that state. It calls `meanwhile` at the moment of that state.
@@ -30,7 +46,7 @@ impl Checkpointer {
         if let MarkKind::Checkpoint(label) = &kind {
             check_label(label.as_deref())?;
         }
-        self.sync()?;
+        self.sync();
         self.flusher.mark(kind, meanwhile)
     }
 
@@ -41,7 +57,7 @@ impl Checkpointer {
 
     pub fn answer(&self, request: Request) -> Result<Reply> {
         match request {
-            Request::Flush => self.sync().and_then(|()| self.flusher.flush()).map(|()| Reply::done()),
+            Request::Flush => self.flush().map(|()| Reply::done()),
             Request::Snapshot => self.mark(MarkKind::Snapshot, || {}).map(|_| Reply::done()),
             Request::Checkpoint { label } => Ok(Reply::Number(self.mark(MarkKind::Checkpoint(label), || {})?.number)),
             Request::Fork { new, at } => {

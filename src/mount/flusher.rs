@@ -68,6 +68,8 @@ struct State {
     has_flushed: bool,
     /// The content files that the next mark must list.
     unmarked: Vec<RelPath>,
+    /// The latest checkpoint or return, until a change is logged.
+    number: Option<usize>,
 }
 
 impl State {
@@ -148,6 +150,11 @@ impl FlushHandle {
         &self.0.log
     }
 
+    /// The number of the latest checkpoint or return, if no change has been logged since.
+    pub fn number(&self) -> Option<usize> {
+        self.0.state.lock().number
+    }
+
     /// Logs every change so far.
     pub fn flush(&self) -> Result<()> {
         self.0.flush_at(&mut self.0.state.lock(), &[], || {})
@@ -159,7 +166,9 @@ impl FlushHandle {
         let state = &mut *self.0.state.lock();
         self.0.flush_at(state, &self.0.gates, meanwhile)?;
         state.unmarked.extend(state.logged.iter_mut().flat_map(Logged::keep));
+        let is_numbered = kind != MarkKind::Snapshot;
         let marked = self.0.log.mark(kind, state.unmarked.clone())?;
+        state.number = is_numbered.then_some(marked.number).or(state.number);
         state.unmarked.clear();
         Ok(marked)
     }
@@ -271,7 +280,7 @@ impl Shared {
         }
         for (logged, flush) in state.logged.iter_mut().zip(flushes).filter(|_| is_logged) {
             logged.update(flush);
-            state.has_flushed = true;
+            (state.has_flushed, state.number) = (true, None);
         }
         Ok(())
     }

@@ -26,6 +26,19 @@ impl Mounted {
         }
     }
 
+    /// Lets later writes build on the edits made outside so far, as those of a new run would. If `is_in_use`, a process
+    /// may still act on what it read before them. That leaves only git's own files, which git reads anew to change them.
+    pub fn forget_outdated_reads(&self, is_in_use: bool) {
+        for (number, layer) in self.layers.iter().enumerate() {
+            layer.forget_outdated_reads(|path| !is_in_use || number > 0 || path.names().any(|name| name == b".git"));
+        }
+    }
+
+    /// How many files and names are marked as damaged.
+    pub fn damage_count(&self) -> usize {
+        self.layers.iter().map(|layer| layer.damage_count()).sum()
+    }
+
     /// Fails every later request. The changes are then final, whoever still holds a mount.
     pub fn shut(&self) {
         self.servers.iter().for_each(|server| {

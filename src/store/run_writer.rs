@@ -37,6 +37,8 @@ pub struct RunWriter {
     generation: u64,
     /// If the unfinished run has ended without being kept, the content files that only it needs.
     ended: Option<Vec<RelPath>>,
+    /// The content files that the next mark must list, since a whole manifest brought them into the unfinished run.
+    unmarked: Vec<RelPath>,
     /// If the unfinished run is that of a process that died, when that last wrote to the log.
     pub died_at: Option<Time>,
 }
@@ -89,11 +91,14 @@ impl Appender {
             return Err(Error::failed("the run is ending"));
         }
         writer.owns_run = true;
-        writer.with_log(|log, _| {
+        files.extend_from_slice(&writer.unmarked);
+        let marked = writer.with_log(|log, _| {
             files.retain(|file| !log.held().contains(file));
             log.mark(Time::now(), kind, files, false)?;
             Ok(Marked { number: log.marks().numbered.len(), offset: log.marks().end.offset })
-        })
+        })?;
+        writer.unmarked.clear();
+        Ok(marked)
     }
 
     /// The run or checkpoint `number`, or else the last mark. `Err` has the highest number, if `number` is beyond it.
@@ -131,6 +136,7 @@ impl RunWriter {
             ends_as: MarkKind::Run,
             generation: 0,
             ended: None,
+            unmarked: Vec::new(),
             died_at: None,
         }
     }
@@ -164,7 +170,11 @@ impl RunWriter {
             manifest.unfinished.iter().try_for_each(|note| batch.set_unfinished(note))?;
             batch.set_manifest(manifest)
         };
-        self.append(build, is_ending)
+        self.append(build, is_ending)?;
+        let goes_on = manifest.unfinished.is_some();
+        self.unmarked =
+            self.with_log(|log, _| Ok(if goes_on { log.not_held(&manifest.changes) } else { Vec::new() }))?;
+        Ok(())
     }
 
     /// Keeps the unfinished run, with `manifest` as its end. On return it survives a power cut.
@@ -277,6 +287,10 @@ impl RunWriter {
             // A power cut can lose the header of a kept run and spare the next run's batches.
             if log.runs() > image.header.runs {
                 log.name_last_mark().map_err(unwritable(&self.path))?;
+            }
+            // With no note of a run, it was only taking a checkpoint of a kept attempt.
+            if manifest.unfinished.is_none() && log.marks().end != log.marks().kept.end {
+                self.ends_as = MarkKind::Stop;
             }
             self.died_at = Some(died_at);
             return Ok(Some((checked(manifest, &self.path.join(LOG), tree)?, died_at)));

@@ -79,7 +79,9 @@ fn runs_and_checkpoints_share_one_numbering() {
             prints 5 run checkpoint a -m live
         "#);
         it.kill("a");
-        it.sh("run exec a --checkpoint -- sh -c 'echo 6 >f'; exits 2 run rollback --to 7 a; exits 2 run fork a b --at 0");
+        it.sh(
+            "run exec a --checkpoint -- sh -c 'echo 6 >f'; exits 2 run rollback --to 7 a; exits 2 run fork a b --at 0",
+        );
         assert_eq!(it.shown("a", "checkpoints", "label"), "null kept within null live null");
         assert_eq!(it.shown("a", "checkpoints", "is_run"), "true false false true false false");
         it.sh("
@@ -152,6 +154,9 @@ os.wait()
 for name in ["dirty", "appended", "made"]:
     with contextlib.suppress(OSError):
         os.write(fd[name], b"C" * 5000)
+# A return to a state from before the server began makes all the attempt's own files anew.
+if sys.argv[1:]:
+    fd["same"] = os.open("same", os.O_RDWR)
 for name in ["same", "untouched"]:
     assert os.pread(fd[name], 4, 0) == b"AAAA"
     os.pwrite(fd[name], b"CCCC", 0)
@@ -174,8 +179,11 @@ fn a_process_that_holds_files_open_cannot_bring_a_discarded_state_back() {
                 {restarts}
                 "#
             ));
-            let start = "inside a '(python3 \"$OUT/holder.py\"; echo $? >&3) 3>\"$OUT/status\" >&2 2>\"$OUT/log\" >&2 &' 2>&-";
-            let script = format!("{FUNCTIONS} mkfifo $OUT/status; {start}; prints 0 cat $OUT/status || cat $OUT/log >&2");
+            let script = format!(
+                "{FUNCTIONS} mkfifo $OUT/status
+                inside a '(python3 $OUT/holder.py {restarts} && echo passed || echo failed) >$OUT/status &'
+                prints passed cat $OUT/status"
+            );
             let mut holder = it.0.command("sh").args(["-ec", &script]).start();
             it.0.while_paused(&mut holder, |_| it.sh("inside a true; run rollback --stop --to 1 a"));
             let check = "for f in dirty mapped appended read; do cmp \"$OUT/A\" $f; done; test ! -e made";
@@ -196,12 +204,14 @@ fn a_return_invalidates_what_changed_and_nothing_else() {
             inside a 'mkdir made; echo 1 >made/same; echo 1 >edited; echo 1 >linked; ln -s edited link'
             same='stat -c "%i %y" plain made made/same'
             all='ls -R; cat edited link d/old linked; stat -c "%a %h %s" edited linked'
-            before=$(inside a "$same; $all" | xargs); run checkpoint a
+            run checkpoint a
             change="echo 22 >edited; ln linked twin; chmod 600 twin; ln -sf plain link; mv d e; mkdir d; : >d/old; $all"
             for restart in : 'run stop a'; do
                 $restart; before=$(inside a "$same; $all" | xargs)
                 inside a "$change"; run rollback --to 1 a
                 prints "$before" inside a "$same; $all"
+                # After a restart, only the tree's own files keep their inode numbers.
+                same='stat -c "%i %y" plain; stat -c %y made made/same'
             done
         "#);
     });
@@ -351,7 +361,7 @@ fn work_done_in_a_sandbox_stays_in_one() {
             echo secret >hidden; confined='test ! -e hidden; grep -q NoNewPrivs:.1 /proc/self/status'
             run -k --name a -- touch free; run start a --sandbox --hide hidden
             run rollback --to 1 a; inside a \"$confined; touch work\"; run checkpoint a
-            run fork a b --at 2; run rollback --to 1 a; run restore a --as c
+            run fork a b --at 2; run stop a; run rollback --to 1 a; run restore a --as c
             inside c \"$confined; test -e work\"; run stop c; run rollback --to 2 c
             for name in a b c; do inside $name \"$confined\"; done
         ");
@@ -373,13 +383,41 @@ fn limits_outlast_stops_kills_and_returns() {
 }
 
 #[test]
+fn a_return_works_when_the_top_directory_is_unreadable() {
+    with_attempts(|it| {
+        it.sh("run start a; inside a 'touch f'; run checkpoint a; inside a 'chmod 0 f .'; run rollback --to 1 a");
+        it.sh("prints f inside a ls");
+    });
+}
+
+#[test]
+fn an_outside_edit_between_commands_conflicts_only_if_a_reader_may_be_left() {
+    with_attempts(|it| {
+        it.sh(r#"
+            for file in edited replaced removed; do echo old >$file; done
+            run start a; run start b; inside a 'cat *'; inside b 'cat *; sleep 600 >&- 2>&- &'
+            echo outside >>edited; echo outside >new; mv new replaced; rm removed
+            for name in a b; do inside $name 'for file in edited replaced removed; do echo inside >>$file; done'; done
+            exits 122 run commit b; run commit a
+            prints 'old outside inside outside inside inside' cat edited replaced removed
+            run start c; inside c 'cat edited'
+        "#);
+        let mut running =
+            it.0.overlay(&["exec", "c", "--", "sh", "-c", "cat edited; pause; echo late >edited"]).start();
+        it.0.while_paused(&mut running, |_| it.sh("echo meanwhile >>edited; inside c true"));
+        running.finish().succeeds();
+        it.sh("exits 122 run commit c");
+    });
+}
+
+#[test]
 fn git_commits_inside_conflict_with_those_outside_as_in_kept_runs() {
     with_attempts(|it| {
         it.sh(r#"
             git init -q; git commit -q --allow-empty -m base
             commit() { echo "echo $1 >$1; git add $1; git commit -qm $1"; }
             run start a; run start b; run start c
-            inside a "$(commit a)"; run checkpoint a; inside b 'echo b >b; git log >/dev/null'
+            inside a "$(commit a)"; run checkpoint a; inside b 'git log; sleep 600 >&- 2>&- &'
             run checkpoint c; inside c "$(commit discarded)"; run rollback --to 1 c
             eval "$(commit outside)"
             run fork a early --at 1; inside a true; run rollback --to 1 a

@@ -41,7 +41,8 @@ pub struct Host {
     credited: String,
     /// A return may have dropped the changes that the recorded preconditions are for.
     has_returned: bool,
-    has_told_of_fault: bool,
+    /// How many marks of damage there were when a client was last told of a fault, or after a later return.
+    damage_told: Option<usize>,
 }
 
 impl Host {
@@ -57,7 +58,7 @@ impl Host {
         let listener = attempt.mount()?.listen(&folder, LIVE_SOCKET).context(|| "cannot open the attempt's socket")?;
         let (checkpointer, steps) = (attempt.checkpointer()?, attempt.work.history.steps.len());
         // This starts the helper while the server is small.
-        checkpointer.sync()?;
+        checkpointer.sync();
         attempt.mount()?.entrance()?;
         let mut savepoints = BTreeMap::new();
         if let Ok(last) = attempt.attempt_lock.appender().find(None)?
@@ -66,8 +67,8 @@ impl Host {
             savepoints.insert(last.number, (attempt.mount()?.mark(), steps));
         }
         attempt.options.no_trash = false;
-        let (guards, credited, has_returned, has_told_of_fault) = Default::default();
-        let mut host = Self { checkpointer, guards, attempt, savepoints, credited, has_returned, has_told_of_fault };
+        let (guards, credited, has_returned, damage_told) = Default::default();
+        let mut host = Self { checkpointer, guards, attempt, savepoints, credited, has_returned, damage_told };
         // An editor may write before any command does.
         host.credit_to("exec")?;
         Ok((host, listener))
@@ -95,16 +96,24 @@ impl Host {
         self.attempt.mounted.as_ref().map_or(Ok(()), Mounted::check_served)
     }
 
-    /// Prepares for a command that `client` is about to run. Returns what it needs for that.
+    /// Prepares for a command that `client` is about to run. Returns what it needs for that. `has_processes` says
+    /// whether any process of an earlier command is left.
     pub fn attach(
         &mut self,
         client: ClientId,
         id: &str,
         command: &[String],
+        has_processes: bool,
     ) -> Result<(Attached, Vec<BorrowedFd<'_>>)> {
         if self.guards.is_none() {
             self.follow_git()?;
-            self.guards = Some(self.attempt.mount()?.guard_step());
+            let has_editor = self.attempt.live.as_ref().is_some_and(|live| live.mount.is_some());
+            let mounted = self.attempt.mount()?;
+            mounted.catch_up();
+            mounted.forget_outdated_reads(has_processes || has_editor);
+            self.guards = Some(mounted.guard_step());
+        } else {
+            self.attempt.mount()?.catch_up();
         }
         self.credit_to(id)?;
         let argv = Vec::from_iter(command.iter().map(OsString::from));
@@ -113,7 +122,6 @@ impl Host {
         self.log_notes(false)?;
         let AttemptOptions { sandbox, keep_git_env, .. } = self.attempt.options.clone();
         let mounted = self.attempt.mount()?;
-        mounted.catch_up();
         let variables = mounted.variables();
         let (entrance, descriptors) = mounted.entrance()?;
         Ok((Attached { entrance, sandbox: sandbox.map(|sandbox| sandbox.env), keep_git_env, variables }, descriptors))
@@ -130,7 +138,8 @@ impl Host {
         let took = SystemTime::from(started).elapsed().unwrap_or_default();
         self.attempt.work.history.steps.extend(exit.map(|exit| StepRecord::new(step.id, &argv, 1, exit, took)));
         self.log_notes(true)?;
-        let fault = self.attempt.check().err().filter(|_| !std::mem::replace(&mut self.has_told_of_fault, true));
+        let damage = self.attempt.mount()?.damage_count();
+        let fault = self.attempt.check().err().filter(|_| self.damage_told.replace(damage) < Some(damage));
         let name = self.name();
         Ok(Vec::from_iter(fault.map(|fault| format!("{fault}; `overlay-run status {name}` names the damaged paths"))))
     }
@@ -156,23 +165,37 @@ impl Host {
     /// Returns to the run or checkpoint `number`, and withdraws the later ones.
     pub fn return_to(&mut self, number: usize, no_trash: bool) -> Result<()> {
         // This also has the kernel pass on its dirty pages, which must not arrive after the return.
-        let discarded = match no_trash {
-            true => self.checkpointer.answer(Request::Flush).map(|_| None),
-            false => self.checkpointer.mark(MarkKind::Snapshot, || {}).map(Some),
-        }?;
+        self.checkpointer.flush()?;
         let (marks, steps) = match self.savepoints.get(&number).cloned() {
-            Some((marks, steps)) => (self.return_to_savepoint(&marks, steps)?, steps),
-            None => self.return_to_logged(number)?,
+            Some((marks, steps)) => {
+                self.save_for_trash(number, no_trash)?;
+                (self.return_to_savepoint(&marks, steps)?, steps)
+            }
+            None => {
+                let then = self.read_logged(number)?;
+                self.save_for_trash(number, no_trash)?;
+                self.return_to_logged(then)?
+            }
         };
         self.savepoints.entry(number).or_insert((marks, steps));
         self.attempt.work.history.steps.truncate(steps);
-        let returned = &mut self.attempt.live.get_or_insert_default().returned;
-        returned.extend(discarded);
-        returned.drain(..returned.len().saturating_sub(RETURNS_IN_TRASH));
         self.savepoints.split_off(&(number + 1));
-        (self.has_returned, self.has_told_of_fault) = (true, false);
+        let damage = self.attempt.mount()?.damage_count();
+        (self.has_returned, self.damage_told) = (true, self.damage_told.map(|_| damage));
         self.log_notes(false)?;
         self.checkpointer.mark(MarkKind::Return(number), || {}).map(drop)
+    }
+
+    /// Logs that the trash is to get the present state. A kill must find that in the log once the state is gone.
+    fn save_for_trash(&mut self, returning_to: usize, no_trash: bool) -> Result<()> {
+        if no_trash || !self.checkpointer.has_gone_on_since(returning_to) {
+            return Ok(());
+        }
+        let discarded = self.checkpointer.mark(MarkKind::Snapshot, || {})?;
+        let returned = &mut self.attempt.live.get_or_insert_default().returned;
+        returned.push(discarded);
+        returned.drain(..returned.len().saturating_sub(RETURNS_IN_TRASH));
+        self.log_notes(false)
     }
 
     fn return_to_savepoint(&mut self, marks: &Marks, steps: usize) -> Result<Marks> {
@@ -184,17 +207,21 @@ impl Host {
         Ok(marks)
     }
 
-    /// Rebuilds the layers from the log, for a state from before this server began.
-    fn return_to_logged(&mut self, number: usize) -> Result<(Marks, usize)> {
-        let missing = || Error::failed(format!("cannot return to number {number} while the attempt is live"));
-        let start = self.attempt.mount()?.start().ok_or_else(missing)?;
+    fn read_logged(&self, number: usize) -> Result<Work> {
         let Attempt { tree, attempt_lock, work, .. } = &self.attempt;
-        let (mut then, _): (Work, _) =
-            tree.as_if_kept(attempt_lock.load_run(number)?.ok_or_else(missing)?, attempt_lock)?;
+        let missing = || Error::failed(format!("cannot find number {number} in the attempt's log"));
+        let (mut then, _) = tree.as_if_kept(attempt_lock.load_run(number)?.ok_or_else(missing)?, attempt_lock)?;
         mtimes::before_rewind(tree, &work.history.periods, &mut then.changes, attempt_lock, number);
+        Ok(then)
+    }
+
+    /// Rebuilds the layers, for a state from before this server began.
+    fn return_to_logged(&mut self, then: Work) -> Result<(Marks, usize)> {
+        let missing = || Error::failed("cannot return that far while the attempt is live");
+        let start = self.attempt.mount()?.start().ok_or_else(missing)?;
         self.savepoints.clear();
         let marks = self.attempt.mount()?.return_in_use(&start, Some(&then.changes))?;
-        self.attempt.work.git = then.git;
+        (self.attempt.work.git, self.attempt.work.history.recorded) = (then.git, then.history.recorded);
         self.attempt.log_baseline()?;
         Ok((marks, then.history.steps.len()))
     }
@@ -213,12 +240,12 @@ impl Host {
     pub fn stop(mut self) -> Report {
         self.guards = None;
         self.attempt.mounted.iter_mut().for_each(Mounted::end_shared_sandbox);
-        let synced = self.checkpointer.sync();
+        self.checkpointer.sync();
         self.attempt.mounted.iter().for_each(Mounted::shut);
-        let failures = [synced, self.fill_trash()].into_iter().filter_map(Result::err);
+        let failure = self.fill_trash().err();
         let Self { checkpointer, mut attempt, .. } = self;
         drop(checkpointer);
-        attempt.notes.extend(failures.map(|error| error.to_string()));
+        attempt.notes.extend(failure.map(|error| error.to_string()));
         attempt.work_is_stale = true;
         attempt.end(Ending::Keep)
     }
@@ -251,17 +278,15 @@ impl Host {
 }
 
 impl Attempt {
-    /// What it was last started with still holds, unless other values are given.
+    /// What it was last started with still holds, unless other values are given. Protection only grows.
     fn go_live(&mut self, mount: Option<PathBuf>, protection: Protection) -> Result<()> {
         let (history, options) = (&mut self.work.history, &mut self.options);
         options.max_size = options.max_size.or(history.live.max_size);
         options.max_files = options.max_files.or(history.live.max_files);
         options.elsewhere |= history.live.elsewhere && options.sandbox.is_none() && mount.is_none();
         let AttemptOptions { max_size, max_files, elsewhere, .. } = *options;
-        history.live = LiveSettings { max_size, max_files, elsewhere };
-        if !protection.is_empty() {
-            history.protection = protection;
-        }
+        history.live = LiveSettings { max_size, max_files, elsewhere, is_sandboxed: options.sandbox.is_some() };
+        history.protection.add(protection);
         history.verdict = Verdict::default();
         self.measure_kept_runs()?;
         self.attempt_lock.take_no_number();

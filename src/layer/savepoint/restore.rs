@@ -126,6 +126,11 @@ impl Layer {
         (files, without_repeats(stale))
     }
 
+    /// How many files and names are marked as damaged. A return takes back the marks made since.
+    pub fn damage_count(&self) -> usize {
+        self.damage.count()
+    }
+
     fn undo_create(&self, id: Id) {
         let Ok(node) = self.table.get(id) else { return };
         let mut state = node.state.write();

@@ -53,6 +53,11 @@ impl Layer {
         }
     }
 
+    /// Forgets the reads of the chosen paths whose version the kernel no longer has, so that it cannot serve them again.
+    pub fn forget_outdated_reads(&self, is_chosen: impl Fn(&RelPath) -> bool) {
+        self.first_reads.retain(|path, _| !is_chosen(path));
+    }
+
     /// Returns the files that the latest return to a savepoint changed. A second call returns none.
     pub fn take_reverted(&self) -> io::Result<Vec<Reverted>> {
         self.tracker.lock().reverted.take().unwrap_or_else(|| Ok(Vec::new()))

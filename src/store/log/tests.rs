@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tempfile::TempDir;
 
 use super::disk::{Call, HOOK};
-use super::{Header, LOG};
+use super::{Header, LOG, MarkKind};
 use crate::change::{Body, ChangeSet, Content, Meta, Node, RelPath, Root, RootChanges};
 use crate::error::Result;
 use crate::store::{AttemptLock, GUARD, Manifest, Name, Store, format, run_file};
@@ -84,6 +84,23 @@ impl Fixture {
         attempt_lock.abandon_run();
     }
 
+    /// Logs the state `number` within an unfinished run, and marks it.
+    fn mark(&self, attempt_lock: &AttemptLock, number: u8, kind: MarkKind) -> Result<()> {
+        attempt_lock.log(&Manifest { unfinished: Some(vec![1].into()), ..self.run_in(attempt_lock, number) })?;
+        attempt_lock.appender().mark(kind, Vec::new()).map(drop)
+    }
+
+    /// With run 1 and the checkpoints 2 and 3, and stopped in the state 4.
+    fn with_checkpoints() -> Self {
+        let it = Self::with_runs(1, 2);
+        let attempt_lock = it.lock();
+        [2, 3].into_iter().for_each(|number| it.mark(&attempt_lock, number, MarkKind::Checkpoint(None)).unwrap());
+        attempt_lock.take_no_number();
+        attempt_lock.save(&it.run_in(&attempt_lock, 4)).unwrap();
+        drop(attempt_lock);
+        it
+    }
+
     fn trash_dead_run(&self, attempt_lock: &AttemptLock) -> Result<()> {
         attempt_lock.trash_run(&attempt_lock.load_dead_run()?.unwrap().0, Vec::new())
     }
@@ -98,7 +115,7 @@ impl Fixture {
         let attempt_lock = self.lock();
         let check = |run: Manifest| {
             let number = run.notes["note"][0];
-            assert_eq!(run, self.run(number));
+            assert_eq!(Manifest { unfinished: None, ..run }, self.run(number));
             assert!(self.path(&format!("contents/{number}")).exists(), "{number}");
             number
         };
@@ -181,6 +198,46 @@ fn a_fault_at_any_call_of_a_rewind_leaves_all_the_runs_or_the_first_ones() {
         let replace = |it: &Fixture, attempt_lock: &AttemptLock| attempt_lock.truncate_runs(2, Some(&it.run(3)));
         fault_every_call(make, replace, &[1, 2, 3], &[1, 3]);
     }
+}
+
+#[test]
+fn a_fault_at_any_call_of_a_checkpoint_of_a_kept_attempt_adds_that_number_or_none() {
+    let checkpoint = |it: &Fixture, attempt_lock: &AttemptLock| {
+        attempt_lock.appender().mark(MarkKind::Checkpoint(None), Vec::new())?;
+        attempt_lock.take_no_number();
+        attempt_lock.save(&it.run(2))
+    };
+    for format in [1, 2] {
+        fault_every_call(|| Fixture::with_runs(2, format), checkpoint, &[1, 2], &[1, 2, 2]);
+    }
+}
+
+#[test]
+fn a_fault_at_any_call_of_a_return_leaves_all_the_numbers_or_the_first_ones() {
+    let live = |it: &Fixture, attempt_lock: &AttemptLock| {
+        for kind in [MarkKind::Snapshot, MarkKind::Return(2)] {
+            attempt_lock.appender().mark(kind, Vec::new())?;
+        }
+        attempt_lock.take_no_number();
+        attempt_lock.save(&it.run(2))
+    };
+    fault_every_call(Fixture::with_checkpoints, live, &[1, 2, 3], &[1, 2]);
+    let kept = |it: &Fixture, attempt_lock: &AttemptLock| attempt_lock.truncate_runs(2, Some(&it.run(2)));
+    fault_every_call(Fixture::with_checkpoints, kept, &[1, 2, 3], &[1, 2]);
+}
+
+#[test]
+fn a_fault_at_any_call_of_a_fork_leaves_it_whole_or_empty_and_its_source_as_it_was() {
+    let fork = |it: &Fixture, attempt_lock: &AttemptLock| {
+        let (other, log) = (it.store.folder().join("other"), attempt_lock.appender());
+        fs::create_dir(&other).unwrap();
+        let shared = log.share(log.find(Some(2))?.unwrap(), &other);
+        assert!(shared.is_err() || other.join(LOG).exists());
+        assert!(!other.join(LOG).exists() || [1, 2].iter().all(|file| other.join(format!("contents/{file}")).exists()));
+        assert!(!other.join("contents/3").exists());
+        shared
+    };
+    fault_every_call(Fixture::with_checkpoints, fork, &[1, 2, 3], &[1, 2, 3]);
 }
 
 #[test]

@@ -135,6 +135,10 @@ impl Log {
     /// Makes the file end with its last kept run, durably, and has the header name that mark.
     pub fn cut_to_last_mark(mut self) -> io::Result<HashSet<RelPath>> {
         self.end = self.marks.kept.end;
+        if self.marks.end != self.end {
+            // Files that only the unfinished run's own marks list are no longer needed.
+            self.state = self.image()?.replay(Until::Mark(self.end.offset)).map_err(io::Error::other)?.state;
+        }
         self.truncate()?;
         self.name_last_mark().map(|()| self.state.held)
     }
