@@ -193,7 +193,7 @@ fn a_recovery_that_is_cut_short_does_not_repeat_the_killed_step() {
     kill_after(&scratch, &KEEP, "true");
     let log = "$OVERLAY_RUN_STATE_DIR/*/attempts/work/log";
     scratch.sh(&format!(
-        "head -c 56 {log} >$OUT/header; $OVERLAY_RUN list; truncate -s -1 {log}; cat $OUT/header 1<>$(echo {log})"
+        "head -c 64 {log} >$OUT/header; $OVERLAY_RUN list; truncate -s -1 {log}; cat $OUT/header 1<>$(echo {log})"
     ));
     assert_eq!(status(&scratch, "work")["steps"].as_array().unwrap().len(), 1);
 }
