@@ -97,13 +97,6 @@ impl Mounts {
         }
     }
 
-    fn sync(&self, index: usize) -> std::io::Result<()> {
-        match self {
-            Self::InPlace(namespace) => namespace.sync(index),
-            Self::Elsewhere(mounts) => mounts.sync(index),
-        }
-    }
-
     fn run(&self, mut launch: Launch, control: &Control) -> Result<Exit> {
         match self {
             Self::InPlace(namespace) => {
@@ -288,13 +281,6 @@ impl Mounted {
         let guards = self.guard_step();
         let exit = mounts.run(launch, control);
         drop(guards);
-        // Closing a file flushes its dirty pages. So this sync matters only for a file that the kernel itself still
-        // held open.
-        for index in 0..self.layers.len() {
-            if let Err(error) = mounts.sync(index) {
-                tracing::debug!("cannot sync the mount: {error}");
-            }
-        }
         self.check_served().and(exit)
     }
 

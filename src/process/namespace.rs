@@ -1,7 +1,7 @@
 //! The host's handle on an attempt's namespaces and mounts. Dropping it leaves no process, thread or descriptor.
 
 use std::ffi::CString;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{io, mem};
@@ -20,7 +20,7 @@ use super::mount_plan::resolve;
 use super::probe::maps_one_user;
 use super::sandbox::{Confinement, PreparedSandbox, SharedInit};
 use super::step::{Placement, Step};
-use super::{Control, Exit, Launch, MountPlan, helper_pool};
+use super::{Control, Exit, Launch, MountPlan};
 use crate::error::{Context, Result};
 use crate::sys::{fork, mounts};
 
@@ -31,6 +31,8 @@ pub struct Namespace {
     sandbox: Option<PreparedSandbox>,
     namespaces: NamespaceFds,
     mounts: Vec<OwnedFd>,
+    /// The paths of the mounts over the plan's points.
+    roots: Vec<CString>,
     rootless: bool,
     _holder: MountHolderHandle,
     visible: Option<VisibleMount>,
@@ -66,6 +68,7 @@ impl Namespace {
             uid: geteuid(),
             gid: getegid(),
         };
+        let roots = holder.points.iter().skip(views.len()).map(|point| point.path.clone()).collect();
         let (holder, own_user_namespace) = MountHolderHandle::start(channel, move || holder.spawn())?;
         let rootless = own_user_namespace || maps_one_user();
 
@@ -83,7 +86,7 @@ impl Namespace {
         tracing::debug!(?points, rootless, "mounted");
         let finished = FinishedLaunchers::default();
         Ok((
-            Self { init: None, sandbox: None, namespaces, mounts, rootless, _holder: holder, visible, finished },
+            Self { init: None, sandbox: None, namespaces, mounts, roots, rootless, _holder: holder, visible, finished },
             devices,
         ))
     }
@@ -145,18 +148,18 @@ impl Namespace {
         self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.try_clone()
     }
 
-    /// Sends a mount's dirty pages to its server.
-    pub fn sync(&self, index: usize) -> io::Result<()> {
-        helper_pool::sync(self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.as_fd())
-    }
-
-    /// Runs one step to its end. On return no process of the step exists.
+    /// Runs one step to its end. On return no process of the step exists, and the mounts have been synced.
     pub fn run(&self, step: Launch, control: &Control) -> Result<Exit> {
         self.finished.reap();
         let sandbox = self.sandbox.as_ref();
         let confiner = sandbox.map(|sandbox| sandbox.confiner(&step)).transpose()?;
         let namespaces = sandbox.map_or(&self.namespaces, |sandbox| &sandbox.namespaces);
-        let placement = Placement { namespaces: Some(namespaces), confiner: confiner.as_ref(), ..Placement::default() };
+        let placement = Placement {
+            namespaces: Some(namespaces),
+            roots: &self.roots,
+            confiner: confiner.as_ref(),
+            ..Placement::default()
+        };
         let step = Step::start(placement, step, control)?;
         let launcher = step.launcher();
         let exit = step.finish();

@@ -19,7 +19,9 @@ use super::log::{MarkKind, NEW_LOG, Notes};
 use super::manifest::{CONTENTS, Manifest};
 use super::run_writer::{Appender, RunWriter, unwritable};
 use super::stored_runs::{Status, Which};
-use super::{LIVE_SOCKET, Name, PENDING, RUN_SOCKET, Store, Summary, make_private, not_kept, pending_marker};
+use super::{
+    LIVE_SOCKET, Name, PENDING, RUN_SOCKET, Store, Summary, make_private, no_such_number, not_kept, pending_marker,
+};
 use crate::change::{RelPath, Root};
 use crate::error::{Context, Error, Result};
 use crate::sys::dir::Dir;
@@ -396,15 +398,6 @@ impl Drop for AttemptLock {
             tracing::debug!(%error, "left for a later sweep");
         }
     }
-}
-
-/// The error for a run or a checkpoint that the attempt `name` lacks. `last` is its highest number.
-pub fn no_such_number(name: &Name, number: usize, last: usize) -> Error {
-    let hint = match last {
-        0 => format!("it has none; `overlay-run checkpoint {name}` takes one"),
-        last => format!("its last is number {last}; `overlay-run show {name}` lists them"),
-    };
-    Error::usage(format!("the attempt {name} has no run {number}, and no checkpoint of that number")).with_hint(hint)
 }
 
 /// A locked folder.

@@ -28,7 +28,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags, StatxFlags};
 
-pub use self::attempt_lock::{AttemptLock, DISCARDED, no_such_number};
+pub use self::attempt_lock::{AttemptLock, DISCARDED};
 pub use self::format_1::{GUARD, run_file, runs};
 pub use self::log::{Delta, LOG, MarkKind, Notes, Numbered, Scope};
 pub use self::manifest::{CONTENTS, FEW_FILES, Manifest, relocate, stored_contents};
@@ -256,6 +256,15 @@ pub fn pending_marker(name: &Name) -> String {
 /// Makes a directory, and any that are missing above it, with mode 0700.
 pub fn make_private(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+/// The error for a run or a checkpoint that the attempt `name` lacks. `last` is its highest number.
+pub fn no_such_number(name: &Name, number: usize, last: usize) -> Error {
+    let hint = match last {
+        0 => format!("it has none; `overlay-run checkpoint {name}` takes one"),
+        last => format!("its last is number {last}; `overlay-run show {name}` lists them"),
+    };
+    Error::usage(format!("the attempt {name} has no run {number}, and no checkpoint of that number")).with_hint(hint)
 }
 
 pub fn not_kept(name: &Name) -> Error {

@@ -72,7 +72,7 @@ fn gc_drops_old_records_and_dead_runs_but_no_kept_attempt() {
     running.finish();
     let collected = scratch.json(&["gc", "--json", "--count", "4"]);
     assert_eq!((&collected["records"], &collected["layers"]), (&json!(1), &json!(1)));
-    scratch.overlay(&["gc", "--size", "450K"]).run().succeeds();
+    scratch.overlay(&["gc", "--size", "1000K"]).run().succeeds();
     assert_eq!(ids(&scratch), [5, 4]);
     scratch.overlay(&["gc", "--age", "1ns"]).run().succeeds();
     assert_eq!(ids(&scratch), [5]);

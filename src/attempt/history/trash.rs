@@ -48,7 +48,8 @@ impl Tree {
         let name = Name::new(name)?;
         self.recover()?;
         if options.to == Some(0) {
-            return Err(Error::usage("runs are counted from 1").with_hint("discard the attempt to be rid of them all"));
+            return Err(Error::usage("runs and checkpoints are counted from 1")
+                .with_hint("discard the attempt to be rid of them all"));
         }
         if let Some(to) = options.to
             && let Some(mut server) = self.connect_to_live(&name)?

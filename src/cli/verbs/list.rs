@@ -30,7 +30,7 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
             (BOLD, kept.name),
             (Style::new(), values::age(kept.kept_at)),
             (Style::new(), values::bytes(kept.bytes)),
-            (DIM, if kept.runs == 0 { String::new() } else { count(kept.runs, "run") }),
+            (DIM, if kept.runs == 0 || kept.server.is_some() { String::new() } else { count(kept.runs, "run") }),
             (YELLOW, if kept.in_use { kept.state.to_string() } else { String::new() }),
         ]
     });

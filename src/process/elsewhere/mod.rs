@@ -79,11 +79,6 @@ impl Elsewhere {
         self.root(index)?.try_clone_to_owned()
     }
 
-    /// Sends a mount's dirty pages to its server.
-    pub fn sync(&self, index: usize) -> io::Result<()> {
-        helper_pool::sync(self.root(index)?)
-    }
-
     /// Replaces the contents of the file at `path` in a mount.
     pub fn write(&self, index: usize, path: &[u8], contents: &[u8]) -> io::Result<()> {
         let path = CString::new(path)?;
@@ -99,13 +94,16 @@ impl Elsewhere {
         Ok(self.mounts.get(index).ok_or(io::ErrorKind::NotFound)?.as_fd())
     }
 
-    /// Runs one step to its end, in the mounts. On return no process of the step exists.
+    /// Runs one step to its end, in the mounts. On return no process of the step exists, and the mounts have been synced.
     pub fn run(&self, mut launch: Launch, control: &Control) -> Result<Exit> {
         let landlock_ruleset = Some(self.redirection.apply(&mut launch)?);
         let step = Step::start(Placement { landlock_ruleset, ..Placement::default() }, launch, control)?;
         let launcher = step.launcher();
         let exit = step.finish();
         fork::reap(launcher);
+        for error in self.mounts.iter().filter_map(|root| helper_pool::sync(root.as_fd()).err()) {
+            tracing::debug!("cannot sync the mount: {error}");
+        }
         exit
     }
 

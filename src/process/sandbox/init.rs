@@ -9,7 +9,7 @@ use nix::sched::{CloneFlags, setns};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{DumpableBehavior, Signal, set_dumpable_behavior, set_parent_process_death_signal};
 
-use super::confine::Isolation;
+use super::isolation::Isolation;
 use crate::error::{Context, Result};
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::failure::{At, Failure, Stage};

@@ -3,22 +3,22 @@
 //! It keeps a step from reopening its stdio with more access, and from reaching the host's sockets and processes. The
 //! kernel enforces as much of it as its version of Landlock supports.
 
+use std::cell::RefCell;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use landlock::{
-    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr,
-    Scope,
+    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, Scope,
 };
 use nix::errno::Errno;
 use rustix::fs::{FileType, OFlags};
 use serde::{Deserialize, Serialize};
 
-use super::confine::Isolation;
+use super::isolation::Isolation;
 use crate::error::Result;
 use crate::process::child::failure::{Failure, Stage};
-use crate::process::helper_pool;
 use crate::sys::isolation;
 
 const KNOWN: ABI = ABI::V9;
@@ -66,10 +66,10 @@ pub fn scopes_signals() -> bool {
 /// `None` where the kernel has no Landlock, or only the first version, which forbids every rename between directories.
 pub fn prepare<'a>(
     root: BorrowedFd<'a>,
-    mut grants: impl Iterator<Item = (BorrowedFd<'a>, Grant)>,
+    grants: impl Iterator<Item = (BorrowedFd<'a>, Grant)>,
     stdio: [BorrowedFd<'_>; 3],
     Isolation { net, is_shared, .. }: Isolation,
-) -> io::Result<Option<OwnedFd>> {
+) -> io::Result<Option<StepRuleset<'a>>> {
     if strict().handle_access(AccessFs::Refer).is_err() {
         return Ok(None);
     }
@@ -82,21 +82,33 @@ pub fn prepare<'a>(
         (true, false) => Ok(handled),
     });
     let mut ruleset = scoped.and_then(Ruleset::create).map_err(io::Error::other)?;
-    // Adding a rule stats its path, which may be in our own mount, so a helper process does it. The helper's descriptor
-    // refers to the same ruleset in the kernel.
-    helper_pool::once(None, || {
-        let mut allow = |place, access| {
-            let added = (&mut ruleset).add_rule(PathBeneath::new(place, access));
-            added.map(drop).map_err(|_| rustix::io::Errno::from_raw_os_error(Errno::last_raw().max(1)))
-        };
-        allow(root, AccessFs::from_read(KNOWN))?;
-        grants.try_for_each(|(place, grant)| allow(place, grant.access(is_shared)))
-    })?;
     for (fd, access) in stdio.into_iter().filter_map(|fd| Some((fd, access_of(fd)?))) {
         // Lets the step reopen `/dev/stdout` and the like. A pipe or a socket can have no rule, and needs none.
         let _ = (&mut ruleset).add_rule(PathBeneath::new(fd, access));
     }
-    Ok(ruleset.into())
+    let Some(fd) = ruleset.try_clone()?.into() else { return Ok(None) };
+    let granted = grants.map(|(place, grant)| (place, grant.access(is_shared)));
+    let rules = [(root, AccessFs::from_read(KNOWN))].into_iter().chain(granted).collect();
+    Ok(Some(StepRuleset { fd, ruleset: ruleset.into(), rules }))
+}
+
+/// A ruleset whose rules for the sandbox's places are yet to be added.
+pub struct StepRuleset<'a> {
+    pub fd: OwnedFd,
+    /// Refers to the same ruleset in the kernel.
+    ruleset: RefCell<RulesetCreated>,
+    rules: Vec<(BorrowedFd<'a>, BitFlags<AccessFs>)>,
+}
+
+impl StepRuleset<'_> {
+    /// Runs in the launcher, because adding a rule stats its path, which may be in the host's own mount.
+    pub fn add_rules(&self) -> Result<(), Failure> {
+        let mut ruleset = self.ruleset.borrow_mut();
+        self.rules.iter().try_for_each(|&(place, access)| {
+            let added = (&mut *ruleset).add_rule(PathBeneath::new(place, access));
+            added.map(drop).map_err(|_| Failure::new(Stage::Landlock, Errno::last()))
+        })
+    }
 }
 
 pub fn is_directory(fd: BorrowedFd<'_>) -> bool {

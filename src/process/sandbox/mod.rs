@@ -7,6 +7,7 @@
 mod confine;
 mod confinement;
 mod init;
+mod isolation;
 mod landlock;
 mod policy;
 mod root;
@@ -75,7 +76,7 @@ impl PreparedSandbox {
     }
 
     pub(super) fn start_shared_init(&self) -> Result<SharedInit> {
-        SharedInit::start(&self.namespaces, confine::Isolation::new(self.policy.isolation.net, true))
+        SharedInit::start(&self.namespaces, isolation::Isolation::new(self.policy.isolation.net, true))
     }
 
     /// The directory that steps can read but not write: a descriptor through which we can, and its path for them.

@@ -3,7 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use super::confine::{Confiner, Isolation};
+use super::confine::Confiner;
+use super::isolation::Isolation;
 use super::landlock::{self, Grant};
 use super::seccomp;
 use crate::error::{Context, Error, Result};
@@ -30,11 +31,11 @@ impl StepPolicy {
 
     /// `root` is the sandbox's root directory.
     pub fn confiner<'a>(
-        &self,
+        &'a self,
         root: BorrowedFd<'a>,
         grants: impl Iterator<Item = (BorrowedFd<'a>, Grant)>,
         launch: &Launch,
-    ) -> Result<Confiner<'_>> {
+    ) -> Result<Confiner<'a>> {
         let inherited = (io::stdin(), io::stdout(), io::stderr());
         let mut stdio = [inherited.0.as_fd(), inherited.1.as_fd(), inherited.2.as_fd()];
         for (slot, given) in stdio.iter_mut().zip(&launch.stdio) {

@@ -3,6 +3,7 @@
 //! The host forks it for each step, so that the step inherits the host's current state and not the mount holder's. The
 //! thread that forked it waits for the step, so that thread exits early only if the host dies.
 
+use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd};
 
 use nix::errno::Errno;
@@ -26,6 +27,7 @@ pub struct Launcher<'a> {
     /// `None` where the mounts are in the host's own namespace.
     pub namespaces: Option<&'a NamespaceFds>,
     pub shared: Option<&'a SharedNamespaces>,
+    pub roots: &'a [CString],
     pub channel: Channel,
     pub lifeline: Option<Channel>,
     pub program: Program,
@@ -44,6 +46,7 @@ impl Launcher<'_> {
     }
 
     fn launch(&self) -> Result<(), Failure> {
+        self.confiner.map_or(Ok(()), Confiner::add_rules)?;
         self.descriptors.apply().at(Stage::Descriptors)?;
         self.namespaces.map_or(Ok(()), NamespaceFds::join)?;
         signal::set_ignored(libc::SIGCHLD, false);
@@ -123,7 +126,7 @@ impl Launcher<'_> {
     fn supervise(&self, parent: Option<Pid>, descendants: Descendants) {
         let (channel, lifeline) = (&self.channel, self.lifeline.as_ref());
         let relays_to_group = self.shared.is_some() && !self.program.foreground;
-        let supervisor = Supervisor { channel, lifeline, parent, descendants, relays_to_group };
+        let supervisor = Supervisor { channel, lifeline, roots: self.roots, parent, descendants, relays_to_group };
         supervisor.run(&self.program, &self.descriptors, self.confiner);
     }
 }

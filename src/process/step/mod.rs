@@ -7,6 +7,7 @@ mod program;
 mod supervisor;
 mod terminal;
 
+use std::ffi::CString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -54,6 +55,8 @@ pub fn has_terminal() -> bool {
 pub struct Placement<'a> {
     /// `None` where the mounts are in the host's own namespace.
     pub namespaces: Option<&'a NamespaceFds>,
+    /// The paths of the mounts that are to be synced when the step has ended.
+    pub roots: &'a [CString],
     pub confiner: Option<&'a Confiner<'a>>,
     /// In a live attempt's sandbox, the namespaces that it shares with the other commands.
     pub shared: Option<&'a SharedNamespaces>,
@@ -66,7 +69,7 @@ pub struct Placement<'a> {
 impl<'a> Step<'a> {
     /// Forks the launcher.
     pub fn start(placement: Placement<'_>, launch: Launch, control: &'a Control) -> Result<Self> {
-        let Placement { namespaces, confiner, shared, landlock_ruleset, lifeline } = placement;
+        let Placement { namespaces, roots, confiner, shared, landlock_ruleset, lifeline } = placement;
         let mut program = Program::prepare(&launch, namespaces.is_some_and(|namespaces| namespaces.users.is_some()))?;
         let command = launch.argv.first().map(PathBuf::from).unwrap_or_default();
         let (channel, launchers_end) = Channel::pair().context(|| "cannot create a socket")?;
@@ -93,7 +96,7 @@ impl<'a> Step<'a> {
         let channel = Arc::new(channel);
         let registration = control.register(&channel);
         let launcher =
-            Launcher { namespaces, shared, channel: launchers_end, lifeline, program, descriptors, confiner };
+            Launcher { namespaces, shared, roots, channel: launchers_end, lifeline, program, descriptors, confiner };
         let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.run_in_child()).at(Stage::Fork);
         Ok(Self {
             launcher: launcher.map_err(|failure| failure.explain(&command))?,

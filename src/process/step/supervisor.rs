@@ -3,12 +3,14 @@
 //!
 //! Every signal stays blocked, so those that the terminal sends to the process group have no effect here.
 
+use std::ffi::CString;
 use std::os::fd::{AsFd, AsRawFd};
 
 use nix::sys::signal::SigSet;
 use nix::sys::signal::Signal::SIGCHLD;
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, getpid, getppid, set_parent_process_death_signal, setsid,
     test_kill_process_group, waitid,
@@ -28,6 +30,8 @@ const WAKE_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 pub struct Supervisor<'a> {
     pub channel: &'a Channel,
     pub lifeline: Option<&'a Channel>,
+    /// The mounts to sync once no process is left.
+    pub roots: &'a [CString],
     /// The step ends if this process does.
     pub parent: Option<Pid>,
     pub descendants: Descendants,
@@ -80,6 +84,7 @@ impl Supervisor<'_> {
             return self.descendants.kill_and_reap(|_, _| {});
         }
         self.descendants.kill_and_reap(|pid, status| step.record_status(pid, status));
+        self.roots.iter().for_each(sync);
         self.report(Report::Ended(step.status.unwrap_or(libc::SIGKILL)));
     }
 
@@ -151,6 +156,12 @@ impl Supervisor<'_> {
             }
         }
     }
+}
+
+/// Closing a file flushes its dirty pages. So this matters only for a file that the kernel itself still holds open.
+fn sync(root: &CString) {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let _ = rustix::fs::open(&**root, flags, Mode::empty()).and_then(rustix::fs::syncfs);
 }
 
 fn reap_and_see_if_any_is_left() -> bool {
