@@ -75,13 +75,23 @@ impl LiveAttempt {
         step.check()?;
         let Step { id, argv, env, stdio, timeout, foreground } = step;
         let name = &self.name;
-        let mut server = self.tree.connect_to_live(name)?.ok_or_else(|| {
-            Error::failed(format!("the attempt {name} is no longer live"))
-                .with_hint(format!("`overlay-run start {name}` makes it live again"))
-        })?;
+        let connect = || {
+            self.tree.connect_to_live(name)?.ok_or_else(|| {
+                Error::failed(format!("the attempt {name} is no longer live"))
+                    .with_hint(format!("`overlay-run start {name}` makes it live again"))
+            })
+        };
         let attach = Request::Attach { id: id.clone(), command: recorded(&argv) };
         let is_interrupted = || options.control.received().map_or(Ok(()), |signal| Err(Error::interrupted(signal)));
-        let (reply, descriptors) = server.ask_until(&attach, is_interrupted)?;
+        let mut server = connect()?;
+        let (reply, descriptors) = match server.ask_until(&attach, is_interrupted) {
+            // A server that has just been killed or stopped can still be connected to. Nothing has run yet.
+            Err(_) if server.has_ended() => {
+                server = self.tree.join(name.as_str()).and_then(|_| connect())?;
+                server.ask_until(&attach, is_interrupted)?
+            }
+            answer => answer?,
+        };
         let Reply::Attached(Attached { entrance, sandbox, keep_git_env, variables }) = reply else {
             return Err(server.unexpected());
         };

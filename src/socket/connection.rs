@@ -23,6 +23,8 @@ pub struct Connection {
     name: String,
     /// The server's last reply had another version.
     is_other_version: bool,
+    /// The server hung up without an answer.
+    has_ended: bool,
 }
 
 impl Connection {
@@ -41,7 +43,7 @@ impl Connection {
             }
             socket => {
                 let socket = socket.context(|| format!("cannot reach the attempt {name}"))?;
-                Ok(Some(Self { socket, name: name.into(), is_other_version: false }))
+                Ok(Some(Self { socket, name: name.into(), is_other_version: false, has_ended: false }))
             }
         }
     }
@@ -53,6 +55,10 @@ impl Connection {
 
     pub fn is_other_version(&self) -> bool {
         self.is_other_version
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.has_ended
     }
 
     /// Sends `request`, and waits for the reply. A refusal is an error.
@@ -82,7 +88,9 @@ impl Connection {
             check()?;
         }
         let (mut descriptors, name) = (Vec::new(), &self.name);
-        match packet::receive(&self.socket, Some(&mut descriptors)) {
+        let received = packet::receive(&self.socket, Some(&mut descriptors));
+        self.has_ended = matches!(received, Received::Closed);
+        match received {
             Received::Message(Reply::Refused(refusal)) => Err(refusal.into_error()),
             Received::Message(reply) => Ok((reply, descriptors)),
             Received::Closed => Err(Error::failed(format!("the server of the attempt {name} has ended"))

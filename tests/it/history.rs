@@ -60,7 +60,7 @@ fn show_status_and_diff_say_the_same_in_every_state() {
         check("a", "kept", "kept");
         scratch.overlay(&["rollback"]).run().succeeds().says("`overlay-run restore a`");
         check("a", "discarded", "rolled_back");
-        scratch.overlay(&["status"]).run().succeeds().says("busy is running");
+        scratch.overlay(&["status"]).run().exits(125);
         scratch.overlay(&["diff", "a"]).run().succeeds().says("a is discarded");
         typed(scratch, "overlay-run restore a; overlay-run commit; rm -r d link; echo later >edited");
         check("@1", "committed", "committed");

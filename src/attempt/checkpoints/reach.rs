@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal};
 
 use crate::attempt::tree::Tree;
 use crate::error::{Context, Error, Result};
@@ -11,7 +11,7 @@ use crate::store::{LIVE_SOCKET, Name, RUN_SOCKET};
 
 /// How long a reader waits for a flush. After that it reads what has been logged.
 const FLUSH_LIMIT: Duration = Duration::from_secs(5);
-/// How long a server of another version gets to end.
+/// How long a server that cannot answer gets to end.
 const STOP_LIMIT: Duration = Duration::from_secs(60);
 
 /// How to stop a live attempt.
@@ -31,6 +31,8 @@ impl Tree {
         match server.ask(&Request::Stop { stop: !options.unless_attached }) {
             Ok(Reply::Done { warnings }) => Ok(Some(warnings)),
             Ok(_) => Err(server.unexpected()),
+            // It was killed, or another client was stopping it.
+            Err(_) if server.has_ended() => self.wait_until_free(&name, server.server()).map(|()| None),
             Err(error) if server.is_other_version() && !options.unless_attached => {
                 self.stop_by_signal(&name, server.server().ok_or(error)?).map(|()| Some(Vec::new()))
             }
@@ -39,11 +41,16 @@ impl Tree {
     }
 
     /// Every version of the server takes `SIGTERM` for a stop.
-    fn stop_by_signal(&self, name: &Name, server: rustix::process::Pid) -> Result<()> {
+    fn stop_by_signal(&self, name: &Name, server: Pid) -> Result<()> {
         rustix::process::kill_process(server, Signal::TERM).context(|| format!("cannot stop the attempt {name}"))?;
+        self.wait_until_free(name, Some(server))
+    }
+
+    fn wait_until_free(&self, name: &Name, server: Option<Pid>) -> Result<()> {
         let started = Instant::now();
         while self.store.is_locked(name) {
             if started.elapsed() > STOP_LIMIT {
+                let server = server.map_or_else(|| "PID".into(), |pid| pid.to_string());
                 return Err(Error::failed(format!("the server of the attempt {name} does not end"))
                     .with_hint(format!("`kill -9 {server}` ends it, and keeps the attempt")));
             }

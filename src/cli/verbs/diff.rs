@@ -30,7 +30,7 @@ pub struct Args {
 
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
-    let name = args.which.resolve_or_running(&tree)?;
+    let name = args.which.resolve(&tree)?;
     if args.from.or(args.to).is_some() {
         return print(args, tree.compare(&name, args.from.unwrap_or(0), args.to)?.diff(&args.paths)?);
     }

@@ -16,7 +16,7 @@ pub struct Args {
 
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
-    let name = args.which.resolve_or_running(&tree)?;
+    let name = args.which.resolve(&tree)?;
     let report = match show::unless_kept(global, &tree, &name)? {
         Some(mut view) => view.report()?,
         None => tree.view(&name)?.report()?,
