@@ -1,7 +1,7 @@
 //! What a process needs to run a command in mounts that another process serves.
 //!
 //! The client forks the launcher itself. So the command has the client's terminal, limits and signals, and nothing is
-//! relayed.
+//! relayed. The exception is the terminal of a sandboxed command, which is a private one.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::child::namespace_fds::NamespaceFds;
 use super::elsewhere::Redirection;
 use super::sandbox::{Grant, SharedNamespaces, StepPolicy};
-use super::step::{Placement, Step, has_terminal};
+use super::step::{Placement, Relay, Step};
 use super::{Control, Exit, Launch};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::sys::fork;
 use crate::sys::threads::detach;
 
@@ -85,9 +85,10 @@ impl Entrance {
         match &self.way {
             Way::Namespaces(namespaces) => placement.namespaces = Some(namespaces),
             Way::Sandbox { namespaces, shared, grants } => {
-                // Only a terminal needs it in our process group. There it may not use `kill 0`, as `timeout` does.
-                launch.foreground &= has_terminal();
-                policy = StepPolicy::shared(shared.net.is_none(), launch.foreground)?;
+                // What it leaves in the background must keep neither our terminal nor our process group.
+                placement.relay = Relay::start(&mut launch).context(|| "cannot give the command a private terminal")?;
+                launch.foreground &= placement.relay.is_some();
+                policy = StepPolicy::shared(shared.net.is_none())?;
                 let grants = grants.iter().map(|(place, grant)| (place.as_fd(), *grant));
                 confiner = policy.confiner(namespaces.root.as_fd(), grants, &launch)?;
                 (placement.namespaces, placement.shared) = (Some(namespaces), Some(shared));

@@ -79,6 +79,18 @@ pub fn stop_until_message(signal: Signal, socket: BorrowedFd<'_>) {
     let _ = fcntl_setfl(socket, flags);
 }
 
+/// Sends `SIGTSTP` to the other processes of our group, as Ctrl-Z would have.
+pub fn suspend_rest_of_group() {
+    let _changing = CHANGING_GUARDS.lock();
+    let ignore = SigAction::new(SigHandler::SigIgn, SaFlags::empty(), SigSet::empty());
+    // SAFETY: ignoring a signal runs no code.
+    let Ok(earlier) = (unsafe { sigaction(Signal::SIGTSTP, &ignore) }) else { return };
+    let _ = rustix::process::kill_current_process_group(rustix::process::Signal::TSTP);
+    // SAFETY: ignoring it again discards it if it is pending. The earlier action was installed by someone who vouched
+    // for it.
+    let _ = unsafe { sigaction(Signal::SIGTSTP, &ignore).and(sigaction(Signal::SIGTSTP, &earlier)) };
+}
+
 fn stop(signal: Signal) {
     let was_caught = has_handler(signal);
     if was_caught {

@@ -1,12 +1,13 @@
 //! The sandbox that a live attempt's commands share, and its channel for checkpoints.
 
+use std::io::Read;
 use std::net::TcpListener;
 use std::time::{Duration, Instant};
 
 use crate::live_exec::{BOXED, Live};
 use crate::sandbox::{install, without_landlock};
 use crate::sandbox_reach::DIAL;
-use crate::support::{Run, each_user};
+use crate::support::{Run, Scratch, each_user, pty};
 use crate::terminal::Session;
 
 /// `ask SOCKET JSON [TIMES]` sends a request, and prints each reply.
@@ -147,5 +148,95 @@ fn the_channel_has_a_bounded_rate() {
         assert_eq!(replies.lines().last(), Some(r#"{"Number":60}"#));
         // After a burst of 40, each waits for a twentieth of a second. A slow machine only takes longer.
         assert!(started.elapsed() > Duration::from_millis(900));
+    });
+}
+
+/// Runs `script` on a terminal, which is all of the stdio of `boxed`.
+fn on_terminal(scratch: &Scratch, script: &str, builder: &str) -> Session {
+    let boxed = r#"boxed() { "$OVERLAY_RUN" exec a -- sh -c "$BUILDER" >&2; }"#;
+    let script = format!("{boxed}; modes=$(stty -g); {script}; test $modes = $(stty -g) || echo modes changed");
+    Session::start(scratch, &script, builder)
+}
+
+#[test]
+fn a_background_process_lives_on_without_the_callers_terminal() {
+    each_user(|scratch| {
+        let live = Live::start(scratch, BOXED);
+        let builder = "(until test -e $OUT/ended; do sleep 0.02; done; stty -echo </dev/tty
+            seq 50000 && touch $OUT/wrote; exec cat </dev/tty >got) &";
+        let wait = "touch $OUT/ended; until test -e $OUT/wrote; do sleep 0.02; done; echo >$OUT/.paused; sleep 0.2";
+        let mut session = on_terminal(scratch, &format!("boxed; {wait}; read -r line; echo $line"), builder);
+        session.press_when_paused(scratch, "later\n");
+        assert_eq!(session.output(), "later\n");
+        assert_eq!(live.sh("cat got; grep -lx cat /proc/[0-9]*/comm | wc -l"), "1\n");
+    });
+}
+
+#[test]
+fn the_private_terminal_has_the_callers_modes_and_size_and_passes_all_output() {
+    each_user(|scratch| {
+        let _live = Live::start(scratch, BOXED);
+        let builder = r#"test "$(stty -g) $(stty size)" = "$(cat $OUT/modes) 7 80" || exit 1
+            trap 'test "$(stty size)" = "7 91" && stty raw && exit 7' WINCH; sleep 600 & touch $OUT/ready; wait"#;
+        let resize = "(until test -e $OUT/ready; do sleep 0.02; done; stty cols 91 </dev/tty) &";
+        let script = format!("set +m; stty rows 7 cols 80 erase ^H; stty -g >$OUT/modes; {resize} boxed; echo $?");
+        assert_eq!(on_terminal(scratch, &format!("{script}; stty $modes"), builder).output(), "7\n");
+
+        // This terminal is not a controlling one.
+        let (mut screen, tty) = pty::open();
+        let mut exec = scratch.command("sh");
+        exec.args(["-c", r#""$OVERLAY_RUN" exec a -- sh -c 'test -t 1 && seq 20000; echo err >&2' >&0"#]).stdin(tty);
+        let (running, mut shown) = (exec.start(), Vec::new());
+        drop(exec);
+        // It ends with EIO once nothing has the terminal open.
+        let _ = screen.read_to_end(&mut shown);
+        assert_eq!(running.finish().succeeds().stderr, "err\n");
+        assert!(shown == String::from_iter((1..=20000).map(|line| format!("{line}\r\n"))).as_bytes());
+    });
+}
+
+#[test]
+fn keys_signal_and_suspend_a_command_on_a_private_terminal() {
+    each_user(|scratch| {
+        let _live = Live::start(scratch, BOXED);
+        let ready = "read -r _; echo >$OUT/.paused";
+        for (key, signal) in [("\x03", "INT"), ("\x1c", "QUIT")] {
+            let script = format!("set +m; ulimit -c 0; trap 'echo {signal}' {signal}; boxed; echo $?");
+            let mut session = on_terminal(scratch, &script, &format!("{ready}; exec sleep 600"));
+            session.press("\n");
+            session.press_when_paused(scratch, key);
+            assert_eq!(session.output(), format!("{signal}\n{}\n", if signal == "INT" { 130 } else { 131 }));
+        }
+        // The subshell has to stop too.
+        let script =
+            "(boxed; exit $?); echo $?; test $modes = $(stty -g) && echo >$OUT/.paused; fg >/dev/null; echo $?";
+        let mut session = on_terminal(scratch, script, &format!("{ready}; read -r status; exit $status"));
+        session.press("\n");
+        session.press_when_paused(scratch, "\x1a");
+        session.press_when_paused(scratch, "5\n");
+        assert_eq!(session.output(), "148\n5\n");
+
+        let script = "boxed; echo $?";
+        assert_eq!(on_terminal(scratch, script, "sleep 600 & kill 0").output(), "143\n");
+        let mut session = on_terminal(scratch, script, "exec sh -i");
+        session.press("sh -c 'kill -TSTP $$; exit 9'\nfg\nexit $?\n");
+        assert_eq!(session.output(), "9\n");
+    });
+}
+
+#[test]
+fn a_client_in_the_background_or_in_a_pipeline_leaves_the_keys_alone() {
+    each_user(|scratch| {
+        let _live = Live::start(scratch, BOXED);
+        let builder = "echo >$OUT/.paused; until rm $OUT/read 2>/dev/null; do sleep 0.02; done";
+        let reader =
+            "{ until test -e $OUT/typed; do sleep 0.02; done; sleep 0.1; head -n 1 </dev/tty; touch $OUT/read; }";
+        let piped = r#""$OVERLAY_RUN" exec a -- sh -c "$BUILDER" |"#;
+        for client in ["boxed &", "boxed </dev/null |", piped] {
+            let mut session = on_terminal(scratch, &format!("{client} {reader}; wait; rm $OUT/typed"), builder);
+            session.press_when_paused(scratch, "mine\n");
+            scratch.sh("touch $OUT/typed");
+            assert_eq!(session.output(), "mine\n", "{client}");
+        }
     });
 }

@@ -23,10 +23,10 @@ impl StepPolicy {
         Ok(Self { filter, isolation: Isolation::new(net, false) })
     }
 
-    /// For a command of a live attempt, which can signal and connect to the others.
-    pub fn shared(net: bool, is_in_hosts_group: bool) -> Result<Self> {
+    /// For a command of a live attempt, which can signal and connect to the others. It is never in the host's group.
+    pub fn shared(net: bool) -> Result<Self> {
         landlock::check_not_forbidden()?;
-        Ok(Self { filter: seccomp::compile(false, is_in_hosts_group)?, isolation: Isolation::new(net, true) })
+        Ok(Self { filter: seccomp::compile(false, false)?, isolation: Isolation::new(net, true) })
     }
 
     /// `root` is the sandbox's root directory.

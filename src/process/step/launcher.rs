@@ -15,6 +15,7 @@ use rustix::process::{Pid, Signal, getpid, getppid, set_parent_process_death_sig
 
 use super::descendants::Descendants;
 use super::program::Program;
+use super::relay::PrivateTerminal;
 use super::supervisor::Supervisor;
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::descriptors::Descriptors;
@@ -33,6 +34,7 @@ pub struct Launcher<'a> {
     pub program: Program,
     pub descriptors: Descriptors,
     pub confiner: Option<&'a Confiner<'a>>,
+    pub private: Option<&'a PrivateTerminal>,
 }
 
 impl Launcher<'_> {
@@ -125,8 +127,16 @@ impl Launcher<'_> {
 
     fn supervise(&self, parent: Option<Pid>, descendants: Descendants) {
         let (channel, lifeline) = (&self.channel, self.lifeline.as_ref());
-        let relays_to_group = self.shared.is_some() && !self.program.foreground;
-        let supervisor = Supervisor { channel, lifeline, roots: self.roots, parent, descendants, relays_to_group };
+        let relays_to_group = self.shared.is_some();
+        let supervisor = Supervisor {
+            channel,
+            lifeline,
+            roots: self.roots,
+            parent,
+            descendants,
+            relays_to_group,
+            private: self.private,
+        };
         supervisor.run(&self.program, &self.descriptors, self.confiner);
     }
 }

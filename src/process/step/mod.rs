@@ -4,6 +4,7 @@ mod descendants;
 mod job_control;
 mod launcher;
 mod program;
+mod relay;
 mod supervisor;
 mod terminal;
 
@@ -21,6 +22,7 @@ use self::job_control::JobControl;
 use self::launcher::Launcher;
 pub use self::launcher::mount_proc;
 use self::program::Program;
+pub use self::relay::Relay;
 use self::terminal::{Terminal, is_interactive_ash};
 use crate::error::{Context, Error, Result};
 use crate::process::child::channel::{Channel, Order, Report};
@@ -31,6 +33,7 @@ use crate::process::control::Registration;
 use crate::process::sandbox::{Confiner, SharedNamespaces};
 use crate::process::{Control, Exit, Launch};
 use crate::sys::fork;
+use crate::sys::stop::CtrlZ;
 
 /// How long a step that has timed out gets between `SIGTERM` and `SIGKILL`.
 const GRACE: Duration = Duration::from_secs(2);
@@ -42,12 +45,9 @@ pub struct Step<'a> {
     cwd: PathBuf,
     deadline: Option<Instant>,
     terminal: Option<Terminal>,
+    relay: Option<Relay>,
+    is_foreground: bool,
     registration: Registration<'a>,
-}
-
-/// Whether this process has a controlling terminal.
-pub fn has_terminal() -> bool {
-    Terminal::save().is_some()
 }
 
 /// Where a step runs, and what confines it.
@@ -64,12 +64,15 @@ pub struct Placement<'a> {
     pub landlock_ruleset: Option<OwnedFd>,
     /// Lets its processes outlive the command. See [`super::Lifeline`].
     pub lifeline: Option<Channel>,
+    /// Gives it a private terminal in place of the host's. Only with `shared`.
+    pub relay: Option<Relay>,
 }
 
 impl<'a> Step<'a> {
     /// Forks the launcher.
     pub fn start(placement: Placement<'_>, launch: Launch, control: &'a Control) -> Result<Self> {
-        let Placement { namespaces, roots, confiner, shared, landlock_ruleset, lifeline } = placement;
+        let Placement { namespaces, roots, confiner, shared, landlock_ruleset, lifeline, relay } = placement;
+        let private = relay.as_ref().map(Relay::terminal);
         let mut program = Program::prepare(&launch, namespaces.is_some_and(|namespaces| namespaces.users.is_some()))?;
         let command = launch.argv.first().map(PathBuf::from).unwrap_or_default();
         let (channel, launchers_end) = Channel::pair().context(|| "cannot create a socket")?;
@@ -80,23 +83,33 @@ impl<'a> Step<'a> {
             .chain(shared.into_iter().flat_map(SharedNamespaces::descriptors))
             .chain([launchers_end.as_fd()])
             .chain(lifeline.as_ref().map(AsFd::as_fd))
+            .chain(private.into_iter().flat_map(|private| [private.master.as_fd(), private.slave.as_fd()]))
             .chain(ruleset)
             .collect();
         let mut descriptors = Descriptors::collect(launch.stdio, &own)?;
-        let terminal = launch.foreground.then(Terminal::save).flatten();
+        let terminal = (launch.foreground && private.is_none()).then(Terminal::save).flatten();
         if confiner.is_some() {
             descriptors.keep_only_stdio(&own);
             // The host's process group has no id in the sandbox's PID namespace, so such a shell gets a group of its
             // own.
-            program.takes_terminal =
-                terminal.as_ref().is_some_and(Terminal::is_ours) && is_interactive_ash(&launch.argv);
+            program.takes_terminal = private.is_some()
+                || (terminal.as_ref().is_some_and(Terminal::is_ours) && is_interactive_ash(&launch.argv));
         }
         program.landlock_ruleset = landlock_ruleset;
 
         let channel = Arc::new(channel);
         let registration = control.register(&channel);
-        let launcher =
-            Launcher { namespaces, shared, roots, channel: launchers_end, lifeline, program, descriptors, confiner };
+        let launcher = Launcher {
+            namespaces,
+            shared,
+            roots,
+            channel: launchers_end,
+            lifeline,
+            program,
+            descriptors,
+            confiner,
+            private,
+        };
         let launcher = fork::spawn(CloneFlags::empty(), &mut || launcher.run_in_child()).at(Stage::Fork);
         Ok(Self {
             launcher: launcher.map_err(|failure| failure.explain(&command))?,
@@ -105,6 +118,8 @@ impl<'a> Step<'a> {
             cwd: launch.cwd,
             deadline: launch.timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
             terminal,
+            relay,
+            is_foreground: launch.foreground,
             registration,
         })
     }
@@ -125,6 +140,11 @@ impl<'a> Step<'a> {
         if let Some(terminal) = &self.terminal {
             terminal.restore(matches!(exit, Ok(Exit::Code(_))));
         }
+        if let Some(relay) = self.relay {
+            relay.finish(exit.as_ref().ok().copied());
+            // From now on the supervisor reads the private terminal.
+            self.channel.hang_up();
+        }
         tracing::debug!(command = %self.command.display(), ?exit, "step ended");
         (exit, leaves_processes)
     }
@@ -134,6 +154,8 @@ impl<'a> Step<'a> {
         let mut timed_out = false;
         let terminal = self.terminal.as_ref().filter(|_| self.registration.host_forwards_signals());
         let mut job_control = terminal.map(|terminal| (JobControl::begin(), terminal));
+        let relay = self.relay.as_ref().filter(|_| self.is_foreground);
+        let _ctrl_z = (relay.is_some() && self.registration.host_forwards_signals()).then(CtrlZ::catch);
         loop {
             if !self.has_report_by(deadline) {
                 self.channel.send(if timed_out { Order::Kill } else { Order::Terminate });
@@ -143,7 +165,7 @@ impl<'a> Step<'a> {
             }
             return match self.channel.receive() {
                 Some(Report::Failed(failure)) => Err(self.explain(failure)),
-                Some(Report::Stopped) if job_control.is_some() => {
+                Some(Report::Stopped) if job_control.is_some() || relay.is_some() => {
                     self.registration.flush_output();
                     // If we were stopped and continued meanwhile, so probably was the command.
                     self.channel.send(Order::ConfirmStop);
@@ -152,6 +174,8 @@ impl<'a> Step<'a> {
                 Some(Report::StillStopped(signal)) => {
                     if let Some((job_control, terminal)) = &mut job_control {
                         job_control.follow_stop(signal, terminal, self.launcher, &self.channel);
+                    } else if let Some(relay) = relay {
+                        relay.follow_stop(signal, &self.channel);
                     }
                     continue;
                 }

@@ -18,6 +18,7 @@ use rustix::process::{
 
 use super::descendants::Descendants;
 use super::program::Program;
+use super::relay::PrivateTerminal;
 use crate::process::child::channel::{Channel, Order, Report};
 use crate::process::child::descriptors::Descriptors;
 use crate::process::child::failure::{At, Failure, Stage};
@@ -37,6 +38,8 @@ pub struct Supervisor<'a> {
     pub descendants: Descendants,
     /// The command has left the host's process group, so a signal for the host may be meant for all of its own.
     pub relays_to_group: bool,
+    /// The terminal of the session that this process then leads.
+    pub private: Option<&'a PrivateTerminal>,
 }
 
 impl Supervisor<'_> {
@@ -57,7 +60,10 @@ impl Supervisor<'_> {
             Err(failure) => return self.report(Report::Failed(failure)),
         };
         let lifeline = self.lifeline.unwrap_or(self.channel);
-        let mut own = [self.channel.as_fd().as_raw_fd(), signals.as_raw_fd(), lifeline.as_fd().as_raw_fd()];
+        let terminal =
+            self.private.map_or([signals.as_fd(); 2], |private| [private.master.as_fd(), private.slave.as_fd()]);
+        let mut own = [self.channel.as_fd(), signals.as_fd(), lifeline.as_fd(), terminal[0], terminal[1]]
+            .map(|fd| fd.as_raw_fd());
         own.sort_unstable();
         fork::close_all_but(&own);
 
@@ -95,6 +101,9 @@ impl Supervisor<'_> {
 
     /// Returns a signalfd for `SIGCHLD`.
     fn prepare(&self) -> Result<SignalFd, Failure> {
+        if let Some(private) = self.private {
+            rustix::process::ioctl_tiocsctty(&private.slave).at(Stage::Supervise)?;
+        }
         if !self.descendants.die_with_this_process() {
             // A subreaper has to outlive its parent to end the step, so the parent's death only wakes it.
             set_parent_process_death_signal(Some(Signal::CHILD)).at(Stage::Supervise)?;
@@ -146,10 +155,21 @@ impl Supervisor<'_> {
 
     /// Reaps the processes that the command left, until there are none or the server wants them killed.
     fn outlive_command(&self, lifeline: &Channel, signals: &SignalFd) {
+        // The host reads the private terminal until it hangs up. After that, a full terminal would block its writers.
+        let mut drained: Option<&PrivateTerminal> = None;
         while reap_and_see_if_any_is_left() && getppid() == self.parent {
-            let mut events = [lifeline.as_fd(), signals.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-            let _ = poll(&mut events, None);
+            let mut events = [
+                PollFd::new(lifeline, PollFlags::IN),
+                PollFd::new(signals, PollFlags::IN),
+                drained.map_or(PollFd::new(self.channel, PollFlags::HUP), |private| {
+                    PollFd::new(&private.master, PollFlags::IN)
+                }),
+            ];
+            let _ = poll(&mut events[..if self.private.is_some() { 3 } else { 2 }], None);
             let _ = signals.read_signal();
+            if !events[2].revents().is_empty() {
+                drained = self.private.inspect(|private| private.discard_output());
+            }
             if !events[0].revents().is_empty() {
                 let Some(Order::Terminate) = lifeline.receive() else { return };
                 self.descendants.terminate();
