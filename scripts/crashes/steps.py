@@ -130,7 +130,7 @@ class Round:
         share, of_logs = self.choose.choice([0, 0.5, 0.9, 1]), self.choose.choice([0, 1, 1])
         for folder, _, names in os.walk(self.state):
             for name in names:
-                if self.choose.random() < (of_logs if name == "log" else share):
+                if not name.endswith(".socket") and self.choose.random() < (of_logs if name == "log" else share):
                     with suppress(FileNotFoundError), Path(folder, name).open("rb") as file:
                         os.fsync(file)
         if self.choose.random() < 0.5:

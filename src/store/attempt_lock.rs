@@ -36,6 +36,8 @@ const NEW_MANIFEST: &str = "manifest.new";
 pub const DISCARDED: &str = ".discarded.";
 /// How often to retry a held lock. Listing and sweeping hold it briefly, which must not be reported as "in use".
 const LOCK_RETRIES: u32 = 20;
+/// The same for the turn to end dead runs. After these ten seconds, a process goes on without it.
+const RECOVERY_RETRIES: u32 = 2000;
 
 /// An attempt's folder, which nobody else can use until this is dropped.
 #[derive(Debug)]
@@ -83,12 +85,20 @@ impl Store {
     }
 
     /// Locks, one at a time, each attempt whose run died. It leaves out any that cannot be locked.
+    ///
+    /// It first waits for any other process that is ending dead runs. Those would otherwise look as if they were running.
     pub fn lock_dead_runs(&self) -> Result<impl Iterator<Item = AttemptLock>> {
-        Ok(self.entries()?.into_iter().filter_map(|entry| {
-            let (name, path) = (Name::new(&entry).ok()?, self.attempts_dir().join(&entry));
-            let is_dead = || Dir::open(&path).and_then(|folder| Status::of(&folder)).is_ok_and(|it| it.is_unfinished);
-            let locked = is_dead().then(|| LockedFolder::take(&path, 0).ok())???;
-            (is_dead() && !self.is_committing(&name)).then(|| self.with_lock(name, locked).ok())?
+        let path_of = move |name: &Name| self.attempts_dir().join(name.as_str());
+        let is_unfinished = move |name: &Name| {
+            Dir::open(&path_of(name)).and_then(|folder| Status::of(&folder)).is_ok_and(|it| it.is_unfinished)
+        };
+        let names = Vec::from_iter(self.names()?.into_iter().filter(is_unfinished));
+        let turn = (!names.is_empty()).then(|| LockedFolder::take(&self.attempts_dir(), RECOVERY_RETRIES));
+        Ok(names.into_iter().filter_map(move |name| {
+            let _turn = &turn;
+            let locked =
+                (!self.is_locked(&name)).then(|| LockedFolder::take(&path_of(&name), LOCK_RETRIES).ok())???;
+            (is_unfinished(&name) && !self.is_committing(&name)).then(|| self.with_lock(name, locked).ok())?
         }))
     }
 

@@ -83,6 +83,17 @@ fn a_killed_run_that_was_not_to_be_kept_goes_to_the_trash_and_leaves_the_earlier
 }
 
 #[test]
+fn commands_that_find_a_killed_run_at_the_same_time_all_show_it_as_ended() {
+    let scratch = Scratch::new();
+    kill_after(&scratch, &KEEP, "seq 3000 | xargs touch");
+    std::thread::scope(|scope| {
+        for _ in 0..6 {
+            scope.spawn(|| assert_eq!(status(&scratch, "work")["reason"], "interrupted"));
+        }
+    });
+}
+
+#[test]
 fn a_killed_run_conflicts_with_an_edit_to_the_version_that_it_first_read() {
     let scratch = Scratch::new();
     scratch.sh("echo 1 >f");
