@@ -240,3 +240,33 @@ fn a_client_in_the_background_or_in_a_pipeline_leaves_the_keys_alone() {
         }
     });
 }
+
+#[test]
+fn overlapping_clients_share_a_terminal_and_leave_it_as_it_was() {
+    each_user(|scratch| {
+        let _live = Live::start(scratch, BOXED);
+        let wait = |file: &str| format!("until rm $OUT/{file} 2>/dev/null; do sleep 0.02; done");
+        let first = format!(r#"set +m; "$OVERLAY_RUN" exec a -- sh -c '{}' </dev/tty >&2 &"#, wait("end"));
+        let first = format!("{first} while test $modes = $(stty -g); do sleep 0.02; done");
+        let script = format!("{first}; boxed; touch $OUT/end; wait");
+        assert_eq!(on_terminal(scratch, &script, "stty raw; sleep 0.3").output(), "");
+
+        let script = format!("{first}; boxed </dev/tty & {}; touch $OUT/end; wait; cat $OUT/modes", wait("ready"));
+        let builder = "stty -a | grep -o -- '-*icanon' >$OUT/modes; touch $OUT/ready";
+        assert_eq!(on_terminal(scratch, &script, builder).output(), "icanon\n");
+    });
+}
+
+#[test]
+fn a_reader_of_the_private_terminal_ends_when_the_callers_is_closed() {
+    each_user(|scratch| {
+        let _live = Live::start(scratch, BOXED);
+        let (mut screen, tty) = pty::open();
+        let mut exec = scratch.command("sh");
+        exec.args(["-c", r#""$OVERLAY_RUN" exec a -- sh -c 'echo ready; cat; cat; exit 7' >&0"#]).stdin(tty);
+        let running = exec.start();
+        screen.read_exact(&mut [0; 5]).unwrap();
+        drop(screen);
+        running.finish().exits(7);
+    });
+}

@@ -48,7 +48,9 @@ impl Tree {
 
     fn wait_until_free(&self, name: &Name, server: Option<Pid>) -> Result<()> {
         let started = Instant::now();
-        while self.store.is_locked(name) {
+        // An `exec` may have started another server meanwhile.
+        let is_replaced = || matches!(self.connect_to_live(name), Ok(Some(new)) if new.server() != server);
+        while self.store.is_locked(name) && !is_replaced() {
             if started.elapsed() > STOP_LIMIT {
                 let server = server.map_or_else(|| "PID".into(), |pid| pid.to_string());
                 return Err(Error::failed(format!("the server of the attempt {name} does not end"))

@@ -96,8 +96,9 @@ impl Relay {
         let (slave, commands_slave) = (open_slave()?, open_slave()?);
         ioctl_fionbio(&master, true)?;
         ioctl_fionbio(&slave, true)?;
-        // While we are in the background, the modes are another job's.
-        let modes = tcgetattr(if is_ours(keyboard) { keyboard } else { slave.as_fd() })?;
+        // While we are in the background, the modes are another job's. Raw ones may be another relay's.
+        let callers = tcgetattr(keyboard).ok().filter(|modes| is_ours(keyboard) && !is_raw(modes));
+        let modes = callers.map_or_else(|| tcgetattr(&slave), Ok)?;
         tcsetattr(&slave, OptionalActions::Now, &modes)?;
         let shared = Arc::new(Shared {
             private: PrivateTerminal { master, slave },
@@ -207,15 +208,23 @@ impl Shared {
         let local = modes.local_modes;
         self.is_eager
             || (local != self.first_modes && !local.contains(LocalModes::ICANON | LocalModes::ECHO))
-            // A terminal admits one reader at a time, so a read of no bytes fails only while another is under way.
-            || read(&self.private.slave, &mut [0u8; 0]) == Err(Errno::AGAIN)
+            || self.has_reader()
+    }
+
+    /// A terminal admits one reader at a time, so a read of no bytes fails only while another is under way.
+    fn has_reader(&self) -> bool {
+        read(&self.private.slave, &mut [0u8; 0]) == Err(Errno::AGAIN)
     }
 
     /// Keeps the keyboard raw while the command wants keys. The private terminal then echoes, edits and signals.
     fn take_or_release_keyboard(&self, state: &mut State) {
         let (Ok(private), Ok(now)) = (tcgetattr(&self.private.master), tcgetattr(&self.keyboard)) else {
-            // It was hung up.
+            // It was hung up, so each reader gets an end of file.
             state.taken = None;
+            if state.keys.is_empty() && self.has_reader() {
+                let modes = tcgetattr(&self.private.master);
+                state.keys.extend(modes.map(|modes| modes.special_codes[SpecialCodeIndex::VEOF]));
+            }
             return;
         };
         if !is_ours(self.keyboard.as_fd()) || !self.wants_keys(&private) {
@@ -234,7 +243,8 @@ impl Shared {
         raw.control_modes = saved.control_modes;
         // Other processes may be writing lines to it.
         raw.output_modes = saved.output_modes;
-        if !private.output_modes.contains(OutputModes::OPOST | OutputModes::ONLCR) {
+        // If it was raw already, another relay may have it, and would save our change as the caller's modes.
+        if !is_raw(&saved) && !private.output_modes.contains(OutputModes::OPOST | OutputModes::ONLCR) {
             raw.output_modes.remove(OutputModes::OPOST);
         }
         if is_same(&raw, &now) || tcsetattr(&self.keyboard, OptionalActions::Now, &raw).is_ok() {
@@ -307,6 +317,10 @@ fn is_ours(terminal: BorrowedFd<'_>) -> bool {
 fn is_pipe(fd: BorrowedFd<'_>) -> bool {
     let kind = rustix::fs::fstat(fd).map(|stat| FileType::from_raw_mode(stat.st_mode));
     matches!(kind, Ok(FileType::Fifo | FileType::Socket))
+}
+
+fn is_raw(modes: &Termios) -> bool {
+    !modes.local_modes.intersects(LocalModes::ICANON | LocalModes::ISIG)
 }
 
 fn is_same(one: &Termios, other: &Termios) -> bool {
