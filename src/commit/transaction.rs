@@ -32,7 +32,7 @@ use super::steps::batches::{batches, sequence};
 use super::steps::plan;
 use super::steps::stop::Stop;
 use super::steps::undo_plan::{UndoInputs, UndoPlanner};
-use crate::change::{Body, ChangeSet, Policy, RelPath, Version};
+use crate::change::{Body, ChangeSet, Policy, RelPath, RootChanges, Version};
 use crate::error::{Error, Result};
 use crate::store::{AttemptLock, Name, PENDING, Store, pending_marker, stored_contents};
 use crate::sys::dir::Dir;
@@ -98,7 +98,13 @@ impl Transaction<'_> {
             self.settle_without_landing(&writer).map_err(|error| untouched(error.into()))?;
             return Ok(Receipt { id: None, unfinished: None });
         }
+        let removed_from = |path: &RelPath| {
+            let had =
+                |resolved: &ResolvedRoot| resolved.before.contains_key(path) || resolved.emptied.contains_key(path);
+            resolved_roots.iter().position(|resolved| had(resolved) && lacks(resolved.given, path))
+        };
         let prepared = self.prepare(&writer, &resolved_roots, &detector, fallbacks.in_roots);
+        let prepared = prepared.map_err(|stop| stop.or_removed(removed_from));
         let id = prepared.as_ref().ok().map(|prepared| prepared.journal.id);
         wait();
         let _deferred = DeferredSignals::new();
@@ -165,7 +171,9 @@ impl Transaction<'_> {
     ) -> Result<Vec<ResolvedRoot<'a>>, Stop> {
         let (mut resolved_roots, mut changed, mut open) = (Vec::new(), Vec::new(), Vec::new());
         for (root, (given, dir)) in changes.roots.iter().zip(dirs).enumerate() {
-            let (resolved, conflicts) = detector.check(root, given, dir)?;
+            let removed_from = |path: &RelPath| (given.before.contains_key(path) && lacks(given, path)).then_some(root);
+            let checked = detector.check(root, given, dir);
+            let (resolved, conflicts) = checked.map_err(|error| Stop::from(error).or_removed(removed_from))?;
             if let Some(state) = RelPath::within(given.root.path(), self.store.folder())
                 && let Some(dir) =
                     state.ancestors().find(|dir| !resolved.stays(dir) || resolved.emptied.contains_key(dir))
@@ -355,6 +363,11 @@ impl Transaction<'_> {
     fn explain(&self, changes: &ChangeSet, stop: Stop, reversed: Result<Recovered>) -> Error {
         explain(self.store, self.attempt(), changes, stop, reversed)
     }
+}
+
+/// Whether the root has nothing at `path` now.
+fn lacks(changes: &RootChanges, path: &RelPath) -> bool {
+    matches!(Dir::open(changes.root.path()).and_then(|dir| dir.stat(path)), Ok(None))
 }
 
 /// Counts the new nodes, which are the unit of progress. Staging is the first half, and the steps are the second.

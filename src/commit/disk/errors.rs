@@ -12,6 +12,12 @@ pub fn at(path: &RelPath) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), PathError { path: path.clone(), source: error })
 }
 
+/// The path that [`at`] added to `error`, if the error says that nothing is there.
+pub fn absent_path(error: &io::Error) -> Option<&RelPath> {
+    let PathError { path, source } = error.get_ref()?.downcast_ref()?;
+    is_absent(source).then_some(path)
+}
+
 #[derive(Debug)]
 struct PathError {
     path: RelPath,

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::change::RelPath;
+use crate::commit::disk::errors::absent_path;
 use crate::commit::journal::TreePath;
 
 /// Why a commit stopped short.
@@ -25,6 +27,15 @@ impl Stop {
 
     pub fn changed(tree_path: &TreePath) -> Self {
         Self::Changed(tree_path.clone())
+    }
+
+    /// Makes a conflict of a failure at a path that another program has just removed, as `git pack-refs` does to a ref.
+    /// `removed_from` gives the root that had the path and now lacks it.
+    pub fn or_removed(self, removed_from: impl FnOnce(&RelPath) -> Option<usize>) -> Self {
+        let Self::Failed(error) = &self else { return self };
+        let removed =
+            absent_path(error).and_then(|path| Some(TreePath { root: removed_from(path)?, path: path.clone() }));
+        removed.map_or(self, Self::Changed)
     }
 }
 

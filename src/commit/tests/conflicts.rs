@@ -214,3 +214,24 @@ fn the_rules_order_changes_and_settle_their_conflicts() {
     assert_eq!(["head", "z/o"].map(|path| fixture.read(path)), ["mine", "object"]);
     assert!(!fixture.tree.join("a").exists());
 }
+
+#[test]
+fn a_base_that_is_removed_at_any_call_before_the_steps_is_a_conflict() {
+    let fixture = || Fixture::new(TREE, "write f new; rm bin; rm d; write other/new x");
+    for path in ["f", "bin", "d/e"] {
+        for number in 0..commit_point(fixture) {
+            let (fixture, was_there) = (fixture(), std::sync::OnceLock::new());
+            let remove = |now| {
+                // Once the steps have begun, the base may have left the tree.
+                if now == number && snapshot(&fixture.tree).keys().eq(fixture.old.keys()) {
+                    fixture.outside(&format!("rm {path}"));
+                    was_there.set(()).unwrap();
+                }
+            };
+            let disk = FaultyDisk { before: Some(&remove), ..FaultyDisk::default() };
+            if let Err(error) = fixture.commit_on(&disk, &Options::default()) {
+                assert!(was_there.get().is_some() && error.kind() == ErrorKind::Conflict, "{path}, {number}: {error}");
+            }
+        }
+    }
+}
