@@ -28,6 +28,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::content::ranges::absent_is_damage;
 pub use self::content::{Bytes, Content, Opened, digest};
 pub use self::damage::Damage;
 pub use self::files::{FileChange, Side, Source};

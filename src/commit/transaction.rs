@@ -88,8 +88,13 @@ impl Transaction<'_> {
         let untouched = |stop| self.explain(changes, stop, Ok(Recovered::default()));
         let resolved_roots = self.check(&detector, changes, dirs).map_err(untouched)?;
         let writer = Writer::new(self.disk);
+        let removed_from = |path: &RelPath| {
+            let had =
+                |resolved: &ResolvedRoot| resolved.before.contains_key(path) || resolved.emptied.contains_key(path);
+            resolved_roots.iter().position(|resolved| had(resolved) && lacks(resolved.given, path))
+        };
         let copy_up = || copy_up::linked_files(&writer, self.store, &resolved_roots, &ctimes);
-        if !fallbacks.copied_up && copy_up().map_err(|error| untouched(error.into()))? {
+        if !fallbacks.copied_up && copy_up().map_err(|error| untouched(Stop::from(error).or_removed(removed_from)))? {
             return self.run_on(changes, Fallbacks { copied_up: true, ..fallbacks });
         }
         let wait = || self.options.before_swapping.inspect(|call| call());
@@ -98,11 +103,6 @@ impl Transaction<'_> {
             self.settle_without_landing(&writer).map_err(|error| untouched(error.into()))?;
             return Ok(Receipt { id: None, unfinished: None });
         }
-        let removed_from = |path: &RelPath| {
-            let had =
-                |resolved: &ResolvedRoot| resolved.before.contains_key(path) || resolved.emptied.contains_key(path);
-            resolved_roots.iter().position(|resolved| had(resolved) && lacks(resolved.given, path))
-        };
         let prepared = self.prepare(&writer, &resolved_roots, &detector, fallbacks.in_roots);
         let prepared = prepared.map_err(|stop| stop.or_removed(removed_from));
         let id = prepared.as_ref().ok().map(|prepared| prepared.journal.id);
@@ -171,7 +171,11 @@ impl Transaction<'_> {
     ) -> Result<Vec<ResolvedRoot<'a>>, Stop> {
         let (mut resolved_roots, mut changed, mut open) = (Vec::new(), Vec::new(), Vec::new());
         for (root, (given, dir)) in changes.roots.iter().zip(dirs).enumerate() {
-            let removed_from = |path: &RelPath| (given.before.contains_key(path) && lacks(given, path)).then_some(root);
+            let removed_from = |path: &RelPath| {
+                let is_base =
+                    given.before.contains_key(path) || path.ancestors().any(|dir| given.before.contains_key(&dir));
+                (is_base && lacks(given, path)).then_some(root)
+            };
             let checked = detector.check(root, given, dir);
             let (resolved, conflicts) = checked.map_err(|error| Stop::from(error).or_removed(removed_from))?;
             if let Some(state) = RelPath::within(given.root.path(), self.store.folder())

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, Version, digest};
+use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, Version, absent_is_damage, digest};
 use crate::commit::disk::Entry;
 use crate::commit::disk::metadata::is_stored_as;
 use crate::sys::dir::{Dir, is_absent};
@@ -32,7 +32,7 @@ pub fn is_base(at: Entry, found: &Stat, base: &Base, contents: &Dir) -> io::Resu
     }
     Ok(match (&base.known, bytes_of(at, found)?) {
         (Known::Stamp, _) | (Known::Digest(_), None) => is_stored_as(version.mtime, found.mtime),
-        (Known::Bytes(content), Some(bytes)) => content.open(contents)?.same_as(&bytes)?,
+        (Known::Bytes(content), Some(bytes)) => content.open(contents).map_err(absent_is_damage)?.same_as(&bytes)?,
         (Known::Digest(sum), Some(bytes)) => digest(&bytes.read()?) == *sum,
         _ => version.matches(found),
     })
@@ -48,7 +48,7 @@ pub fn is_equal(at: Entry, found: &Stat, node: &Node, contents: &Dir) -> io::Res
     let same_mode = found.mode == node.meta.mode;
     Ok(match &node.body {
         Body::File { content, .. } if same_mode => match bytes_of(at, found)? {
-            Some(bytes) => content.open(contents)?.same_as(&bytes)?,
+            Some(bytes) => content.open(contents).map_err(absent_is_damage)?.same_as(&bytes)?,
             None => false,
         },
         Body::Symlink { target } if found.kind() == Kind::Symlink => at.0.read_link(at.1)? == *target,

@@ -8,7 +8,9 @@ use std::io;
 use super::attributes::Attributes;
 use super::compare::{WriterProbe, is_base, is_coarse, is_equal};
 use super::ctimes::Ctimes;
-use crate::change::{Altered, Base, Body, Known, MAX_DEPTH, Meta, Node, Policy, RelPath, RootChanges, Version};
+use crate::change::{
+    Altered, Base, Body, Known, MAX_DEPTH, Meta, Node, Policy, RelPath, RootChanges, Version, absent_is_damage,
+};
 use crate::commit::disk::Entry;
 use crate::commit::disk::errors::at;
 use crate::commit::resolved::movable;
@@ -248,7 +250,7 @@ impl RootCheck<'_, '_> {
                 Some(Body::File { content: content.clone(), size: base.version.size })
             }
             (Kind::Symlink, Known::Bytes(content)) => {
-                Some(Body::Symlink { target: content.open(self.detector.contents)?.read()? })
+                Some(Body::Symlink { target: content.open(self.detector.contents).map_err(absent_is_damage)?.read()? })
             }
             _ => None,
         })
@@ -345,7 +347,7 @@ impl RootCheck<'_, '_> {
             for path in self.resolved.dir.list(&dir).map_err(at(&dir))?.iter().map(|name| dir.join(name)) {
                 if !self.resolved.before.contains_key(&path)
                     && let Some(found) = self.resolved.dir.stat(&path).map_err(at(&path))?
-                    && (self.is_equal_after(&path, &found)? || self.force_or_record_conflict(&path))
+                    && (self.is_equal_after(&path, &found).map_err(at(&path))? || self.force_or_record_conflict(&path))
                 {
                     waiting.extend((found.kind() == Kind::Dir).then(|| path.clone()));
                     self.resolved.before.insert(path, found);

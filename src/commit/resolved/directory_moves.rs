@@ -39,7 +39,8 @@ pub fn expand_to_entry_moves(resolved: &mut ResolvedRoot, mut waiting: Vec<(RelP
             if !resolved.before.contains_key(&from)
                 && let Some(stat) = resolved.dir.stat(&from).map_err(at(&from))?
             {
-                let (body, meta) = (Body::Existing { altered: Altered::default() }, resolved.meta(&from, &stat)?);
+                let meta = resolved.meta(&from, &stat).map_err(at(&from))?;
+                let body = Body::Existing { altered: Altered::default() };
                 let node = Node { body, meta, from: Some(from.clone()), link: None, by: Default::default() };
                 resolved.before.insert(from.clone(), stat);
                 resolved.after.insert(to.clone(), node);
@@ -50,7 +51,8 @@ pub fn expand_to_entry_moves(resolved: &mut ResolvedRoot, mut waiting: Vec<(RelP
         if let (Some(stat), Some(node)) = (resolved.before.get(&from), resolved.after.get(&to))
             && let Body::Existing { altered } = node.body
         {
-            let meta = crate::commit::disk::metadata::merged(&resolved.meta(&from, stat)?, &node.meta, altered);
+            let old = resolved.meta(&from, stat).map_err(at(&from))?;
+            let meta = crate::commit::disk::metadata::merged(&old, &node.meta, altered);
             let made = Node { body: Body::Dir, meta, ..node.clone() };
             resolved.after.insert(to, made);
             resolved.survivors.remove(&from);

@@ -39,7 +39,7 @@ fn visit_parents(resolved: &mut ResolvedRoot) -> io::Result<()> {
     parents.extend(after.keys().map(|path| resolved.anchor(path)));
     parents.iter().try_for_each(|dir| resolved.visit(dir).map(drop).map_err(at(dir)))?;
     for (path, stat) in resolved.before.iter().filter(|(path, _)| !resolved.stays(path)) {
-        if !stat.shares_mount_with(resolved.parent(&path.parent().unwrap_or_default())?) {
+        if !stat.shares_mount_with(resolved.parent(&path.parent().unwrap_or_default()).map_err(at(path))?) {
             return Err(at(path)(io::Error::other("it is a mount point, which cannot be moved or removed")));
         }
     }
@@ -63,11 +63,14 @@ fn copy_what_cannot_move(resolved: &mut ResolvedRoot) -> io::Result<()> {
         let body = match stat.kind() {
             Kind::Dir if crosses => return Err(at(&from)(io::Error::other("it cannot move to another mount"))),
             Kind::File if crosses || shared => Body::File { content: Content::Stored(from.clone()), size: stat.size },
-            Kind::Symlink if crosses || shared => Body::Symlink { target: resolved.dir.read_link(&from)? },
+            Kind::Symlink if crosses || shared => {
+                Body::Symlink { target: resolved.dir.read_link(&from).map_err(at(&from))? }
+            }
             Kind::Special if crosses || shared => Body::Special { rdev: stat.rdev },
             _ => continue,
         };
-        let copy = Node { body, meta: merged(&resolved.meta(&from, stat)?, &node.meta, altered), ..node.clone() };
+        let old = resolved.meta(&from, stat).map_err(at(&from))?;
+        let copy = Node { body, meta: merged(&old, &node.meta, altered), ..node.clone() };
         resolved.survivors.remove(&from);
         resolved.copies.insert(to.clone());
         resolved.after.insert(to, copy);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::stop::Stop;
-use crate::change::Version;
+use crate::change::{RelPath, Version};
 use crate::commit::disk::Writer;
 use crate::commit::disk::errors::{at, present};
 use crate::commit::disk::metadata::Attr;
@@ -23,9 +23,16 @@ const LOCK_TIMEOUT: Duration = Duration::from_secs(1);
 pub fn take_locks(writer: &Writer, open_dirs: &OpenDirs, journal: &Journal) -> Result<(), Stop> {
     let deadline = Instant::now() + LOCK_TIMEOUT;
     for (slot, tree_path) in &journal.locks {
-        let (from, to) =
-            open_dirs.slot(*slot).zip(open_dirs.tree_path(tree_path)?).ok_or_else(|| Stop::changed(tree_path))?;
+        // If the lock's directory is gone, as after `git pack-refs`, so is the file that it locks.
+        let gone = || {
+            let path = tree_path.path.strip_suffix(b".lock").and_then(RelPath::new);
+            Stop::Changed(TreePath { root: tree_path.root, path: path.unwrap_or_else(|| tree_path.path.clone()) })
+        };
+        let (from, to) = open_dirs.slot(*slot).zip(open_dirs.tree_path(tree_path)?).ok_or_else(gone)?;
         while let Err(error) = writer.rename(from.entry(), to.entry()) {
+            if is_absent(&error) {
+                return Err(gone());
+            }
             if error.kind() != io::ErrorKind::AlreadyExists {
                 return Err(at(&tree_path.path)(error).into());
             }

@@ -16,6 +16,7 @@ use rustix::io::Errno;
 
 use crate::change::{Body, Meta, Phase, RelPath, Version, beneath};
 use crate::commit::disk::Writer;
+use crate::commit::disk::errors::at;
 use crate::commit::disk::metadata::{self, Attr};
 use crate::commit::journal::{Op, Place, Rename, Slot, TreePath};
 use crate::commit::resolved::ResolvedRoot;
@@ -183,8 +184,11 @@ impl Planner<'_> {
         for (path, node) in resolved.after.iter() {
             if let (Body::Existing { altered }, Some(from)) = (&node.body, &node.from) {
                 let stat = resolved.before.get(from).ok_or(Errno::INVAL)?;
-                let mut old =
-                    if altered.xattrs { resolved.meta(from, stat)? } else { Meta::new(stat, BTreeMap::new()) };
+                let mut old = if altered.xattrs {
+                    resolved.meta(from, stat).map_err(at(from))?
+                } else {
+                    Meta::new(stat, BTreeMap::new())
+                };
                 let new = metadata::merged(&old, &node.meta, *altered);
                 old.mode |= if opened.contains_key(from) { 0o200 } else { 0 };
                 let mut own = metadata::steps(&old, &new);

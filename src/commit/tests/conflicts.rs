@@ -235,3 +235,24 @@ fn a_base_that_is_removed_at_any_call_before_the_steps_is_a_conflict() {
         }
     }
 }
+
+#[test]
+fn a_lock_whose_directory_is_removed_is_a_conflict_at_the_file_that_it_locks() {
+    let fixture = || {
+        let mut fixture = Fixture::new(TREE, "write f new");
+        fixture.changes.roots[0].rules.locks.push(rel("other/ref.lock"));
+        fixture
+    };
+    let mut named = std::collections::BTreeSet::new();
+    for number in 0..commit_point(fixture) {
+        let fixture = fixture();
+        // This fails once the lock file is there.
+        let remove = |now| drop((now == number).then(|| std::fs::remove_dir(fixture.tree.join("other"))));
+        let disk = FaultyDisk { before: Some(&remove), ..FaultyDisk::default() };
+        if let Err(error) = fixture.commit_on(&disk, &Options::default()) {
+            assert_eq!(error.kind(), ErrorKind::Conflict, "{number}: {error}");
+            named.extend(error.conflicts().iter().map(|path| path.strip_prefix(&fixture.tree).unwrap().to_owned()));
+        }
+    }
+    assert_eq!(Vec::from_iter(named), [std::path::Path::new("other/ref")]);
+}
