@@ -10,6 +10,9 @@
 //!
 //! A delayed lookup holds the kernel's locks on its directory and its name, and a listing can need either. To avoid a
 //! deadlock, lookups are answered as soon as the listing begins, or after [`MAX_WAIT`] at the latest.
+//!
+//! A lookup for `open` with `O_CREAT`, as by `>>`, locks its directory exclusively. Its listing can never begin, and the
+//! request does not say so. So after a listing has been blocked, the lookups in the next directories are not delayed.
 
 mod lookup_rate;
 #[cfg(test)]
@@ -18,6 +21,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::ffi::CStr;
 use std::mem::MaybeUninit;
+use std::ops::RangeInclusive;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -33,6 +37,10 @@ use crate::layer::{Id, Layer};
 use crate::process::{self, HelperPool};
 
 const MAX_WAIT: Duration = Duration::from_millis(100);
+/// A listing that a helper has asked for, and that has not begun after this long, counts as blocked.
+const BLOCKED_AFTER: Duration = Duration::from_millis(10);
+/// How many directories are listed with no delay after a listing was blocked. It doubles each time, up to the end.
+const UNDELAYED: RangeInclusive<u32> = 32..=1024;
 /// A program that enters this many directories while lookups are dense is taken to be walking the tree.
 const WALK: u32 = 48;
 /// For each directory that a walk enters, up to this many of those that follow are listed too.
@@ -65,8 +73,19 @@ struct State {
     lookups: HashMap<Id, u64>,
     listed: HashSet<Id>,
     queue: VecDeque<Id>,
-    waiting: HashMap<Id, (Instant, Vec<DeferredReply>)>,
+    waiting: HashMap<Id, Waiting>,
     is_timing: bool,
+    /// How many more directories are listed with no delay, and how many that began with.
+    undelayed: u32,
+    last_undelayed: u32,
+}
+
+/// The delayed lookups in one directory.
+struct Waiting {
+    until: Instant,
+    /// A helper has been asked to list it.
+    is_asked: bool,
+    answers: Vec<DeferredReply>,
 }
 
 /// Keeps prefetching enabled until it is dropped.
@@ -94,8 +113,8 @@ impl Prefetcher {
     /// Handles a lookup that found a file in `dir`. Calls `answer` now, or once the directory is being listed.
     pub fn found_file(self: &Arc<Self>, dir: Id, answer: impl FnOnce() + Send + 'static) {
         let mut state = self.state.lock();
-        if let Some((_, answers)) = state.waiting.get_mut(&dir) {
-            return answers.push(Box::new(answer));
+        if let Some(waiting) = state.waiting.get_mut(&dir) {
+            return waiting.answers.push(Box::new(answer));
         }
         if state.root.is_none()
             || !state.count((self.clock)())
@@ -107,8 +126,15 @@ impl Prefetcher {
         }
         state.listed.insert(dir);
         state.entered += 1;
-        state.waiting.insert(dir, (Instant::now() + MAX_WAIT, vec![Box::new(answer)]));
         state.queue.push_back(dir);
+        if let Some(left) = state.undelayed.checked_sub(1) {
+            state.undelayed = left;
+            drop(state);
+            self.queued.notify_one();
+            return answer();
+        }
+        let until = Instant::now() + MAX_WAIT;
+        state.waiting.insert(dir, Waiting { until, is_asked: false, answers: vec![Box::new(answer)] });
         if !std::mem::replace(&mut state.is_timing, true) {
             self.stopped.notify_one();
         }
@@ -119,7 +145,7 @@ impl Prefetcher {
     /// Answers the lookups that wait for `dir` to be listed.
     pub fn release(&self, dir: Id) {
         let waiting = self.state.lock().waiting.remove(&dir);
-        waiting.into_iter().flat_map(|(_, answers)| answers).for_each(|answer| answer());
+        waiting.into_iter().flat_map(|waiting| waiting.answers).for_each(|answer| answer());
     }
 
     fn is_worth_listing(&self, state: &mut State, dir: Id) -> bool {
@@ -140,7 +166,7 @@ impl Prefetcher {
         while state.threads.len() <= self.listers {
             let (prefetcher, job) =
                 (self.clone(), if state.threads.is_empty() { Self::end_long_waits } else { Self::list });
-            match std::thread::Builder::new().name("ahead".into()).spawn(move || job(&prefetcher)) {
+            match std::thread::Builder::new().name("prefetch".into()).spawn(move || job(&prefetcher)) {
                 Ok(thread) => state.threads.push(thread),
                 Err(_) => break,
             }
@@ -166,6 +192,9 @@ impl Prefetcher {
     }
 
     fn list_one(&self, root: &HelperPool, dir: Id) {
+        if let Some(waiting) = self.state.lock().waiting.get_mut(&dir) {
+            (waiting.until, waiting.is_asked) = (Instant::now() + BLOCKED_AFTER, true);
+        }
         // If it cannot be listed, its files are simply looked up one by one.
         let _ = self.layer.path_of(dir).map(|path| root.call(&[&b"./"[..], &path, b"\0"].concat()));
         self.release(dir);
@@ -187,11 +216,17 @@ impl Prefetcher {
     fn end_long_waits(&self) {
         let mut state = self.state.lock();
         while state.root.is_some() {
-            match state.waiting.iter().map(|(&dir, &(until, _))| (until, dir)).min() {
-                Some((until, dir)) if until <= Instant::now() => {
+            let now = Instant::now();
+            match state.waiting.iter().map(|(&dir, waiting)| (waiting.until, dir, waiting.is_asked)).min() {
+                Some((until, dir, is_blocked)) if until <= now => {
+                    if is_blocked {
+                        state.last_undelayed = (2 * state.last_undelayed).clamp(*UNDELAYED.start(), *UNDELAYED.end());
+                        state.undelayed = state.last_undelayed;
+                    }
                     parking_lot::MutexGuard::unlocked(&mut state, || self.release(dir))
                 }
-                Some((until, _)) => _ = self.stopped.wait_until(&mut state, until),
+                // A lister may bring a deadline forward meanwhile.
+                Some((until, ..)) => _ = self.stopped.wait_until(&mut state, until.min(now + BLOCKED_AFTER)),
                 None => {
                     state.is_timing = false;
                     self.stopped.wait(&mut state);
@@ -224,7 +259,7 @@ impl State {
 impl Drop for PrefetchGuard {
     fn drop(&mut self) {
         let State { threads, waiting, .. } = std::mem::take(&mut *self.prefetcher.state.lock());
-        waiting.into_values().flat_map(|(_, answers)| answers).for_each(|answer| answer());
+        waiting.into_values().flat_map(|waiting| waiting.answers).for_each(|answer| answer());
         self.prefetcher.queued.notify_all();
         self.prefetcher.stopped.notify_all();
         threads.into_iter().for_each(|thread| _ = thread.join());

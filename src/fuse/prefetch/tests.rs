@@ -15,8 +15,13 @@ use crate::sys::dir::Dir;
 
 static START: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-/// How many listings are served while `script` runs in a tree of 20 directories with 40 files each.
 fn listings(clock: fn() -> Instant, script: &str) -> u64 {
+    serve(clock, script).0
+}
+
+/// Runs `script` in a tree of 20 directories with 40 files each. Returns how many listings were served, and how many
+/// directories had their lookups delayed.
+fn serve(clock: fn() -> Instant, script: &str) -> (u64, u32) {
     let (tree, held) = (TempDir::new().unwrap(), TempDir::new().unwrap());
     let path = tree.path().canonicalize().unwrap();
     for dir in (1..=20).map(|number| path.join(number.to_string())) {
@@ -41,10 +46,13 @@ fn listings(clock: fn() -> Instant, script: &str) -> u64 {
         foreground: false,
     };
     assert_eq!(namespace.run(launch, &Control::default()).unwrap(), Exit::Code(0));
+    let state = listing.prefetcher.state.lock();
+    let delayed = state.entered - (state.last_undelayed - state.undelayed);
+    drop(state);
     drop(listing);
     drop(namespace);
     server.join();
-    counts.by_kind().find(|(kind, _)| kind == "readdir").map_or(0, |(_, count)| count)
+    (counts.by_kind().find(|(kind, _)| kind == "readdir").map_or(0, |(_, count)| count), delayed)
 }
 
 #[test]
@@ -58,4 +66,10 @@ fn dense_lookups_are_served_by_listings_and_sparse_ones_are_not() {
     assert!(listings(frozen, &look_up(20)) > 0);
     assert_eq!(listings(frozen, &look_up(1)), 0);
     assert_eq!(listings(slow, &look_up(20)), 0);
+}
+
+#[test]
+fn lookups_that_block_their_listing_are_soon_not_delayed() {
+    let append = "for d in $(seq 20); do for f in $(seq 40); do echo >>$d/$f; done; done";
+    assert!((1..5).contains(&serve(|| *START, append).1));
 }

@@ -63,7 +63,7 @@ impl WriteBehind {
         state.queue.push_back((id, Instant::now() + DELAY));
         if state.queue.len() == MIN_FILES && state.thread.is_none() {
             let writer = self.clone();
-            state.thread = std::thread::Builder::new().name("behind".into()).spawn(move || writer.run()).ok();
+            state.thread = std::thread::Builder::new().name("write-behind".into()).spawn(move || writer.run()).ok();
         } else if state.queue.len() == 1 {
             self.changed.notify_one();
         }
