@@ -1,7 +1,8 @@
 //! The data of a node (the layer's inode) and of a directory's entries.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, LazyLock};
 
 use foldhash::HashMap;
 use parking_lot::RwLock;
@@ -76,9 +77,24 @@ pub struct Entries {
     pub source: Option<Arc<RelPath>>,
     pub seen: HashMap<Name, Id>,
     pub own: HashMap<Name, Entry>,
-    /// The names and their readdir cookies, while a listing is in progress.
-    pub listing: Option<Arc<[(u64, Name)]>>,
+    /// Counts the changes to `own` that may have made a name appear.
+    pub additions: u64,
+    /// The latest listing, until it has been read to its end.
+    pub listing: Option<Arc<Listing>>,
 }
+
+/// The names that a directory had at one moment.
+pub struct Listing {
+    /// In the order of their readdir cookies.
+    pub names: Box<[(u64, Name)]>,
+    /// How many of the first names are known to have been removed since.
+    pub removed: AtomicUsize,
+    /// For as long as the directory has this stamp, it has no other names.
+    pub stamp: Option<ListingStamp>,
+}
+
+/// [`Entries::additions`], and the version of the tree's directory if there is one.
+pub type ListingStamp = (u64, Option<Version>);
 
 /// A name that the attempt has used.
 #[derive(Clone, Default)]
@@ -206,11 +222,14 @@ impl State {
 
     /// Sets or clears the layer's own entry for `name` in this directory, and returns the previous one.
     pub fn replace_entry(&mut self, name: &Name, entry: Option<Entry>) -> io::Result<Option<Entry>> {
-        let own = &mut self.entries_mut()?.own;
-        Ok(match entry {
+        let Entries { own, additions, .. } = self.entries_mut()?;
+        let (has_node, hides) = entry.as_ref().map_or((false, false), |it| (it.node.is_some(), it.hides_tree_entry));
+        let was = match entry {
             Some(entry) => own.insert(name.clone(), entry),
             None => own.remove(name),
-        })
+        };
+        *additions += u64::from(has_node || (!hides && was.as_ref().is_some_and(|was| was.hides_tree_entry)));
+        Ok(was)
     }
 
     pub fn own_mut(&mut self) -> io::Result<&mut OwnedState> {
@@ -231,9 +250,15 @@ impl State {
     }
 }
 
+/// Nearly every file has no attribute, and all of those share one map.
+pub fn share_xattrs(xattrs: Xattrs) -> Arc<Xattrs> {
+    static NONE: LazyLock<Arc<Xattrs>> = LazyLock::new(Arc::default);
+    if xattrs.is_empty() { NONE.clone() } else { Arc::new(xattrs) }
+}
+
 impl OwnedState {
     pub fn new(epoch: u32, body: Body) -> Self {
-        let xattrs = (!matches!(body, Body::Tree)).then(Arc::default);
+        let xattrs = (!matches!(body, Body::Tree)).then(|| share_xattrs(Xattrs::new()));
         Self {
             epoch,
             edited: 0,

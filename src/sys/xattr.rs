@@ -1,6 +1,7 @@
 //! Reading extended attributes, and the inode flags that `chattr` sets.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -19,14 +20,14 @@ pub fn has_default_acl(dir: impl AsFd) -> bool {
     rustix::fs::getxattr(path_of(dir.as_fd()), DEFAULT_ACL, &mut [0u8; 0]).is_ok()
 }
 
+/// Whether `file` is known to have no attribute. This is several times quicker than [`read_all`].
+pub fn has_none(file: &File) -> bool {
+    matches!(rustix::fs::flistxattr(file, &mut [0u8; 1]), Ok(0) | Err(Errno::OPNOTSUPP))
+}
+
 /// Every attribute of `node` that we may read. `node` may be an `O_PATH` descriptor.
 pub fn read_all(node: impl AsFd) -> io::Result<Xattrs> {
-    let node = node.as_fd();
-    // Asking by descriptor is several times quicker, and nearly always finds none.
-    if rustix::fs::flistxattr(node, &mut [0u8; 1]) == Ok(0) {
-        return Ok(Xattrs::new());
-    }
-    let path = path_of(node);
+    let path = path_of(node.as_fd());
     let names = match fetch(|buffer| rustix::fs::listxattr(&path, buffer)) {
         Err(Errno::OPNOTSUPP) => Vec::new(),
         names => names?,

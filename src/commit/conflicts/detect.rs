@@ -357,27 +357,30 @@ impl RootCheck<'_, '_> {
         Ok(())
     }
 
-    /// Opens each node that will be displaced, to learn its inode flags and whether it has a writer.
+    /// Opens each node that will be displaced, to learn its inode flags, and whether it has a writer or extended
+    /// attributes.
     fn check_displaced_nodes(&mut self) -> io::Result<()> {
         let ResolvedRoot { dir, before, survivors, .. } = &self.resolved;
         let can_open = before.iter().filter(|(_, stat)| matches!(stat.kind(), Kind::File | Kind::Dir));
         let paths: Vec<_> = can_open.map(|(path, _)| path).filter(|path| !survivors.contains_key(path)).collect();
         let (writers, force) = (&self.detector.writers, self.detector.force);
         let found = visit_all(dir, &paths, |path, (dir, name)| {
-            let Ok(file) = dir.file(name) else { return (0, false) };
-            let is_file = before.get(path).is_some_and(|stat| stat.kind() == Kind::File);
-            let minds_writers = is_file && !force && self.resolved.policy(path) != Policy::Overwrite;
-            (xattr::flags(&file), minds_writers && writers.has_writer(&file))
+            let Ok(file) = dir.file(name) else { return (0, false, None) };
+            let as_file = before.get(path).filter(|stat| stat.kind() == Kind::File);
+            let minds_writers = as_file.is_some() && !force && self.resolved.policy(path) != Policy::Overwrite;
+            let without_xattrs = as_file.filter(|_| xattr::has_none(&file)).map(|stat| (stat.mount, stat.ino));
+            (xattr::flags(&file), minds_writers && writers.has_writer(&file), without_xattrs)
         });
+        let without_xattrs = found.iter().filter_map(|(.., without_xattrs)| *without_xattrs).collect();
         let mut all_flags = HashMap::new();
-        for (path, (flags, held)) in paths.into_iter().zip(found) {
+        for (path, (flags, held, _)) in paths.into_iter().zip(found) {
             if flags & PROTECTING_FLAGS != 0 {
                 return Err(at(path)(io::Error::other("it is immutable or append-only, as `lsattr` shows")));
             }
             all_flags.extend((flags & CHOSEN_FLAGS != 0).then(|| (path.clone(), flags & CHOSEN_FLAGS)));
             self.conflicts.open.extend(held.then(|| path.clone()));
         }
-        self.resolved.flags = all_flags;
+        (self.resolved.flags, self.resolved.without_xattrs) = (all_flags, without_xattrs);
         Ok(())
     }
 }

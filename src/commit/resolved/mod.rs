@@ -19,7 +19,7 @@ use self::path_map::PathMap;
 use crate::change::{Meta, Node, Phase, Policy, RelPath, RootChanges, beneath};
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
-use crate::sys::xattr;
+use crate::sys::xattr::{self, Xattrs};
 
 /// Identifies a set of directories between which renames work: the mount, and the quota project and encryption policy.
 pub type RenameDomain = (u64, u64);
@@ -40,6 +40,8 @@ pub struct ResolvedRoot<'a> {
     pub emptied: BTreeMap<RelPath, Stat>,
     /// The inode flags of the displaced nodes that have any, by their paths in the tree.
     pub flags: HashMap<RelPath, u32>,
+    /// The displaced files that have no extended attribute, by mount and inode. Setting one would change the version.
+    pub without_xattrs: foldhash::HashSet<(u64, u64)>,
     /// The [`xattr::policy_of`] those of `parents` that have one.
     policies: HashMap<RelPath, u64>,
     /// Caches [`Self::anchor`] for the entries of new directories, by directory.
@@ -49,7 +51,21 @@ pub struct ResolvedRoot<'a> {
 impl<'a> ResolvedRoot<'a> {
     pub fn new(given: &'a RootChanges, dir: Dir) -> Self {
         let (before, after, survivors, copies, parents, emptied, flags, policies, anchors) = Default::default();
-        Self { given, dir: Arc::new(dir), before, after, survivors, copies, parents, emptied, flags, policies, anchors }
+        let (dir, without_xattrs) = (Arc::new(dir), Default::default());
+        Self {
+            given,
+            dir,
+            before,
+            after,
+            survivors,
+            copies,
+            parents,
+            emptied,
+            flags,
+            without_xattrs,
+            policies,
+            anchors,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -156,10 +172,8 @@ impl<'a> ResolvedRoot<'a> {
 
     /// The metadata of the tree's node at `path`, whose status is `stat`.
     pub fn meta(&self, path: &RelPath, stat: &Stat) -> io::Result<Meta> {
-        // Reading extended attributes is faster from an open file than from an `O_PATH` descriptor.
-        let file = Some(path).filter(|_| stat.kind() == Kind::File).and_then(|path| self.dir.file(path).ok());
-        let node = file.map_or_else(|| self.dir.node(path), |file| Ok(file.into()))?;
-        Ok(Meta::new(stat, xattr::read_all(node)?))
+        let has_none = self.without_xattrs.contains(&(stat.mount, stat.ino));
+        Ok(Meta::new(stat, if has_none { Xattrs::new() } else { xattr::read_all(self.dir.node(path)?)? }))
     }
 
     pub fn policy(&self, path: &RelPath) -> Policy {

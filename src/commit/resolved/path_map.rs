@@ -23,6 +23,9 @@ impl<T> PathMap<T> {
 
     /// The entry of the nearest directory above `path` that has one.
     pub fn above(&self, path: &RelPath) -> Option<(&RelPath, &T)> {
+        if self.map.is_empty() {
+            return None;
+        }
         let (mut hash, mut ends) = (0, Vec::new());
         for (end, &byte) in path.iter().enumerate() {
             if (end == 0 || byte == b'/') && self.hashes.contains(&hash) {

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use rustix::fs::{FallocateFlags, SeekFrom};
 use rustix::io::Errno;
 
-use crate::layer::node::{Body, Id, Node, State};
+use crate::layer::node::{Body, Id, Node, State, share_xattrs};
 use crate::layer::storage::blob::Blob;
 use crate::layer::storage::usage::Extent;
 use crate::layer::tree::pins::Reason;
@@ -204,7 +204,7 @@ impl Layer {
         let mode = state.stat.mode;
         let own = state.own_mut()?;
         if own.xattrs.is_none() {
-            own.xattrs = Some(Arc::new(self.source_xattrs(node, mode)?));
+            own.xattrs = Some(share_xattrs(self.xattrs_in_use(node, &source, mode)?));
         }
         own.body = body;
         quota.files.replace(0, names);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::data::CAPABILITY;
-use crate::layer::node::{Attr, Id, Node, OwnedState};
+use crate::layer::node::{Attr, Id, Node, OwnedState, share_xattrs};
 use crate::layer::{Layer, Process, acl};
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr::Xattrs;
@@ -89,8 +89,11 @@ impl Layer {
 
     pub fn xattrs(&self, id: Id) -> io::Result<Arc<Xattrs>> {
         let node = self.table.get(id)?;
-        let own = node.state.read().own.as_ref().and_then(|own| own.xattrs.clone());
-        own.map_or_else(|| self.source_xattrs(&node, node.attr().stat.mode).map(Arc::new), Ok)
+        let (own, source, mode) = {
+            let state = node.state.read();
+            (state.own.as_ref().and_then(|own| own.xattrs.clone()), *state.source(), state.stat.mode)
+        };
+        own.map_or_else(|| self.xattrs_in_use(&node, &source, mode).map(share_xattrs), Ok)
     }
 
     /// Sets an extended attribute, or removes it if `value` is `None`. Setting an ACL also sets the mode.

@@ -216,6 +216,7 @@ impl Layer {
             Some(Entry { node: Some(node.id), hides_tree_entry: was.hides_tree_entry, by: SharedAuthors::default() }),
         )?;
         self.relink(dir, node, 1, |own| {
+            own.links.reserve_exact(usize::from(own.links.is_empty()));
             own.links.push((dir.id, name));
             own.by = was.by.then(&own.by).then(by);
         })

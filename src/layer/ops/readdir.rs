@@ -6,14 +6,20 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::change::RelPath;
+use crate::change::{RelPath, Version};
 use crate::layer::Layer;
-use crate::layer::node::{Attr, Id, Name, Node};
+use crate::layer::node::{Attr, Id, Listing, ListingStamp, Name, Node};
 use crate::sys::dir::is_absent;
+use crate::sys::stat::Time;
 
 /// Positions 1 and 2 follow `.` and `..`.
 const FIRST_COOKIE: u64 = 3;
+/// A shorter listing is not worth reusing.
+const LONG_LISTING: usize = 256;
+/// FAT's timestamps are this coarse.
+const COARSEST_TICK_SECONDS: i64 = 2;
 
 impl Layer {
     /// Calls `accept` with each entry after the position `after`, until it returns false. Pass 0 to start. Every
@@ -24,22 +30,22 @@ impl Layer {
             let state = dir.state.read();
             (state.entries()?.listing.clone(), state.entries()?.source.clone())
         };
-        let listing = match under_way.filter(|_| after != 0) {
-            Some(listing) => listing,
-            None => {
-                let mut names: Vec<_> = self.names(&dir)?.into_iter().map(|name| (cookie(&name), name)).collect();
-                names.sort_unstable();
-                dir.state.write().entries_mut()?.listing.insert(Arc::from(names)).clone()
-            }
+        let listing = match under_way {
+            Some(listing) if after != 0 => listing,
+            unfinished => self.begin_listing(&dir, unfinished)?,
         };
         if (after < 1 && !accept(1, b".", &dir.attr())) || (after < 2 && !accept(2, b"..", &self.parent(&dir).attr())) {
             return Ok(());
         }
-        let rest = &listing[listing.partition_point(|(cookie, _)| *cookie <= after)..];
+        let first = listing.names.partition_point(|(cookie, _)| *cookie <= after).max(listing.removed.load(Relaxed));
+        let rest = &listing.names[first..];
         let source = path.filter(|_| !rest.is_empty()).map(|path| self.open_source(&path)).transpose()?.flatten();
         let mut at_end = after >= 2;
-        for (cookie, name) in rest {
-            let Some(attr) = self.find(&dir, name, source.as_ref(), |node| node.add_lookup())? else { continue };
+        for (index, (cookie, name)) in (first..).zip(rest) {
+            let Some(attr) = self.find(&dir, name, source.as_ref(), |node| node.add_lookup())? else {
+                let _ = listing.removed.compare_exchange(index, index + 1, Relaxed, Relaxed);
+                continue;
+            };
             at_end = false;
             if !accept(*cookie, name, &attr) {
                 self.forget(attr.id, 1);
@@ -50,6 +56,28 @@ impl Layer {
             dir.state.write().entries_mut()?.listing = None;
         }
         Ok(())
+    }
+
+    /// Reuses a long listing that was left `unfinished`, if no name can have appeared since. Otherwise a loop that opens
+    /// a directory and removes its first entry would take quadratic time.
+    fn begin_listing(&self, dir: &Node, unfinished: Option<Arc<Listing>>) -> io::Result<Arc<Listing>> {
+        let unfinished = unfinished.filter(|listing| listing.names.len() >= LONG_LISTING);
+        let stamp = if unfinished.is_some() { self.stamp_listing(dir)? } else { None };
+        if let Some(listing) = unfinished.filter(|listing| stamp.is_some() && listing.stamp == stamp) {
+            return Ok(listing);
+        }
+        let mut names: Box<[_]> = self.names(dir)?.into_iter().map(|name| (cookie(&name), name)).collect();
+        names.sort_unstable();
+        let listing = Arc::new(Listing { names, removed: 0.into(), stamp });
+        Ok(dir.state.write().entries_mut()?.listing.insert(listing).clone())
+    }
+
+    /// `None` if the tree's directory changed so recently that its next change may get the same ctime.
+    fn stamp_listing(&self, dir: &Node) -> io::Result<Option<ListingStamp>> {
+        let (additions, path) = dir.state.read().entries().map(|it| (it.additions, it.source.clone()))?;
+        let in_tree = path.map(|path| self.tree.stat(&path)).transpose()?.flatten();
+        let is_settled = in_tree.is_none_or(|found| found.ctime.seconds < Time::now().seconds - COARSEST_TICK_SECONDS);
+        Ok(is_settled.then(|| (additions, in_tree.as_ref().map(Version::from))))
     }
 
     /// Every name in `dir`, hidden ones included.

@@ -71,7 +71,7 @@ impl Layer {
                 if entries.seen.get(&origin.name).copied().or(revived.filter(|_| is_free)) != Some(node.id) {
                     return Err(Errno::STALE.into());
                 }
-                entries.seen.remove(&origin.name);
+                entries.additions += u64::from(entries.seen.remove(&origin.name).is_none());
                 entries.own.insert(
                     origin.name.clone(),
                     Entry { node: Some(node.id), hides_tree_entry: true, by: SharedAuthors::default() },

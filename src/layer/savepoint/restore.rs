@@ -150,6 +150,7 @@ impl Layer {
         let mut parent = parent.state.write();
         let entries = parent.entries_mut()?;
         entries.own.remove(&origin.name);
+        entries.additions += 1;
         if let Some(newer) = entries.seen.insert(origin.name.clone(), node.id) {
             self.retire(newer);
         }

@@ -1,6 +1,7 @@
 //! Tests of the layer, without a mount.
 
 mod flushes;
+mod listings;
 mod random;
 
 use std::sync::Arc;

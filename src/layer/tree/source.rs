@@ -72,6 +72,13 @@ impl Layer {
         Ok(xattrs)
     }
 
+    /// As [`Self::source_xattrs`], for a node that still has the tree's contents. A file's descriptor stays cached for
+    /// the read or the write that usually follows.
+    pub(in crate::layer) fn xattrs_in_use(&self, node: &Node, source: &Stat, mode: u32) -> io::Result<Xattrs> {
+        let has_none = || self.with_source(node, source, |file| Ok(xattr::has_none(file))).unwrap_or(false);
+        if source.kind() == Kind::File && has_none() { Ok(Xattrs::new()) } else { self.source_xattrs(node, mode) }
+    }
+
     /// Saves the contents of a small text file that is about to be replaced, so that it can be compared and merged
     /// after an external edit. Failures are ignored: without the saved base, such an edit is simply a conflict.
     pub(in crate::layer) fn save_base(&self, node: &Node, deleting: bool) {
