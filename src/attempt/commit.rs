@@ -21,10 +21,14 @@ use crate::report::{GitSummary, Report, Verdict};
 use crate::sandbox::gitfile;
 use crate::store::Manifest;
 use crate::sys::dir::Dir;
+use crate::sys::heap;
 use crate::sys::threads::{beside, is_many};
 
 /// How many times to try a commit that conflicts with a git command running outside.
 pub(super) const TRIES: usize = 3;
+
+/// From this many files on, the layer's memory is worth giving back before the commit takes its own.
+const TRIM_FROM: usize = 1000;
 
 /// How to commit.
 #[derive(Clone, Debug, Default)]
@@ -62,7 +66,12 @@ impl Attempt {
         let files = self.mounted.as_ref().map_or(0, Mounted::files_made);
         let mounted = Mutex::new(self.mounted.take());
         // A second call waits for the first.
-        let unmount = || *mounted.lock() = None;
+        let unmount = || {
+            let mut mounted = mounted.lock();
+            if mounted.take().map(drop).is_some() && files >= TRIM_FROM {
+                heap::trim();
+            }
+        };
         beside(files, unmount, || self.land_while_unmounting(files, &unmount, options, report)).1
     }
 
@@ -192,13 +201,15 @@ impl Attempt {
             }
             git_files.reconcile(&mut rewritten, &self.work.git, options.force)?;
             report.hold_back(held);
-            let note = note_for_undo(git_files, &rewritten, report)?;
+            let attach = || record_files::for_commit(report, &self.notes, &rewritten, git_files.contents);
+            let (attachments, note) =
+                beside(report.changes.len(), attach, || note_for_undo(git_files, &rewritten, report));
             let how = commit::Options {
                 force: options.force,
                 remainder: rest,
                 part: None,
-                note,
-                attachments: record_files::for_commit(report, &self.notes, &rewritten, self.attempt_lock.contents()),
+                note: note?,
+                attachments,
                 // Unmount first. Otherwise the FUSE server's threads could receive a signal, and its inotify watches
                 // would report every step of the commit.
                 before_swapping: Some(unmount),

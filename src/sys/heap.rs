@@ -1,4 +1,4 @@
-//! Tunes glibc's allocator so that large zeroed buffers are cheap.
+//! Tunes glibc's allocator so that large zeroed buffers are cheap, and freed memory is given back.
 
 /// Makes every allocation of `size` bytes or more a fresh mapping, whose pages cost nothing until they are used.
 ///
@@ -23,3 +23,12 @@ pub fn always_map(size: libc::c_int) {
 /// musl does so by itself.
 #[cfg(not(target_env = "gnu"))]
 pub fn always_map(_size: libc::c_int) {}
+
+/// Gives free memory back to the kernel. glibc has an arena for each thread, and one does not reuse what another freed.
+pub fn trim() {
+    // SAFETY: `malloc_trim` takes an integer, and works under the allocator's own locks.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

@@ -26,6 +26,8 @@ const CHANGES: (&str, &Magic) = ("changes", b"OVRUNCHG");
 const LARGEST_FILE: u64 = 1 << 20;
 const MOST_BYTES: u64 = 4 << 20;
 const MOST_READS: usize = 256;
+/// For a commit of more files than that, whose patch would be incomplete anyway.
+const MOST_BYTES_OF_MANY: u64 = 256 << 10;
 
 /// What a commit changed. It is stored as declared.
 #[derive(Default, Serialize, Deserialize)]
@@ -73,7 +75,8 @@ fn encode((name, magic): (&'static str, &Magic), value: &impl Serialize) -> Opti
 }
 
 fn written(listed: &[&Change], changes: &RootChanges, contents: &Dir) -> BTreeMap<RelPath, Content> {
-    let (mut room, mut reads) = (MOST_BYTES, 0);
+    let wanted = Vec::from_iter(listed.iter().filter(|change| change.ignored_dir.is_none()));
+    let (mut room, mut reads) = (if wanted.len() > MOST_READS { MOST_BYTES_OF_MANY } else { MOST_BYTES }, 0);
     let mut bytes_at = |change: &Change| {
         let path = RelPath::new(change.path.as_os_str().as_encoded_bytes())?;
         let content = match &changes.after.get(&path)?.body {
@@ -90,7 +93,7 @@ fn written(listed: &[&Change], changes: &RootChanges, contents: &Dir) -> BTreeMa
         };
         Some((path, content))
     };
-    listed.iter().filter(|change| change.ignored_dir.is_none()).filter_map(|change| bytes_at(change)).collect()
+    wanted.into_iter().filter_map(|change| bytes_at(change)).collect()
 }
 
 fn path(store: &Store, id: u64, (name, _): (&str, &Magic)) -> PathBuf {

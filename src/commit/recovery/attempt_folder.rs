@@ -3,10 +3,13 @@
 //! After a crash nobody holds the attempt's lock, but the marker in the pending folder keeps others from taking it.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use crate::change::Opened;
+use crate::change::content::ranges::FileId;
 use crate::commit::disk::Writer;
 use crate::commit::disk::errors::present;
 use crate::store::{
@@ -20,6 +23,7 @@ const REMAINDER: &[u8] = b"log.remainder";
 /// The same as a manifest, from a commit that a program of format 1 began.
 const FORMAT_1_REMAINDER: &[u8] = b"remainder";
 const UNALIASED: &[u8] = b"content.new";
+const LARGE_PACK: u64 = 8 << 20;
 
 fn open(store: &Store, name: &Name) -> io::Result<Option<Dir>> {
     present(Dir::open(&store.attempts_dir().join(name.as_str())))
@@ -79,7 +83,17 @@ fn discard(writer: &Writer, store: &Store, name: &Name) -> io::Result<()> {
     }
     writer.dirtied(&attempts)?;
     writer.sync()?;
+    delete_pack_later(store, discarded.1);
     remove()
+}
+
+/// The first pack has the saved bases, so it can be slow to free. It is never linked into the tree.
+fn delete_pack_later(store: &Store, folder: &[u8]) {
+    let contents = store.attempts_dir().join(OsStr::from_bytes(folder)).join(CONTENTS);
+    let pack = contents.join(FileId::Pack(0).name().as_path());
+    if pack.symlink_metadata().is_ok_and(|found| found.len() >= LARGE_PACK) {
+        let _ = store.delete_later(&pack);
+    }
 }
 
 /// For an aborted commit, once its slots are gone: replaces by a copy each content file that is still hard-linked to a
