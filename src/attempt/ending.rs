@@ -4,7 +4,9 @@ use super::Attempt;
 use super::commit::CommitOptions;
 use super::history::stored_report::StoredReport;
 use super::history::{record_files, run_ending};
+use super::interruption::INDEX_COPY;
 use crate::error::{Context, Result};
+use crate::mount::Mounted;
 use crate::report::{Outcome, Report};
 use crate::store::Summary;
 
@@ -18,6 +20,9 @@ pub enum Ending {
     Keep,
     /// Move what this run did to the trash.
     RollBack,
+    /// As `RollBack`, but if more than about this many paths changed, the report may
+    /// [omit them](Report::omits_changes). It then returns as quickly as for one, and unmounts in the background.
+    Discard(usize),
 }
 
 impl Attempt {
@@ -48,13 +53,17 @@ impl Attempt {
         let mut report = self.report_of_steps(match ending {
             Ending::Commit(_) => Outcome::Committed,
             Ending::Keep => Outcome::Kept,
-            Ending::RollBack => Outcome::RolledBack,
+            Ending::RollBack | Ending::Discard(_) => Outcome::RolledBack,
         });
         let ended = match &ending {
             Ending::Commit(options) => self.land(options, &mut report),
             Ending::Keep => self.describe_and_save(&mut report),
+            &Ending::Discard(most) if self.can_trash_as_logged(most) => {
+                report.omits_changes = true;
+                Ok(())
+            }
             // Any error here is already in the verdict.
-            Ending::RollBack => self.describe(&mut report).or(Ok(())),
+            Ending::RollBack | Ending::Discard(_) => self.describe(&mut report).or(Ok(())),
         };
         if let Err(error) = ended {
             report.fail(if self.is_saved { Outcome::Kept } else { Outcome::RolledBack }, &error);
@@ -72,6 +81,7 @@ impl Attempt {
         report.warnings.append(&mut self.notes);
         let uses_trash = self.take_use_of_trash();
         let recorded = match (report.outcome, report.commit) {
+            (Outcome::RolledBack, _) if report.omits_changes => self.trash_as_logged(&mut report),
             (Outcome::RolledBack, _) if uses_trash && !self.is_saved => self.trash(&mut report),
             (Outcome::Committed, None) if uses_trash => run_ending::note(&self.attempt_lock, &report),
             (Outcome::Committed, Some(id)) if !report.verdict.passed() => {
@@ -117,6 +127,22 @@ impl Attempt {
         let collected = self.collect_changes();
         self.mounted = None;
         let trashed = collected.and_then(|()| run_ending::trash_run(&self.attempt_lock, &mut self.work, report));
+        trashed.map_err(|error| error.because("this run cannot be restored"))
+    }
+
+    /// Whether more than `most` paths changed, and the log alone is enough to restore the run. It completes the log.
+    fn can_trash_as_logged(&mut self, most: usize) -> bool {
+        let is_large = self.mounted.as_ref().is_some_and(|mounted| mounted.paths_touched() > most);
+        // A continued attempt must first share its kept runs with the trash, file by file.
+        let is_alone = !(self.is_continued || self.is_saved || self.options.no_trash);
+        is_large && is_alone && self.attempt_lock.has_only_own_run() && self.check().is_ok() && self.log_end_of_run()
+    }
+
+    fn trash_as_logged(&mut self, report: &mut Report) -> Result<()> {
+        let room = self.mounted.as_ref().map_or(0, Mounted::estimated_room);
+        self.mounted.take().into_iter().for_each(Mounted::end_in_background);
+        let trashed = self.attempt_lock.trash_unfinished_run(room, INDEX_COPY, StoredReport::brief(report).encode());
+        report.in_trash = trashed.is_ok();
         trashed.map_err(|error| error.because("this run cannot be restored"))
     }
 

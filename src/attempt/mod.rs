@@ -67,6 +67,7 @@ use crate::report::{Candidate, Change, Outcome, Reason, Report, StepRecord, Verd
 use crate::runner::Step;
 use crate::sandbox::SandboxHistory;
 use crate::store::{AttemptLock, Name};
+use crate::sys::threads::is_many;
 
 /// One transaction over a tree. Dropping it rolls it back.
 #[must_use = "an attempt that is dropped is rolled back"]
@@ -179,7 +180,6 @@ impl Attempt {
         (self.work_is_stale, self.is_saved) = (true, false);
         // An earlier verdict does not cover what this step will write.
         self.work.history.verdict = Verdict::default();
-        self.baseline.read_ahead();
         self.mount()?;
         self.log_start_of_step(&id, &argv)?;
         let mounted = self.mount()?;
@@ -252,6 +252,13 @@ impl Attempt {
 
     pub(crate) fn check(&self) -> Result<()> {
         self.mounted.as_ref().map_or(Ok(()), Mounted::check)
+    }
+
+    /// Stores the files that are still in memory. If the disk refuses one, [`Self::check`] fails afterwards.
+    pub(crate) fn store_changes(&mut self) -> Result<()> {
+        // The log takes only what is new. Collecting visits every change, but a run with few may need no flush at all.
+        let is_logged = |mounted: &Mounted| is_many(mounted.paths_touched()) && mounted.log_changes();
+        if self.mounted.as_ref().is_some_and(is_logged) { Ok(()) } else { self.collect_changes() }
     }
 
     pub(crate) fn collect_changes(&mut self) -> Result<()> {

@@ -17,6 +17,10 @@ pub struct ReportFile {
 }
 
 impl ReportFile {
+    pub fn is_wanted(&self) -> bool {
+        self.report.is_some()
+    }
+
     /// Does `work`, tells how it went, and returns the exit status.
     pub fn around(&self, global: &Global, work: impl FnOnce() -> overlay_run::Result<Report>) -> Result<i32, Failure> {
         self.report.as_deref().map(check_writable).transpose()?;

@@ -83,6 +83,9 @@ pub struct StepOptions {
     sandbox: SandboxOptions,
 }
 
+/// A rollback of more changes than this leaves them out of its summary, since describing them takes too long.
+const DESCRIBED: usize = 20_000;
+const DESCRIBED_WHEN_QUIET: usize = 256;
 const JUDGING: &str = "Judging";
 const GIT: &str = "Git";
 
@@ -132,7 +135,7 @@ impl RunOptions {
     }
 
     /// Ends `attempt` in the way that its verdict calls for.
-    pub fn end(&self, mut attempt: Attempt, verdict: &Verdict, options: &AttemptOptions) -> Report {
+    pub fn end(&self, mut attempt: Attempt, verdict: &Verdict, options: &AttemptOptions, global: &Global) -> Report {
         let mut commit = CommitOptions::default();
         (commit.allow_git_config, commit.push) = (self.allow_git_config, self.push);
         let ending = match (verdict.passed(), self.on_success, self.on_failure) {
@@ -147,7 +150,12 @@ impl RunOptions {
         let is_push_put_off = self.push && verdict.passed() && matches!(ending, Ending::Keep);
         // A kept attempt needs the flag again at its commit, so its report still lists what is held back.
         let holds_nothing_back = self.allow_git_config && matches!(ending, Ending::RollBack);
-        let mut report = attempt.end(ending);
+        let mut report = attempt.end(match ending {
+            Ending::RollBack if !(self.report.is_wanted() || global.verbose) => {
+                Ending::Discard(if global.quiet { DESCRIBED_WHEN_QUIET } else { DESCRIBED })
+            }
+            ending => ending,
+        });
         if holds_nothing_back {
             (report.held_back, report.held_back_keys) = Default::default();
         }

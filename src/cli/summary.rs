@@ -43,13 +43,17 @@ pub fn tell(report: &Report, global: &Global) {
     }
     let has_changes =
         !(report.changes.is_empty() && report.held_back.is_empty() && report.git == GitSummary::default());
-    let restore = (report.in_trash && has_changes).then(|| restore_hint(&report.attempt, report.still_kept));
+    let restore = (report.in_trash && (has_changes || report.omits_changes))
+        .then(|| restore_hint(&report.attempt, report.still_kept));
     output::say(&(text + &hint_line(hint(report).as_deref()) + &hint_line(restore.as_deref())));
 }
 
 /// The lines under the headline.
 pub fn body(report: &Report, detail: Detail) -> String {
     let mut text = table("  ", &rows(&report.changes, detail)) + &git_line(&report.git, detail);
+    if report.omits_changes && report.in_trash {
+        text += &format!("  {DIM}too many changes to list; `overlay-run show {}` lists them{DIM:#}\n", report.attempt);
+    }
     text += &(held_back_lines(report) + &output::conflict_lines(&report.conflicts));
     text += &damage_lines(report, detail);
     for caution in &report.cautions {

@@ -23,7 +23,7 @@ use crate::layer::{Id, Layer, Stale};
 const LONG_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 const SHORT_TTL: Duration = Duration::from_millis(100);
 /// Watching starts only after this delay, because closing an inotify instance takes longer than a whole short run.
-const WATCH_AFTER: Duration = Duration::from_millis(15);
+const WATCH_AFTER: Duration = Duration::from_millis(30);
 
 pub struct Invalidator {
     layer: Arc<Layer>,
@@ -49,6 +49,10 @@ impl Invalidator {
     pub fn new(layer: Arc<Layer>) -> Self {
         let (notifier, watching, thread, found, handling, stopping, has_answered) = Default::default();
         Self { layer, started: Instant::now(), notifier, watching, thread, found, handling, stopping, has_answered }
+    }
+
+    pub fn watches(&self) -> Option<&Watches> {
+        self.watching().map(|watching| &watching.watches)
     }
 
     pub fn connect(&self, notifier: Notifier) {

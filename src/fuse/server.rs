@@ -1,6 +1,6 @@
 //! Starts, checks and stops the threads that serve one mount.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Once};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -20,6 +20,7 @@ use super::prefetch::PrefetchGuard;
 use super::prefetch::Prefetcher;
 use crate::error::{Context, Error, Result};
 use crate::layer::{Layer, Stale};
+use crate::sys::signal::DeferredSignals;
 use crate::sys::{heap, threads};
 
 /// At least two, so that one slow copy-up does not block every other request.
@@ -131,6 +132,29 @@ impl Server {
     /// Makes every external edit so far visible in the mount.
     pub fn catch_up(&self) {
         self.invalidator.catch_up();
+    }
+
+    /// Another descriptor of its inotify instance, if it has one.
+    pub fn inotify(&self) -> Option<OwnedFd> {
+        self.invalidator.watches()?.as_fd().try_clone_to_owned().ok()
+    }
+
+    /// Joins them all. Closing an inotify instance is a long wait, so those waits overlap.
+    pub fn join_all(mut servers: Vec<Self>) {
+        servers.sort_by_key(|server| server.invalidator.watches().is_some());
+        let last = servers.pop();
+        std::thread::scope(|scope| {
+            for server in servers {
+                if server.invalidator.watches().is_none() {
+                    server.join();
+                } else {
+                    server.invalidator.stop();
+                    let _deferred = DeferredSignals::new();
+                    let _ = std::thread::Builder::new().name("fuse-end".into()).spawn_scoped(scope, || server.join());
+                }
+            }
+            last.into_iter().for_each(Self::join);
+        });
     }
 
     /// Waits for the threads, once the mount is gone.

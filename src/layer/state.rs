@@ -133,6 +133,16 @@ impl Layer {
         self.readers.take_opened(&self.tree)
     }
 
+    /// Another descriptor of the inotify instance that detects those, if there is one.
+    pub fn inotify(&self) -> Option<std::os::fd::OwnedFd> {
+        self.readers.inotify()
+    }
+
+    /// How many of the tree's nodes it has taken over.
+    pub fn taken_count(&self) -> usize {
+        self.tracker.lock().taken.len()
+    }
+
     /// Starts closing the inotify instance. That is the slow part of dropping the layer, and this lets it overlap with
     /// the unmount.
     pub fn stop_watching(&self) {

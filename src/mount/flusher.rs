@@ -33,6 +33,9 @@ pub struct RunNotes {
 
 /// Slower work that the flusher's thread does a while after a flush.
 pub trait FollowUp: Send + Sync {
+    /// Called at the first change, while the first flush is not yet due.
+    fn prepare(&self);
+
     /// Whether logging `delta` calls for it.
     fn is_needed_after(&self, delta: &Delta) -> bool;
 
@@ -140,6 +143,23 @@ impl Flusher {
         self.0.state.lock()
     }
 
+    /// Whether the log has every change and every note.
+    pub fn is_up_to_date(&self) -> bool {
+        let state = self.0.state.lock();
+        state.pending.is_none() && !self.0.is_dirty() && !self.0.log.is_void()
+    }
+
+    /// Ends its thread.
+    pub fn stop(&self) {
+        let thread = {
+            let mut schedule = self.0.schedule.lock();
+            schedule.is_stopped = true;
+            schedule.thread.take()
+        };
+        self.0.rescheduled.notify_all();
+        thread.into_iter().for_each(|thread| _ = thread.join());
+    }
+
     pub fn handle(&self) -> FlushHandle {
         FlushHandle(self.0.clone())
     }
@@ -176,13 +196,7 @@ impl FlushHandle {
 
 impl Drop for Flusher {
     fn drop(&mut self) {
-        let thread = {
-            let mut schedule = self.0.schedule.lock();
-            schedule.is_stopped = true;
-            schedule.thread.take()
-        };
-        self.0.rescheduled.notify_all();
-        thread.into_iter().for_each(|thread| _ = thread.join());
+        self.stop();
         // Ending a long run can take long too. A short one is logged whole before its changes are a second old.
         let mut state = self.0.state.lock();
         if (state.has_flushed || std::thread::panicking()) && !self.0.log.is_void() {
@@ -210,6 +224,7 @@ fn wake(shared: &Weak<Shared>) {
 
 impl Shared {
     fn run(&self) {
+        self.follow_up.prepare();
         let (mut schedule, mut interval, mut rested_at) = (self.schedule.lock(), INTERVAL, Instant::now());
         while !schedule.is_stopped {
             let now = Instant::now();

@@ -12,6 +12,7 @@ mod safe_directory;
 mod shared_use;
 mod socket_handles;
 mod sockets;
+mod teardown;
 mod throwaway;
 mod visible;
 
@@ -332,6 +333,21 @@ impl Mounted {
         self.contents.files_made() as usize
     }
 
+    /// About how much room the attempt's content files take.
+    pub fn estimated_room(&self) -> u64 {
+        self.contents.estimated_room()
+    }
+
+    /// About how many paths the steps have changed.
+    pub fn paths_touched(&self) -> usize {
+        self.files_made().max(self.layers.iter().map(|layer| layer.taken_count()).sum())
+    }
+
+    /// Logs every change so far, and says whether the log then has them all, whole.
+    pub fn log_changes(&self) -> bool {
+        self.flusher.as_ref().is_some_and(|flusher| flusher.handle().flush().is_ok() && flusher.is_up_to_date())
+    }
+
     /// The layer over the tree itself, and its server.
     pub fn of_tree(&self) -> Option<(&Layer, &Server)> {
         Some((self.layers.first()?, self.servers.first()?))
@@ -351,14 +367,16 @@ impl Drop for Mounted {
         self.flusher = None;
         self.layers.iter().for_each(|layer| layer.stop_watching());
         let can_abort = self.mounts.take().is_none_or(|mounts| mounts.can_abort());
+        let mut ended = self.throwaway.as_mut().map(ThrowawayLayers::take_servers).unwrap_or_default();
         for server in self.servers.drain(..) {
             if can_abort || server.check().is_err() {
-                server.join();
+                ended.push(server);
             } else {
                 // A process outside the attempt still holds the mount. Whatever it writes must go to new content files.
                 self.contents.freeze();
                 detach("fuse-end", || server.join());
             }
         }
+        Server::join_all(ended);
     }
 }

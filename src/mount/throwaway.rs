@@ -20,7 +20,7 @@ use crate::sys::dir::Dir;
 /// The user and group that own nothing.
 const NOBODY: u32 = 65534;
 
-/// Must be dropped after the namespace in which its points are mounted.
+/// Must be dropped after the namespace in which its points are mounted, and after its servers have been joined.
 pub struct ThrowawayLayers {
     /// Empty directories to use as mount points: one for the caller's view, then one for the unprivileged view if there
     /// is one.
@@ -59,6 +59,14 @@ impl ThrowawayLayers {
         Ok(())
     }
 
+    pub fn servers(&self) -> &[Server] {
+        &self.servers
+    }
+
+    pub fn take_servers(&mut self) -> Vec<Server> {
+        std::mem::take(&mut self.servers)
+    }
+
     /// Makes all edits made outside so far visible in the mounts.
     pub fn catch_up(&self) {
         self.servers.iter().for_each(Server::catch_up);
@@ -68,11 +76,5 @@ impl ThrowawayLayers {
     pub fn check(&self) -> Result<()> {
         self.servers.iter().try_for_each(Server::check)?;
         self.contents.check()
-    }
-}
-
-impl Drop for ThrowawayLayers {
-    fn drop(&mut self) {
-        self.servers.drain(..).for_each(Server::join);
     }
 }

@@ -99,6 +99,9 @@ pub struct Report {
     pub checkpoints: Vec<Checkpoint>,
     /// Its changes to work-tree paths, in path order.
     pub changes: Vec<Change>,
+    /// Whether it says nothing of its changes, because [`crate::Ending::Discard`] found too many.
+    #[serde(skip)]
+    pub omits_changes: bool,
     /// Its changes to git's own files.
     pub git: GitSummary,
     /// The paths whose changes do not land, or not in full.
@@ -153,6 +156,7 @@ impl Report {
             steps,
             checkpoints: Vec::new(),
             changes,
+            omits_changes: false,
             git,
             held_back,
             held_back_keys: BTreeMap::new(),

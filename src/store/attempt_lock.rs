@@ -38,6 +38,8 @@ pub const DISCARDED: &str = ".discarded.";
 const LOCK_RETRIES: u32 = 20;
 /// The same for the turn to end dead runs. After these ten seconds, a process goes on without it.
 const RECOVERY_RETRIES: u32 = 2000;
+/// The same for a large run in the trash: two minutes.
+const ENDING_RETRIES: u32 = 24_000;
 
 /// An attempt's folder, which nobody else can use until this is dropped.
 #[derive(Debug)]
@@ -82,6 +84,12 @@ impl Store {
         let mut attempt_lock = self.with_lock(name, locked)?;
         attempt_lock.finished = true;
         Ok(Some(attempt_lock))
+    }
+
+    /// As [`Self::lock_folder`], but first waits for any other process that is ending the run in it.
+    pub fn lock_folder_patiently(&self, path: &Path, name: Name) -> Result<Option<AttemptLock>> {
+        drop(LockedFolder::take(path, ENDING_RETRIES));
+        self.lock_folder(path, name)
     }
 
     /// Locks, one at a time, each attempt whose run died. It leaves out any that cannot be locked.
@@ -326,6 +334,12 @@ impl AttemptLock {
     pub fn has_abandoned_run(&self) -> bool {
         let writer = self.writer.lock();
         !writer.owns_run && writer.status().is_ok_and(|status| status.is_unfinished)
+    }
+
+    /// Whether it has no kept run, and an unfinished one that is this process's.
+    pub fn has_only_own_run(&self) -> bool {
+        let writer = self.writer.lock();
+        writer.owns_run && writer.status().is_ok_and(|status| status.is_unfinished && !status.is_kept())
     }
 
     /// Returns the attempt to the run or checkpoint numbered `count`. If `replacement` is given, that is its state then.

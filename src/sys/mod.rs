@@ -7,6 +7,7 @@ pub mod fork;
 pub mod heap;
 pub mod isolation;
 pub mod lease;
+pub mod linger;
 pub mod mounts;
 pub mod peer;
 pub mod process_group;

@@ -77,8 +77,7 @@ impl<'a> JobRun<'a> {
             Err(Stop::Failed { verdict, .. } | Stop::Final(verdict)) => verdict,
             Err(Stop::Error(error)) => return Err(error),
         };
-        self.attempt.collect_changes()?;
-        // Collecting stores the small files, which a full disk can refuse.
+        self.attempt.store_changes()?;
         if verdict.passed() { self.attempt.check().map(|()| verdict) } else { Ok(verdict) }
     }
 

@@ -68,5 +68,6 @@ mod support;
 mod terminal;
 mod trash;
 mod trash_faults;
+mod trash_large;
 mod undo;
 mod undo_parts;

@@ -8,6 +8,7 @@ pub(super) mod run_ending;
 pub(super) mod stored_report;
 mod trash;
 mod trim;
+mod unfinished_entry;
 mod view;
 
 pub use self::past::PastAttempt;

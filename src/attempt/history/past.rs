@@ -105,6 +105,7 @@ impl Tree {
 
     fn past_trashed(&self, entry: &Trashed, number: usize) -> PastAttempt {
         let stored = entry.has_changes.then(|| StoredReport::in_folder(&entry.path)).flatten();
+        let stored = stored.filter(|stored| !stored.omits_changes);
         let stored = stored.unwrap_or_else(|| summarise(AttemptView::of_trashed(self, entry)));
         let is_committed = !entry.has_changes && stored.outcome == Some(Outcome::Committed);
         PastAttempt {

@@ -17,6 +17,9 @@ pub struct StoredReport {
     pub command: Vec<String>,
     /// How many changes the report listed.
     pub changes: u64,
+    /// See [`Report::omits_changes`].
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub omits_changes: bool,
     steps: Vec<StepRecord>,
     git: GitSummary,
     held_back: Vec<String>,
@@ -37,6 +40,7 @@ impl StoredReport {
             verdict: report.verdict.clone(),
             command: builder.map(|step| step.command.clone()).unwrap_or_default(),
             changes: report.changes.len() as u64,
+            omits_changes: report.omits_changes,
             changed_outside: report.changed_outside.iter().map(|path| text(path)).collect(),
             warnings: report.warnings.clone(),
             candidates: report.candidates.clone(),

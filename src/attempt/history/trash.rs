@@ -105,6 +105,7 @@ impl Tree {
         };
         self.recover()?;
         let name = new_name.unwrap_or_else(|| entry.name.clone());
+        self.finish_trashed(entry)?;
         self.store.restore(entry, &name)?;
         Ok(name.to_string())
     }

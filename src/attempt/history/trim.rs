@@ -17,6 +17,7 @@ impl Tree {
     /// Replaces the attempt's runs by one that lacks those changes and says so. That is one rename, and no file is
     /// deleted before it.
     pub(in crate::attempt) fn drop_ignored_dirs(&self, attempt_lock: &mut AttemptLock) -> Result<()> {
+        self.finish_locked(attempt_lock)?;
         let stored = StoredReport::in_folder(attempt_lock.folder());
         let Some(mut work) = attempt_lock.load()?.map(Work::from_manifest).transpose()? else { return Ok(()) };
         let mut report = work.report(attempt_lock.name().as_str(), self, Outcome::RolledBack);

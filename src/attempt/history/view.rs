@@ -107,6 +107,7 @@ impl Tree {
 impl AttemptView {
     pub(super) fn of_trashed(tree: &Tree, entry: &Trashed) -> Result<Self> {
         let (source, is_committed) = if entry.has_changes {
+            tree.finish_trashed(entry)?;
             let stored = StoredReport::in_folder(&entry.path).map(Box::new);
             (
                 Source::Folder(

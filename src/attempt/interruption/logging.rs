@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::unfinished::{RepositoryRecorder, UnfinishedRun};
 use crate::attempt::Attempt;
 use crate::error::{Error, Result};
-use crate::mount::{Checkpointer, Mounted, RunNotes};
+use crate::mount::{Checkpointer, FollowUp, Mounted, RunNotes};
 use crate::process::Exit;
 use crate::report::StepRecord;
 use crate::store::RUN_SOCKET;
@@ -61,6 +61,14 @@ impl Attempt {
     pub(in crate::attempt) fn log_steps(&self) -> Result<()> {
         let Some(flusher) = self.mounted.as_ref().and_then(Mounted::flusher) else { return Ok(()) };
         self.run_notes(None, self.earlier_steps).map(|notes| flusher.note(notes))
+    }
+
+    /// Logs all that is needed to end the run later, as this process would now. Says whether that succeeded.
+    pub(in crate::attempt) fn log_end_of_run(&mut self) -> bool {
+        let (Some(mounted), Some(recorder)) = (&self.mounted, &self.recorder) else { return false };
+        let read = mounted.of_tree().map(|(layer, _)| layer.take_externally_opened()).unwrap_or_default();
+        self.work.history.periods.read_outside.extend(read);
+        self.log_steps().is_ok() && mounted.log_changes() && recorder.run(&self.attempt_lock.appender()).is_ok()
     }
 
     /// Call this if the run cannot be collected or saved. What was logged of it then stays, and the next command ends it.

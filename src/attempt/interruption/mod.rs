@@ -4,4 +4,4 @@ mod dead_runs;
 mod logging;
 mod unfinished;
 
-pub use self::unfinished::{LiveRun, RepositoryRecorder};
+pub use self::unfinished::{INDEX_COPY, LiveRun, RepositoryRecorder};

@@ -22,7 +22,7 @@ use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
 /// The copy, in the attempt's scratch folder, of git's index as it was when the run began.
-const INDEX_COPY: &str = "index";
+pub const INDEX_COPY: &str = "index";
 
 /// Stored as JSON, so that fields can be added.
 #[derive(Serialize, Deserialize)]
@@ -149,6 +149,12 @@ impl Recorder {
 }
 
 impl FollowUp for RepositoryRecorder {
+    /// The changes will have to be labelled, which needs git's index.
+    fn prepare(&self) {
+        let index = self.0.start.lock().0.index.clone();
+        index.inspect(|index| index.read_ahead());
+    }
+
     fn is_needed_after(&self, delta: &Delta) -> bool {
         let is_gits = |path: &RelPath| {
             matches!(path.name(), b"HEAD" | b"packed-refs")

@@ -34,7 +34,7 @@ pub fn run(global: &Global, Args { candidates, jobs, options }: &Args) -> Result
         {
             output::say(&table("  ", &Vec::from_iter((1..).zip(&status.candidates).map(row))));
         }
-        Ok(options.end(attempt, &verdict, &how))
+        Ok(options.end(attempt, &verdict, &how, global))
     })
 }
 

@@ -23,6 +23,6 @@ pub fn run(global: &Global, RunArgs { command, options }: RunArgs) -> Result<i32
         let mut job = options.job();
         job.builder = command;
         let verdict = job.run(&mut attempt);
-        Ok(options.end(attempt, &verdict, &how))
+        Ok(options.end(attempt, &verdict, &how, global))
     })
 }

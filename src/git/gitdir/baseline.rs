@@ -60,11 +60,6 @@ impl Baseline {
         let head = Head { branch: saved.branch.clone(), commit: saved.commit.clone() };
         Self { index: index.map(Arc::new), start: RunStart { time: saved.time, head } }
     }
-
-    /// Starts reading the index in the background, so that labelling need not wait for it.
-    pub fn read_ahead(&self) {
-        self.index.iter().for_each(Index::read_ahead);
-    }
 }
 
 /// The start time of a run, and `HEAD` of the tree's own repository then. For any other repository, only the time is

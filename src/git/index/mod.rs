@@ -13,7 +13,6 @@ use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -25,10 +24,6 @@ use super::layout::{self, Repository};
 use super::program;
 use crate::change::digest;
 use crate::error::{Context, Result};
-use crate::sys::threads::detach;
-
-/// The background read starts after this delay, so that it does not compete with very short commands.
-const READ_AHEAD_DELAY: Duration = Duration::from_millis(10);
 
 /// An open index file. Git replaces the index by rename, so the descriptor keeps the old contents.
 #[derive(Debug)]
@@ -50,15 +45,9 @@ impl Index {
         Self { file, git_dir: repository.git_dir.clone(), seek_tables: Mutex::default() }
     }
 
-    /// Builds the seek tables on a background thread. If no thread starts, the first lookup builds them.
-    pub fn read_ahead(self: &Arc<Self>) {
-        if self.seek_tables.try_lock().is_some_and(|seek_tables| seek_tables.is_none()) {
-            let index = Arc::downgrade(self);
-            detach("index", move || {
-                std::thread::sleep(READ_AHEAD_DELAY);
-                index.upgrade().inspect(|index| _ = index.seek_tables());
-            });
-        }
+    /// Builds the seek tables now, so that the first lookup need not.
+    pub fn read_ahead(&self) {
+        let _ = self.seek_tables();
     }
 
     /// Builds the seek tables once. A failure is not cached, because it may be temporary.

@@ -125,7 +125,7 @@ fn a_path_is_found_wherever_it_lies_in_a_long_index() {
             long = "n".repeat(250)
         ));
         let (layout, baseline) = begin(&folder, "r");
-        baseline.read_ahead();
+        baseline.index.iter().for_each(|index| index.read_ahead());
         let listed = folder.sh("git -C r ls-files");
         let names = |number| [format!("{number}"), format!("{number}-"), format!("{number}/{}", "n".repeat(250))];
         // One at a time, so that all before it is passed over.

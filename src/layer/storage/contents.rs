@@ -13,6 +13,7 @@ use super::files::ContentFiles;
 use super::quota::{Limits, Quota};
 use super::version::Placement;
 use crate::change::Content;
+use crate::change::content::checksum::BLOCK;
 use crate::error::Result;
 use crate::sys::dir::Dir;
 
@@ -49,6 +50,11 @@ impl Contents {
     /// Counts bytes that were stored before the layers were made against the size limit. They are never freed.
     pub fn count_stored(&self, bytes: u64) {
         self.quota.size.replace(0, bytes);
+    }
+
+    /// About how much room the content files take. Each is taken to waste a whole block.
+    pub fn estimated_room(&self) -> u64 {
+        self.quota.size.used().saturating_add(self.files_made().saturating_mul(BLOCK))
     }
 
     pub fn files_made(&self) -> u64 {

@@ -15,7 +15,7 @@ use crate::change::RelPath;
 use crate::sys::dir::{Dir, path_of};
 
 /// Watching starts only after this delay, because closing an inotify instance takes longer than a whole short run.
-const WATCH_AFTER: Duration = Duration::from_millis(15);
+const WATCH_AFTER: Duration = Duration::from_millis(30);
 /// The most files that are watched. A build reads many files, and one event is enough to detect it.
 const MAX_WATCHED: usize = 1024;
 
@@ -76,6 +76,10 @@ impl ExternalReaders {
         if let Some(inotify) = state.inotify.take() {
             self.spawn(move || drop(inotify));
         }
+    }
+
+    pub fn inotify(&self) -> Option<OwnedFd> {
+        self.state.lock().inotify.as_ref()?.try_clone().ok()
     }
 
     fn spawn(&self, work: impl FnOnce() + Send + 'static) {

@@ -3,6 +3,8 @@
 //! An entry is named `TIME-BYTES-NAME`, so listing the trash opens none. It is the attempt's own folder, moved here by
 //! one rename. For an attempt that changed nothing it is a single file, and BYTES is `none`. BYTES ends in `t` once
 //! the entry has been trimmed.
+//!
+//! A large run may arrive unfinished, just as it was logged. It is ended when it is first read.
 
 mod deleter;
 mod summary;
@@ -18,9 +20,11 @@ use serde_bytes::Bytes;
 pub use self::summary::Summary;
 use self::summary::{disk_usage, size_of_contents, size_of_files};
 use super::format::{self, Magic};
+use super::stored_runs::Status;
 use super::{AttemptLock, Manifest, Name, Store, make_private};
 use crate::change::Root;
 use crate::error::{Context, Error, Result};
+use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 
 const NOTE_MAGIC: &Magic = b"OVRUNEND";
@@ -54,6 +58,12 @@ impl Trashed {
         let is_trimmed = bytes.ends_with(TRIMMED);
         let bytes = if has_changes { bytes.trim_end_matches(TRIMMED).parse().ok()? } else { ONE_BLOCK };
         Some(Self { name: Name::new(name).ok()?, at, bytes, has_changes, is_trimmed, path })
+    }
+
+    /// Whether its run went to the trash unfinished, and nobody has ended it yet.
+    pub fn is_unfinished(&self) -> bool {
+        let status = || Dir::open(&self.path).and_then(|folder| Status::of(&folder));
+        self.has_changes && status().is_ok_and(|status| status.is_unfinished && !status.is_kept())
     }
 
     /// The note of an entry without changes.
@@ -168,6 +178,23 @@ impl AttemptLock {
             let _ = store.delete_later(&folder);
         }
         if let Err(error) = Summary::write_with_size(&moved.context(|| self.cannot_move())?, bytes, note) {
+            tracing::debug!("the trash's entry has no summary: {error}");
+        }
+        Ok(())
+    }
+
+    /// Moves an attempt that has only an unfinished run to the trash, as it is. Its content files take about `contents`
+    /// bytes. Of its scratch folder, only `needed` goes with it. Nothing is synced.
+    pub fn trash_unfinished_run(&self, contents: u64, needed: &str, note: Vec<u8>) -> Result<()> {
+        let (store, scratch) = (self.store(), self.scratch_path());
+        for entry in fs::read_dir(&scratch).into_iter().flatten().flatten().filter(|entry| entry.file_name() != needed)
+        {
+            store.delete_later(&entry.path()).context(|| self.cannot_move())?;
+        }
+        let bytes =
+            [self.folder(), &scratch].into_iter().filter_map(|dir| size_of_files(dir).ok()).sum::<u64>() + contents;
+        let moved = store.put_in_trash(self.folder(), self.name(), bytes).context(|| self.cannot_move())?;
+        if let Err(error) = Summary::write_with_size(&moved, bytes, note) {
             tracing::debug!("the trash's entry has no summary: {error}");
         }
         Ok(())

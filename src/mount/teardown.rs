@@ -1,0 +1,26 @@
+//! Ends the mounts after the caller has gone on. Unmounting, and freeing the layers, take time in proportion to their size.
+
+use std::os::fd::{AsFd, OwnedFd};
+
+use super::{Mounted, Mounts};
+use crate::sys::linger::Lingerer;
+use crate::sys::threads::detach;
+
+impl Mounted {
+    /// As dropping it, but what is slow happens on another thread, or after this process has exited. On return nothing
+    /// is written any more to the attempt's log, or to what that names.
+    pub fn end_in_background(mut self) {
+        // The other kinds leave a mount point behind if this process exits first.
+        let (Some(Mounts::InPlace(namespace)), Some(flusher)) = (&self.mounts, &self.flusher) else { return };
+        let mut slow: Vec<OwnedFd> = (0..).map_while(|index| namespace.open_mount(index).ok()).collect();
+        let throwaway = self.throwaway.iter().flat_map(|throwaway| throwaway.servers());
+        slow.extend(self.servers.iter().chain(throwaway).filter_map(|server| server.inotify()));
+        slow.extend(self.layers.iter().filter_map(|layer| layer.inotify()));
+        self.servers.iter().for_each(|server| server.gate().shut());
+        flusher.stop();
+        self.contents.freeze();
+        (self.socket_thread, self.step_socket) = (None, None);
+        let lingerer = Lingerer::start(&Vec::from_iter(slow.iter().map(AsFd::as_fd)));
+        detach("unmount", move || drop((slow, self, lingerer)));
+    }
+}

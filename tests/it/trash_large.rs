@@ -1,0 +1,82 @@
+//! A run with many changes goes to the trash just as it was logged, and is ended when it is first read.
+
+use std::os::unix::fs::PermissionsExt;
+
+use crate::support::{Run, Scratch, each_user};
+use crate::trash::{entries, typed};
+
+const MANY_FILES: &str = "mkdir many; for n in $(seq 300); do echo $n >many/$n; done";
+
+/// Rolls back `script` and many new files, with nothing to print.
+#[track_caller]
+fn discard(scratch: &Scratch, options: &[&str], script: &str) {
+    let script = format!("{script}; {MANY_FILES}; exit 3");
+    scratch.overlay(&[&["-q"], options, &["--", "sh", "-ec", &script]].concat()).run().exits(3);
+}
+
+/// How many of the trash's entries have not been read yet. Only those still have a copy of the index.
+fn unread(scratch: &Scratch) -> String {
+    typed(scratch, "find $OVERLAY_RUN_STATE_DIR/*/trash -name index | wc -l")
+}
+
+#[test]
+fn it_is_restored_with_the_labels_conflicts_and_sandbox_that_it_had() {
+    each_user(|scratch| {
+        scratch.sh("git init -q; echo old | tee file draft; echo secret >hidden; git add file; git commit -qm base");
+        let before = scratch.exact_snapshot();
+        let script = "echo ours | tee file draft; seq 100000 >large; : >tool; chmod u+s tool; : >~/junk";
+        discard(scratch, &["--name", "a", "--sandbox", "--hide", "hidden"], script);
+        discard(scratch, &["--name", "b"], "git commit -qm ours --allow-empty");
+        assert_eq!((unread(scratch), scratch.exact_snapshot()), ("2".into(), before));
+        assert_eq!(
+            typed(scratch, "ls $OVERLAY_RUN_STATE_DIR/*/trash/*-a/scratch; overlay-run list --json"),
+            "index []"
+        );
+
+        scratch.sh("echo theirs >file; git add draft; git commit -qm theirs");
+        let shown = scratch.json(&["show", "a", "--json"]);
+        assert_eq!([&shown["reason"], &shown["steps"][0]["id"]], ["builder_failed", "builder"]);
+        assert_eq!(
+            [&shown["changes"][0]["path"], &shown["changes"][0]["disposition"]],
+            ["draft", "untracked-existing"]
+        );
+        assert_eq!((shown["steps"].as_array().unwrap().len(), unread(scratch)), (1, "1".into()));
+
+        typed(scratch, "overlay-run restore a; overlay-run restore b");
+        scratch.attempt(&["-k", "--name", "a"], "test ! -e hidden").succeeds();
+        scratch.overlay(&["commit", "a"]).run().exits(122).says("conflict: file");
+        scratch.overlay(&["commit", "b"]).run().exits(122).says("refs/heads/main");
+        let landed = "overlay-run commit --force a; cat file many/300; tail -n 1 large; ls many | wc -l";
+        assert_eq!(typed(scratch, landed), "ours 300 100000 300");
+        assert_eq!(scratch.tree.join("tool").metadata().unwrap().permissions().mode() & 0o4000, 0);
+    });
+}
+
+#[test]
+fn readers_at_once_all_get_its_changes() {
+    let scratch = Scratch::new();
+    discard(&scratch, &["--name", "a"], ":");
+    let readers = "for n in 1 2 3; do overlay-run diff a | grep -c '^diff' & done; wait";
+    assert_eq!(typed(&scratch, readers), "300 300 300");
+    discard(&scratch, &["--name", "a"], ": >extra");
+    let listed = entries(&scratch, &["log", "--all"], &["ref", "reason", "changes"]);
+    assert_eq!(listed, ["a~1 builder_failed 302", "a~2 builder_failed 301"]);
+}
+
+#[test]
+fn retention_takes_its_ignored_directories_first() {
+    let scratch = Scratch::new();
+    scratch.sh("git init -q; echo many >.gitignore");
+    discard(&scratch, &["--name", "a"], "echo kept >draft");
+    scratch.attempt(&["--name", "b"], ": >other; false").exits(1);
+    let script = "overlay-run -q gc --trash-size 500KiB >/dev/null; overlay-run restore a; overlay-run commit a; ls";
+    assert_eq!(typed(&scratch, script), "draft");
+}
+
+#[test]
+fn the_summary_of_a_huge_rollback_says_where_the_list_is() {
+    let scratch = Scratch::new();
+    let script = "seq 20001 | xargs touch; false";
+    let ended = scratch.overlay(&["--name", "a", "--", "sh", "-c", script]).run().exits(1);
+    ended.says("`overlay-run show a` lists them").says("`overlay-run restore a` brings it back");
+}
