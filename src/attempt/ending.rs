@@ -93,10 +93,13 @@ impl Attempt {
             }
             _ => Ok(()),
         };
-        report.warnings.extend(recorded.err().map(|error| error.to_string()));
         let tree = self.tree.clone();
         drop(self);
-        report.retention_warnings = tree.prune();
+        // Work that did not reach the trash is lost, so that is told as urgently as what retention removes.
+        let is_lost = report.outcome == Outcome::RolledBack;
+        let warnings = if is_lost { &mut report.retention_warnings } else { &mut report.warnings };
+        warnings.extend(recorded.err().map(|error| error.to_string()));
+        report.retention_warnings.extend(tree.prune());
         report.warnings.extend_from_slice(&report.retention_warnings);
         report
     }

@@ -8,7 +8,7 @@ use serde_bytes::ByteBuf;
 
 use super::mtimes::Periods;
 use super::tree::Tree;
-use crate::change::{ChangeSet, RootChanges};
+use crate::change::{ChangeSet, RelPath, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
 use crate::report::{GitSummary, Labels, Outcome, Report, StepRecord, Verdict, listing, sentence};
@@ -158,9 +158,8 @@ impl Work {
     }
 
     pub fn notes(&self) -> Result<Notes> {
-        let labels = postcard::to_stdvec(&self.labels).context(|| "cannot record the attempt's labels")?;
         let mut notes = self.history_notes(0)?;
-        notes.extend([Self::git_note(&self.git)?, (LABELS.into(), labels.into())]);
+        notes.extend([Self::git_note(&self.git)?, self.labels_note()?]);
         Ok(notes)
     }
 
@@ -183,6 +182,10 @@ impl Work {
         let groups = groups.map(|(number, steps)| (steps_key(number), serde_json::to_vec(&steps[..])));
         let notes = groups.chain([(HISTORY.into(), serde_json::to_vec(&history))]);
         notes.map(|(key, note)| Ok((key, note.context(|| "cannot record the attempt's steps")?.into()))).collect()
+    }
+
+    pub fn labels_note(&self) -> Result<(String, ByteBuf)> {
+        Ok((LABELS.into(), postcard::to_stdvec(&self.labels).context(|| "cannot record the attempt's labels")?.into()))
     }
 
     pub fn git_note(git: &git::Preconditions) -> Result<(String, ByteBuf)> {
@@ -236,6 +239,36 @@ impl Work {
         labels.extend(paths.into_iter().map(|(path, ..)| path).zip(found));
         report.changes = listed.iter().map(|one| one.labelled(&labels)).collect();
         self.labels = labels;
+        Ok(())
+    }
+
+    /// Labels these directories now, ahead of [`Self::describe_late`].
+    pub fn label_dirs(&mut self, tree: &Tree, baseline: &Baseline, dirs: Vec<RelPath>) {
+        let paths = Vec::from_iter(dirs.into_iter().map(|dir| (dir, true, true)));
+        for (label, (dir, ..)) in git::label(&tree.layout, baseline, &paths).into_iter().zip(paths) {
+            self.labels.entry(dir).or_insert(label);
+        }
+    }
+
+    /// As [`Self::describe`], for a run that ended a while ago. The ignore rules may have changed since, and retention
+    /// drops ignored directories first. So a directory counts as ignored only if it is in one that was labelled so then.
+    pub fn describe_late(
+        &mut self,
+        tree: &Tree,
+        baseline: &Baseline,
+        contents: &Dir,
+        report: &mut Report,
+    ) -> Result<()> {
+        let ignored_then = self.labels.iter().filter(|(_, label)| label.ignored).map(|(path, _)| path.clone());
+        let ignored_then = BTreeSet::from_iter(ignored_then);
+        self.describe(tree, baseline, contents, report)?;
+        let now = report.changes.iter().filter_map(|change| change.ignored_dir.as_ref());
+        let mut doubtful = BTreeSet::from_iter(now.filter_map(|dir| RelPath::new(dir.as_os_str().as_encoded_bytes())));
+        doubtful.retain(|dir| !ignored_then.contains(dir));
+        for dir in &doubtful {
+            let within = self.labels.range_mut(dir..).take_while(|(path, _)| path.is_within(dir));
+            within.for_each(|(_, label)| label.ignored = false);
+        }
         Ok(())
     }
 

@@ -127,7 +127,7 @@ pub struct Report {
     /// What else the user should know.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
-    /// Those of the warnings that come from retention. They can name the only copy of a file that is about to be
+    /// Those of the warnings that come from retention or the trash. They can name the only copy of a file that is about to be
     /// removed, so show them even where the others are left out.
     #[serde(skip)]
     pub retention_warnings: Vec<String>,

@@ -80,16 +80,19 @@ impl Store {
     /// Locks an attempt's folder that is not among the attempts, such as one in the trash. Dropping the lock removes
     /// nothing. Returns `None` if the folder is missing.
     pub fn lock_folder(&self, path: &Path, name: Name) -> Result<Option<AttemptLock>> {
-        let Some(locked) = self.wait_for(path, &name)? else { return Ok(None) };
+        self.lock_folder_within(path, name, LOCK_RETRIES)
+    }
+
+    /// As [`Self::lock_folder`], but waits for any other process that is ending the run in it.
+    pub fn lock_folder_patiently(&self, path: &Path, name: Name) -> Result<Option<AttemptLock>> {
+        self.lock_folder_within(path, name, ENDING_RETRIES)
+    }
+
+    fn lock_folder_within(&self, path: &Path, name: Name, retries: u32) -> Result<Option<AttemptLock>> {
+        let Some(locked) = self.wait_for(path, &name, retries)? else { return Ok(None) };
         let mut attempt_lock = self.with_lock(name, locked)?;
         attempt_lock.finished = true;
         Ok(Some(attempt_lock))
-    }
-
-    /// As [`Self::lock_folder`], but first waits for any other process that is ending the run in it.
-    pub fn lock_folder_patiently(&self, path: &Path, name: Name) -> Result<Option<AttemptLock>> {
-        drop(LockedFolder::take(path, ENDING_RETRIES));
-        self.lock_folder(path, name)
     }
 
     /// Locks, one at a time, each attempt whose run died. It leaves out any that cannot be locked.
@@ -138,7 +141,9 @@ impl Store {
 
     /// Locks the attempt's folder; `None` if it is missing, or was removed while we waited.
     fn try_lock_attempt(&self, name: Name) -> Result<Option<AttemptLock>> {
-        let Some(locked) = self.wait_for(&self.attempts_dir().join(name.as_str()), &name)? else { return Ok(None) };
+        let Some(locked) = self.wait_for(&self.attempts_dir().join(name.as_str()), &name, LOCK_RETRIES)? else {
+            return Ok(None);
+        };
         if self.is_committing(&name) {
             return Err(Error::failed(format!("a commit of the attempt {name} has not finished"))
                 .with_hint("run `overlay-run recover`, then try again"));
@@ -146,8 +151,8 @@ impl Store {
         self.with_lock(name, locked).map(Some)
     }
 
-    fn wait_for(&self, path: &Path, name: &Name) -> Result<Option<LockedFolder>> {
-        LockedFolder::take(path, LOCK_RETRIES).map_err(|error| match error.kind() {
+    fn wait_for(&self, path: &Path, name: &Name, retries: u32) -> Result<Option<LockedFolder>> {
+        LockedFolder::take(path, retries).map_err(|error| match error.kind() {
             io::ErrorKind::WouldBlock if path.join(LIVE_SOCKET).exists() => {
                 Error::failed(format!("the attempt {name} is live")).with_hint(format!(
                     "`overlay-run exec {name} -- COMMAND` runs a command in it, and `overlay-run stop {name}` keeps it"

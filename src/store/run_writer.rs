@@ -116,6 +116,11 @@ impl Appender {
         self.writer.lock().share_until(marked.offset, to)
     }
 
+    /// Whether the last state that this process logged has any change.
+    pub fn has_changes(&self) -> bool {
+        self.writer.lock().log.as_ref().is_some_and(Log::has_changes)
+    }
+
     /// The last state that was logged.
     pub fn read(&self, tree: &Path) -> Result<Option<Manifest>> {
         let writer = self.writer.lock();

@@ -74,6 +74,11 @@ impl StoredReport {
         Self::decode(&Summary::read(folder)?.note)
     }
 
+    /// What was stored of a run that went to the trash unfinished, until it has been ended there.
+    pub fn of_unfinished(folder: &Path) -> Option<Self> {
+        Self::decode(&Summary::read_even_if_outdated(folder)?.note).filter(|stored| stored.omits_changes)
+    }
+
     /// Puts in `report` what [`Self::brief`] stored, but for the outcome.
     pub fn add_to(self, report: &mut Report) {
         (report.verdict, report.candidates, report.requests) = (self.verdict, self.candidates, self.requests);

@@ -107,15 +107,13 @@ impl Tree {
 impl AttemptView {
     pub(super) fn of_trashed(tree: &Tree, entry: &Trashed) -> Result<Self> {
         let (source, is_committed) = if entry.has_changes {
-            tree.finish_trashed(entry)?;
-            let stored = StoredReport::in_folder(&entry.path).map(Box::new);
-            (
-                Source::Folder(
-                    Box::new(KeptView::new(tree, entry.name.clone(), tree.store.peek_folder(&entry.path)?, false)?),
-                    stored,
-                ),
-                false,
-            )
+            // On a full disk it stays unfinished, and is read as it was logged.
+            if let Err(error) = tree.finish_trashed(entry) {
+                tracing::debug!("{error}");
+            }
+            let stored = StoredReport::in_folder(&entry.path).or_else(|| StoredReport::of_unfinished(&entry.path));
+            let view = KeptView::new(tree, entry.name.clone(), tree.store.peek_trashed(entry)?, false)?;
+            (Source::Folder(Box::new(view), stored.map(Box::new)), false)
         } else {
             let stored = entry.note()?.and_then(|note| StoredReport::decode(&note));
             let stored = stored.ok_or_else(|| format::damaged(&entry.path, "it holds no report"))?;

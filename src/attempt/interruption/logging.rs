@@ -14,6 +14,9 @@ use crate::report::StepRecord;
 use crate::store::RUN_SOCKET;
 use crate::sys::stat::Time;
 
+/// How many of the topmost directories are labelled when a run ends without being described.
+const LABELLED_DIRS: usize = 48;
+
 impl Attempt {
     /// Logs the attempt, its sandbox included, and has `mounted` log its changes from now on. Only a run that was
     /// promised to be kept is refused if that fails.
@@ -63,12 +66,20 @@ impl Attempt {
         self.run_notes(None, self.earlier_steps).map(|notes| flusher.note(notes))
     }
 
-    /// Logs all that is needed to end the run later, as this process would now. Says whether that succeeded.
+    /// Logs all that is needed to end the run later, as this process would now. Says whether that succeeded, and
+    /// there are changes.
     pub(in crate::attempt) fn log_end_of_run(&mut self) -> bool {
         let (Some(mounted), Some(recorder)) = (&self.mounted, &self.recorder) else { return false };
-        let read = mounted.of_tree().map(|(layer, _)| layer.take_externally_opened()).unwrap_or_default();
-        self.work.history.periods.read_outside.extend(read);
-        self.log_steps().is_ok() && mounted.log_changes() && recorder.run(&self.attempt_lock.appender()).is_ok()
+        let (Some((layer, _)), Some(flusher)) = (mounted.of_tree(), mounted.flusher()) else { return false };
+        self.work.history.periods.read_outside.extend(layer.take_externally_opened());
+        self.work.label_dirs(&self.tree, &self.baseline, layer.top_changed_dirs(LABELLED_DIRS));
+        let (Ok(mut notes), Ok(labels)) = (self.run_notes(None, self.earlier_steps), self.work.labels_note()) else {
+            return false;
+        };
+        notes.notes.extend([labels]);
+        flusher.note(notes);
+        let log = self.attempt_lock.appender();
+        mounted.log_changes() && log.has_changes() && recorder.run(&log).is_ok()
     }
 
     /// Call this if the run cannot be collected or saved. What was logged of it then stays, and the next command ends it.

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::attempt::work::Work;
 use crate::change::RelPath;
-use crate::error::{Context, Result};
+use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline, Layout, SavedBaseline};
 use crate::mount::{FollowUp, Restatement};
 use crate::report::StepRecord;
@@ -103,6 +103,8 @@ struct Recorder {
     contents: Dir,
     scratch: PathBuf,
     has_run: AtomicBool,
+    /// Copying the index failed. It is not tried again, since each try would fill the disk for a moment.
+    lacks_index: AtomicBool,
     /// A flush since it last ran may have changed `HEAD`, a ref or an index.
     is_stale: AtomicBool,
 }
@@ -115,6 +117,7 @@ impl RepositoryRecorder {
             contents: attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?,
             scratch: attempt_lock.scratch_path(),
             has_run: false.into(),
+            lacks_index: false.into(),
             is_stale: false.into(),
         })))
     }
@@ -133,8 +136,10 @@ impl Recorder {
         let Some(index) = &baseline.index else { return Ok(()) };
         crate::store::make_private(&self.scratch)?;
         let unnamed = to.with_extension("new");
-        crate::sys::copy::copy_contents(&index.file, &File::create(&unnamed)?, index.file.metadata()?.len())?;
-        fs::rename(unnamed, to)
+        let copy =
+            || crate::sys::copy::copy_contents(&index.file, &File::create(&unnamed)?, index.file.metadata()?.len());
+        // The run itself may need the space.
+        copy().and_then(|()| fs::rename(&unnamed, to)).inspect_err(|_| drop(fs::remove_file(&unnamed)))
     }
 
     fn log_preconditions(&self, (baseline, earlier): &(Baseline, git::Preconditions), log: &Appender) -> Result<()> {
@@ -169,10 +174,14 @@ impl FollowUp for RepositoryRecorder {
     fn run(&self, log: &Appender) -> Result<()> {
         let start = &*self.0.start.lock();
         if self.0.is_stale.swap(false, Relaxed) {
-            self.0.log_preconditions(start, log)?;
+            self.0.log_preconditions(start, log).inspect_err(|_| self.0.is_stale.store(true, Relaxed))?;
         }
         if !self.0.has_run.swap(true, Relaxed) {
-            self.0.copy_index(&start.0, &self.0.scratch.join(INDEX_COPY)).context(|| "cannot copy git's index")?;
+            let copied = self.0.copy_index(&start.0, &self.0.scratch.join(INDEX_COPY));
+            self.0.lacks_index.store(copied.is_err(), Relaxed);
+        }
+        if self.0.lacks_index.load(Relaxed) {
+            return Err(Error::failed("cannot copy git's index"));
         }
         Ok(())
     }

@@ -28,6 +28,8 @@ pub fn prune(store: &Store, tree: Option<&Tree>, retention: &Retention, collecte
     // The newest stays whole, since its summary has just said how to restore it. It takes no room from the others,
     // because it may be mostly build output, which can go only later.
     kept.iter().position(|entry| entry.has_changes).map(|newest| kept.remove(newest));
+    let measured = |entry: Trashed| if entry.is_estimated { store.measure_in_trash(&entry) } else { Some(entry) };
+    let mut kept = Vec::from_iter(kept.into_iter().filter_map(measured));
     if let Some(tree) = tree {
         trim(tree, &mut kept, retention.trash_size, collected);
     }

@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::change::{RelPath, Version};
 use crate::layer::Layer;
-use crate::layer::node::{Attr, Id, Listing, ListingStamp, Name, Node};
+use crate::layer::node::{Attr, Id, Listing, ListingStamp, Name, Node, ROOT};
 use crate::sys::dir::is_absent;
-use crate::sys::stat::Time;
+use crate::sys::stat::{Kind, Time};
 
 /// Positions 1 and 2 follow `.` and `..`.
 const FIRST_COOKIE: u64 = 3;
@@ -105,6 +105,23 @@ impl Layer {
         let mut dirs: Vec<_> = later.into_iter().filter_map(|id| Some((self.source_of(id)?, id))).collect();
         dirs.sort_unstable();
         dirs.into_iter().map(|(_, id)| id).collect()
+    }
+
+    /// Up to `most` of the directories that have changes, from the top down. It looks at a bounded number of entries.
+    pub fn top_changed_dirs(&self, most: usize) -> Vec<RelPath> {
+        let (mut found, mut next, mut budget) = (vec![(ROOT, RelPath::root())], 0, 32 * most);
+        while let Some((id, path)) = found.get(next).cloned().filter(|_| found.len() <= most) {
+            next += 1;
+            let Ok(dir) = self.table.get(id) else { continue };
+            let state = dir.state.read();
+            let own = state.dir.iter().flat_map(|entries| &entries.own).take(budget / 2);
+            let own = Vec::from_iter(own.filter_map(|(name, entry)| Some((entry.node?, name.clone()))));
+            drop(state);
+            budget -= own.len();
+            let is_dir = |id: Id| self.table.get(id).is_ok_and(|node| node.kind() == Kind::Dir);
+            found.extend(own.iter().filter(|(id, _)| is_dir(*id)).map(|(id, name)| (*id, path.join(name))));
+        }
+        found.into_iter().skip(1).take(most).map(|(_, path)| path).collect()
     }
 
     /// The path that the directory `id` has now.

@@ -13,7 +13,7 @@ use super::disk::{Call, call};
 use super::header::{Header, Position};
 use super::marks::{MarkKind, Marks};
 use super::replay::{Image, Replayed, Until};
-use super::state::State;
+use super::state::{State, Table};
 use crate::change::{ChangeSet, RelPath};
 use crate::store::manifest::stored_contents;
 use crate::sys::dir::Dir;
@@ -81,6 +81,11 @@ impl Log {
 
     pub fn has_unfinished_run(&self) -> bool {
         self.end != self.marks.kept.end
+    }
+
+    pub fn has_changes(&self) -> bool {
+        let mut tables = self.state.tables.iter();
+        tables.any(|(table, entries)| matches!(table, Table::Before(_) | Table::After(_)) && !entries.is_empty())
     }
 
     /// The content files that the marks need.

@@ -4,7 +4,8 @@
 //! one rename. For an attempt that changed nothing it is a single file, and BYTES is `none`. BYTES ends in `t` once
 //! the entry has been trimmed.
 //!
-//! A large run may arrive unfinished, just as it was logged. It is ended when it is first read.
+//! A large run may arrive unfinished, just as it was logged. It is ended when it is first read. Its BYTES
+//! ends in `e` while that is only an estimate.
 
 mod deleter;
 mod summary;
@@ -20,7 +21,7 @@ use serde_bytes::Bytes;
 pub use self::summary::Summary;
 use self::summary::{disk_usage, size_of_contents, size_of_files};
 use super::format::{self, Magic};
-use super::stored_runs::Status;
+use super::stored_runs::{Status, Which};
 use super::{AttemptLock, Manifest, Name, Store, make_private};
 use crate::change::Root;
 use crate::error::{Context, Error, Result};
@@ -30,6 +31,7 @@ use crate::sys::stat::Time;
 const NOTE_MAGIC: &Magic = b"OVRUNEND";
 const NO_CHANGES: &str = "none";
 const TRIMMED: char = 't';
+const ESTIMATED: char = 'e';
 /// What an entry without changes is taken to cost.
 const ONE_BLOCK: u64 = 4096;
 
@@ -45,6 +47,8 @@ pub struct Trashed {
     pub has_changes: bool,
     /// Whether retention has already taken from it all that it can, short of removing it.
     pub is_trimmed: bool,
+    /// Whether `bytes` is only an estimate, which may be far off.
+    pub is_estimated: bool,
     pub path: PathBuf,
 }
 
@@ -55,9 +59,9 @@ impl Trashed {
         let (bytes, name) = rest.split_once('-')?;
         let (at, has_changes) =
             (Time { seconds: seconds.parse().ok()?, nanos: nanos.parse().ok()? }, bytes != NO_CHANGES);
-        let is_trimmed = bytes.ends_with(TRIMMED);
-        let bytes = if has_changes { bytes.trim_end_matches(TRIMMED).parse().ok()? } else { ONE_BLOCK };
-        Some(Self { name: Name::new(name).ok()?, at, bytes, has_changes, is_trimmed, path })
+        let (is_trimmed, is_estimated) = (bytes.ends_with(TRIMMED), has_changes && bytes.ends_with(ESTIMATED));
+        let bytes = if has_changes { bytes.trim_end_matches([TRIMMED, ESTIMATED]).parse().ok()? } else { ONE_BLOCK };
+        Some(Self { name: Name::new(name).ok()?, at, bytes, has_changes, is_trimmed, is_estimated, path })
     }
 
     /// Whether its run went to the trash unfinished, and nobody has ended it yet.
@@ -96,6 +100,12 @@ impl Store {
         Ok(entries)
     }
 
+    /// As [`Self::peek_folder`], but an entry that is unfinished gives the last state that was logged.
+    pub fn peek_trashed(&self, entry: &Trashed) -> Result<(Manifest, Dir)> {
+        let logged = entry.is_unfinished().then(|| self.read_folder(&entry.path, Which::Latest)).transpose()?;
+        logged.flatten().map_or_else(|| self.peek_folder(&entry.path), Ok)
+    }
+
     /// Takes `entry` out of the trash, for [`Self::delete_later`]. Returns `false` if it is gone, or is being restored.
     pub fn remove_from_trash(&self, entry: &Trashed) -> io::Result<bool> {
         let lock = match File::open(&entry.path) {
@@ -116,10 +126,21 @@ impl Store {
         if let Err(error) = trim(&mut attempt_lock) {
             tracing::debug!("{} may stay whole in the trash: {error}", entry.name);
         }
+        Some(self.rename_by_size(entry, true))
+    }
+
+    /// Replaces the estimate of the size of `entry`. Returns `None` if it is gone or in use.
+    pub fn measure_in_trash(&self, entry: &Trashed) -> Option<Trashed> {
+        let _locked = self.lock_folder(&entry.path, entry.name.clone()).ok()??;
+        Some(self.rename_by_size(entry, false))
+    }
+
+    fn rename_by_size(&self, entry: &Trashed, is_trimmed: bool) -> Trashed {
         let bytes = disk_usage(&entry.path).unwrap_or(entry.bytes);
-        let path = self.trash_dir().join(entry_name(entry.at, format!("{bytes}{TRIMMED}"), &entry.name));
+        let size = format!("{bytes}{}", String::from_iter(is_trimmed.then_some(TRIMMED)));
+        let path = self.trash_dir().join(entry_name(entry.at, size, &entry.name));
         let path = if fs::rename(&entry.path, &path).is_ok() { path } else { entry.path.clone() };
-        Some(Trashed { bytes, is_trimmed: true, path, ..entry.clone() })
+        Trashed { bytes, is_trimmed, is_estimated: false, path, ..entry.clone() }
     }
 
     /// Records how an attempt without changes ended.
@@ -130,7 +151,7 @@ impl Store {
     }
 
     /// Renames `folder`, which holds the attempt `name`, into the trash. Nothing is synced.
-    fn put_in_trash(&self, folder: &Path, name: &Name, bytes: u64) -> io::Result<PathBuf> {
+    fn put_in_trash(&self, folder: &Path, name: &Name, bytes: impl std::fmt::Display) -> io::Result<PathBuf> {
         let path = self.prepare_trash()?.join(entry_name(Time::now(), bytes, name));
         fs::rename(folder, &path).map(|()| path)
     }
@@ -193,7 +214,8 @@ impl AttemptLock {
         }
         let bytes =
             [self.folder(), &scratch].into_iter().filter_map(|dir| size_of_files(dir).ok()).sum::<u64>() + contents;
-        let moved = store.put_in_trash(self.folder(), self.name(), bytes).context(|| self.cannot_move())?;
+        let moved = store.put_in_trash(self.folder(), self.name(), format!("{bytes}{ESTIMATED}"));
+        let moved = moved.context(|| self.cannot_move())?;
         if let Err(error) = Summary::write_with_size(&moved, bytes, note) {
             tracing::debug!("the trash's entry has no summary: {error}");
         }

@@ -50,8 +50,11 @@ impl Summary {
 
     /// `None` if there is none, or if the attempt has changed since.
     pub fn read(folder: &Path) -> Option<Self> {
-        let summary: Self = format::read(&folder.join(FILE), MAGIC).ok()??;
-        (summary.fingerprint == fingerprint(folder).ok()?).then_some(summary)
+        Self::read_even_if_outdated(folder).filter(|summary| fingerprint(folder).ok() == Some(summary.fingerprint))
+    }
+
+    pub fn read_even_if_outdated(folder: &Path) -> Option<Self> {
+        format::read(&folder.join(FILE), MAGIC).ok()?
     }
 }
 
