@@ -3,6 +3,7 @@
 //! This selects the paths, merges, and prepares git's files. The crate's `commit` module then detects conflicts and
 //! writes to the tree.
 
+use std::fs::File;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
@@ -22,7 +23,7 @@ use crate::sandbox::gitfile;
 use crate::store::Manifest;
 use crate::sys::dir::Dir;
 use crate::sys::heap;
-use crate::sys::threads::{beside, is_many};
+use crate::sys::threads::{beside, detach, is_many};
 
 /// How many times to try a commit that conflicts with a git command running outside.
 pub(super) const TRIES: usize = 3;
@@ -61,6 +62,13 @@ impl Attempt {
         if let Err(fault) = self.check() {
             return self.describe_and_save(report).and(Err(fault));
         }
+        // Each descriptor reports a write error once. So this one, whose sync counts, is opened before the head start.
+        let open = || self.attempt_lock.contents().file(b"").context(|| "cannot open the attempt's folder");
+        let contents = open()?;
+        if self.mounted.as_ref().is_some_and(|mounted| is_many(mounted.files_made())) {
+            let early = open()?;
+            detach("sync", move || _ = rustix::fs::syncfs(early));
+        }
         self.collect_changes()?;
         self.verify_contents()?;
         let files = self.mounted.as_ref().map_or(0, Mounted::files_made);
@@ -72,17 +80,18 @@ impl Attempt {
                 heap::trim();
             }
         };
-        beside(files, unmount, || self.land_while_unmounting(files, &unmount, options, report)).1
+        beside(files, unmount, || self.land_while_unmounting(files, &contents, &unmount, options, report)).1
     }
 
     fn land_while_unmounting(
         &mut self,
         files: usize,
+        contents: &File,
         unmount: &(dyn Fn() + Sync),
         options: &CommitOptions,
         report: &mut Report,
     ) -> Result<()> {
-        if !self.prepare_commit(files, options, report)? {
+        if !self.prepare_commit(files, contents, options, report)? {
             return Ok(());
         }
         let rest = self.select(options)?.map(|(part, rest)| {
@@ -120,9 +129,14 @@ impl Attempt {
 
     /// Describes the changes and saves them, so that neither a conflict nor a crash can lose them. Says whether there
     /// is anything to commit.
-    fn prepare_commit(&mut self, files: usize, options: &CommitOptions, report: &mut Report) -> Result<bool> {
-        let contents = self.attempt_lock.contents().file(b"").context(|| "cannot open the attempt's folder")?;
-        let sync = || if is_many(files) { rustix::fs::syncfs(&contents) } else { Ok(()) };
+    fn prepare_commit(
+        &mut self,
+        files: usize,
+        contents: &File,
+        options: &CommitOptions,
+        report: &mut Report,
+    ) -> Result<bool> {
+        let sync = || if is_many(files) { rustix::fs::syncfs(contents) } else { Ok(()) };
         let (synced, described) = beside(files, sync, || self.describe(report));
         synced.context(|| "cannot write the attempt's files to disk")?;
         report.verdict = Verdict::default();
