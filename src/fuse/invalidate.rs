@@ -19,6 +19,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags};
 use super::notify::Notifier;
 use super::watch::{Event, Watches};
 use crate::layer::{Id, Layer, Stale};
+use crate::sys::stat::Stat;
 
 const LONG_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 const SHORT_TTL: Duration = Duration::from_millis(100);
@@ -70,9 +71,10 @@ impl Invalidator {
                 return false;
             }
             let Some(watching) = self.watching.get_or_init(|| self.start().ok()) else { return false };
-            let watched = self.layer.tree().dir(&path).is_ok_and(|source| watching.watches.add(dir, &source));
+            let Ok(source) = self.layer.tree().dir(&path) else { return false };
+            let watched = watching.watches.add(dir, &source);
             // It may have changed while it was not watched.
-            let _ = self.layer.recheck_dir(dir);
+            let _ = Stat::of(&source).and_then(|now| self.layer.update_dir(dir, now));
             watched
         });
         if watched { LONG_TTL } else { SHORT_TTL }

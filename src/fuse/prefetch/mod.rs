@@ -44,7 +44,9 @@ const UNDELAYED: RangeInclusive<u32> = 32..=1024;
 /// A program that enters this many directories while lookups are dense is taken to be walking the tree.
 const WALK: u32 = 48;
 /// For each directory that a walk enters, up to this many of those that follow are listed too.
-const BATCH: usize = 32;
+const BATCH: usize = 48;
+/// How many of those a helper lists in one call. A call costs about as much as listing a small directory.
+const DIRS_PER_CALL: usize = 8;
 /// A directory is prefetched after one lookup per this many bytes of its size. So a few lookups in a huge directory do
 /// not list all of it.
 const BYTES_PER_LOOKUP: u64 = 16 * 1024;
@@ -72,6 +74,8 @@ struct State {
     /// Lookup counts of the large directories that have had too few to be prefetched.
     lookups: HashMap<Id, u64>,
     listed: HashSet<Id>,
+    /// Those of `listed` that a walk is expected to enter, and whose listing has not begun.
+    claimed: HashSet<Id>,
     queue: VecDeque<Id>,
     waiting: HashMap<Id, Waiting>,
     is_timing: bool,
@@ -101,7 +105,8 @@ impl Prefetcher {
 
     /// Enables prefetching. `root` is the root directory of the mount.
     pub fn begin(self: &Arc<Self>, root: OwnedFd) -> PrefetchGuard {
-        *self.state.lock() = State { root: Some(Arc::new(HelperPool::new(root, read_directory))), ..State::default() };
+        *self.state.lock() =
+            State { root: Some(Arc::new(HelperPool::new(root, read_directories))), ..State::default() };
         PrefetchGuard { prefetcher: self.clone() }
     }
 
@@ -116,35 +121,37 @@ impl Prefetcher {
         if let Some(waiting) = state.waiting.get_mut(&dir) {
             return waiting.answers.push(Box::new(answer));
         }
-        if state.root.is_none()
-            || !state.count((self.clock)())
-            || !self.is_worth_listing(&mut state, dir)
-            || !self.has_threads(&mut state)
-        {
-            drop(state);
-            return answer();
+        let is_dense = state.root.is_some() && state.count((self.clock)());
+        let is_claimed = state.claimed.remove(&dir);
+        if !is_claimed {
+            if !is_dense || !self.is_worth_listing(&mut state, dir) || !self.has_threads(&mut state) {
+                drop(state);
+                return answer();
+            }
+            state.listed.insert(dir);
+            state.entered += 1;
+            state.queue.push_back(dir);
+            self.queued.notify_one();
         }
-        state.listed.insert(dir);
-        state.entered += 1;
-        state.queue.push_back(dir);
         if let Some(left) = state.undelayed.checked_sub(1) {
             state.undelayed = left;
             drop(state);
-            self.queued.notify_one();
             return answer();
         }
-        let until = Instant::now() + MAX_WAIT;
-        state.waiting.insert(dir, Waiting { until, is_asked: false, answers: vec![Box::new(answer)] });
+        let until = Instant::now() + if is_claimed { BLOCKED_AFTER } else { MAX_WAIT };
+        state.waiting.insert(dir, Waiting { until, is_asked: is_claimed, answers: vec![Box::new(answer)] });
         if !std::mem::replace(&mut state.is_timing, true) {
             self.stopped.notify_one();
         }
-        drop(state);
-        self.queued.notify_one();
     }
 
     /// Answers the lookups that wait for `dir` to be listed.
     pub fn release(&self, dir: Id) {
-        let waiting = self.state.lock().waiting.remove(&dir);
+        let waiting = {
+            let mut state = self.state.lock();
+            state.claimed.remove(&dir);
+            state.waiting.remove(&dir)
+        };
         waiting.into_iter().flat_map(|waiting| waiting.answers).for_each(|answer| answer());
     }
 
@@ -186,30 +193,32 @@ impl Prefetcher {
             if is_walk {
                 self.list_following(&root, dir);
             }
-            self.list_one(&root, dir);
+            if let Some(waiting) = self.state.lock().waiting.get_mut(&dir) {
+                (waiting.until, waiting.is_asked) = (Instant::now() + BLOCKED_AFTER, true);
+            }
+            self.list_all(&root, &[dir]);
             state = self.state.lock();
         }
     }
 
-    fn list_one(&self, root: &HelperPool, dir: Id) {
-        if let Some(waiting) = self.state.lock().waiting.get_mut(&dir) {
-            (waiting.until, waiting.is_asked) = (Instant::now() + BLOCKED_AFTER, true);
-        }
-        // If it cannot be listed, its files are simply looked up one by one.
-        let _ = self.layer.path_of(dir).map(|path| root.call(&[&b"./"[..], &path, b"\0"].concat()));
-        self.release(dir);
+    /// If a directory cannot be listed, its files are simply looked up one by one.
+    fn list_all(&self, root: &HelperPool, dirs: &[Id]) {
+        let paths = dirs.iter().filter_map(|&dir| self.layer.path_of(dir).ok());
+        let _ = root.call(&Vec::from_iter(paths.map(|path| [&b"./"[..], &path, b"\0"].concat())).concat());
+        dirs.iter().for_each(|&dir| self.release(dir));
     }
 
-    /// Prefetches the directories that a walk in name order would enter after `dir`.
+    /// Prefetches the directories that a walk in name order would enter after `dir`, several to a call.
     fn list_following(&self, root: &HelperPool, dir: Id) {
         let Some((parent, name)) = self.layer.origin_of(dir) else { return };
         let mut next: Vec<_> = self.layer.known_dirs(parent, &name).into_iter().take(BATCH).rev().collect();
-        for _ in 0..BATCH {
-            let Some(dir) = next.pop() else { return };
-            if self.lookups_needed(dir) <= 1 && self.state.lock().listed.insert(dir) {
-                self.list_one(root, dir);
-                next.extend(self.layer.known_dirs(dir, b"").into_iter().rev());
+        for _ in 0..BATCH / DIRS_PER_CALL {
+            let mut dirs = Vec::from_iter(std::iter::from_fn(|| next.pop()).take(DIRS_PER_CALL));
+            dirs.retain(|&dir| self.lookups_needed(dir) <= 1 && self.state.lock().claim(dir));
+            if !dirs.is_empty() {
+                self.list_all(root, &dirs);
             }
+            next.extend(dirs.iter().rev().flat_map(|&dir| self.layer.known_dirs(dir, b"").into_iter().rev()));
         }
     }
 
@@ -236,18 +245,30 @@ impl Prefetcher {
     }
 }
 
-/// Reads the directory at `path`, which ends in a NUL, only so that the kernel caches its entries.
-fn read_directory(root: BorrowedFd<'_>, path: &[u8]) -> process::HelperResult {
+/// Reads the directories at `paths`, each of which ends in a NUL, only so that the kernel caches their entries.
+fn read_directories(root: BorrowedFd<'_>, paths: &[u8]) -> process::HelperResult {
+    paths.split_inclusive(|&byte| byte == 0).for_each(|path| _ = read_directory(root, path));
+    Ok(None)
+}
+
+fn read_directory(root: BorrowedFd<'_>, path: &[u8]) -> rustix::io::Result<()> {
     let path = CStr::from_bytes_with_nul(path).or(Err(Errno::INVAL))?;
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
     let dir = rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)?;
     let mut buffer = [MaybeUninit::uninit(); 32 * 1024];
     let mut entries = RawDir::new(dir, &mut buffer);
     while entries.next().transpose()?.is_some() {}
-    Ok(None)
+    Ok(())
 }
 
 impl State {
+    /// Says whether `dir` is still to be listed. If so, lookups in it wait for that from now on.
+    fn claim(&mut self, dir: Id) -> bool {
+        let is_new = self.listed.insert(dir);
+        self.claimed.extend(is_new.then_some(dir));
+        is_new
+    }
+
     /// Counts a lookup, and says whether they are dense.
     fn count(&mut self, now: Instant) -> bool {
         let is_dense = self.rate.count(now);

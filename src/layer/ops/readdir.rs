@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::change::{RelPath, Version};
 use crate::layer::Layer;
 use crate::layer::node::{Attr, Id, Listing, ListingStamp, Name, Node, ROOT};
-use crate::sys::dir::is_absent;
-use crate::sys::stat::{Kind, Time};
+use crate::sys::dir::{Dir, is_absent};
+use crate::sys::stat::{Kind, Stat, Time};
 
 /// Positions 1 and 2 follow `.` and `..`.
 const FIRST_COOKIE: u64 = 3;
@@ -30,16 +30,20 @@ impl Layer {
             let state = dir.state.read();
             (state.entries()?.listing.clone(), state.entries()?.source.clone())
         };
-        let listing = match under_way {
-            Some(listing) if after != 0 => listing,
-            unfinished => self.begin_listing(&dir, unfinished)?,
+        let open = || path.as_ref().map(|path| self.open_source(path)).transpose().map(Option::flatten);
+        let (listing, source) = match under_way {
+            Some(listing) if after != 0 => (listing, None),
+            unfinished => {
+                let source = open()?;
+                (self.begin_listing(&dir, source.as_ref(), unfinished)?, source)
+            }
         };
         if (after < 1 && !accept(1, b".", &dir.attr())) || (after < 2 && !accept(2, b"..", &self.parent(&dir).attr())) {
             return Ok(());
         }
         let first = listing.names.partition_point(|(cookie, _)| *cookie <= after).max(listing.removed.load(Relaxed));
         let rest = &listing.names[first..];
-        let source = path.filter(|_| !rest.is_empty()).map(|path| self.open_source(&path)).transpose()?.flatten();
+        let source = if source.is_some() || rest.is_empty() { source } else { open()? };
         let mut at_end = after >= 2;
         for (index, (cookie, name)) in (first..).zip(rest) {
             let Some(attr) = self.find(&dir, name, source.as_ref(), |node| node.add_lookup())? else {
@@ -60,39 +64,27 @@ impl Layer {
 
     /// Reuses a long listing that was left `unfinished`, if no name can have appeared since. Otherwise a loop that opens
     /// a directory and removes its first entry would take quadratic time.
-    fn begin_listing(&self, dir: &Node, unfinished: Option<Arc<Listing>>) -> io::Result<Arc<Listing>> {
+    fn begin_listing(
+        &self,
+        dir: &Node,
+        source: Option<&Dir>,
+        unfinished: Option<Arc<Listing>>,
+    ) -> io::Result<Arc<Listing>> {
         let unfinished = unfinished.filter(|listing| listing.names.len() >= LONG_LISTING);
-        let stamp = if unfinished.is_some() { self.stamp_listing(dir)? } else { None };
+        let stamp = if unfinished.is_some() { stamp_listing(dir, source)? } else { None };
         if let Some(listing) = unfinished.filter(|listing| stamp.is_some() && listing.stamp == stamp) {
             return Ok(listing);
         }
-        let mut names: Box<[_]> = self.names(dir)?.into_iter().map(|name| (cookie(&name), name)).collect();
+        let mut names: Box<[_]> = names(dir, source)?.into_iter().map(|name| (cookie(&name), name)).collect();
         names.sort_unstable();
         let listing = Arc::new(Listing { names, removed: 0.into(), stamp });
         Ok(dir.state.write().entries_mut()?.listing.insert(listing).clone())
     }
 
-    /// `None` if the tree's directory changed so recently that its next change may get the same ctime.
-    fn stamp_listing(&self, dir: &Node) -> io::Result<Option<ListingStamp>> {
-        let (additions, path) = dir.state.read().entries().map(|it| (it.additions, it.source.clone()))?;
-        let in_tree = path.map(|path| self.tree.stat(&path)).transpose()?.flatten();
-        let is_settled = in_tree.is_none_or(|found| found.ctime.seconds < Time::now().seconds - COARSEST_TICK_SECONDS);
-        Ok(is_settled.then(|| (additions, in_tree.as_ref().map(Version::from))))
-    }
-
     /// Every name in `dir`, hidden ones included.
     pub(in crate::layer) fn names(&self, dir: &Node) -> io::Result<Vec<Name>> {
         let path = dir.state.read().entries()?.source.clone();
-        let in_tree = match path.map(|path| self.tree.list(&path)).transpose() {
-            Err(error) if is_absent(&error) => None,
-            listed => listed?,
-        };
-        let state = dir.state.read();
-        let own = &state.entries()?.own;
-        let showing =
-            in_tree.into_iter().flatten().filter(|name| own.get(&name[..]).is_none_or(|own| !own.overrides_tree()));
-        let owned = own.iter().filter(|(_, entry)| entry.node.is_some()).map(|(name, _)| name.clone());
-        Ok(showing.map(Name::from).chain(owned).collect())
+        names(dir, path.map(|path| self.open_source(&path)).transpose()?.flatten().as_ref())
     }
 
     /// Returns the seen subdirectories of `dir` whose names sort after `after`, in order of name.
@@ -142,6 +134,27 @@ impl Layer {
         };
         id.and_then(|id| self.table.get(id).ok()).unwrap_or_else(|| dir.clone())
     }
+}
+
+/// `source` is the tree's directory, if there is one.
+fn names(dir: &Node, source: Option<&Dir>) -> io::Result<Vec<Name>> {
+    let mut names = Vec::new();
+    match source.map(|source| source.each_name(b"", |name| names.push(Name::from(name)))) {
+        Some(Err(error)) if !is_absent(&error) => return Err(error),
+        _ => {}
+    }
+    let state = dir.state.read();
+    let own = &state.entries()?.own;
+    names.retain(|name| own.get(name).is_none_or(|own| !own.overrides_tree()));
+    names.extend(own.iter().filter(|(_, entry)| entry.node.is_some()).map(|(name, _)| name.clone()));
+    Ok(names)
+}
+
+/// `None` if the tree's directory changed so recently that its next change may get the same ctime.
+fn stamp_listing(dir: &Node, source: Option<&Dir>) -> io::Result<Option<ListingStamp>> {
+    let (additions, in_tree) = (dir.state.read().entries()?.additions, source.map(Stat::of).transpose()?);
+    let is_settled = in_tree.is_none_or(|found| found.ctime.seconds < Time::now().seconds - COARSEST_TICK_SECONDS);
+    Ok(is_settled.then(|| (additions, in_tree.as_ref().map(Version::from))))
 }
 
 fn cookie(name: &[u8]) -> u64 {

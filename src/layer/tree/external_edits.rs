@@ -58,6 +58,11 @@ impl Layer {
     pub fn recheck_dir(&self, id: Id) -> io::Result<()> {
         let Some(path) = self.source_of(id) else { return Ok(()) };
         let Some(now) = self.tree.stat(&path)?.filter(|now| now.kind() == Kind::Dir) else { return Ok(()) };
+        self.update_dir(id, now)
+    }
+
+    /// As [`Self::recheck_dir`], where the status of the tree's directory is at hand.
+    pub fn update_dir(&self, id: Id, now: Stat) -> io::Result<()> {
         let node = self.table.get(id)?;
         let mut guard = node.state.write();
         let state = &mut *guard;
