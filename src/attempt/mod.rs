@@ -27,6 +27,7 @@ mod tree;
 mod undo;
 mod undo_selection;
 mod usage;
+mod warm;
 mod work;
 
 use std::collections::BTreeSet;
@@ -230,6 +231,7 @@ impl Attempt {
             keep_git_env: self.options.keep_git_env,
             visible_at: self.live.as_ref().and_then(|live| live.mount.as_ref()).map(AsRef::as_ref),
             marks_start: self.live.is_some() && self.is_continued,
+            warm: self.options.warm,
         };
         Mounted::new(&self.attempt_lock, changes, &options, &self.counts)
     }

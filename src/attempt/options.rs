@@ -36,6 +36,12 @@ pub struct AttemptOptions {
     pub no_trash: bool,
     /// If this process dies before the attempt has ended, keep the attempt. By default it then counts as rolled back.
     pub keep_if_interrupted: bool,
+    /// Use the tree's warm mount, and leave it idle for this long afterwards, so that the next attempt finds the kernel's
+    /// caches full. If it cannot serve this attempt, the attempt starts cold. A live attempt ignores this.
+    ///
+    /// A server holds the idle mount. That is this program if it has called [`crate::serve_if_requested`], and otherwise
+    /// the `overlay-run` on `PATH`. `docs/warm.md` lists the outside edits that a warm mount can miss.
+    pub warm: Option<Duration>,
     /// Called during a commit with the amount of work done and the total.
     pub progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
 }

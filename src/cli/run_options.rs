@@ -34,6 +34,12 @@ pub struct RunOptions {
     /// The limit for each step: 90, 90s, 5m, 1h
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     timeout: Option<Duration>,
+    /// Leave the mount idle afterwards, so that the next run with --warm on this tree starts with full caches
+    #[arg(long)]
+    warm: bool,
+    /// How long the warm mount lasts without use [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = values::duration, requires = "warm")]
+    warm_for: Option<Duration>,
 
     /// A command that must exit 0 for the attempt to pass; repeatable
     #[arg(long, value_name = "CMD", value_parser = values::command, help_heading = JUDGING)]
@@ -86,6 +92,7 @@ pub struct StepOptions {
 /// A rollback of more changes than this leaves them out of its summary, since describing them takes too long.
 const DESCRIBED: usize = 20_000;
 const DESCRIBED_WHEN_QUIET: usize = 256;
+const WARM_FOR: Duration = Duration::from_secs(10 * 60);
 const JUDGING: &str = "Judging";
 const GIT: &str = "Git";
 
@@ -117,6 +124,7 @@ impl RunOptions {
         let mut options = self.steps.for_attempt();
         (options.name, options.allow_prompts) = (self.name.clone(), self.allow_prompts);
         (options.git_timeout, options.progress) = (self.timeout, progress::bar(global));
+        options.warm = self.warm.then(|| self.warm_for.unwrap_or(WARM_FOR));
         options.no_trash = self.no_trash || self.dry_run;
         options.keep_if_interrupted = self.keep
             || matches!(self.on_failure, Some(OnFailure::Keep))

@@ -18,7 +18,7 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
 use super::notify::Notifier;
 use super::watch::{Event, Watches};
-use crate::layer::{Id, Layer, Stale};
+use crate::layer::{Id, Layer, ROOT, Stale};
 use crate::sys::stat::Stat;
 
 const LONG_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -28,7 +28,7 @@ const WATCH_AFTER: Duration = Duration::from_millis(30);
 
 pub struct Invalidator {
     layer: Arc<Layer>,
-    started: Instant,
+    watch_from: Instant,
     notifier: OnceLock<Notifier>,
     /// Set on first use. It holds `None` if the system has no inotify instance left.
     watching: OnceLock<Option<Watching>>,
@@ -49,7 +49,21 @@ struct Watching {
 impl Invalidator {
     pub fn new(layer: Arc<Layer>) -> Self {
         let (notifier, watching, thread, found, handling, stopping, has_answered) = Default::default();
-        Self { layer, started: Instant::now(), notifier, watching, thread, found, handling, stopping, has_answered }
+        let watch_from = Instant::now() + WATCH_AFTER;
+        Self { layer, watch_from, notifier, watching, thread, found, handling, stopping, has_answered }
+    }
+
+    /// For a mount that is to be parked. It watches from the start, and goes on with `watches` if it was parked before.
+    pub fn warm(layer: Arc<Layer>, watches: Option<Watches>) -> std::io::Result<Self> {
+        let has_answered = watches.is_some().into();
+        let watching = Some(Watching::new(watches.map_or_else(Watches::new, Ok)?)?).into();
+        Ok(Self { watch_from: Instant::now(), watching, has_answered, ..Self::new(layer) })
+    }
+
+    /// As [`Self::watch_dir_for_ttl`], once no request is under way.
+    pub fn watch_root(self: &Arc<Self>) {
+        self.has_answered.store(true, Relaxed);
+        self.watch_dir_for_ttl(ROOT);
     }
 
     pub fn watches(&self) -> Option<&Watches> {
@@ -67,7 +81,7 @@ impl Invalidator {
             let Some(path) = self.layer.source_of(dir) else { return true };
             // Never watch during the first request. The kernel discards a reply that a notification overtakes, and the
             // root has no permissions until its first reply arrives.
-            if !self.has_answered.swap(true, Relaxed) || self.started.elapsed() < WATCH_AFTER {
+            if !self.has_answered.swap(true, Relaxed) || Instant::now() < self.watch_from {
                 return false;
             }
             let Some(watching) = self.watching.get_or_init(|| self.start().ok()) else { return false };
@@ -114,15 +128,19 @@ impl Invalidator {
     }
 
     pub fn catch_up(&self) {
+        self.handle(Watches::drain);
+    }
+
+    /// Handles the events that `read` returns.
+    pub fn handle(&self, read: impl FnOnce(&Watches) -> Vec<Event>) {
         let Some(Watching { watches, .. }) = self.watching() else { return };
         let _handling = self.handling.lock();
-        let mut events = watches.drain();
+        let mut events = read(watches);
         events.append(&mut self.found.lock());
         let mut stale = Vec::new();
-        // Errors are ignored: a node that is gone or unreadable has nothing cached that could be corrected.
         for event in events {
             match event {
-                Event::Entry(dir, name) => drop(self.layer.recheck(dir, &name, &mut stale)),
+                Event::Entry(dir, name) => self.recheck(dir, &name, &mut stale),
                 Event::Dir(dir) => {
                     let _ = self.layer.recheck_dir(dir);
                     stale.push(Stale::Dir(dir));
@@ -132,6 +150,13 @@ impl Invalidator {
             }
         }
         self.invalidate(&stale);
+    }
+
+    fn recheck(&self, dir: Id, name: &[u8], stale: &mut Vec<Stale>) {
+        // The entry may be unreadable only for now, so the kernel must ask for it again.
+        if self.layer.recheck(dir, name, stale).is_err() {
+            stale.push(Stale::Entry(dir, name.into()));
+        }
     }
 
     /// Renews the watch on every directory at or beneath `top`, and rechecks its entries. `None` means all directories.
@@ -155,7 +180,7 @@ impl Invalidator {
             let _ = self.layer.recheck_dir(dir);
             stale.push(Stale::Dir(dir));
             for name in self.layer.names_to_recheck(dir).unwrap_or_default() {
-                let _ = self.layer.recheck(dir, &name, stale);
+                self.recheck(dir, &name, stale);
             }
         }
     }
@@ -194,11 +219,14 @@ impl Invalidator {
     }
 
     fn start(self: &Arc<Self>) -> std::io::Result<Watching> {
-        let wake = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let watching = Watching { watches: Watches::new()?, wake };
+        let watching = Watching::new(Watches::new()?)?;
+        self.start_thread().map(|()| watching)
+    }
+
+    pub fn start_thread(self: &Arc<Self>) -> std::io::Result<()> {
         let invalidator = self.clone();
         *self.thread.lock() = Some(std::thread::Builder::new().name("watch".into()).spawn(move || invalidator.run())?);
-        Ok(watching)
+        Ok(())
     }
 
     fn run(&self) {
@@ -213,6 +241,10 @@ impl Invalidator {
 }
 
 impl Watching {
+    fn new(watches: Watches) -> std::io::Result<Self> {
+        Ok(Self { watches, wake: rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)? })
+    }
+
     fn wake(&self) {
         // The counter cannot overflow, which is the only way for this to fail.
         let _ = rustix::io::write(&self.wake, &1u64.to_ne_bytes());

@@ -41,6 +41,22 @@ impl Watches {
         Ok(Self { inotify, by_dir: DashMap::default(), by_watch: Mutex::default() })
     }
 
+    /// Takes over an instance that has these watches.
+    pub fn inherit(inotify: OwnedFd, watches: &[(Id, i32)]) -> Self {
+        let by_dir = DashMap::with_capacity_and_hasher(watches.len(), Default::default());
+        let mut by_watch = HashMap::<_, Vec<_>>::with_capacity_and_hasher(watches.len(), Default::default());
+        for &(dir, watch) in watches {
+            by_dir.insert(dir, Some(watch));
+            by_watch.entry(watch).or_default().push(dir);
+        }
+        Self { inotify, by_dir, by_watch: by_watch.into() }
+    }
+
+    /// The watched directories, each with its watch.
+    pub fn all(&self) -> Vec<(Id, i32)> {
+        self.by_dir.iter().filter_map(|entry| Some((*entry.key(), (*entry.value())?))).collect()
+    }
+
     /// Whether `dir` is watched; `None` if that was never tried.
     pub fn is_watched(&self, dir: Id) -> Option<bool> {
         self.by_dir.get(&dir).map(|watch| watch.is_some())

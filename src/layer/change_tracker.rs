@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::attribution::Attribution;
 use super::dirty::Dirty;
@@ -20,6 +20,10 @@ pub struct ChangeTracker {
     pub attribution: Attribution,
     /// What the latest return to a savepoint changed.
     pub reverted: Option<io::Result<Vec<Reverted>>>,
+    /// The epoch of the first step that no return has discarded.
+    pub first_step: Option<u32>,
+    /// The names that changed in the tree while a node of the attempt had them.
+    pub masked: HashSet<(Id, Name)>,
 }
 
 impl ChangeTracker {

@@ -26,6 +26,7 @@ mod clock;
 mod damage;
 mod dirty;
 mod node;
+mod node_cache;
 mod node_table;
 mod ops;
 mod savepoint;
@@ -38,9 +39,8 @@ mod tree;
 
 pub use self::attribution::Process;
 pub use self::change_set::flush::Logged;
-#[cfg(test)]
-pub use self::node::ROOT;
-pub use self::node::{Attr, Id};
+pub use self::node::{Attr, Id, ROOT};
+pub use self::node_cache::carry_over::SavedLayer;
 pub use self::ops::metadata::{NewMeta, XattrMode};
 pub use self::ops::names::{NewNode, RenameMode};
 pub use self::savepoint::restore::Mark;

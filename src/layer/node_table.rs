@@ -6,13 +6,14 @@
 //! in a double.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use dashmap::{DashMap, Entry};
 use rustix::io::Errno;
 
 use super::node::{Id, Node, Origin, OwnedState, ROOT};
+use super::node_cache::file::NodeFile;
 use crate::sys::stat::Stat;
 
 /// The ids of nodes that the attempt made. None is used twice.
@@ -22,16 +23,47 @@ pub struct NodeTable {
     nodes: DashMap<Id, Arc<Node>, foldhash::fast::RandomState>,
     next_made: AtomicU64,
     next_high: AtomicU64,
+    /// The nodes of an earlier layer. Each moves to `nodes` when it is first needed.
+    inherited: OnceLock<NodeFile>,
 }
 
 impl NodeTable {
     pub fn new(root: Node) -> Self {
         let nodes = DashMap::from_iter([(ROOT, Arc::new(root))]);
-        Self { nodes, next_made: AtomicU64::new(MADE.start + 2), next_high: AtomicU64::new(MADE.end >> 32) }
+        let (next_made, next_high) = (AtomicU64::new(MADE.start + 2), AtomicU64::new(MADE.end >> 32));
+        Self { nodes, next_made, next_high, inherited: OnceLock::new() }
     }
 
     pub fn get(&self, id: Id) -> io::Result<Arc<Node>> {
+        if let Some(node) = self.nodes.get(&id) {
+            return Ok(node.clone());
+        }
+        self.load(id)?;
         Ok(self.nodes.get(&id).ok_or(Errno::STALE)?.clone())
+    }
+
+    /// Call this while the table has only its root. `next_high` is that of the table that saved `file`.
+    pub fn inherit(&self, file: NodeFile, next_high: u64) -> io::Result<()> {
+        let root = self.get(ROOT)?;
+        file.load(ROOT, |saved| root.state.write().dir = saved.state.into_inner().dir)?;
+        self.next_high.store(next_high, Relaxed);
+        self.inherited.set(file).or(Err(Errno::EXIST.into()))
+    }
+
+    /// The inherited nodes, of which there may be none.
+    pub fn node_file(&self) -> io::Result<&NodeFile> {
+        match self.inherited.get() {
+            Some(file) => Ok(file),
+            None => NodeFile::empty().map(|file| self.inherited.get_or_init(|| file)),
+        }
+    }
+
+    pub fn next_high(&self) -> u64 {
+        self.next_high.load(Relaxed)
+    }
+
+    fn load(&self, id: Id) -> io::Result<()> {
+        self.inherited.get().map_or(Ok(()), |file| file.load(id, |node| _ = self.nodes.insert(id, Arc::new(node))))
     }
 
     pub fn add_seen(&self, origin: Origin, stat: Stat) -> Arc<Node> {
@@ -39,6 +71,7 @@ impl NodeTable {
         loop {
             if id > ROOT
                 && !MADE.contains(&id)
+                && self.load(id).is_ok()
                 && let Entry::Vacant(free) = self.nodes.entry(id)
             {
                 return free.insert(Arc::new(Node::seen(id, origin, stat))).clone();
@@ -67,6 +100,7 @@ impl NodeTable {
         is_made
     }
 
+    /// Leaves out the inherited nodes that nothing has needed.
     pub fn all(&self) -> Vec<Arc<Node>> {
         self.nodes.iter().map(|node| node.clone()).collect()
     }

@@ -12,6 +12,7 @@ use super::clock::Clock;
 use super::damage::DamageMarks;
 use super::dirty::Dirty;
 use super::node::{Attr, FirstRead, Id, Node, Origin, ROOT};
+use super::node_cache::file::INHERITED;
 use super::node_table::NodeTable;
 use super::storage::contents::Contents;
 use super::storage::write_behind::{WriteBehind, WriteBehindGuard};
@@ -120,7 +121,12 @@ impl Layer {
     pub fn begin_step(&self, step: &str) {
         let mut tracker = self.tracker.lock();
         tracker.attribution.begin_step(step);
-        self.epoch.fetch_add(1, Relaxed);
+        let epoch = self.epoch.fetch_add(1, Relaxed) + 1;
+        if tracker.first_step.is_none() {
+            tracker.first_step = Some(epoch);
+            // No step of this attempt can have read a version that was gone from the cache before the first one began.
+            self.first_reads.retain(|_, read| read.epoch != INHERITED);
+        }
     }
 
     pub fn attr(&self, id: Id) -> io::Result<Attr> {

@@ -14,12 +14,14 @@ use crate::error::{Context, ErrorKind, Result};
 use crate::process::own_program;
 use crate::sys::{fork, signal};
 
-/// Lets this program be the server of the live attempts that it starts. Call it first in `main`, before any thread.
+/// Lets this program be the server of the live attempts and the warm mounts that it starts. Call it first in `main`,
+/// before any thread.
 ///
 /// If the process was started as such a server, this serves the attempt and exits. Otherwise it returns at once.
 /// A program that does not call it needs `overlay-run` on its `PATH`, or in [`crate::StartOptions::server`].
 pub fn serve_if_requested() {
     own_program::note_that_it_can_serve();
+    crate::mount::warm::serve_if_requested();
     if std::env::args_os().nth(1).is_some_and(|first| first == SERVE_FLAG) {
         std::process::exit(if serve().is_some() { 0 } else { ErrorKind::Failed.exit_code() });
     }

@@ -15,12 +15,13 @@ mod sockets;
 mod teardown;
 mod throwaway;
 mod visible;
+pub mod warm;
 
 use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 pub use self::checkpointer::Checkpointer;
 use self::elsewhere::GitPointers;
@@ -29,8 +30,9 @@ pub use self::options::MountOptions;
 pub use self::restatement::Restatement;
 use self::socket_handles::{SocketThread, StepSocket};
 use self::throwaway::ThrowawayLayers;
+use self::warm::{Lease, Parked, ParkedRoot};
 use crate::change::{ChangeSet, RelPath};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, ErrorKind, Result};
 use crate::fuse::{Counts, Identity, PrefetchGuard, Server};
 use crate::git;
 use crate::git::VisitedRepositories;
@@ -62,6 +64,10 @@ pub struct Mounted {
     /// The serial numbers of the savepoints that are still valid, in order.
     savepoints: Vec<u64>,
     start: Option<Marks>,
+    /// Set if the mounts are to be parked instead of ended.
+    lease: Option<Lease>,
+    /// A step failed in a way that may have left its writes in the kernel's cache.
+    is_unsynced: AtomicBool,
 }
 
 /// Keeps up the background work that makes steps faster, until it is dropped.
@@ -137,14 +143,41 @@ impl Mounted {
         options: &MountOptions,
         counts: &Arc<Counts>,
     ) -> Result<Self> {
-        let MountOptions { layout, store, start, .. } = *options;
-        let dir = attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
-        let contents = Contents::new(dir, attempt_lock.next_content_number()?, options.limits);
-        contents.count_stored(options.stored_bytes);
+        let MountOptions { store, start, .. } = *options;
         let points: Vec<_> = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
         let visibility =
             options.sandbox.map(|sandbox| Visibility::new(sandbox, start, store.state_dir(), &points, options.limits));
         let visibility = visibility.transpose()?;
+        let (lease, parked) = warm::take(&points, options, visibility.as_ref());
+        let mount = |warm| Self::mount(attempt_lock, kept, options, counts, visibility.as_ref(), warm);
+        // From the warmest to the coldest: the parked mounts, and new ones that can be parked.
+        for warm in parked.map(Some).into_iter().chain(lease.is_some().then_some(None)) {
+            match mount(Some(warm.unwrap_or_default())) {
+                Ok(mut mounted) => {
+                    mounted.lease = lease;
+                    return Ok(mounted);
+                }
+                Err(error) => tracing::debug!("this run is cold: {error}"),
+            }
+        }
+        mount(None)
+    }
+
+    /// With `warm` the mounts can be parked. They are the ones that it has, if any.
+    fn mount(
+        attempt_lock: &AttemptLock,
+        kept: &ChangeSet,
+        options: &MountOptions,
+        counts: &Arc<Counts>,
+        visibility: Option<&Visibility>,
+        warm: Option<Parked>,
+    ) -> Result<Self> {
+        let MountOptions { layout, store, .. } = *options;
+        let dir = attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
+        let contents = Contents::new(dir, attempt_lock.next_content_number()?, options.limits);
+        contents.count_stored(options.stored_bytes);
+        let points: Vec<_> = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
+        let (is_warm, Parked { mounts: detached, roots: parked, outside }) = (warm.is_some(), warm.unwrap_or_default());
         let throwaway = visibility.as_ref().map(|_| ThrowawayLayers::new(attempt_lock, options.limits)).transpose()?;
         // The mount's source name is unique. A nested attempt uses it to keep its state apart from that of any other.
         let Time { seconds, nanos } = Time::now();
@@ -158,13 +191,17 @@ impl Mounted {
             let (mounts, devices, pointers) = elsewhere::mount(&plan, kept, options)?;
             (Mounts::Elsewhere(mounts), devices, pointers)
         } else {
-            let (namespace, devices) = Namespace::create_with_views(&plan, view_points)?;
+            let (namespace, devices) = match is_warm {
+                true => Namespace::create_reusable(&plan, view_points, detached)?,
+                false => Namespace::create_with_views(&plan, view_points)?,
+            };
             (Mounts::InPlace(namespace), devices, GitPointers::default())
         };
-        let mut devices = devices.into_iter();
+        let (mut devices, mut parked) = (devices.into_iter(), parked.into_iter());
         let (shows_hook_index, mut first_marks) = (!options.keep_git_env, options.marks_start.then(Vec::new));
         let identity = if mounts.is_rootless() { Identity::of_this_process() } else { Identity::All };
         let visited = Arc::new(VisitedRepositories::new(layout));
+        outside.into_iter().for_each(|part| visited.track_if_outside(part));
         let mut mounted = Self {
             mounts: Some(mounts),
             restatement: Restatement { pointers, hook_index: HookIndex::find(layout, kept), shows_hook_index },
@@ -179,6 +216,8 @@ impl Mounted {
             contents,
             savepoints: Vec::new(),
             start: None,
+            lease: None,
+            is_unsynced: AtomicBool::new(false),
         };
         for ((number, changes), device) in kept.roots.iter().enumerate().zip(&mut devices) {
             let state = RelPath::within(changes.root.path(), store.state_dir());
@@ -205,13 +244,23 @@ impl Mounted {
             };
             let layer = Layer::new(changes.root.clone(), mounted.contents.clone(), options)?;
             let layer = Arc::new(safe_directory::observe(layer, &mounted.visited, &identity));
+            let (device, parked) = match parked.next() {
+                Some(ParkedRoot { device, server, layer: saved, nodes }) => {
+                    layer.inherit(saved, nodes).context(|| "cannot take over the warm mount")?;
+                    (device, Some(server))
+                }
+                None => (device, None),
+            };
             first_marks.iter_mut().for_each(|marks| marks.push(layer.mark()));
             mounted.restatement.resume(number, changes, &layer)?;
-            mounted.servers.push(Server::start(layer.clone(), device, identity.clone(), counts.clone())?);
+            mounted.servers.push(match is_warm {
+                true => Server::start_warm(layer.clone(), device, identity.clone(), counts.clone(), parked)?,
+                false => Server::start(layer.clone(), device, identity.clone(), counts.clone())?,
+            });
             mounted.layers.push(layer);
         }
         mounted.start = first_marks.map(Marks::new);
-        match (&mut mounted.mounts, &visibility, &mut mounted.throwaway) {
+        match (&mut mounted.mounts, visibility, &mut mounted.throwaway) {
             (Some(Mounts::InPlace(namespace)), Some(visibility), Some(throwaway)) => {
                 throwaway.serve(devices, visibility, identity)?;
                 namespace.build_sandbox(&visibility.confinement)?;
@@ -279,8 +328,14 @@ impl Mounted {
         let mounts = self.mounts.as_ref().ok_or_else(|| Error::failed("the attempt is not mounted"))?;
         self.catch_up();
         self.begin_step(id);
+        if self.lease.is_some() {
+            // The layers have just forgotten that outdated versions were once read, so none may still be in the cache.
+            self.catch_up();
+        }
         let guards = self.guard_step();
         let exit = mounts.run(launch, control);
+        self.is_unsynced
+            .fetch_or(exit.as_ref().is_err_and(|error| error.kind() == ErrorKind::Failed), Ordering::Relaxed);
         drop(guards);
         self.check_served().and(exit)
     }
@@ -359,6 +414,24 @@ impl Mounted {
         self.restatement.apply(&mut changes, self.contents.dir());
         Ok(changes)
     }
+
+    /// Leaves the mounts for the next run, if they are warm and the kernel's caches agree with the layers.
+    fn park(&mut self) {
+        let is_sound = || {
+            self.check().is_ok()
+                && self.damage_count() == 0
+                && !self.is_unsynced.load(Ordering::Relaxed)
+                && !self.visited.has_foreign()
+        };
+        if self.lease.is_some()
+            && is_sound()
+            && let (Some(lease), Some(Mounts::InPlace(namespace))) = (self.lease.take(), self.mounts.take())
+            && let Err(error) =
+                warm::park(lease, namespace, std::mem::take(&mut self.servers), &self.layers, &self.visited)
+        {
+            tracing::debug!("the mount does not stay warm: {error}");
+        }
+    }
 }
 
 impl Drop for Mounted {
@@ -366,6 +439,7 @@ impl Drop for Mounted {
         self.socket_thread = None;
         self.flusher = None;
         self.layers.iter().for_each(|layer| layer.stop_watching());
+        self.park();
         let can_abort = self.mounts.take().is_none_or(|mounts| mounts.can_abort());
         let mut ended = self.throwaway.as_mut().map(ThrowawayLayers::take_servers).unwrap_or_default();
         for server in self.servers.drain(..) {

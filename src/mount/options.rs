@@ -1,6 +1,7 @@
 //! What a mount needs to know about the tree and the attempt.
 
 use std::path::Path;
+use std::time::Duration;
 
 use crate::git::Layout;
 use crate::layer::Limits;
@@ -24,4 +25,6 @@ pub struct MountOptions<'a> {
     pub visible_at: Option<&'a Path>,
     /// Take a savepoint before the kept changes are applied.
     pub marks_start: bool,
+    /// Use the tree's warm mount if possible, and leave it for this long afterwards.
+    pub warm: Option<Duration>,
 }

@@ -15,7 +15,7 @@ use super::child::channel::Channel;
 use super::child::namespace_fds::NamespaceFds;
 use super::elsewhere::VisibleMount;
 use super::entrance::{EntrancePlan, Plan, SandboxPlan};
-use super::mount_holder::{MountHolder, MountHolderHandle, MountPoint, out_of_descriptors};
+use super::mount_holder::{MountHolder, MountHolderHandle, MountPoint, Reuse, out_of_descriptors};
 use super::mount_plan::resolve;
 use super::probe::maps_one_user;
 use super::sandbox::{Confinement, PreparedSandbox, SharedInit};
@@ -34,9 +34,19 @@ pub struct Namespace {
     /// The paths of the mounts over the plan's points.
     roots: Vec<CString>,
     rootless: bool,
-    _holder: MountHolderHandle,
+    holder: MountHolderHandle,
+    /// Detached copies of the mounts over the plan's points, if those are to be used again.
+    copies: Vec<OwnedFd>,
     visible: Option<VisibleMount>,
     finished: FinishedLaunchers,
+}
+
+/// Mounts that are in no namespace. They last as long as these descriptors.
+#[derive(Default)]
+pub struct DetachedMounts {
+    /// The user namespace that owns them, unless that is the host's.
+    pub users: Option<OwnedFd>,
+    pub mounts: Vec<OwnedFd>,
 }
 
 impl Namespace {
@@ -45,21 +55,39 @@ impl Namespace {
     ///
     /// The mounts over the empty directories `views` follow those of the plan. They are for a sandbox to show parts of.
     pub fn create_with_views(plan: &MountPlan, views: &[PathBuf]) -> Result<(Self, Vec<OwnedFd>)> {
-        Self::create_from(plan, views, None)
+        Self::create_from(plan, views, None, None)
+    }
+
+    /// As [`Self::create_with_views`], but [`Self::detach`] can then save the mounts over the points. If `earlier` has
+    /// any mounts, it uses those. The caller has their devices, and must ignore what is returned in their place.
+    pub fn create_reusable(
+        plan: &MountPlan,
+        views: &[PathBuf],
+        earlier: DetachedMounts,
+    ) -> Result<(Self, Vec<OwnedFd>)> {
+        Self::create_from(plan, views, None, Some(earlier))
     }
 
     /// As [`Self::create_with_views`], for a plan with one point, over which it binds `visible`. Two mounts of one
     /// layer would have two caches that disagree.
     pub fn create_with_bind(plan: &MountPlan, visible: VisibleMount) -> Result<Self> {
-        Ok(Self::create_from(plan, &[], Some(visible))?.0)
+        Ok(Self::create_from(plan, &[], Some(visible), None)?.0)
     }
 
-    fn create_from(plan: &MountPlan, views: &[PathBuf], visible: Option<VisibleMount>) -> Result<(Self, Vec<OwnedFd>)> {
+    fn create_from(
+        plan: &MountPlan,
+        views: &[PathBuf],
+        visible: Option<VisibleMount>,
+        earlier: Option<DetachedMounts>,
+    ) -> Result<(Self, Vec<OwnedFd>)> {
         let bound = visible.as_ref().map(|visible| CString::new(visible.path().as_os_str().as_bytes()));
         // The views are mounted first, since a point may hold them.
         let points = [views, &resolve(&plan.points)?].concat();
         let (channel, holders_end) = Channel::pair().context(|| "cannot create a socket")?;
+        let reuse = earlier
+            .map(|DetachedMounts { users, mounts }| Reuse::new(users, mounts, &plan.source, views.len(), &holders_end));
         let mut holder = MountHolder {
+            reuse: reuse.transpose().context(|| "cannot name the mount")?,
             channel: holders_end,
             source: CString::new(plan.source.as_str()).context(|| "cannot name the mount")?,
             points: points.iter().map(|path| mount_point(path, !views.contains(path))).collect::<Result<_>>()?,
@@ -77,16 +105,19 @@ impl Namespace {
             return Err(out_of_descriptors());
         }
         let namespaces = NamespaceFds { users: users.filter(|_| own_user_namespace), mounts, root };
-        let (mut devices, mut mounts): (Vec<_>, Vec<_>) = points
-            .iter()
-            .map(|path| holder.receive(path).map(|(device, root, _)| (device, root)))
-            .collect::<Result<_>>()?;
+        let (mut devices, mut mounts, mut copies) = (Vec::new(), Vec::new(), Vec::new());
+        for path in &points {
+            let (device, root, copy) = holder.receive(path)?;
+            devices.push(device);
+            mounts.push(root);
+            copies.extend(copy);
+        }
         devices.rotate_left(views.len());
         mounts.rotate_left(views.len());
         tracing::debug!(?points, rootless, "mounted");
         let finished = FinishedLaunchers::default();
         Ok((
-            Self { init: None, sandbox: None, namespaces, mounts, roots, rootless, _holder: holder, visible, finished },
+            Self { init: None, sandbox: None, namespaces, mounts, roots, rootless, holder, copies, visible, finished },
             devices,
         ))
     }
@@ -94,6 +125,15 @@ impl Namespace {
     #[cfg(test)]
     pub fn create(plan: &MountPlan) -> Result<(Self, Vec<OwnedFd>)> {
         Self::create_with_views(plan, &[])
+    }
+
+    /// Ends the namespace, but not the mounts over the plan's points. Returns those, unless a process is still using one.
+    /// The caller must have closed what it got from [`Self::open_mount`].
+    pub fn detach(self) -> Option<DetachedMounts> {
+        let Self { init, sandbox, namespaces, mounts, roots, holder, copies, finished, .. } = self;
+        let NamespaceFds { users, mounts: namespace, root } = namespaces;
+        drop((init, sandbox, namespace, root, mounts, finished));
+        (copies.len() == roots.len() && holder.detach()).then_some(DetachedMounts { users, mounts: copies })
     }
 
     /// Puts every later step in a sandbox. The mounts must be being served.

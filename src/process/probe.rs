@@ -43,8 +43,8 @@ pub fn try_device() -> Result<()> {
 pub fn try_user_namespace() -> Result<()> {
     let (channel, holders_end) = Channel::pair().context(|| "cannot create a socket")?;
     let (source, points, mounts) = Default::default();
-    let mut holder =
-        MountHolder { channel: holders_end, source, points, bound: None, mounts, uid: geteuid(), gid: getegid() };
+    let (uid, gid) = (geteuid(), getegid());
+    let mut holder = MountHolder { channel: holders_end, source, points, bound: None, reuse: None, mounts, uid, gid };
     let (holder, _) = MountHolderHandle::start(channel, move || holder.spawn_rootless())?;
     holder.receive(Path::new("/")).map(drop)
 }

@@ -6,7 +6,7 @@
 mod connection;
 mod listener;
 mod message;
-mod packet;
+pub mod packet;
 mod rate;
 
 pub use self::connection::Connection;

@@ -125,6 +125,12 @@ pub fn install(fd: BorrowedFd<'_>, number: RawFd) -> nix::Result<()> {
     Errno::result(unsafe { libc::dup2(std::os::fd::AsRawFd::as_raw_fd(&fd), number) }).map(drop)
 }
 
+/// Makes `number` refer to what `to` does. The caller must keep `number` open, and its owner must expect the change.
+pub fn redirect(number: RawFd, to: BorrowedFd<'_>) -> nix::Result<()> {
+    // SAFETY: no memory is involved, and `number` is never closed in between, so it keeps its one owner.
+    Errno::result(unsafe { libc::dup3(std::os::fd::AsRawFd::as_raw_fd(&to), number, libc::O_CLOEXEC) }).map(drop)
+}
+
 /// The status flags of `fd`, if it is open and survives exec.
 pub fn inheritable_flags(fd: RawFd) -> Option<libc::c_int> {
     // SAFETY: both requests only read flags, and fail on a number that is not open.

@@ -8,8 +8,14 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use rustix::fs::StatVfsMountFlags;
 
+/// A tmpfs whose source has this prefix renames the mount that covers it: the rest counts as that one's source. A mount
+/// that is used again cannot change its own.
+pub const LABEL_PREFIX: &str = "overlay-run:";
+
+#[derive(Debug)]
 pub struct Mount {
     pub id: u64,
+    parent: u64,
     device: Vec<u8>,
     /// The directory of the filesystem that is mounted: mountinfo's "root" field.
     part: PathBuf,
@@ -34,13 +40,19 @@ pub fn flags_at(path: &Path) -> nix::Result<StatVfsMountFlags> {
 pub fn parse(text: &[u8]) -> Vec<Mount> {
     let mount = |line: &[u8]| {
         let mut fields = line.split(|&byte| byte == b' ');
-        let id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
-        let (device, part, point) = (fields.nth(1)?.into(), unescape(fields.next()?), unescape(fields.next()?));
+        let mut number = || str::from_utf8(fields.next()?).ok()?.parse().ok();
+        let (id, parent) = (number()?, number()?);
+        let (device, part, point) = (fields.next()?.into(), unescape(fields.next()?), unescape(fields.next()?));
         let mut filesystem = fields.skip_while(|field| *field != b"-").skip(1).map(Vec::from);
         let [kind, source] = [(); 2].map(|()| filesystem.next().unwrap_or_default());
-        Some(Mount { id, device, part, point, kind, source })
+        Some(Mount { id, parent, device, part, point, kind, source })
     };
-    text.split(|&byte| byte == b'\n').filter_map(mount).collect()
+    let mut mounts = Vec::from_iter(text.split(|&byte| byte == b'\n').filter_map(mount));
+    let label = |mount: &Mount| Some((mount.id, mount.source.strip_prefix(LABEL_PREFIX.as_bytes())?.to_vec()));
+    for (id, label) in Vec::from_iter(mounts.iter().filter_map(label)) {
+        mounts.iter_mut().filter(|mount| mount.parent == id).for_each(|mount| mount.source = label.clone());
+    }
+    mounts
 }
 
 fn unescape(field: &[u8]) -> PathBuf {

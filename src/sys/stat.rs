@@ -66,7 +66,7 @@ impl Kind {
 }
 
 /// The result of `statx`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stat {
     pub ino: u64,
     /// Identifies the mount, since a rename cannot cross one even within a filesystem. Not stable across boots.

@@ -42,6 +42,8 @@ impl<'a> CommandLine<'a> {
         // As a default it is meant for runs, and no flag of `undo` could override it.
         let is_undo = self.flags.subcommand_name() == Some("undo");
         settings.retain(|setting| !(is_undo && setting.key == "dry-run" && setting.source == Source::Defaults));
+        // It is meant for runs too, and would make `stop` leave the live attempt running.
+        settings.retain(|setting| !(self.flags.subcommand_name() == Some("stop") && setting.key == "warm"));
         if self.error(&settings, &self.typed).is_some() {
             let displaced = self.settle_conflicts(&mut settings)?;
             self.settle_needs(&mut settings, displaced)?;

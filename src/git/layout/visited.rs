@@ -52,7 +52,17 @@ impl VisitedRepositories {
         }
     }
 
-    fn track_if_outside(&self, part: PathBuf) {
+    /// What [`Self::note`] has recorded.
+    pub fn parts_outside(&self) -> Vec<PathBuf> {
+        self.outside.lock().keys().cloned().collect()
+    }
+
+    /// Whether any repository was another user's. What git makes of that can change with its settings.
+    pub fn has_foreign(&self) -> bool {
+        !self.refused.lock().is_empty()
+    }
+
+    pub fn track_if_outside(&self, part: PathBuf) {
         let mut outside = self.outside.lock();
         let is_device = part.starts_with("/dev") && !part.starts_with("/dev/shm");
         if !is_device && !self.roots.iter().chain(outside.keys()).any(|known| part.starts_with(known)) {

@@ -39,6 +39,7 @@ impl Layer {
     /// Forgets the reads that first happened after `epoch`. The kernel must drop those pages, or it would serve a later
     /// read without the layer noticing.
     pub(in crate::layer) fn forget_reads_after(&self, epoch: u32, stale: &mut Vec<Stale>) {
+        self.tracker.lock().first_step.take_if(|first| *first > epoch);
         self.first_reads.retain(|_, read| read.epoch <= epoch);
         for node in self.table.all() {
             let mut state = node.state.write();

@@ -28,6 +28,7 @@ impl Layer {
             (Some(Some(id)), _) => {
                 let node = self.table.get(id)?;
                 if node.origin.as_ref().is_none_or(|origin| (origin.parent, &origin.name[..]) != (dir.id, name)) {
+                    self.tracker.lock().masked.insert((dir.id, name.into()));
                     return Ok(());
                 }
                 (*node.clone().state.read().source(), node)

@@ -30,6 +30,11 @@ impl HiddenInodes {
         Ok(Self(found))
     }
 
+    /// Their inode numbers, in order.
+    pub fn numbers(&self) -> Vec<u64> {
+        std::collections::BTreeSet::from_iter(self.0.keys().copied()).into_iter().collect()
+    }
+
     pub fn contains(&self, stat: &Stat) -> bool {
         // On another mount, an unrelated file may have the same inode number. It is very unlikely to have the same
         // ctime too.

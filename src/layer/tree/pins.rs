@@ -90,6 +90,11 @@ impl Pins {
         Some(File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path_of(&queues[queue][at].handle)))
     }
 
+    /// The pinned files that were read in part, each with the number of bytes that are left.
+    pub fn partly_read(&self) -> Vec<(Id, u64)> {
+        self.0.lock()[Reason::PartlyRead as usize..].iter().flatten().map(|pin| (pin.id, pin.unread)).collect()
+    }
+
     pub fn release(&self, id: Id) {
         let queues = &mut *self.0.lock();
         if let Some((queue, at)) = position(queues, id) {

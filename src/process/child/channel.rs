@@ -44,8 +44,10 @@ pub enum Report {
     Failed(Failure),
     /// Carries the mount holder's mount namespace, root directory and user namespace, or some of an init's.
     Namespaces,
-    /// Carries a mount's device and its root.
+    /// Carries a mount's device and its root, and a detached copy if it is to be used again.
     Mounted,
+    /// The mounts that are to be used again have been unmounted, and nothing was using them.
+    Detached,
     /// Carries a sandbox's mount namespace, root directory and directory of shared files.
     SandboxBuilt,
     /// The command stopped. If the host stopped too, this is out of date by the time it is read.

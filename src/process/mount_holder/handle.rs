@@ -51,6 +51,12 @@ impl MountHolderHandle {
             None => Err(Error::failed("the process that mounts was killed")),
         }
     }
+
+    /// Has the holder unmount the mounts that are to be used again, and end. Returns whether nothing was using them.
+    pub fn detach(self) -> bool {
+        self.channel.send(true);
+        matches!(self.channel.receive(), Some(Report::Detached))
+    }
 }
 
 impl Drop for MountHolderHandle {

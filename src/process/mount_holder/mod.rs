@@ -5,6 +5,7 @@
 //! waits on nothing else. When that thread dies, the mount holder aborts the FUSE connections.
 
 mod handle;
+mod reuse;
 
 use std::ffi::{CStr, CString};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -20,6 +21,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, moun
 use rustix::process::{Gid, Pid, Signal, Uid, set_parent_process_death_signal, setpgid};
 
 pub use self::handle::{MountHolderHandle, out_of_descriptors};
+pub use self::reuse::Reuse;
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::failure::{At, Failure, Stage};
 use crate::process::child::stack_string::StackString;
@@ -37,6 +39,8 @@ pub struct MountHolder {
     pub points: Vec<MountPoint>,
     /// A mount that exists already, to bind over each point instead of making a new one.
     pub bound: Option<CString>,
+    /// Set if mounts are to outlive the namespace.
+    pub reuse: Option<Reuse>,
     /// Starts empty, with capacity for each point, so that the child does not allocate.
     pub mounts: Vec<OwnedFd>,
     pub uid: Uid,
@@ -48,6 +52,9 @@ impl MountHolder {
     ///
     /// Trying is the only sure test of privilege: uid 0 may lack the capability, and another user may hold it.
     pub fn spawn(&mut self) -> Result<(Pid, bool), Failure> {
+        if self.reuse.as_ref().is_some_and(Reuse::has_user_namespace) {
+            return Ok((fork::spawn(CloneFlags::empty(), &mut || self.run_in_child(true)).at(Stage::Fork)?, true));
+        }
         match fork::spawn(CloneFlags::CLONE_NEWNS, &mut || self.run_in_child(false)) {
             Err(Errno::EPERM) => self.spawn_rootless(),
             result => Ok((result.at(Stage::MountNamespace)?, false)),
@@ -62,22 +69,41 @@ impl MountHolder {
 
     /// The child's main function. It starts in its new namespaces with every signal blocked.
     fn run_in_child(&mut self, own_user_namespace: bool) {
-        fork::close_all_but(&[self.channel.as_fd().as_raw_fd()]);
-        let set_up = detach_from_host().and_then(|host_died| self.set_up(own_user_namespace).map(|()| host_died));
+        match &self.reuse {
+            Some(reuse) => fork::close_all_but(&reuse.kept),
+            None => fork::close_all_but(&[self.channel.as_fd().as_raw_fd()]),
+        }
+        // Joining a namespace may clear the parent-death signal, so it comes first.
+        let joined = self.reuse.as_ref().map_or(Ok(()), Reuse::join_user_namespace).and_then(|()| detach_from_host());
+        let set_up = joined.and_then(|host_died| self.set_up(own_user_namespace).map(|()| host_died));
         wait_for_host(&self.channel, set_up);
+        let is_detached = self
+            .reuse
+            .as_ref()
+            .is_some_and(|reuse| reuse.detach_if_asked(&self.channel, &self.points, &mut self.mounts));
         self.mounts.iter().for_each(abort);
+        if is_detached {
+            self.channel.send(Report::Detached);
+        }
     }
 
     fn set_up(&mut self, own_user_namespace: bool) -> Result<(), Failure> {
-        if own_user_namespace {
+        if own_user_namespace && !self.reuse.as_ref().is_some_and(Reuse::has_user_namespace) {
             self.map_ids().at(Stage::MapIds)?;
         }
         mount_change(c"/", MountPropagationFlags::REC | MountPropagationFlags::DOWNSTREAM).at(Stage::Propagation)?;
         self.hand_over_namespaces().at(Stage::Handover)?;
-        for point in &self.points {
-            let root = match &self.bound {
-                Some(source) => self.bind(source, point)?,
-                None => self.mount(point, own_user_namespace)?,
+        for (index, point) in self.points.iter().enumerate() {
+            let root = match (&self.bound, self.reuse.as_ref().filter(|reuse| index >= reuse.first_point)) {
+                (Some(source), _) => self.bind(source, point)?,
+                (None, Some(reuse)) => {
+                    reuse.mount(index, &point.path, &self.channel, || self.mount(point, own_user_namespace))?
+                }
+                (None, None) => {
+                    let (device, root) = self.mount(point, own_user_namespace)?;
+                    self.channel.send_with(Report::Mounted, &[device.as_fd(), root.as_fd()]).at(Stage::Handover)?;
+                    root
+                }
             };
             self.mounts.push(root);
         }
@@ -109,7 +135,8 @@ impl MountHolder {
     }
 
     /// Nobody serves the mount yet, so nothing here may send it a request. An `O_PATH` open of its root does not.
-    fn mount(&self, point: &MountPoint, own_user_namespace: bool) -> Result<OwnedFd, Failure> {
+    /// Returns the device and that root.
+    fn mount(&self, point: &MountPoint, own_user_namespace: bool) -> Result<(OwnedFd, OwnedFd), Failure> {
         // The kernel insists that the device be opened in the user namespace that mounts it.
         let device = open_device()?;
         // `allow_other` admits the mounter's user namespace and those below it, which would shut out a rootless host.
@@ -127,9 +154,7 @@ impl MountHolder {
         ));
         let flags = flags | point.flags | MountFlags::NOATIME;
         mount(&*self.source, &*point.path, c"fuse.overlay-run", flags, options.as_c_str()).at(Stage::Mount)?;
-        let root = open(&point.path, OFlags::PATH).at(Stage::Handover)?;
-        self.channel.send_with(Report::Mounted, &[device.as_fd(), root.as_fd()]).at(Stage::Handover)?;
-        Ok(root)
+        Ok((device, open(&point.path, OFlags::PATH).at(Stage::Handover)?))
     }
 }
 

@@ -1,4 +1,4 @@
-//! `stop`: end a live attempt's processes and its server.
+//! `stop`: end a live attempt's processes and its server, or the tree's warm mount.
 
 use overlay_run::{AttemptState, StopOptions};
 
@@ -10,10 +10,17 @@ use crate::cli::summary;
 pub struct Args {
     /// The live attempt [default: the only one]
     name: Option<String>,
+    /// End the tree's warm mount instead
+    #[arg(long, conflicts_with = "name")]
+    warm: bool,
 }
 
 pub fn run(global: &Global, args: Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
+    if args.warm {
+        global.tell(if tree.stop_warm()? { "stopped the warm mount." } else { "this tree has no warm mount." });
+        return Ok(0);
+    }
     let name = match args.name {
         Some(name) => name,
         None => match &Vec::from_iter(tree.kept()?.into_iter().filter(|it| it.state == AttemptState::Live))[..] {

@@ -1,5 +1,7 @@
 //! Starts, checks and stops the threads that serve one mount.
 
+mod warm;
+
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Once};
 use std::thread::JoinHandle;
@@ -9,11 +11,13 @@ use fuser::{Config, MountOption, Session, SessionACL};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+pub use self::warm::{ParkedServer, SavedServer};
 use super::adapter::Adapter;
 use super::busy_poll::BusyPoller;
 use super::callers::Identity;
 use super::counts::Counts;
 use super::gate::Gate;
+use super::handover::Handover;
 use super::invalidate::Invalidator;
 use super::notify::Notifier;
 use super::prefetch::PrefetchGuard;
@@ -41,6 +45,15 @@ pub struct Server {
     prefetcher: Arc<Prefetcher>,
     layer: Arc<Layer>,
     gate: Arc<Gate>,
+    /// Set if the mount can be parked.
+    handover: Option<Handover>,
+}
+
+/// How a server comes by its connection.
+enum Connection {
+    Cold,
+    /// One that can be parked. If it has been, this has its `INIT` request.
+    Warm(Option<Vec<u8>>),
 }
 
 impl Server {
@@ -57,10 +70,22 @@ impl Server {
         counts: Arc<Counts>,
         clock: fn() -> Instant,
     ) -> Result<Self> {
+        Self::start_on(Connection::Cold, Invalidator::new(layer.clone()), layer, device, identity, counts, clock)
+    }
+
+    fn start_on(
+        connection: Connection,
+        invalidator: Invalidator,
+        layer: Arc<Layer>,
+        device: OwnedFd,
+        identity: Identity,
+        counts: Arc<Counts>,
+        clock: fn() -> Instant,
+    ) -> Result<Self> {
         static MAP_BUFFERS: Once = Once::new();
         MAP_BUFFERS.call_once(|| heap::always_map(FUSER_BUFFER));
         let starting = || format!("cannot start the FUSE server for {}", layer.root().path().display());
-        let invalidator = Arc::new(Invalidator::new(layer.clone()));
+        let invalidator = Arc::new(invalidator);
         let mut config = Config::default();
         config.mount_options = vec![MountOption::DefaultPermissions];
         let cores = threads::cores();
@@ -79,8 +104,16 @@ impl Server {
             out_of_space: Default::default(),
         };
         // The kernel decides who may use the mount, from the mount options and the modes that we report.
-        let session = Session::from_fd(adapter, device.try_clone().context(starting)?, SessionACL::All, config)
-            .context(starting)?;
+        let (session, handover) = match connection {
+            Connection::Cold => device
+                .try_clone()
+                .and_then(|device| Session::from_fd(adapter, device, SessionACL::All, config))
+                .map(|session| (session, None)),
+            Connection::Warm(init) => {
+                Handover::begin(adapter, &device, config, init).map(|(session, handover)| (session, Some(handover)))
+            }
+        }
+        .context(starting)?;
         invalidator.connect(Notifier::new(&device, gate.clone()).context(starting)?);
         let serve = || {
             // Exceeding `ulimit -f` must fail that one write, not kill the process.
@@ -88,7 +121,7 @@ impl Server {
             session.run()
         };
         let session = std::thread::Builder::new().name("fuse".into()).spawn(serve).context(starting)?;
-        Ok(Self { session, device, invalidator, prefetcher, layer, gate })
+        Ok(Self { session, device, invalidator, prefetcher, layer, gate, handover })
     }
 
     /// Fails if the server has stopped, since the layer may then lack what was written.

@@ -1,0 +1,135 @@
+//! Starts a server on a connection that was parked, and stops one so that its connection can be parked.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashSet;
+use serde::{Deserialize, Serialize};
+
+use super::{Connection, Server};
+use crate::error::{Context, Error, Result};
+use crate::fuse::callers::Identity;
+use crate::fuse::counts::Counts;
+use crate::fuse::handover::has_requests;
+use crate::fuse::invalidate::Invalidator;
+use crate::fuse::watch::{Event, Watches};
+use crate::layer::{Id, Layer, ROOT, Stale};
+use crate::sys::threads::detach;
+
+/// The most bytes of events that are worth reading, and that one [`Watches::drain`] is sure to read.
+const MAX_BACKLOG: u64 = 1 << 20;
+/// How long the threads may take to read which nodes the kernel has forgotten.
+const MAX_WAIT_FOR_FORGETS: Duration = Duration::from_secs(5);
+const RETRY_INTERVAL: Duration = Duration::from_micros(100);
+
+/// What the next server needs besides the device.
+pub struct ParkedServer {
+    pub saved: SavedServer,
+    /// The kernel goes on queueing the watches' events here.
+    pub inotify: OwnedFd,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct SavedServer {
+    init: Vec<u8>,
+    watches: Vec<(Id, i32)>,
+}
+
+impl SavedServer {
+    pub fn watched_dirs(&self) -> HashSet<Id> {
+        self.watches.iter().map(|(dir, _)| *dir).collect()
+    }
+
+    pub fn watch_count(&self) -> usize {
+        self.watches.len()
+    }
+}
+
+impl Server {
+    /// As [`Self::start`], for a mount that is to be parked. If it was `parked` before, `layer` must have inherited its
+    /// nodes. On return the mount shows the layer over the tree as it is now.
+    pub fn start_warm(
+        layer: Arc<Layer>,
+        device: OwnedFd,
+        identity: Identity,
+        counts: Arc<Counts>,
+        parked: Option<ParkedServer>,
+    ) -> Result<Self> {
+        let (init, watches) = parked
+            .map(|ParkedServer { saved, inotify }| (saved.init, Watches::inherit(inotify, &saved.watches)))
+            .unzip();
+        let backlog = watches.as_ref().map(read_backlog).transpose()?;
+        let invalidator = Invalidator::warm(layer.clone(), watches).context(|| "cannot watch the tree")?;
+        let server =
+            Self::start_on(Connection::Warm(init), invalidator, layer, device, identity, counts, Instant::now)?;
+        if let Some(backlog) = backlog {
+            server.invalidator.handle(|_| backlog);
+            server.layer.observe_loaded_dirs();
+            // The kernel has not seen the changes of a kept attempt.
+            server.invalidate(&server.layer.evictions(|_| true));
+        }
+        // If this fails, `catch_up` still handles the events, before each step.
+        let _ = server.invalidator.start_thread();
+        Ok(server)
+    }
+
+    /// Stops the threads, and leaves the connection open. If `is_wanted`, the kernel first forgets what the attempt
+    /// changed. Returns the device. Nothing may be using the mount.
+    pub fn park(self, is_wanted: bool) -> io::Result<(OwnedFd, ParkedServer)> {
+        // A run that never looked into the root has not watched it.
+        if is_wanted && self.invalidator.watches().is_some_and(|watches| watches.is_watched(ROOT).is_none()) {
+            self.invalidator.watch_root();
+            self.invalidate(&[Stale::Dir(ROOT)]);
+        }
+        self.invalidator.stop();
+        if is_wanted {
+            self.evict();
+        }
+        let Self { session, device, invalidator, layer, gate, handover, .. } = self;
+        let (handover, watches) = handover.zip(invalidator.watches()).ok_or(io::ErrorKind::Unsupported)?;
+        let late_replies = handover.stop_threads(&device).inspect_err(|_| {
+            // The threads end with the connection. Until then, nothing may be added to the layer.
+            gate.shut();
+        });
+        match late_replies {
+            Ok(late_replies) => {
+                let _ = session.join();
+                late_replies.check_none_missed(&device)?;
+            }
+            Err(error) => {
+                detach("fuse-end", || _ = session.join());
+                return Err(error);
+            }
+        }
+        if watches.is_watched(ROOT) != Some(true) {
+            return Err(io::Error::other("the tree cannot be watched"));
+        }
+        watches.dirs().into_iter().filter(|&dir| !layer.may_be_dir(dir)).for_each(|dir| watches.remove(dir));
+        let saved = SavedServer { init: handover.init, watches: watches.all() };
+        Ok((device, ParkedServer { saved, inotify: watches.as_fd().try_clone_to_owned()? }))
+    }
+
+    fn evict(&self) {
+        self.catch_up();
+        let watches = self.invalidator.watches();
+        self.invalidate(&self.layer.evictions(|dir| watches.and_then(|watches| watches.is_watched(dir)) == Some(true)));
+        let started = Instant::now();
+        while has_requests(&self.device) && self.check().is_ok() && started.elapsed() < MAX_WAIT_FOR_FORGETS {
+            std::thread::sleep(RETRY_INTERVAL);
+        }
+    }
+}
+
+/// The events since the mount was parked. Fails if they do not tell all that has changed.
+fn read_backlog(watches: &Watches) -> Result<Vec<Event>> {
+    let is_short = rustix::io::ioctl_fionread(watches).is_ok_and(|bytes| bytes <= MAX_BACKLOG);
+    let events = is_short.then(|| watches.drain()).filter(|events| !events.contains(&Event::Overflow));
+    let events = events.ok_or_else(|| Error::failed("too much has changed in the tree"))?;
+    if events.contains(&Event::Lost(ROOT)) {
+        Err(Error::failed("the tree has been moved or replaced"))
+    } else {
+        Ok(events)
+    }
+}
