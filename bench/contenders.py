@@ -54,6 +54,7 @@ def overlay_run(setting: Setting) -> list[str]:
     flags += [f"--name={ATTEMPT}"] if job.continued or job.kept_rollbacks else []
     flags += [f"--report={setting.report}"] if job.report else []
     flags += ["--sandbox"] if job.sandbox else []
+    flags += ["--warm"] if job.is_warm else []
     return [str(setting.binary), "--quiet", *flags, "--"]
 
 

@@ -8,7 +8,7 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from contenders import Contender, Setting
@@ -48,7 +48,7 @@ def measure(job: Job, contender: Contender, binary: Path, inputs: Inputs) -> Sam
             run(["sync", "--file-system", tree], tree)
         before = fingerprint(tree, job)
         method = run_by_run if job.continued else from_outside if job.whole_runs else from_inside
-        sample = (call_by_call if job.calls else method)(setting, contender, user, inputs.lock)
+        sample = (call_by_call if job.calls else on_warm_mount if job.is_warm else method)(setting, contender, user, inputs.lock)
         if job.kept_rollbacks and contender.commits:
             sample.kept_rollback_ms = kept_rollback(setting, user, inputs.lock)
         wait_for_orphans()
@@ -117,6 +117,32 @@ def from_outside(setting: Setting, contender: Contender, user: User, lock: int) 
         outside.end(None)
     times, outputs = zip(*runs, strict=True)
     return Sample([statistics.median(times)], outputs=[*outputs, checked])
+
+
+def on_warm_mount(setting: Setting, contender: Contender, user: User, lock: int) -> Sample:
+    """After a failure, the warm server ends when the state directory is removed."""
+    job, runs = setting.job, []
+    [command] = job.steps
+    with shell(user.prefix, setting.tree, user.env, lock) as outside:
+
+        def whole_run(command: str, commit: bool = True) -> tuple[float, str]:
+            prefix = contender.prefix(replace(setting, job=replace(job, commit=commit)))
+            return outside.time(f"exec {shlex.join(prefix)} {command}")
+
+        # After a read, the kernel asks once more for the file's attributes. So the second run is not yet at full speed.
+        for _ in range(2):
+            whole_run(command)
+        for _ in range(job.whole_runs):
+            if job.rolled_back_first and contender.commits:
+                whole_run(job.rolled_back_first, commit=False)
+            if job.committed_first:
+                whole_run(job.committed_first)
+            runs.append(whole_run(command))
+        if contender.commits:
+            outside.time(f"exec {shlex.quote(str(setting.binary))} --quiet stop --warm")
+        outside.end(None)
+    times, outputs = zip(*runs, strict=True)
+    return Sample([statistics.median(times)], outputs=list(outputs))
 
 
 def run_by_run(setting: Setting, contender: Contender, user: User, lock: int) -> Sample:

@@ -73,6 +73,11 @@ class Job:
     commit: bool = False
     # If not 0, time the only step from outside, with mounting and unmounting, and take the median of so many runs.
     whole_runs: int = 0
+    # Those runs have `--warm`, and follow some that fill the mount's caches.
+    is_warm: bool = False
+    # The command of an untimed run before each of those. The plain directory skips the one that is rolled back.
+    rolled_back_first: str = ""
+    committed_first: str = ""
     # Each step is a run of its own, timed from outside. They continue one kept attempt, which is then committed.
     continued: bool = False
     # If not 0, restore the attempt after its rollback and time `overlay-run rollback`. Take the median of so many.

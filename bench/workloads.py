@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import live
+import warm
 from host import PROJECT, BenchError, run
 from inputs import NPM_FLAGS, Inputs, generated_name
 from model import BWRAP, COPY, FUSE_OVERLAYFS, OURS, OVERLAYFS, PLAIN, ROOT, STASH, WORKTREE, Job, Row, Sample, Target
@@ -385,6 +386,10 @@ WORKLOADS = {
     "checkpoint": Workload(live.by_size, live.SIZE_TARGETS, [ROOT], rounds=1, warm_up=False, with_baseline=False),
     "checkpoints": Workload(live.by_count, live.COUNT_TARGETS, [ROOT], rounds=2, warm_up=False, with_baseline=False),
     "fork": Workload(live.fork, live.FORK_TARGETS, [ROOT], rounds=1, warm_up=False, with_baseline=False),
+    "warm": Workload(warm.whole_runs, warm.TARGETS, (*OURS, OVERLAYFS), with_baseline=False, tools={"rg": "ripgrep"}),
+    "warm-after": Workload(
+        warm.after_changes, warm.AFTER_TARGETS, OURS, rounds=3, with_baseline=False, tools={"rg": "ripgrep"}
+    ),
     # The allowance is for the journal and the undo record.
     "no-copy": Workload(no_copy, [Target(f"{title}, stored", 1) for title in (RENAME, CHMOD)], [ROOT], rounds=3),
     "walk": Workload(

@@ -8,12 +8,11 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use super::gate::Gate;
-use crate::layer::{Id, ROOT, Stale};
+use crate::layer::{Id, Stale};
 use crate::process::{HelperPool, HelperResult};
 
 const FUSE_NOTIFY_INVAL_INODE: i32 = 2;
 const FUSE_NOTIFY_INVAL_ENTRY: i32 = 3;
-const FUSE_NOTIFY_RETRIEVE: i32 = 5;
 /// The size of `fuse_out_header`.
 const HEADER: usize = 16;
 
@@ -65,12 +64,6 @@ fn inval_entry(dir: Id, name: &[u8]) -> Vec<u8> {
 fn inval_inode(id: Id, offset: i64) -> Vec<u8> {
     let to_the_end = 0i64;
     message(FUSE_NOTIFY_INVAL_INODE, &[&id.to_ne_bytes(), &offset.to_ne_bytes(), &to_the_end.to_ne_bytes()])
-}
-
-/// Asks for no bytes of the root. The kernel sends them as a request.
-pub fn retrieve_nothing() -> Vec<u8> {
-    let (number, offset, size_and_padding) = (0u64.to_ne_bytes(), 0u64.to_ne_bytes(), 0u64.to_ne_bytes());
-    message(FUSE_NOTIFY_RETRIEVE, &[&number, &ROOT.to_ne_bytes(), &offset, &size_and_padding])
 }
 
 fn message(code: i32, fields: &[&[u8]]) -> Vec<u8> {

@@ -75,40 +75,39 @@ impl Server {
         Ok(server)
     }
 
-    /// Stops the threads, and leaves the connection open. If `is_wanted`, the kernel first forgets what the attempt
-    /// changed. Returns the device. Nothing may be using the mount.
-    pub fn park(self, is_wanted: bool) -> io::Result<(OwnedFd, ParkedServer)> {
+    /// Makes the kernel forget what the attempt changed, and stops the threads. Returns the device, whose connection
+    /// stays open. Nothing may be using the mount, whose root is `root`.
+    pub fn park(mut self, root: &OwnedFd) -> io::Result<(OwnedFd, ParkedServer)> {
         // A run that never looked into the root has not watched it.
-        if is_wanted && self.invalidator.watches().is_some_and(|watches| watches.is_watched(ROOT).is_none()) {
+        if self.invalidator.watches().is_some_and(|watches| watches.is_watched(ROOT).is_none()) {
             self.invalidator.watch_root();
             self.invalidate(&[Stale::Dir(ROOT)]);
         }
         self.invalidator.stop();
-        if is_wanted {
-            self.evict();
-        }
-        let Self { session, device, invalidator, layer, gate, handover, .. } = self;
-        let (handover, watches) = handover.zip(invalidator.watches()).ok_or(io::ErrorKind::Unsupported)?;
-        let late_replies = handover.stop_threads(&device).inspect_err(|_| {
-            // The threads end with the connection. Until then, nothing may be added to the layer.
-            gate.shut();
-        });
-        match late_replies {
-            Ok(late_replies) => {
-                let _ = session.join();
-                late_replies.check_none_missed(&device)?;
-            }
+        self.evict();
+        let handover = self.handover.take().ok_or(io::ErrorKind::Unsupported.into());
+        let init = match handover.and_then(|handover| handover.end(&self.device, root)) {
+            Ok(init) => init,
             Err(error) => {
-                detach("fuse-end", || _ = session.join());
+                self.abandon();
                 return Err(error);
             }
-        }
+        };
+        let Self { session, device, invalidator, layer, .. } = self;
+        let _ = session.join();
+        let watches = invalidator.watches().ok_or(io::ErrorKind::Unsupported)?;
         if watches.is_watched(ROOT) != Some(true) {
             return Err(io::Error::other("the tree cannot be watched"));
         }
         watches.dirs().into_iter().filter(|&dir| !layer.may_be_dir(dir)).for_each(|dir| watches.remove(dir));
-        let saved = SavedServer { init: handover.init, watches: watches.all() };
+        let saved = SavedServer { init, watches: watches.all() };
         Ok((device, ParkedServer { saved, inotify: watches.as_fd().try_clone_to_owned()? }))
+    }
+
+    /// For a mount that cannot be parked, and may not have been aborted. The threads end when the last use of it does.
+    pub fn abandon(self) {
+        self.gate.shut();
+        detach("fuse-end", || self.join());
     }
 
     fn evict(&self) {

@@ -56,14 +56,16 @@ pub fn take(
 pub fn park(
     lease: Lease,
     namespace: Namespace,
-    mut servers: Vec<Server>,
+    servers: Vec<Server>,
     layers: &[Arc<Layer>],
     visited: &VisitedRepositories,
 ) -> io::Result<()> {
     // From here on no process can use the mounts.
-    let mounts = namespace.detach();
-    let stopped = Vec::from_iter(servers.drain(..).map(|server| server.park(mounts.is_some())));
-    let mounts = mounts.ok_or_else(|| io::Error::other("a process outside the attempt is using it"))?;
+    let Some(mounts) = namespace.detach() else {
+        servers.into_iter().for_each(Server::abandon);
+        return Err(io::Error::other("the tree has moved, or a process outside the attempt is using the mount"));
+    };
+    let stopped = Vec::from_iter(servers.into_iter().zip(&mounts.mounts).map(|(server, root)| server.park(root)));
     let mut roots = Vec::new();
     for (stopped, layer) in stopped.into_iter().zip(layers) {
         let (device, server) = stopped?;
