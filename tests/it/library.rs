@@ -282,3 +282,25 @@ fn the_python_example_commits_the_ideas_that_pass() {
     assert_eq!(scratch.command("python3").arg(example).args(LOOP).run().succeeds().stdout, LOOP_PRINTS);
     assert_improved(&scratch.tree);
 }
+
+#[test]
+fn warm_attempts_share_their_caches_and_leave_nothing_in_the_host() {
+    hosted("", |tree| {
+        fs::write("f", "old").unwrap();
+        let mut options = AttemptOptions::default();
+        options.warm = Some(Duration::from_secs(600));
+        // The server is the `overlay-run` on `PATH`, whose first directory is the scratch one.
+        std::os::unix::fs::symlink(std::env::var_os("OVERLAY_RUN").unwrap(), "../bin/overlay-run").unwrap();
+        let reads = || {
+            let mut attempt = tree.begin(&options).unwrap();
+            assert!(attempt.run(Step::shell("builder", "grep -q old f").detached()).unwrap().succeeded());
+            attempt.commit().unwrap().requests.get("read").copied()
+        };
+        assert_eq!(reads(), Some(1));
+        let held = || Held { files: 0, ..Held::now() };
+        let before = held();
+        assert_eq!([reads(), reads()], [None; 2]);
+        assert_eq!(held(), before);
+        assert!(tree.stop_warm().unwrap() && !tree.stop_warm().unwrap());
+    });
+}

@@ -8,10 +8,10 @@ use crate::checkpoints::Attempts;
 use crate::player::runner;
 use crate::support::{Run, Scratch, Snapshot, each_user};
 
-const TREE: &str = "mkdir -p d/d e; echo one >a; seq 3000 >b; seq 70000 >d/a; echo two >d/d/b; ln -s a e/b";
+pub const TREE: &str = "mkdir -p d/d e; echo one >a; seq 3000 >b; seq 70000 >d/a; echo two >d/d/b; ln -s a e/b";
 const PATHS: [&str; 11] = ["a", "b", "c", "d", "e", "d/a", "d/b", "d/d", "d/d/b", "e/a", "e/b"];
 /// Prints all that must be the same in the attempt and in its copy.
-const LIST: &str = "
+pub const LIST: &str = "
     find . -mindepth 1 -type d -printf '%p/ %m\\n' -o -printf '%p %y %m %s %n %l\\n' | sort
     find . -type f -exec cksum {} + | sort
 ";
@@ -35,7 +35,7 @@ enum Op {
     Kill,
 }
 
-fn script() -> impl Strategy<Value = String> {
+pub fn script() -> impl Strategy<Value = String> {
     let path = || prop::sample::select(&PATHS[..]);
     let command = (0..14, path(), path(), 1..1000u32).prop_map(|(kind, a, b, n)| match kind {
         0 => format!("echo {n} >{a}"),

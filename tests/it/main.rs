@@ -71,3 +71,5 @@ mod trash_faults;
 mod trash_large;
 mod undo;
 mod undo_parts;
+mod warm;
+mod warm_model;
