@@ -168,6 +168,17 @@ fn a_file_with_a_hard_link_outside_is_read_anew() {
 }
 
 #[test]
+fn an_edit_through_a_new_hard_link_in_the_tree_shows_under_both_names() {
+    each_user(|scratch| {
+        scratch.sh("mkdir d; echo old >f");
+        let first = read_all(scratch, &[]);
+        scratch.sh("ln f d/link; echo newer >d/link");
+        let outcome = warm(scratch, &[], "cat f d/link").succeeds();
+        assert_eq!((mount_of(&outcome), &*outcome.stdout), (first, "newer\nnewer\n"));
+    });
+}
+
+#[test]
 fn an_edit_that_no_watch_reports_is_not_overwritten() {
     each_user(|scratch| {
         scratch.sh("echo old >f");

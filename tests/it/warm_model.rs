@@ -34,13 +34,18 @@ fn change() -> impl Strategy<Value = String> {
     prop_oneof![5 => script(), 2 => checkout, 1 => Just("git add -A; git commit -qm more --allow-empty".to_owned())]
 }
 
+/// No watch tells of a hard link that is made outside, unless it is still there and in a directory that a run has seen.
+fn outside_change() -> impl Strategy<Value = String> {
+    change().prop_map(|script| script.replace("ln -T", "cp -PT"))
+}
+
 fn op() -> impl Strategy<Value = Op> {
     prop_oneof![
         4 => change().prop_map(Op::Commit),
         4 => change().prop_map(Op::RollBack),
-        3 => (script(), change()).prop_map(|(inside, outside)| Op::Overlap { inside, outside }),
+        3 => (script(), outside_change()).prop_map(|(inside, outside)| Op::Overlap { inside, outside }),
         2 => script().prop_map(Op::Keep),
-        6 => change().prop_map(Op::Outside),
+        6 => outside_change().prop_map(Op::Outside),
     ]
 }
 

@@ -157,11 +157,12 @@ impl Layer {
         let state = node.state.read();
         match (&state.own, &state.dir) {
             (None, Some(_)) => seen == Some(node.id),
-            // No watch reports a write through another of the file's names.
+            // No watch reports a write through another of the file's names. A file whose inode number was taken gets
+            // it back in the next run.
             (None, None) => {
                 let is_immutable =
                     || self.options.is_immutable.is_some_and(|is_immutable| is_immutable(&origin.path()));
-                seen == Some(node.id) && (state.stat.nlink == 1 || is_immutable())
+                seen == Some(node.id) && node.id == state.stat.ino && (state.stat.nlink == 1 || is_immutable())
             }
             (Some(_), Some(entries)) => {
                 let now = entries.source.as_ref().and_then(|path| self.tree.stat(path).ok()?);

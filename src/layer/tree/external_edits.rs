@@ -12,9 +12,25 @@ use crate::sys::stat::{Kind, Stat};
 impl Layer {
     /// Compares the entry `name` of `dir` with the tree, and adds whatever the kernel must drop to `stale`.
     pub fn recheck(&self, dir: Id, name: &[u8], stale: &mut Vec<Stale>) -> io::Result<()> {
+        let now = self.stat_in(dir, name)?;
+        self.compare_entry(dir, name, now, stale)?;
+        // No watch reports that a file has got another name, or was written through it.
+        let linked = now.filter(|now| now.kind() != Kind::Dir && now.nlink > 1).and_then(|now| self.origin_of(now.ino));
+        match linked.filter(|other| (other.0, &other.1[..]) != (dir, name)) {
+            Some((dir, name)) => self.compare_entry(dir, &name, self.stat_in(dir, &name)?, stale),
+            None => Ok(()),
+        }
+    }
+
+    fn stat_in(&self, dir: Id, name: &[u8]) -> io::Result<Option<Stat>> {
+        self.source_of(dir).map_or(Ok(None), |path| self.stat_entry(&path, None, name))
+    }
+
+    fn compare_entry(&self, dir: Id, name: &[u8], now: Option<Stat>, stale: &mut Vec<Stale>) -> io::Result<()> {
         let dir = self.table.get(dir)?;
-        let Some(path) = self.source_of(dir.id) else { return Ok(()) };
-        let now = self.stat_entry(&path, None, name)?;
+        if self.source_of(dir.id).is_none() {
+            return Ok(());
+        }
         let entry = Stale::Entry(dir.id, name.into());
         let (owned, seen) = {
             let mut state = dir.state.write();
