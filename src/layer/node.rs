@@ -1,7 +1,7 @@
 //! The data of a node (the layer's inode) and of a directory's entries.
 
 use std::io;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, LazyLock};
 
 use foldhash::HashMap;
@@ -59,6 +59,8 @@ pub struct State {
     pub seen: u32,
     /// The epoch in which the tree's bytes were first read through this node.
     pub first_read_epoch: Option<u32>,
+    /// It is inherited from an earlier layer, and the kernel may serve its bytes without asking.
+    pub is_cached: AtomicBool,
     pub dir: Option<Box<Entries>>,
     pub own: Option<Box<OwnedState>>,
 }
@@ -81,6 +83,8 @@ pub struct Entries {
     pub additions: u64,
     /// The latest listing, until it has been read to its end.
     pub listing: Option<Arc<Listing>>,
+    /// The kernel's inode has a fanotify mark, which reports the files that are opened in it.
+    pub is_marked: bool,
 }
 
 /// The names that a directory had at one moment.
@@ -181,7 +185,16 @@ impl Node {
         Self {
             id,
             origin,
-            state: RwLock::new(State { stat, lookups: 0, generation: 0, seen: 0, first_read_epoch: None, dir, own }),
+            state: RwLock::new(State {
+                stat,
+                lookups: 0,
+                generation: 0,
+                seen: 0,
+                first_read_epoch: None,
+                is_cached: AtomicBool::new(false),
+                dir,
+                own,
+            }),
         }
     }
 

@@ -1,8 +1,8 @@
 //! The [`Layer`] type: its options, its fields and its constructor. The subfolders add its operations.
 
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
@@ -12,6 +12,7 @@ use super::clock::Clock;
 use super::damage::DamageMarks;
 use super::dirty::Dirty;
 use super::node::{Attr, FirstRead, Id, Node, Origin, ROOT};
+use super::node_cache::cached_reads::CachedReads;
 use super::node_cache::file::INHERITED;
 use super::node_table::NodeTable;
 use super::storage::contents::Contents;
@@ -61,6 +62,8 @@ pub struct Layer {
     pub(super) write_behind: Arc<WriteBehind>,
     /// For each file whose node has been dropped, the version that was read first.
     pub(super) first_reads: DashMap<RelPath, FirstRead>,
+    /// Set if the layer has inherited nodes.
+    pub(super) cached_reads: OnceLock<CachedReads>,
     pub(super) pins: Pins,
     pub(super) damage: DamageMarks,
     pub(super) readers: ExternalReaders,
@@ -93,6 +96,7 @@ impl Layer {
             clock,
             write_behind,
             first_reads,
+            cached_reads: OnceLock::new(),
             pins,
             damage: DamageMarks::default(),
             readers,
@@ -125,6 +129,7 @@ impl Layer {
         if tracker.first_step.is_none() {
             tracker.first_step = Some(epoch);
             // No step of this attempt can have read a version that was gone from the cache before the first one began.
+            self.cached_reads.get().inspect(|reads| reads.clear());
             self.first_reads.retain(|_, read| read.epoch != INHERITED);
         }
     }

@@ -245,8 +245,8 @@ impl Mounted {
             let layer = Layer::new(changes.root.clone(), mounted.contents.clone(), options)?;
             let layer = Arc::new(safe_directory::observe(layer, &mounted.visited, &identity));
             let (device, parked) = match parked.next() {
-                Some(ParkedRoot { device, server, layer: saved, nodes }) => {
-                    layer.inherit(saved, nodes).context(|| "cannot take over the warm mount")?;
+                Some(ParkedRoot { device, mut server, layer: saved, nodes }) => {
+                    layer.inherit(saved, nodes, server.opens.take()).context(|| "cannot take over the warm mount")?;
                     (device, Some(server))
                 }
                 None => (device, None),

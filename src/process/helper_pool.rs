@@ -4,6 +4,7 @@
 //! the threads that could reply, but never that one. The process would not count as stopped, and the user's shell would
 //! not take the terminal back. So the host's thread waits on a socket, and a helper waits on the mount.
 
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
@@ -15,6 +16,7 @@ use rustix::net::{RecvFlags, SendFlags};
 use rustix::process::{Pid, setpgid};
 
 use super::child::channel::Channel;
+use crate::sys::opens::fanotify;
 use crate::sys::{fork, signal};
 
 /// The result of a call in a helper, which may return one descriptor.
@@ -72,6 +74,18 @@ pub fn once(only: Option<BorrowedFd<'_>>, mut act: impl FnMut() -> rustix::io::R
     let helper = Helper::start(&mut |channel| {
         only.into_iter().for_each(|needed| keep_only(needed, channel));
         reply(channel, act().map(|()| None));
+    })?;
+    Ok(helper.answer().unwrap_or(Err(Errno::IO)).map(drop)?)
+}
+
+/// Marks the directories at `paths` beneath `root` for the fanotify `group`. The kernel asks the mount about each.
+pub fn mark_dirs(group: BorrowedFd<'_>, root: BorrowedFd<'_>, paths: &[CString]) -> io::Result<()> {
+    let helper = Helper::start(&mut |channel| {
+        let mut kept = [group, root, channel.as_fd()].map(|fd| fd.as_raw_fd());
+        kept.sort_unstable();
+        fork::close_all_but(&kept);
+        let marked = paths.iter().try_for_each(|path| fanotify::mark_dir(group, root, path));
+        reply(channel, marked.map(|()| None).map_err(|errno| Errno::from_raw_os_error(errno as i32)));
     })?;
     Ok(helper.answer().unwrap_or(Err(Errno::IO)).map(drop)?)
 }

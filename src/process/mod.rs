@@ -41,7 +41,7 @@ mod tests;
 pub use control::{Control, SignalGuard, forward_signals};
 pub use elsewhere::{Elsewhere, VisibleMount, sweep_mount_dirs, try_landlock, unmount_if_dead};
 pub use entrance::{Entrance, EntrancePlan};
-pub use helper_pool::{HelperPool, HelperResult, Syncer};
+pub use helper_pool::{HelperPool, HelperResult, Syncer, mark_dirs};
 pub use launch::{Exit, Launch};
 pub use lifeline::Lifeline;
 pub use mount_plan::MountPlan;

@@ -132,6 +132,46 @@ fn an_outside_edit_to_a_file_that_was_read_from_the_cache_conflicts() {
     });
 }
 
+/// Whether a run can tell which cached files its steps open. Older kernels have no fanotify marks on FUSE.
+fn can_tell_opens() -> bool {
+    let release = rustix::system::uname().release().to_string_lossy().into_owned();
+    let version = Vec::from_iter(release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok()));
+    needs::that(version >= vec![6, 8] && fs::exists("/proc/sys/fs/fanotify").unwrap(), "Linux 6.8's fanotify")
+}
+
+#[test]
+fn an_edit_during_a_run_conflicts_exactly_if_it_would_in_a_cold_run() {
+    if !can_tell_opens() {
+        return;
+    }
+    each_user(|scratch| {
+        let after = "pause; until_true 'test $(stat -c %s d/f) = 8'; sed -i s/side/ward/ d/f";
+        let cases = [("cat d/other", 0, "outward\n"), ("cat d/f", 122, "outside\n")];
+        for outside in ["echo outside >d/f", "echo outside >new; mv new d/f"] {
+            for ((before, status, left), options) in cases.into_iter().flat_map(|case| [(case, &[][..]), (case, BOXED)])
+            {
+                scratch.sh("mkdir -p d; echo old | tee d/f d/other");
+                let first = read_all(scratch, options);
+                // This run reads from the cache, and that must not count in the next.
+                read_all(scratch, options);
+                let outcome = with_outside(scratch, options, &format!("{before}; {after}"), outside).exits(status);
+                assert_eq!((mount_of(&outcome), &*scratch.read("d/f")), (first, left));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_read_from_the_cache_counts_after_more_opens_than_the_kernel_reports() {
+    each_user(|scratch| {
+        scratch.sh("echo old >f; mkdir many; cd many; for name in $(seq 500); do echo $name >$name; done");
+        read_all(scratch, &[]);
+        let script = "for _ in $(seq 40); do cat many/* >/dev/null; done; cat f; pause
+            until_true 'grep outside f'; sed -i s/side/ward/ f";
+        with_outside(scratch, &[], script, "echo outside >f").exits(122);
+    });
+}
+
 #[test]
 fn an_edit_between_runs_or_during_a_discarded_try_is_no_conflict() {
     each_user(|scratch| {

@@ -9,7 +9,7 @@ use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, Version, 
 use crate::commit::disk::Entry;
 use crate::commit::disk::metadata::is_stored_as;
 use crate::sys::dir::{Dir, is_absent};
-use crate::sys::lease;
+use crate::sys::opens::lease;
 use crate::sys::stat::{Kind, Stat};
 
 /// The largest file that an undo record recognises by its bytes.

@@ -1,5 +1,6 @@
 //! Starts a server on a connection that was parked, and stops one so that its connection can be parked.
 
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -16,6 +17,8 @@ use crate::fuse::handover::has_requests;
 use crate::fuse::invalidate::Invalidator;
 use crate::fuse::watch::{Event, Watches};
 use crate::layer::{Id, Layer, ROOT, Stale};
+use crate::process;
+use crate::sys::opens::fanotify;
 use crate::sys::threads::detach;
 
 /// The most bytes of events that are worth reading, and that one [`Watches::drain`] is sure to read.
@@ -29,6 +32,8 @@ pub struct ParkedServer {
     pub saved: SavedServer,
     /// The kernel goes on queueing the watches' events here.
     pub inotify: OwnedFd,
+    /// The fanotify group for [`Layer::inherit`].
+    pub opens: Option<OwnedFd>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -58,7 +63,7 @@ impl Server {
         parked: Option<ParkedServer>,
     ) -> Result<Self> {
         let (init, watches) = parked
-            .map(|ParkedServer { saved, inotify }| (saved.init, Watches::inherit(inotify, &saved.watches)))
+            .map(|ParkedServer { saved, inotify, .. }| (saved.init, Watches::inherit(inotify, &saved.watches)))
             .unzip();
         let backlog = watches.as_ref().map(read_backlog).transpose()?;
         let invalidator = Invalidator::warm(layer.clone(), watches).context(|| "cannot watch the tree")?;
@@ -85,6 +90,7 @@ impl Server {
         }
         self.invalidator.stop();
         self.evict();
+        let opens = self.mark_dirs(root).inspect_err(|error| tracing::debug!("cached files count as read: {error}"));
         let handover = self.handover.take().ok_or(io::ErrorKind::Unsupported.into());
         let init = match handover.and_then(|handover| handover.end(&self.device, root)) {
             Ok(init) => init,
@@ -100,14 +106,30 @@ impl Server {
             return Err(io::Error::other("the tree cannot be watched"));
         }
         watches.dirs().into_iter().filter(|&dir| !layer.may_be_dir(dir)).for_each(|dir| watches.remove(dir));
+        // A thread may have been handling the news that a marked directory was evicted.
+        let opens = opens.ok().filter(|_| layer.dirs_to_mark().is_empty());
         let saved = SavedServer { init, watches: watches.all() };
-        Ok((device, ParkedServer { saved, inotify: watches.as_fd().try_clone_to_owned()? }))
+        Ok((device, ParkedServer { saved, inotify: watches.as_fd().try_clone_to_owned()?, opens }))
     }
 
     /// For a mount that cannot be parked, and may not have been aborted. The threads end when the last use of it does.
     pub fn abandon(self) {
         self.gate.shut();
         detach("fuse-end", || self.join());
+    }
+
+    /// Returns the fanotify group that reports the opens of cached files.
+    fn mark_dirs(&self, root: &OwnedFd) -> io::Result<OwnedFd> {
+        let group = match self.layer.inherited_opens() {
+            Some(group) => group.ok_or(io::ErrorKind::Unsupported)?.try_clone_to_owned()?,
+            None => fanotify::init()?,
+        };
+        let paths = self.layer.dirs_to_mark().into_iter().map(|path| CString::new([&b"./"[..], &path].concat()));
+        let paths = paths.collect::<Result<Vec<_>, _>>()?;
+        if !paths.is_empty() {
+            process::mark_dirs(group.as_fd(), root.as_fd(), &paths)?;
+        }
+        Ok(group)
     }
 
     fn evict(&self) {

@@ -171,7 +171,7 @@ impl Layer {
                 // A step read a file at this path, and it was then deleted externally. The new file may be derived from
                 // it, so the version that was read is the base.
                 (_, Some(place)) if original.is_none() && node.kind() != Kind::Dir => {
-                    let read = self.first_reads.get(place).map(|read| read.version).filter(|read| read.size > 0);
+                    let read = self.first_read(place).filter(|read| read.size > 0);
                     let base =
                         |version| Base { version, known: Known::Nothing, since: Time::now(), by: node.by.clone() };
                     described.before = read.map(|version| (place.clone(), base(version)));

@@ -5,13 +5,16 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 use serde_bytes::Bytes;
 
+use super::cached_reads::CachedReads;
 use super::file::{Batch, NodeFile};
+use crate::change::RelPath;
 use crate::layer::Layer;
 use crate::layer::node::{Id, Node, ROOT};
 use crate::layer::stale::Stale;
@@ -35,12 +38,14 @@ pub struct SavedLayer {
 type Survey = HashMap<Id, (Arc<Node>, bool)>;
 
 impl Layer {
-    /// Takes over the nodes that an earlier layer saved. Call this before anything else.
-    pub fn inherit(&self, saved: SavedLayer, nodes: File) -> io::Result<()> {
+    /// Takes over the nodes that an earlier layer saved. Call this before anything else. `opens` is the fanotify
+    /// group that has marked all that [`Self::dirs_to_mark`] has ever returned, if there is one.
+    pub fn inherit(&self, saved: SavedLayer, nodes: File, opens: Option<OwnedFd>) -> io::Result<()> {
         if saved.hidden_inodes != self.hidden_inodes.numbers() {
             return Err(io::Error::other("other files are hidden"));
         }
         self.table.inherit(NodeFile::open(nodes, saved.index_at)?, saved.next_high)?;
+        self.cached_reads.get_or_init(|| CachedReads::new(opens));
         for (id, unread) in saved.partly_read {
             let Ok(node) = self.table.get(id) else { continue };
             let stat = node.state.read().stat;
@@ -79,6 +84,29 @@ impl Layer {
             }
         }
         Vec::from_iter(stale)
+    }
+
+    /// The `opens` that the layer has inherited. The outer `None` means that it has inherited nothing.
+    pub fn inherited_opens(&self) -> Option<Option<BorrowedFd<'_>>> {
+        self.cached_reads.get().map(CachedReads::group)
+    }
+
+    /// The directories that need a fanotify mark, because the kernel now has pages of a file in them. They count as
+    /// marked from now on. Call this once the kernel has forgotten the nodes that are not reusable.
+    pub fn dirs_to_mark(&self) -> Vec<Arc<RelPath>> {
+        let was_read = |node: &Node| {
+            let state = node.state.read();
+            state.lookups > 0 && state.first_read_epoch.is_some() && state.own.is_none()
+        };
+        let nodes = self.table.all().into_iter().filter(|node| was_read(node));
+        let dirs = HashSet::from_iter(nodes.filter_map(|node| Some(node.origin.as_ref()?.parent)));
+        let mark = |id| {
+            let dir = self.table.get(id).ok()?;
+            let mut state = dir.state.write();
+            let entries = state.dir.as_mut()?;
+            entries.source.clone().filter(|_| !std::mem::replace(&mut entries.is_marked, true))
+        };
+        dirs.into_iter().filter_map(mark).collect()
     }
 
     /// Saves the reusable nodes. Fails if the kernel still knows any other. The layer must not be used afterwards.

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashSet;
 use parking_lot::Mutex;
@@ -16,7 +17,7 @@ use serde_bytes::Bytes;
 
 use crate::change::RelPath;
 use crate::layer::node::{Id, Node, Origin, State};
-use crate::sys::stat::Stat;
+use crate::sys::stat::{Kind, Stat};
 
 /// The epoch of everything that an earlier attempt saw or read. A layer's own epochs start after it.
 pub const INHERITED: u32 = 0;
@@ -35,7 +36,8 @@ struct Record<'a> {
     lookups: u64,
     generation: u32,
     /// The kernel may have its pages, and would serve a read without asking.
-    was_read: bool,
+    is_cached: bool,
+    is_marked: bool,
     #[serde(borrow)]
     children: Vec<(&'a Bytes, Id)>,
 }
@@ -59,9 +61,12 @@ impl Batch {
     /// Adds a node as a seen one with the status `stat`. `children` are its entries.
     pub fn add(&mut self, node: &Node, state: &State, stat: Stat, children: Vec<(&Bytes, Id)>) -> io::Result<()> {
         let Origin { parent, dir, name } = node.origin.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
-        let (lookups, generation, was_read) = (state.lookups, state.generation, state.first_read_epoch.is_some());
+        let State { lookups, generation, first_read_epoch, .. } = *state;
+        let is_empty = stat.kind() == Kind::File && stat.size == 0;
+        let is_cached = is_empty || first_read_epoch.is_some() || state.is_cached.load(Relaxed);
+        let is_marked = state.dir.as_ref().is_some_and(|entries| entries.is_marked);
         let (parent, dir, name) = (*parent, dir.clone(), Bytes::new(name));
-        let record = Record { parent, dir, name, stat, lookups, generation, was_read, children };
+        let record = Record { parent, dir, name, stat, lookups, generation, is_cached, is_marked, children };
         let at = self.bytes.len();
         postcard::to_io(&record, &mut self.bytes).map_err(io::Error::other)?;
         self.slots.push((node.id, at, self.bytes.len() - at));
@@ -90,13 +95,14 @@ impl NodeFile {
         let (_, at, length) = decode(slot);
         let mut bytes = vec![0; length];
         self.file.read_exact_at(&mut bytes, at as u64)?;
-        let Record { parent, dir, name, stat, lookups, generation, was_read, children } =
+        let Record { parent, dir, name, stat, lookups, generation, is_cached, is_marked, children } =
             postcard::from_bytes(&bytes).map_err(io::Error::other)?;
         let mut node = Node::seen(id, Origin { parent, dir, name: name[..].into() }, stat);
         let state = node.state.get_mut();
         (state.lookups, state.generation, state.seen) = (lookups, generation, INHERITED);
-        state.first_read_epoch = was_read.then_some(INHERITED);
+        state.is_cached = is_cached.into();
         if let Some(entries) = &mut state.dir {
+            entries.is_marked = is_marked;
             entries.seen = children.into_iter().map(|(name, id)| (name[..].into(), id)).collect();
         }
         add(node);

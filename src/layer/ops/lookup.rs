@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use crate::change::{RelPath, Version};
 use crate::layer::Layer;
 use crate::layer::node::{Attr, Body, Entries, FirstRead, Id, Name, Node, Origin, ROOT, State};
+use crate::layer::node_cache::file::INHERITED;
 use crate::layer::tree::pins::Reason;
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::stat::{Kind, Stat};
@@ -48,6 +49,8 @@ impl Layer {
         {
             let mut state = node.state.write();
             state.lookups = state.lookups.saturating_sub(count);
+            // The mark goes with the kernel's inode, even if a new lookup has overtaken this.
+            state.dir.iter_mut().for_each(|entries| entries.is_marked = false);
             if node.origin.is_none() && state.lookups == 0 && state.is_unlinked() {
                 self.table.remove(&node);
             }
@@ -166,8 +169,7 @@ impl Layer {
         self.remember_first_read(&node, &state);
         let mut beneath = seen_in(&state);
         if is_unused(&state) {
-            self.pins.release(node.id);
-            self.table.remove(&node);
+            self.remove_seen(&node);
         }
         drop(state);
         // The directory is gone. A file that was read beneath it is still the base for the next file at that path.
@@ -179,10 +181,23 @@ impl Layer {
         }
     }
 
+    /// The version at `path` that was read first, if its node has been retired or dropped since.
+    pub(in crate::layer) fn first_read(&self, path: &RelPath) -> Option<Version> {
+        let cached = self.cached_reads.get().and_then(|reads| reads.get(path, self.epoch.load(Relaxed)));
+        let (cached, served) = (cached.map(|read| read.version), self.first_reads.get(path).map(|read| read.version));
+        cached.filter(|version| version.size > 0).or(served).or(cached)
+    }
+
     pub(in crate::layer) fn remember_first_read(&self, node: &Node, state: &State) {
+        if let (Some(reads), Some(origin)) = (self.cached_reads.get(), &node.origin)
+            && state.is_cached.swap(false, Relaxed)
+        {
+            reads.retire(origin.path(), node.id, Version::from(state.source()));
+        }
         // The kernel sends no read request for an empty file. So any empty file that it has looked up may have been
         // read.
         let maybe_read = state.lookups > 0 && state.stat.kind() == Kind::File && state.source().size == 0;
+        let maybe_read = maybe_read && state.seen != INHERITED;
         if let (Some(origin), Some(epoch)) = (&node.origin, state.first_read_epoch.or(maybe_read.then_some(state.seen)))
         {
             let version = Version::from(state.source());
@@ -216,10 +231,23 @@ impl Layer {
             }
             self.remember_first_read(node, &state);
         }
-        self.pins.release(node.id);
-        self.table.remove(node);
+        self.remove_seen(node);
         drop(parent_state);
         parent
+    }
+
+    fn remove_seen(&self, node: &Arc<Node>) {
+        if let (Some(reads), Some(origin)) = (self.cached_reads.get(), &node.origin)
+            && let Some((path, cached)) = reads.take(node.id, || origin.path(), self.epoch.load(Relaxed))
+        {
+            // The inherited version is the oldest. As with any other, a later one takes the place of an empty one.
+            let mut first = self.first_reads.entry(path).or_insert(cached);
+            if cached.version.size > 0 {
+                *first = FirstRead { epoch: cached.epoch.min(first.epoch), ..cached };
+            }
+        }
+        self.pins.release(node.id);
+        self.table.remove(node);
     }
 }
 

@@ -78,8 +78,7 @@ impl Layer {
                 );
             }
             let mut state = node.state.write();
-            let first_read =
-                (state.dir.is_none()).then(|| self.first_reads.get(&origin.path()).map(|read| read.version));
+            let first_read = (state.dir.is_none()).then(|| self.first_read(&origin.path()));
             // Reading an empty file sends no request, so an empty version counts as read once a listing showed it. It is
             // the base only if the file now has contents that no step has read.
             let counts = |read: &Version| read.size > 0 || (state.stat.size > 0 && state.first_read_epoch.is_none());

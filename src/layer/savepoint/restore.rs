@@ -26,6 +26,7 @@ impl Layer {
     /// Takes a savepoint. Nothing may be changing the layer.
     pub fn mark(&self) -> Mark {
         let mut tracker = self.tracker.lock();
+        self.cached_reads.get().inspect(|reads| reads.end_epoch(self.epoch.load(Relaxed)));
         Mark {
             files: self.contents.quota.files.used(),
             epoch: self.epoch.fetch_add(1, Relaxed),

@@ -40,6 +40,7 @@ impl Layer {
     /// read without the layer noticing.
     pub(in crate::layer) fn forget_reads_after(&self, epoch: u32, stale: &mut Vec<Stale>) {
         self.tracker.lock().first_step.take_if(|first| *first > epoch);
+        self.cached_reads.get().inspect(|reads| reads.forget_after(epoch));
         self.first_reads.retain(|_, read| read.epoch <= epoch);
         for node in self.table.all() {
             let mut state = node.state.write();

@@ -80,12 +80,12 @@ fn a_content_file_that_a_change_set_names_has_no_writer() {
     let fixture = fixture(&[]);
     fixture.create("big", LARGE);
     let file = fs::File::open(fixture.contents.path().join("0")).unwrap();
-    assert!(crate::sys::lease::has_writer(&file));
+    assert!(crate::sys::opens::lease::has_writer(&file));
     fixture.layer.changes().unwrap();
     // A child that another test is starting shares every descriptor until its exec.
     assert!((0..500).any(|_| {
         std::thread::sleep(std::time::Duration::from_millis(10));
-        !crate::sys::lease::has_writer(&file)
+        !crate::sys::opens::lease::has_writer(&file)
     }));
 }
 

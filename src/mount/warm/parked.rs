@@ -32,7 +32,8 @@ pub struct ParkedRoot {
 #[derive(Serialize, Deserialize)]
 struct Saved {
     has_users: bool,
-    roots: Vec<(SavedServer, SavedLayer)>,
+    /// Each says whether it has a fanotify group.
+    roots: Vec<(SavedServer, SavedLayer, bool)>,
     outside: Vec<std::ffi::OsString>,
 }
 
@@ -43,8 +44,8 @@ impl Parked {
         let mut saved = Saved { has_users: users.is_some(), roots: Vec::new(), outside };
         let mut descriptors = Vec::from_iter(users);
         for (mount, ParkedRoot { device, server, layer, nodes }) in mounts.into_iter().zip(roots) {
-            descriptors.extend([device, mount, server.inotify, nodes.into()]);
-            saved.roots.push((server.saved, layer));
+            saved.roots.push((server.saved, layer, server.opens.is_some()));
+            descriptors.extend([device, mount, server.inotify, nodes.into()].into_iter().chain(server.opens));
         }
         let file = File::from(rustix::fs::memfd_create("overlay-run-warm", MemfdFlags::CLOEXEC)?);
         file.write_all_at(&postcard::to_stdvec(&saved).map_err(io::Error::other)?, 0)?;
@@ -62,10 +63,11 @@ impl Parked {
         let saved: Saved = postcard::from_bytes(&bytes).map_err(io::Error::other)?;
         let mut mounts = DetachedMounts { users: saved.has_users.then(&mut next).transpose()?, mounts: Vec::new() };
         let mut roots = Vec::new();
-        for (saved, layer) in saved.roots {
+        for (saved, layer, has_opens) in saved.roots {
             let (device, mount, inotify, nodes) = (next()?, next()?, next()?, next()?.into());
+            let opens = has_opens.then(&mut next).transpose()?;
             mounts.mounts.push(mount);
-            roots.push(ParkedRoot { device, server: ParkedServer { saved, inotify }, layer, nodes });
+            roots.push(ParkedRoot { device, server: ParkedServer { saved, inotify, opens }, layer, nodes });
         }
         Ok(Self { mounts, roots, outside: saved.outside.into_iter().map(Into::into).collect() })
     }

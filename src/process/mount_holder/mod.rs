@@ -77,10 +77,9 @@ impl MountHolder {
         let joined = self.reuse.as_ref().map_or(Ok(()), Reuse::join_user_namespace).and_then(|()| detach_from_host());
         let set_up = joined.and_then(|host_died| self.set_up(own_user_namespace).map(|()| host_died));
         wait_for_host(&self.channel, set_up);
-        let is_detached = self
-            .reuse
-            .as_ref()
-            .is_some_and(|reuse| reuse.detach_if_asked(&self.channel, &self.points, &mut self.mounts));
+        let paths = self.points.iter().map(|point| &*point.path);
+        let is_detached =
+            self.reuse.as_ref().is_some_and(|reuse| reuse.detach_if_asked(&self.channel, paths, &mut self.mounts));
         self.mounts.iter().for_each(abort);
         if is_detached {
             self.channel.send(Report::Detached);

@@ -14,7 +14,6 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount, move_mount, open_tree, unmount};
 
-use super::MountPoint;
 use crate::process::child::channel::{Channel, Report};
 use crate::process::child::failure::{At, Failure, Stage};
 use crate::sys::mounts::LABEL_PREFIX;
@@ -82,21 +81,26 @@ impl Reuse {
 
     /// If the host has asked for it, unmounts the reusable mounts, and takes their `roots` out. Returns whether that
     /// worked for all. It fails for a mount in which any process has a file open, or its working directory.
-    pub(super) fn detach_if_asked(&self, channel: &Channel, points: &[MountPoint], roots: &mut Vec<OwnedFd>) -> bool {
+    pub(super) fn detach_if_asked<'a>(
+        &self,
+        channel: &Channel,
+        paths: impl Iterator<Item = &'a CStr> + Clone,
+        roots: &mut Vec<OwnedFd>,
+    ) -> bool {
         let has_message = poll(&mut [PollFd::new(channel, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
         if !has_message || channel.receive() != Some(true) {
             return false;
         }
         let open = |path: &CStr| rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();
         while let Some(index) = roots.len().checked_sub(1).filter(|&index| index >= self.first_point) {
-            let Some(MountPoint { path, .. }) = points.get(index) else { return false };
+            let Some(path) = paths.clone().nth(index) else { return false };
             // The tree may have moved, or a step may have mounted something over it.
             if open(path).and_then(|top| mount_id(&top)).is_none_or(|top| Some(top) != roots.last().and_then(mount_id))
             {
                 return false;
             }
             roots.pop();
-            if unmount(&**path, UnmountFlags::NOFOLLOW).is_err() {
+            if unmount(path, UnmountFlags::NOFOLLOW).is_err() {
                 roots.extend(open(path));
                 return false;
             }

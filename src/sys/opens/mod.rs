@@ -1,0 +1,4 @@
+//! Finds out which files other processes open.
+
+pub mod fanotify;
+pub mod lease;
