@@ -105,7 +105,7 @@ impl Server {
         if watches.is_watched(ROOT) != Some(true) {
             return Err(io::Error::other("the tree cannot be watched"));
         }
-        watches.dirs().into_iter().filter(|&dir| !layer.may_be_dir(dir)).for_each(|dir| watches.remove(dir));
+        layer.dropped(watches.dirs())?.into_iter().for_each(|dir| watches.remove(dir));
         // A thread may have been handling the news that a marked directory was evicted.
         let opens = opens.ok().filter(|_| layer.dirs_to_mark().is_empty());
         let saved = SavedServer { init, watches: watches.all() };

@@ -130,7 +130,7 @@ impl Layer {
                 let owned = entries.own.iter().filter_map(|(name, entry)| Some((name, entry.node?)));
                 entries.seen.iter().map(|(name, id)| (name, *id)).chain(owned)
             });
-            let children = children.filter(|(_, id)| kept.contains(id) || file.holds(*id));
+            let children = children.filter(|(_, id)| kept.contains(id) || !survey.contains_key(id));
             let stat = match &state.own {
                 Some(_) => self.tree.stat(&node.tree_path()?)?.ok_or(io::ErrorKind::NotFound)?,
                 None => state.stat,
@@ -143,9 +143,11 @@ impl Layer {
         Ok((SavedLayer { index_at, next_high, hidden_inodes, partly_read }, file))
     }
 
-    /// Whether the node `id` is a directory that is loaded, or any node that is not.
-    pub fn may_be_dir(&self, id: Id) -> bool {
-        self.table.node_file().is_ok_and(|file| file.holds(id)) || self.source_of(id).is_some()
+    /// Those of `dirs` that the layer has dropped. This loads nothing.
+    pub fn dropped(&self, mut dirs: Vec<Id>) -> io::Result<Vec<Id>> {
+        self.table.node_file()?.remove_unloaded(&mut dirs);
+        dirs.retain(|&dir| self.source_of(dir).is_none());
+        Ok(dirs)
     }
 
     /// It also loads the directories above the loaded nodes.

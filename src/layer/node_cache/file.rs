@@ -110,9 +110,14 @@ impl NodeFile {
         Ok(())
     }
 
-    /// Whether the node `id` is here and has not been loaded.
-    pub fn holds(&self, id: Id) -> bool {
-        self.find(id).is_some() && !self.loaded.lock().contains(&id)
+    /// Takes the nodes that are here and have not been loaded out of `ids`.
+    pub fn remove_unloaded(&self, ids: &mut Vec<Id>) {
+        ids.sort_unstable();
+        let (loaded, mut saved) = (self.loaded.lock(), self.slots().iter().map(|slot| decode(slot).0).peekable());
+        ids.retain(|id| {
+            while saved.next_if(|saved| saved < id).is_some() {}
+            saved.peek() != Some(id) || loaded.contains(id)
+        });
     }
 
     /// How many nodes have not been loaded.
@@ -177,4 +182,37 @@ fn encode(id: Id, at: usize, length: usize) -> Slot {
 fn decode(slot: &Slot) -> (Id, usize, usize) {
     let bits = u128::from_ne_bytes(*slot);
     ((bits >> 64) as Id, (bits >> 32) as u32 as usize, bits as u32 as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    /// Each round drops, changes and adds nodes. There are enough rounds for the file to be compacted.
+    #[test]
+    fn nodes_survive_many_saves_and_the_file_stays_small() {
+        let (mut file, mut model) = (NodeFile::empty().unwrap(), BTreeMap::new());
+        for round in 1..60 {
+            let mut batch = Batch::default();
+            for id in (2..1000).filter(|id| (id + round) % 3 == 0) {
+                let mut found = None;
+                file.load(id, |node| found = Some(node.attr().stat.size)).unwrap();
+                assert_eq!(found, model.remove(&id));
+                file.load(id, |_| panic!("{id} was loaded twice")).unwrap();
+                if (id * round) % 7 != 0 {
+                    let stat = Stat { size: id * round, mode: libc::S_IFREG, ..Stat::default() };
+                    let node =
+                        Node::seen(id, Origin { parent: 1, dir: Arc::default(), name: [b'n'; 250].into() }, stat);
+                    batch.add(&node, &node.state.read(), stat, Vec::new()).unwrap();
+                    model.insert(id, stat.size);
+                }
+            }
+            let (saved, index_at) = file.save(batch).unwrap();
+            assert!(saved.metadata().unwrap().len() < 2 * MIN_GARBAGE);
+            file = NodeFile::open(saved, index_at).unwrap();
+            assert_eq!(file.count(), model.len());
+        }
+    }
 }
