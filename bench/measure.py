@@ -48,7 +48,8 @@ def measure(job: Job, contender: Contender, binary: Path, inputs: Inputs) -> Sam
             run(["sync", "--file-system", tree], tree)
         before = fingerprint(tree, job)
         method = run_by_run if job.continued else from_outside if job.whole_runs else from_inside
-        sample = (call_by_call if job.calls else on_warm_mount if job.is_warm else method)(setting, contender, user, inputs.lock)
+        method = call_by_call if job.calls else on_warm_mount if job.is_warm else method
+        sample = method(setting, contender, user, inputs.lock)
         if job.kept_rollbacks and contender.commits:
             sample.kept_rollback_ms = kept_rollback(setting, user, inputs.lock)
         wait_for_orphans()

@@ -10,6 +10,10 @@ impl Mounted {
     /// As dropping it, but what is slow happens on another thread, or after this process has exited. On return nothing
     /// is written any more to the attempt's log, or to what that names.
     pub fn end_in_background(mut self) {
+        // Parking must be done before the next run looks for the mount.
+        if self.lease.is_some() {
+            return;
+        }
         // The other kinds leave a mount point behind if this process exits first.
         let (Some(Mounts::InPlace(namespace)), Some(flusher)) = (&self.mounts, &self.flusher) else { return };
         let mut slow: Vec<OwnedFd> = (0..).map_while(|index| namespace.open_mount(index).ok()).collect();

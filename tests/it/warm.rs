@@ -243,6 +243,19 @@ fn verifiers_fixers_and_retries_share_the_mount() {
 }
 
 #[test]
+fn a_large_rollback_leaves_the_mount_warm_and_can_be_restored() {
+    each_user(|scratch| {
+        let first = read_all(scratch, &[]);
+        let script = format!("{WHICH}; mkdir d; for name in $(seq 400); do echo $name >d/$name; done; exit 1");
+        scratch.overlay(&["--warm", "--quiet", "--name=a", "--", "sh", "-c", &script]).run().exits(1);
+        let outcome = warm(scratch, &[], "ls").succeeds();
+        assert_eq!((mount_of(&outcome), &*outcome.stdout), (first, ""));
+        scratch.sh(r#""$OVERLAY_RUN" restore a"#);
+        assert_eq!(warm(scratch, &["--name=a"], "cat d/* | wc -l").succeeds().stdout, "400\n");
+    });
+}
+
+#[test]
 fn a_running_attempt_can_be_read_and_a_second_run_starts_cold() {
     each_user(|scratch| {
         scratch.sh("echo old >f");

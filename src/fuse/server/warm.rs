@@ -115,6 +115,7 @@ impl Server {
     /// For a mount that cannot be parked, and may not have been aborted. The threads end when the last use of it does.
     pub fn abandon(self) {
         self.gate.shut();
+        self.layer.contents().freeze();
         detach("fuse-end", || self.join());
     }
 
