@@ -327,6 +327,25 @@ fn a_mount_that_a_step_made_does_not_show_in_the_next_run() {
         warm(&scratch, &[], &format!("mount -t tmpfs tmpfs {point}")).succeeds();
         assert_eq!(warm(&scratch, &[], "ls d; ls $OUT/d").succeeds().stdout, "real\nreal\n");
     }
+    warm(&scratch, &[], "mount -i -o remount,ro $TREE").succeeds();
+    warm(&scratch, &[], "touch f").succeeds();
+}
+
+#[test]
+fn files_that_the_kernel_has_evicted_keep_their_conflicts_and_are_cached_again() {
+    if !needs::root() || !can_tell_opens() {
+        return;
+    }
+    let scratch = Scratch::new();
+    scratch.sh("mkdir -p d/e; echo old | tee d/e/f d/e/g");
+    let first = read_all(&scratch, &[]);
+    // Remounting read-only evicts every unused inode, as a lack of memory would.
+    let evict = "mount -i -o remount,ro $TREE; mount -i -o remount,rw $TREE";
+    let script = format!("cat d/e/f; {evict}; pause; cat d/e/g; echo mine >d/e/f");
+    with_outside(&scratch, &[], &script, "echo outside >d/e/f").exits(122);
+    assert!(scratch.report()["requests"]["forget"].as_u64() >= Some(4));
+    let script = "cat d/e/g; pause; until_true 'grep outside d/e/g'; echo mine >d/e/g";
+    assert_eq!(mount_of(&with_outside(&scratch, &[], script, "echo outside >d/e/g").exits(122)), first);
 }
 
 #[test]

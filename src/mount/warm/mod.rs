@@ -63,7 +63,7 @@ pub fn park(
     // From here on no process can use the mounts.
     let Some(mounts) = namespace.detach() else {
         servers.into_iter().for_each(Server::abandon);
-        return Err(io::Error::other("the tree has moved, or a process outside the attempt is using the mount"));
+        return Err(io::Error::other("it was moved or remounted, or a process outside the attempt is using it"));
     };
     let stopped = Vec::from_iter(servers.into_iter().zip(&mounts.mounts).map(|(server, root)| server.park(root)));
     let mut roots = Vec::new();

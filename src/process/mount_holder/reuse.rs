@@ -11,7 +11,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatVfsMountFlags, StatxFlags, fstatvfs};
 use rustix::mount::{MountFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags, mount, move_mount, open_tree, unmount};
 
 use crate::process::child::channel::{Channel, Report};
@@ -97,6 +97,11 @@ impl Reuse {
             // The tree may have moved, or a step may have mounted something over it.
             if open(path).and_then(|top| mount_id(&top)).is_none_or(|top| Some(top) != roots.last().and_then(mount_id))
             {
+                return false;
+            }
+            // A step of root's can remount the superblock, and a later attempt would inherit that.
+            let remounted = StatVfsMountFlags::RDONLY | StatVfsMountFlags::SYNCHRONOUS;
+            if roots.last().is_none_or(|root| fstatvfs(root).is_ok_and(|found| found.f_flag.intersects(remounted))) {
                 return false;
             }
             roots.pop();
