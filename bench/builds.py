@@ -1,4 +1,4 @@
-"""The overlay-run binaries to time: this checkout's, and one from git history."""
+"""The binaries that are built to be timed: this checkout's, one from git history, and the newest fuse-overlayfs."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ from pathlib import Path
 from host import PROJECT, BenchError, run
 
 TARGET = PROJECT / os.environ.get("CARGO_TARGET_DIR", "target")
+FUSE_OVERLAYFS_VERSION = "2.0.0"
 
 
 def build_checkout() -> Path:
@@ -31,6 +32,15 @@ def build_revision(revision: str) -> Path:
 def build(source: Path, target: Path) -> Path:
     subprocess.run(["cargo", "build", "--release", "--locked", "--target-dir", target], cwd=source, check=True)
     return target / "release/overlay-run"
+
+
+def build_fuse_overlayfs(cache: Path) -> Path:
+    root = cache / f"fuse-overlayfs-{FUSE_OVERLAYFS_VERSION}"
+    binary = root / "bin/fuse-overlayfs"
+    if not binary.exists():
+        crate = f"fuse-overlayfs@{FUSE_OVERLAYFS_VERSION}"
+        subprocess.run(["cargo", "install", "--locked", crate, "--root", root], check=True)
+    return binary
 
 
 def install(binary: Path, folder: Path) -> Path:

@@ -7,10 +7,16 @@ import math
 from html import escape
 
 from contenders import CONTENDERS
-from model import FUSE_OVERLAYFS, OVERLAYFS, PLAIN, ROOT, ROOTLESS
+from model import FUSE_OVERLAYFS, FUSE_OVERLAYFS_2, OVERLAYFS, PLAIN, ROOT, ROOTLESS
 from results import Results
 
-COLOURS = {ROOT: "#0072b2", ROOTLESS: "#56b4e9", FUSE_OVERLAYFS: "#d55e00", OVERLAYFS: "#777777"}
+COLOURS = {
+    ROOT: "#0072b2",
+    ROOTLESS: "#56b4e9",
+    FUSE_OVERLAYFS: "#d55e00",
+    FUSE_OVERLAYFS_2: "#e69f00",
+    OVERLAYFS: "#777777",
+}
 INK, FAINT = "#222222", "#e2e2e2"
 WIDTH, LEFT, RIGHT, TOP, LANE, GAP = 900, 330, 850, 76, 12, 14
 
@@ -21,7 +27,7 @@ def svg(results: Results) -> str:
         for row in results.units()
     }
     # Rows that only overlay-run takes part in are drawn only when no row has a peer.
-    with_peers = {row: cells for row, cells in spreads.items() if cells.keys() & {FUSE_OVERLAYFS, OVERLAYFS}}
+    with_peers = {row: cells for row, cells in spreads.items() if cells.keys() - {ROOT, ROOTLESS}}
     rows = with_peers or {row: cells for row, cells in spreads.items() if cells}
     limits = {t.row: t.limit for t in results.targets if t.over_contender == PLAIN and not t.over_row and t.row in rows}
     values = [1, *limits.values(), *(value for cells in rows.values() for cell in cells.values() for value in cell)]

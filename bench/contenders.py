@@ -1,6 +1,7 @@
 """The ways of showing a tree to a command. Those that mount do so in a private namespace."""
 
 import os
+import shlex
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from model import (
     BWRAP,
     COPY,
     FUSE_OVERLAYFS,
+    FUSE_OVERLAYFS_2,
     OVERLAYFS,
     PLAIN,
     ROOT,
@@ -77,6 +79,10 @@ def fuse_overlayfs(setting: Setting) -> list[str]:
     return mounted(setting, 'fuse-overlayfs -o "$layers" "$view"')
 
 
+def fuse_overlayfs_2(setting: Setting) -> list[str]:
+    return mounted(setting, f'{shlex.quote(str(setting.binary))} -o "$layers" "$view"')
+
+
 def mounted(setting: Setting, mount: str) -> list[str]:
     """Run in `$view` after `mount`. A PID namespace ends the mount's daemon along with the command."""
     upper, work, view = (tempfile.mkdtemp(dir=setting.layer) for _ in range(3))
@@ -98,6 +104,7 @@ CONTENDERS = {
     ROOT: Contender("overlay-run", overlay_run, server="overlay-run", commits=True),
     ROOTLESS: Contender("overlay-run, rootless", overlay_run, server="overlay-run", commits=True, as_nobody=True),
     FUSE_OVERLAYFS: Contender("fuse-overlayfs", fuse_overlayfs, {"fuse-overlayfs": "fuse-overlayfs"}, "fuse-overlayfs"),
+    FUSE_OVERLAYFS_2: Contender("fuse-overlayfs 2.0", fuse_overlayfs_2, {"fusermount3": "fuse3"}, "fuse-overlayfs"),
     OVERLAYFS: Contender("kernel overlayfs", kernel_overlayfs),
     BWRAP: Contender("bubblewrap", bubblewrap, {"bwrap": "bubblewrap"}, in_place=True),
     COPY: Contender("cp -a", by_hand(f'cp -a . "$copy"; {IN_COPY}; rm -rf "$copy"')),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 PLAIN = "plain"
 ROOT, ROOTLESS = "overlay-run", "overlay-run-rootless"
-FUSE_OVERLAYFS, OVERLAYFS = "fuse-overlayfs", "overlayfs"
+FUSE_OVERLAYFS, FUSE_OVERLAYFS_2, OVERLAYFS = "fuse-overlayfs", "fuse-overlayfs-2", "overlayfs"
 COPY, WORKTREE, STASH = "cp", "worktree", "stash"
 BWRAP = "bwrap"
 OURS = (ROOT, ROOTLESS)

@@ -16,9 +16,24 @@ import live
 import warm
 from host import PROJECT, BenchError, run
 from inputs import NPM_FLAGS, Inputs, generated_name
-from model import BWRAP, COPY, FUSE_OVERLAYFS, OURS, OVERLAYFS, PLAIN, ROOT, STASH, WORKTREE, Job, Row, Sample, Target
+from model import (
+    BWRAP,
+    COPY,
+    FUSE_OVERLAYFS,
+    FUSE_OVERLAYFS_2,
+    OURS,
+    OVERLAYFS,
+    PLAIN,
+    ROOT,
+    STASH,
+    WORKTREE,
+    Job,
+    Row,
+    Sample,
+    Target,
+)
 
-OVERLAYS = (*OURS, FUSE_OVERLAYFS, OVERLAYFS)
+OVERLAYS = (*OURS, FUSE_OVERLAYFS, FUSE_OVERLAYFS_2, OVERLAYFS)
 OUTPUT = "bench-output"
 SMALL, HUGE = 10_000, 1_000_000
 
@@ -345,7 +360,7 @@ WORKLOADS = {
     "remove": Workload(remove, rounds=2, warm_up=False, tools={"npm": "npm"}),
     "cargo": Workload(cargo, rounds=1),
     "start": Workload(start, [Target(START, 3, over_contender=BWRAP)], (*OVERLAYS, BWRAP)),
-    "sandbox": Workload(sandbox, [Target(SANDBOX, 5, over_contender=BWRAP)], (*OURS, BWRAP)),
+    "sandbox": Workload(sandbox, [Target(SANDBOX, 2, over_contender=BWRAP)], (*OURS, BWRAP)),
     "attempt": Workload(attempt, contenders=(*OVERLAYS, COPY, WORKTREE, STASH), rounds=1),
     "one-file": Workload(one_file, flat_in_tree_size(NOTHING, ONE_FILE), [ROOT], rounds=2, warm_up=False),
     "tree-size": Workload(
