@@ -13,11 +13,13 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use foldhash::HashSet;
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
 use super::notify::Notifier;
 use super::watch::{Event, Watches};
+use crate::change::RelPath;
 use crate::layer::{Id, Layer, ROOT, Stale};
 use crate::sys::stat::Stat;
 
@@ -138,6 +140,7 @@ impl Invalidator {
         let mut events = read(watches);
         events.append(&mut self.found.lock());
         let mut stale = Vec::new();
+        self.rewatch(watches, &events, &mut stale);
         for event in events {
             match event {
                 Event::Entry(dir, name) => self.recheck(dir, &name, &mut stale),
@@ -145,8 +148,7 @@ impl Invalidator {
                     let _ = self.layer.recheck_dir(dir);
                     stale.push(Stale::Dir(dir));
                 }
-                Event::Lost(dir) => self.rewatch(watches, Some(dir), &mut stale),
-                Event::Overflow => self.rewatch(watches, None, &mut stale),
+                Event::Lost(_) | Event::Overflow => {}
             }
         }
         self.invalidate(&stale);
@@ -159,20 +161,27 @@ impl Invalidator {
         }
     }
 
-    /// Renews the watch on every directory at or beneath `top`, and rechecks its entries. `None` means all directories.
-    fn rewatch(&self, watches: &Watches, top: Option<Id>, stale: &mut Vec<Stale>) {
-        let top = match top {
-            Some(top) if watches.is_watched(top).is_none() => return,
-            // Its id may be reused by another directory, which must not appear to be watched.
-            Some(top) if self.layer.source_of(top).is_none() => return watches.remove(top),
-            Some(top) => self.layer.source_of(top),
-            None => Some(Arc::default()),
-        };
+    /// Renews the watch on every directory at or beneath one that `events` report as lost, and rechecks its entries. It
+    /// takes them all in one pass, since removing a large tree loses every directory in it.
+    fn rewatch(&self, watches: &Watches, events: &[Event], stale: &mut Vec<Stale>) {
+        let mut tops: HashSet<Arc<RelPath>> = HashSet::default();
+        for event in events {
+            match *event {
+                Event::Lost(dir) if watches.is_watched(dir).is_some() => match self.layer.source_of(dir) {
+                    Some(path) => drop(tops.insert(path)),
+                    // Its id may be reused by another directory, which must not appear to be watched.
+                    None => watches.remove(dir),
+                },
+                Event::Overflow => drop(tops.insert(Arc::default())),
+                _ => {}
+            }
+        }
+        if tops.is_empty() {
+            return;
+        }
+        let is_lost = |path: &Arc<RelPath>| tops.contains(path) || path.ancestors().any(|dir| tops.contains(&dir));
         for dir in watches.dirs() {
-            let source = self.layer.source_of(dir);
-            let Some(path) = source.filter(|path| top.as_ref().is_some_and(|top| path.is_within(top))) else {
-                continue;
-            };
+            let Some(path) = self.layer.source_of(dir).filter(is_lost) else { continue };
             watches.remove(dir);
             if let Ok(source) = self.layer.tree().dir(&path) {
                 watches.add(dir, &source);
