@@ -61,6 +61,8 @@ pub struct State {
     pub first_read_epoch: Option<u32>,
     /// It is inherited from an earlier layer, and the kernel may serve its bytes without asking.
     pub is_cached: AtomicBool,
+    /// Another program had the file open for writing at that read. It is set only for [`super::Options::is_carried_over`].
+    pub had_writer: bool,
     pub dir: Option<Box<Entries>>,
     pub own: Option<Box<OwnedState>>,
 }
@@ -191,6 +193,7 @@ impl Node {
                 generation: 0,
                 seen: 0,
                 first_read_epoch: None,
+                had_writer: false,
                 is_cached: AtomicBool::new(false),
                 dir,
                 own,

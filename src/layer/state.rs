@@ -43,6 +43,8 @@ pub struct Options {
     pub keeps_base: Option<fn(&RelPath) -> bool>,
     /// Selects the files that are never modified in place. An external change to their timestamps does not fail a read.
     pub is_immutable: Option<fn(&RelPath) -> bool>,
+    /// Set if a later layer may inherit its nodes.
+    pub is_carried_over: bool,
 }
 
 /// One root with an attempt's changes on top.

@@ -241,6 +241,7 @@ impl Mounted {
                 only_group: identity.only_group(),
                 keeps_base: Some(git::is_index),
                 is_immutable: Some(git::is_named_after_contents),
+                is_carried_over: is_warm,
             };
             let layer = Layer::new(changes.root.clone(), mounted.contents.clone(), options)?;
             let layer = Arc::new(safe_directory::observe(layer, &mounted.visited, &identity));

@@ -230,6 +230,47 @@ fn an_edit_that_no_watch_reports_is_not_overwritten() {
 }
 
 #[test]
+fn a_directory_that_was_read_in_and_changed_is_the_trees_again() {
+    each_user(|scratch| {
+        let list = "stat -c '%n %a %y' . d d/e";
+        let before = scratch.sh(&format!("mkdir -p d/e; echo 1 >d/e/f; {list}"));
+        warm(scratch, &[], "cat d/e/f; chmod 700 . d; touch -d @5 d; : >d/e/new; false").exits(1);
+        assert_eq!(warm(scratch, &[], list).succeeds().stdout, before);
+    });
+}
+
+#[test]
+fn a_file_that_had_a_writer_is_read_anew() {
+    each_user(|scratch| {
+        let script = r#"echo old >$OUT/f; exec 7>>$OUT/f; ln $OUT/f f; rm $OUT/f
+            "$OVERLAY_RUN" --warm -- cat f 7>&-; echo new >&7; exec 7>&-; "$OVERLAY_RUN" --warm -- cat f"#;
+        assert_eq!(scratch.sh(script), "old\nold\nnew\n");
+    });
+}
+
+#[test]
+fn a_bind_mounted_file_is_read_anew() {
+    if !can_confine() {
+        return;
+    }
+    let script = r#"echo old >$OUT/f; : >f; mount --bind $OUT/f f
+        "$OVERLAY_RUN" --warm -- cat f; echo new >$OUT/f; "$OVERLAY_RUN" --warm -- cat f"#;
+    each_user(|scratch| assert_eq!(confined(scratch, script).run().succeeds().stdout, "old\nnew\n"));
+}
+
+#[test]
+fn a_look_at_the_servers_descriptors_does_not_hang() {
+    let scratch = Scratch::new();
+    scratch.sh("echo 1 >f");
+    warm(&scratch, &[], "cat f; : >new; false").exits(1);
+    let look = format!("timeout -s KILL 20 stat -L -c %F /proc/{}/fd/*", server(&scratch).as_raw_pid());
+    eventually("the mount is stashed", || {
+        !scratch.sh(&format!("ls -l /proc/{}/fd", server(&scratch).as_raw_pid())).contains("/dev/fuse")
+    });
+    assert!(!scratch.sh(&look).contains("directory"));
+}
+
+#[test]
 fn verifiers_fixers_and_retries_share_the_mount() {
     each_user(|scratch| {
         scratch.sh("echo 0 >f");

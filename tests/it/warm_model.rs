@@ -10,7 +10,7 @@ use crate::warm::{OVERFLOW, builder, mount_of};
 /// What git makes of the tree, and the times by which build tools judge it.
 const LIST_MORE: &str = "
     git --no-optional-locks status --porcelain --branch; git rev-parse HEAD
-    find . -type f -printf '%p %T@\\n' | sort
+    find . -path ./.git -prune -o '(' -type f -o -type d ')' -printf '%p %m %T@\\n' | sort
 ";
 
 #[derive(Clone, Debug)]

@@ -91,6 +91,8 @@ impl Server {
         self.invalidator.stop();
         self.evict();
         let opens = self.mark_dirs(root).inspect_err(|error| tracing::debug!("cached files count as read: {error}"));
+        // Marking has walked through the attempt's directories, and the kernel has cached their attributes again.
+        self.evict();
         let handover = self.handover.take().ok_or(io::ErrorKind::Unsupported.into());
         let init = match handover.and_then(|handover| handover.end(&self.device, root)) {
             Ok(init) => init,

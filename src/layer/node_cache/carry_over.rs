@@ -178,6 +178,7 @@ impl Layer {
 
     fn is_as_in_tree(&self, parent: &Node, node: &Node) -> bool {
         let Some(origin) = &node.origin else { return false };
+        let parent_stat = parent.state.read().stat;
         let (seen, owned) = match &parent.state.read().dir {
             Some(entries) => {
                 (entries.seen.get(&origin.name).copied(), entries.own.get(&origin.name).and_then(|entry| entry.node))
@@ -187,8 +188,10 @@ impl Layer {
         let state = node.state.read();
         match (&state.own, &state.dir) {
             (None, Some(_)) => seen == Some(node.id),
-            // No watch reports a write through another of the file's names. A file whose inode number was taken gets
-            // it back in the next run.
+            // No watch reports a write to a file that is bind-mounted, or through a mapping that is open already.
+            (None, None) if state.had_writer || !state.stat.shares_mount_with(&parent_stat) => false,
+            // Nor one through another of the file's names. A file whose inode number was taken gets it back in the next
+            // run.
             (None, None) => {
                 let is_immutable =
                     || self.options.is_immutable.is_some_and(|is_immutable| is_immutable(&origin.path()));

@@ -15,6 +15,7 @@ use crate::layer::storage::usage::Extent;
 use crate::layer::tree::pins::Reason;
 use crate::layer::{Layer, Process};
 use crate::sys::copy::read_range;
+use crate::sys::opens::lease;
 use crate::sys::stat::{Kind, Stat};
 
 impl Layer {
@@ -29,7 +30,13 @@ impl Layer {
             }
         };
         let length = source.size.saturating_sub(offset).min(length as u64) as usize;
-        let bytes = self.with_source(&node, &source, |file| read_range(file, offset, length))?;
+        let minds_writers = self.options.is_carried_over && node.state.read().first_read_epoch.is_none();
+        let bytes = self.with_source(&node, &source, |file| {
+            if minds_writers && lease::has_writer(file) {
+                node.state.write().had_writer = true;
+            }
+            read_range(file, offset, length)
+        })?;
         node.state.write().first_read_epoch.get_or_insert(self.epoch.load(Relaxed));
         self.pin(&node, &source, Reason::PartlyRead, bytes.len() as u64);
         Ok(bytes)

@@ -15,7 +15,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use rustix::io::Errno;
-use rustix::net::SocketFlags;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::message::{Reply, Request, SERVE_FLAG};
 use crate::socket::packet::{self, Received};
@@ -42,10 +42,27 @@ enum State {
     /// `until` is `None` if that is too far off to count.
     Idle {
         key: String,
-        descriptors: Vec<OwnedFd>,
+        descriptors: Stash,
         until: Option<Instant>,
     },
     Lent(OwnedFd),
+}
+
+/// Holds descriptors as an unread message, where `/proc` does not show them. Otherwise a program such as `lsof` would
+/// ask for the status of the idle mount, and wait for an answer that nobody gives.
+struct Stash(OwnedFd);
+
+impl Stash {
+    fn of(descriptors: &[OwnedFd]) -> Option<Self> {
+        let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
+        let (sender, receiver) = rustix::net::socketpair(family, SocketType::SEQPACKET, flags, None).ok()?;
+        packet::send(sender, &(), &Vec::from_iter(descriptors.iter().map(AsFd::as_fd))).ok().map(|()| Self(receiver))
+    }
+
+    fn take(&self) -> Option<Vec<OwnedFd>> {
+        let mut descriptors = Vec::new();
+        matches!(packet::receive(&self.0, Some(&mut descriptors)), Received::Message(())).then_some(descriptors)
+    }
 }
 
 /// Serves and exits if this process was started as a warm server, with its listening socket as stdin.
@@ -149,7 +166,8 @@ impl Server {
         else {
             return None;
         };
-        self.state = State::Idle { key, descriptors, until: Instant::now().checked_add(idle_for) };
+        self.state =
+            State::Idle { key, descriptors: Stash::of(&descriptors)?, until: Instant::now().checked_add(idle_for) };
         Some(())
     }
 
@@ -157,12 +175,20 @@ impl Server {
         let (client, mut descriptors) = (self.clients.remove(index), Vec::new());
         match (packet::receive(&client, Some(&mut descriptors)), &self.state) {
             (Received::Message(Request::Park { key, idle_for }), State::New) => {
-                self.state = State::Idle { key, descriptors, until: Instant::now().checked_add(idle_for) };
+                self.state = State::Idle {
+                    key,
+                    descriptors: Stash::of(&descriptors)?,
+                    until: Instant::now().checked_add(idle_for),
+                };
             }
-            (Received::Message(Request::Take { key }), State::Idle { key: held, descriptors, .. }) if key == *held => {
-                if packet::send(&client, &Reply::Lent, &Vec::from_iter(descriptors.iter().map(AsFd::as_fd))).is_ok() {
-                    self.state = State::Lent(client);
-                }
+            (Received::Message(Request::Take { key }), State::Idle { key: held, descriptors, until })
+                if key == *held =>
+            {
+                let lent = descriptors.take()?;
+                self.state = match packet::send(&client, &Reply::Lent, &Vec::from_iter(lent.iter().map(AsFd::as_fd))) {
+                    Ok(()) => State::Lent(client),
+                    Err(_) => State::Idle { key, descriptors: Stash::of(&lent)?, until: *until },
+                };
             }
             (Received::Message(Request::Take { .. }), State::Lent(_)) => _ = packet::send(&client, &Reply::Busy, &[]),
             (Received::Message(Request::Stop), _) => {
