@@ -200,7 +200,7 @@ fn random_io_by_several_processes_is_rolled_back_then_committed_then_undone() {
             scratch.sh(&format!("cat /proc/{}/task/*/comm || true", running.child.id()))
         });
         running.finish().succeeds();
-        assert!(threads.lines().any(|name| name == "behind"), "{threads}");
+        assert!(threads.lines().any(|name| name == "write-behind"), "{threads}");
         model.assert_landed(scratch);
         scratch.overlay(&["undo"]).run().succeeds();
         scratch.snapshot().assert_same(&before);
