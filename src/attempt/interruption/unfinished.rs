@@ -20,6 +20,7 @@ use crate::socket::ClientId;
 use crate::store::{Appender, AttemptLock, Delta, Manifest, Marked};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
+use crate::sys::threads::detach;
 
 /// The copy, in the attempt's scratch folder, of git's index as it was when the run began.
 pub const INDEX_COPY: &str = "index";
@@ -154,10 +155,10 @@ impl Recorder {
 }
 
 impl FollowUp for RepositoryRecorder {
-    /// The changes will have to be labelled, which needs git's index.
+    /// The changes will have to be labelled, which needs git's index. Unmounting must not wait for that to be read.
     fn prepare(&self) {
         let index = self.0.start.lock().0.index.clone();
-        index.inspect(|index| index.read_ahead());
+        index.into_iter().for_each(|index| detach("index", move || index.read_ahead()));
     }
 
     fn is_needed_after(&self, delta: &Delta) -> bool {
