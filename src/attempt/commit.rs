@@ -57,21 +57,27 @@ pub struct CommitOptions {
 impl Attempt {
     /// Commits, and says in `report` what landed.
     ///
-    /// Unmounting is mostly waiting. So if there are many files, it runs on another thread during the commit.
+    /// Unmounting is mostly waiting, so it goes on during the commit: on another thread, if there are many files.
     pub(super) fn land(&mut self, options: &CommitOptions, report: &mut Report) -> Result<()> {
         if let Err(fault) = self.check() {
             return self.describe_and_save(report).and(Err(fault));
         }
         // Each descriptor reports a write error once. So this one, whose sync counts, is opened before the head start.
         let open = || self.attempt_lock.contents().file(b"").context(|| "cannot open the attempt's folder");
-        let contents = open()?;
-        if self.mounted.as_ref().is_some_and(|mounted| is_many(mounted.files_made())) {
+        let (contents, files) = (open()?, self.mounted.as_ref().map_or(0, Mounted::files_made));
+        if is_many(files) {
             let early = open()?;
             detach("sync", move || _ = rustix::fs::syncfs(early));
         }
         self.collect_changes()?;
         self.verify_contents()?;
-        let files = self.mounted.as_ref().map_or(0, Mounted::files_made);
+        if !is_many(files) {
+            let unmounting = Mutex::new(self.mounted.take().and_then(Mounted::begin_to_unmount));
+            let landed = self.land_while_unmounting(files, &contents, &|| *unmounting.lock() = None, options, report);
+            // After a failure the attempt is kept, and its layers must not outlast its lock.
+            self.unmounting = unmounting.into_inner().filter(|_| landed.is_ok());
+            return landed;
+        }
         let mounted = Mutex::new(self.mounted.take());
         // A second call waits for the first.
         let unmount = || {

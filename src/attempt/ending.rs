@@ -93,7 +93,7 @@ impl Attempt {
             }
             _ => Ok(()),
         };
-        let tree = self.tree.clone();
+        let (tree, _unmounting) = (self.tree.clone(), self.unmounting.take());
         drop(self);
         // Work that did not reach the trash is lost, so that is told as urgently as what retention removes.
         let is_lost = report.outcome == Outcome::RolledBack;

@@ -62,7 +62,7 @@ use crate::error::{Context, Result};
 use crate::fuse::Counts;
 use crate::git::Baseline;
 use crate::git::hook_index::{HookIndex, retarget_after_hook};
-use crate::mount::{Flusher, MountOptions, Mounted};
+use crate::mount::{Flusher, MountOptions, Mounted, Unmounting};
 use crate::process::Launch;
 use crate::report::{Candidate, Change, Outcome, Reason, Report, StepRecord, Verdict};
 use crate::runner::Step;
@@ -79,6 +79,8 @@ pub struct Attempt {
     /// that folder is cleared.
     mounted: Option<Mounted>,
     attempt_lock: AttemptLock,
+    /// What is left of `mounted` after a commit that did not have to wait for it.
+    unmounting: Option<Unmounting>,
     baseline: Baseline,
     counts: Arc<Counts>,
     work: Work,
@@ -138,6 +140,7 @@ impl Attempt {
             tree: tree.clone(),
             options,
             mounted: None,
+            unmounting: None,
             attempt_lock,
             baseline: Baseline::take(&tree.layout),
             counts: Arc::default(),

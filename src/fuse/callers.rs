@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use dashmap::DashMap;
 use rustix::io::Errno;
 
+use crate::sys::threads::sharded_map;
 use crate::layer::{NewMeta, Process};
 use crate::sys::stat::Stat;
 
@@ -36,7 +37,7 @@ impl Identity {
     }
 
     pub fn only(uid: u32, gid: u32, groups: Vec<u32>) -> Self {
-        Self::Only { uid, gid, groups, foreign: Arc::default() }
+        Self::Only { uid, gid, groups, foreign: Arc::new(sharded_map()) }
     }
 
     /// Reports the node `real` as belonging to `owner`. This is for programs that trust only the caller's own files.

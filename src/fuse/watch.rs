@@ -9,6 +9,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
+use crate::sys::threads::sharded_map;
 use crate::layer::Id;
 use crate::sys::dir::{Dir, path_of};
 
@@ -38,7 +39,7 @@ pub struct Watches {
 impl Watches {
     pub fn new() -> io::Result<Self> {
         let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
-        Ok(Self { inotify, by_dir: DashMap::default(), by_watch: Mutex::default() })
+        Ok(Self { inotify, by_dir: sharded_map(), by_watch: Mutex::default() })
     }
 
     /// Takes over an instance that has these watches.

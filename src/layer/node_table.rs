@@ -14,6 +14,7 @@ use rustix::io::Errno;
 
 use super::node::{Id, Node, Origin, OwnedState, ROOT};
 use super::node_cache::file::NodeFile;
+use crate::sys::threads::sharded_map;
 use crate::sys::stat::Stat;
 
 /// The ids of nodes that the attempt made. None is used twice.
@@ -29,7 +30,8 @@ pub struct NodeTable {
 
 impl NodeTable {
     pub fn new(root: Node) -> Self {
-        let nodes = DashMap::from_iter([(ROOT, Arc::new(root))]);
+        let nodes = sharded_map();
+        nodes.insert(ROOT, Arc::new(root));
         let (next_made, next_high) = (AtomicU64::new(MADE.start + 2), AtomicU64::new(MADE.end >> 32));
         Self { nodes, next_made, next_high, inherited: OnceLock::new() }
     }

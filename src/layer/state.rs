@@ -20,6 +20,7 @@ use super::storage::write_behind::{WriteBehind, WriteBehindGuard};
 use super::tree::external_readers::ExternalReaders;
 use super::tree::hidden_inodes::HiddenInodes;
 use super::tree::pins::Pins;
+use crate::sys::threads::sharded_map;
 use crate::change::{RelPath, Root};
 use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
@@ -82,7 +83,7 @@ impl Layer {
         let hidden_inodes =
             HiddenInodes::find(&tree, &options.secret).context(|| "cannot read what is to be hidden")?;
         options.hidden.append(&mut options.secret);
-        let (clock, first_reads, pins, readers) = Default::default();
+        let (clock, pins, readers) = Default::default();
         let tracker = ChangeTracker::default();
         Ok(Self {
             root,
@@ -97,7 +98,7 @@ impl Layer {
             epoch: AtomicU32::new(1),
             clock,
             write_behind,
-            first_reads,
+            first_reads: sharded_map(),
             cached_reads: OnceLock::new(),
             pins,
             damage: DamageMarks::default(),

@@ -29,6 +29,7 @@ pub use self::flusher::{Flusher, FollowUp, RunNotes};
 pub use self::options::MountOptions;
 pub use self::restatement::Restatement;
 use self::socket_handles::{SocketThread, StepSocket};
+pub use self::teardown::Unmounting;
 use self::throwaway::ThrowawayLayers;
 use self::warm::{Lease, Parked, ParkedRoot};
 use crate::change::{ChangeSet, RelPath};

@@ -3,10 +3,28 @@
 use std::os::fd::{AsFd, OwnedFd};
 
 use super::{Mounted, Mounts};
+use crate::process::EndingNamespace;
 use crate::sys::linger::Lingerer;
 use crate::sys::threads::detach;
 
+/// Mounts that are being ended, and whose layers no longer change. Dropping it waits until they are gone.
+pub struct Unmounting {
+    _parts: (EndingNamespace, Mounted),
+}
+
 impl Mounted {
+    /// As dropping it, but the caller can do other work while the kernel takes the mounts down.
+    pub fn begin_to_unmount(mut self) -> Option<Unmounting> {
+        // The others must still be served, or have files in the attempt's folder, until they are gone.
+        let is_plain = self.lease.is_none() && self.throwaway.is_none();
+        let can_begin = |mounts: &mut Mounts| is_plain && matches!(mounts, Mounts::InPlace(it) if it.can_abort());
+        (self.socket_thread, self.flusher) = (None, None);
+        let Some(Mounts::InPlace(namespace)) = self.mounts.take_if(can_begin) else { return None };
+        self.layers.iter().for_each(|layer| layer.stop_watching());
+        self.servers.iter().for_each(|server| server.gate().shut());
+        Some(Unmounting { _parts: (namespace.begin_to_end(), self) })
+    }
+
     /// As dropping it, but what is slow happens on another thread, or after this process has exited. On return nothing
     /// is written any more to the attempt's log, or to what that names.
     pub fn end_in_background(mut self) {

@@ -45,6 +45,6 @@ pub use helper_pool::{HelperPool, HelperResult, Syncer, mark_dirs};
 pub use launch::{Exit, Launch};
 pub use lifeline::Lifeline;
 pub use mount_plan::MountPlan;
-pub use namespace::{DetachedMounts, Namespace};
+pub use namespace::{DetachedMounts, EndingNamespace, Namespace};
 pub use probe::{check_kernel, try_device, try_fresh_proc, try_user_namespace};
 pub use sandbox::{Confinement, Place};

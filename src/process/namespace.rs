@@ -41,6 +41,11 @@ pub struct Namespace {
     finished: FinishedLaunchers,
 }
 
+/// A namespace whose mounts are being ended.
+pub struct EndingNamespace {
+    _rest: (MountHolderHandle, Option<VisibleMount>, FinishedLaunchers),
+}
+
 /// Mounts that are in no namespace. They last as long as these descriptors.
 #[derive(Default)]
 pub struct DetachedMounts {
@@ -134,6 +139,14 @@ impl Namespace {
         let NamespaceFds { users, mounts: namespace, root } = namespaces;
         drop((init, sandbox, namespace, root, mounts, finished));
         (copies.len() == roots.len() && holder.detach()).then_some(DetachedMounts { users, mounts: copies })
+    }
+
+    /// Has the mount holder begin to end the mounts. Dropping the result waits for it.
+    pub fn begin_to_end(self) -> EndingNamespace {
+        let Self { init, sandbox, namespaces, mounts, holder, copies, visible, finished, .. } = self;
+        drop((init, sandbox, namespaces, mounts, copies));
+        holder.hang_up();
+        EndingNamespace { _rest: (holder, visible, finished) }
     }
 
     /// Puts every later step in a sandbox. The mounts must be being served.

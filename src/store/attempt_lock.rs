@@ -344,7 +344,7 @@ impl AttemptLock {
     /// Whether it has no kept run, and an unfinished one that is this process's.
     pub fn has_only_own_run(&self) -> bool {
         let writer = self.writer.lock();
-        writer.owns_run && writer.status().is_ok_and(|status| status.is_unfinished && !status.is_kept())
+        writer.owns_run && writer.status().is_ok_and(|status| status.has_only_unfinished_run())
     }
 
     /// Returns the attempt to the run or checkpoint numbered `count`. If `replacement` is given, that is its state then.

@@ -54,6 +54,10 @@ impl Status {
         self.runs > 0 || self.is_unreadable
     }
 
+    pub fn has_only_unfinished_run(&self) -> bool {
+        self.is_unfinished && !self.is_kept()
+    }
+
     /// Whether there is nothing in the folder that anyone could want.
     pub fn is_empty(&self) -> bool {
         !self.is_kept() && !self.is_unfinished

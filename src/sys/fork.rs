@@ -134,6 +134,6 @@ pub fn redirect(number: RawFd, to: BorrowedFd<'_>) -> nix::Result<()> {
 /// The status flags of `fd`, if it is open and survives exec.
 pub fn inheritable_flags(fd: RawFd) -> Option<libc::c_int> {
     // SAFETY: both requests only read flags, and fail on a number that is not open.
-    let (own, status) = unsafe { (libc::fcntl(fd, libc::F_GETFD), libc::fcntl(fd, libc::F_GETFL)) };
-    (own >= 0 && own & libc::FD_CLOEXEC == 0 && status >= 0).then_some(status)
+    let flags = |request| Some(unsafe { libc::fcntl(fd, request) }).filter(|&flags| flags >= 0);
+    flags(libc::F_GETFD).filter(|own| own & libc::FD_CLOEXEC == 0).and_then(|_| flags(libc::F_GETFL))
 }

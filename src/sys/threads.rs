@@ -1,8 +1,11 @@
 //! Runs many system calls in parallel on scoped threads. If no thread can start, the calling thread does all the work.
 
+use std::hash::{BuildHasher, Hash};
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{Builder, scope};
+
+use dashmap::DashMap;
 
 use super::signal::DeferredSignals;
 
@@ -78,6 +81,11 @@ pub fn detach(name: &str, job: impl FnOnce() + Send + 'static) {
 /// How many cores this process may use.
 pub fn cores() -> usize {
     rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize)
+}
+
+/// An empty concurrent map. `DashMap::default` would read several files of the cgroup to choose its number of shards.
+pub fn sharded_map<K: Eq + Hash, V, S: BuildHasher + Clone + Default>() -> DashMap<K, V, S> {
+    DashMap::with_hasher_and_shard_amount(S::default(), (4 * cores()).next_power_of_two())
 }
 
 #[cfg(test)]

@@ -103,9 +103,8 @@ struct Recorder {
     start: Mutex<(Baseline, git::Preconditions)>,
     contents: Dir,
     scratch: PathBuf,
-    has_run: AtomicBool,
-    /// Copying the index failed. It is not tried again, since each try would fill the disk for a moment.
-    lacks_index: AtomicBool,
+    /// Whether the index was copied, once that has been tried. A second try would fill the disk again for a moment.
+    has_index: Mutex<Option<bool>>,
     /// A flush since it last ran may have changed `HEAD`, a ref or an index.
     is_stale: AtomicBool,
 }
@@ -117,8 +116,7 @@ impl RepositoryRecorder {
             start: Mutex::new((baseline.clone(), work.git.clone())),
             contents: attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?,
             scratch: attempt_lock.scratch_path(),
-            has_run: false.into(),
-            lacks_index: false.into(),
+            has_index: None.into(),
             is_stale: false.into(),
         })))
     }
@@ -128,7 +126,7 @@ impl RepositoryRecorder {
         let start = &mut *self.0.start.lock();
         *start = (baseline.clone(), work.git.clone());
         let _ = fs::remove_file(self.0.scratch.join(INDEX_COPY));
-        self.0.has_run.store(false, Relaxed);
+        *self.0.has_index.lock() = None;
     }
 }
 
@@ -169,7 +167,7 @@ impl FollowUp for RepositoryRecorder {
         };
         let touches_git = delta.set.before.keys().chain(delta.set.after.keys()).any(is_gits);
         self.0.is_stale.fetch_or(touches_git, Relaxed);
-        touches_git || !self.0.has_run.load(Relaxed)
+        touches_git || self.0.has_index.lock().is_none()
     }
 
     fn run(&self, log: &Appender) -> Result<()> {
@@ -177,11 +175,10 @@ impl FollowUp for RepositoryRecorder {
         if self.0.is_stale.swap(false, Relaxed) {
             self.0.log_preconditions(start, log).inspect_err(|_| self.0.is_stale.store(true, Relaxed))?;
         }
-        if !self.0.has_run.swap(true, Relaxed) {
-            let copied = self.0.copy_index(&start.0, &self.0.scratch.join(INDEX_COPY));
-            self.0.lacks_index.store(copied.is_err(), Relaxed);
-        }
-        if self.0.lacks_index.load(Relaxed) {
+        let tried = *self.0.has_index.lock();
+        let has_index = tried.unwrap_or_else(|| self.0.copy_index(&start.0, &self.0.scratch.join(INDEX_COPY)).is_ok());
+        *self.0.has_index.lock() = Some(has_index);
+        if !has_index {
             return Err(Error::failed("cannot copy git's index"));
         }
         Ok(())

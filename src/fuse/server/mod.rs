@@ -17,7 +17,7 @@ use super::busy_poll::BusyPoller;
 use super::callers::Identity;
 use super::counts::Counts;
 use super::gate::Gate;
-use super::handover::Handover;
+use super::handover::{Handover, has_requests};
 use super::invalidate::Invalidator;
 use super::notify::Notifier;
 use super::prefetch::PrefetchGuard;
@@ -154,10 +154,8 @@ impl Server {
 
     /// Waits briefly for the kernel's queue of requests to empty. On some kernels `syncfs` only queues the writes.
     pub fn wait_until_idle(&self) {
-        let is_busy =
-            || rustix::event::poll(&mut [PollFd::new(&self.device, PollFlags::IN)], Some(&Timespec::default()));
         let started = Instant::now();
-        while is_busy() == Ok(1) && started.elapsed() < MAX_WAIT_FOR_IDLE {
+        while has_requests(&self.device) && started.elapsed() < MAX_WAIT_FOR_IDLE {
             std::thread::sleep(MAX_WAIT_FOR_IDLE / 100);
         }
     }

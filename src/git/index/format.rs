@@ -16,7 +16,7 @@ const EXTENDED_FLAG: u16 = 0x4000;
 const INTENT_TO_ADD: u16 = 0x2000;
 const LENGTH_MASK: u16 = 0x0fff;
 /// How much is read at a time.
-const CHUNK: u64 = 64 * 1024;
+const CHUNK: usize = 64 * 1024;
 
 /// Calls `read` with each id size in turn, and returns the first success.
 pub fn with_either_id_size<T>(read: impl Fn(usize) -> io::Result<T>) -> io::Result<T> {
@@ -67,16 +67,22 @@ impl Entry<'_> {
 
 impl Cursor {
     /// Parses the entry at the start of `bytes`, and advances. If the entry is truncated, nothing advances.
+    #[inline(always)]
     pub fn advance<'a>(&mut self, bytes: &mut &'a [u8]) -> io::Result<Entry<'a>> {
         let cut_short = || io::Error::from(io::ErrorKind::UnexpectedEof);
         let (status_and_id, mut rest) = bytes.split_at_checked(STATUS_SIZE + self.id_size).ok_or_else(cut_short)?;
         let flags = u16::from_be_bytes(array(&mut rest)?);
         let extended = if flags & EXTENDED_FLAG == 0 { 0 } else { u16::from_be_bytes(array(&mut rest)?) };
         let dropped = if self.version == 4 { varint(&mut rest)? } else { self.name.len() };
-        let added = CStr::from_bytes_until_nul(rest).map_err(|_| cut_short())?.to_bytes();
+        let kept = self.name.len().checked_sub(dropped).ok_or_else(damaged)?;
+        let stated = usize::from(flags & LENGTH_MASK).saturating_sub(kept);
+        let added = match rest.split_at_checked(stated) {
+            // Checking the stated length is twice as fast as searching. The fold has no branch, so it is vectorised.
+            Some((name, [0, ..])) if name.iter().fold(true, |is_text, &byte| is_text & (byte != 0)) => name,
+            _ => CStr::from_bytes_until_nul(rest).map_err(|_| cut_short())?.to_bytes(),
+        };
         let size = bytes.len() - rest.len() + added.len() + 1;
         let size = if self.version == 4 { size } else { size.next_multiple_of(8) };
-        let kept = self.name.len().checked_sub(dropped).ok_or_else(damaged)?;
         if (kept + added.len()).min(LENGTH_MASK.into()) != usize::from(flags & LENGTH_MASK) {
             return Err(damaged());
         }
@@ -116,8 +122,11 @@ pub fn parse(
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 window.drain(..window.len() - unread.len());
                 // The buffer doubles, so that a very long name is not rescanned for every chunk.
-                if input.by_ref().take(CHUNK.max(window.len() as u64)).read_to_end(&mut window)? == 0 {
-                    return Err(damaged());
+                let start = window.len();
+                window.resize(start + CHUNK.max(start), 0);
+                match input.read(&mut window[start..])? {
+                    0 => return Err(damaged()),
+                    length => window.truncate(start + length),
                 }
                 unread = &window;
             }

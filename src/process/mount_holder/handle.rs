@@ -52,6 +52,11 @@ impl MountHolderHandle {
         }
     }
 
+    /// Tells the holder to end, without waiting for that.
+    pub fn hang_up(&self) {
+        self.channel.hang_up();
+    }
+
     /// Has the holder unmount the mounts that are to be used again, and end. Returns whether nothing was using them.
     pub fn detach(self) -> bool {
         self.channel.send(true);

@@ -67,7 +67,7 @@ impl Trashed {
     /// Whether its run went to the trash unfinished, and nobody has ended it yet.
     pub fn is_unfinished(&self) -> bool {
         let status = || Dir::open(&self.path).and_then(|folder| Status::of(&folder));
-        self.has_changes && status().is_ok_and(|status| status.is_unfinished && !status.is_kept())
+        self.has_changes && status().is_ok_and(|status| status.has_only_unfinished_run())
     }
 
     /// The note of an entry without changes.
@@ -198,10 +198,7 @@ impl AttemptLock {
         if moved.is_err() && (was_kept || !self.is_recovering()) {
             let _ = store.delete_later(&folder);
         }
-        if let Err(error) = Summary::write_with_size(&moved.context(|| self.cannot_move())?, bytes, note) {
-            tracing::debug!("the trash's entry has no summary: {error}");
-        }
-        Ok(())
+        self.summarise_entry(moved, bytes, note)
     }
 
     /// Moves an attempt that has only an unfinished run to the trash, as it is. Its content files take about `contents`
@@ -215,8 +212,12 @@ impl AttemptLock {
         let bytes =
             [self.folder(), &scratch].into_iter().filter_map(|dir| size_of_files(dir).ok()).sum::<u64>() + contents;
         let moved = store.put_in_trash(self.folder(), self.name(), format!("{bytes}{ESTIMATED}"));
-        let moved = moved.context(|| self.cannot_move())?;
-        if let Err(error) = Summary::write_with_size(&moved, bytes, note) {
+        self.summarise_entry(moved, bytes, note)
+    }
+
+    /// Fails if the attempt was not `moved` to the trash. An entry without a summary is only slower to list.
+    fn summarise_entry(&self, moved: io::Result<PathBuf>, bytes: u64, note: Vec<u8>) -> Result<()> {
+        if let Err(error) = Summary::write_with_size(&moved.context(|| self.cannot_move())?, bytes, note) {
             tracing::debug!("the trash's entry has no summary: {error}");
         }
         Ok(())
