@@ -58,7 +58,7 @@ pub use live::{ExecOptions, Executed, LiveAttempt, StartOptions, serve_if_reques
 pub use process::{Control, SignalGuard, forward_signals};
 pub use report::{
     Action, AttemptState, Candidate, Change, Checkpoint, Damaged, FileDiff, FileType, GitSummary, Outcome, Reason,
-    Report, StepRecord, Verdict,
+    Report, StepRecord, Traffic, Verdict,
 };
 pub use runner::Step;
 pub use sandbox::Sandbox;

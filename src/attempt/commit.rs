@@ -107,7 +107,8 @@ impl Attempt {
         let rest = rest.transpose()?;
         self.refuse_damage(options.force).map_err(|error| error.because("not committed"))?;
         if !options.force {
-            self.refuse_protected().map_err(|error| error.because("not committed"))?;
+            let allowed = self.refuse_protected().and_then(|()| self.refuse_hidden_changes(unmount));
+            allowed.map_err(|error| error.because("not committed"))?;
         }
         self.merge_outside_changes(options)?;
         if let Some(message) = &options.git_commit {

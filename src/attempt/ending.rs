@@ -79,6 +79,8 @@ impl Attempt {
     /// Enters it in the history, releases the mount and the attempt's lock, and prunes the tree's stored state.
     fn close(mut self, mut report: Report) -> Report {
         report.warnings.append(&mut self.notes);
+        // Our own git commands, and their hooks, connect after the steps have ended.
+        self.traffic.drain_into(&mut report.network);
         let uses_trash = self.take_use_of_trash();
         let recorded = match (report.outcome, report.commit) {
             (Outcome::RolledBack, _) if report.omits_changes => self.trash_as_logged(&mut report),

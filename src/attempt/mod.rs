@@ -64,9 +64,9 @@ use crate::git::Baseline;
 use crate::git::hook_index::{HookIndex, retarget_after_hook};
 use crate::mount::{Flusher, MountOptions, Mounted, Unmounting};
 use crate::process::Launch;
-use crate::report::{Candidate, Change, Outcome, Reason, Report, StepRecord, Verdict};
+use crate::report::{Candidate, Change, Outcome, Reason, Report, StepRecord, Traffic, Verdict};
 use crate::runner::Step;
-use crate::sandbox::SandboxHistory;
+use crate::sandbox::{SandboxHistory, TrafficLog};
 use crate::store::{AttemptLock, Name};
 use crate::sys::threads::is_many;
 
@@ -83,6 +83,8 @@ pub struct Attempt {
     unmounting: Option<Unmounting>,
     baseline: Baseline,
     counts: Arc<Counts>,
+    /// The connections that are not in `work` yet.
+    traffic: Arc<TrafficLog>,
     work: Work,
     /// The layers may have changes that are not in `work` yet.
     work_is_stale: bool,
@@ -136,14 +138,17 @@ impl Attempt {
         }
         retarget_after_hook(&mut work.changes);
         notes.extend(HookIndex::warning(&tree.layout).filter(|_| !options.keep_git_env));
+        let mut tree = tree.clone();
+        tree.layout.roots = work.changes.roots.iter().map(|changes| changes.root.path().into()).collect();
         let mut attempt = Self {
-            tree: tree.clone(),
+            baseline: Baseline::take(&tree.layout),
+            tree,
             options,
             mounted: None,
             unmounting: None,
             attempt_lock,
-            baseline: Baseline::take(&tree.layout),
             counts: Arc::default(),
+            traffic: Arc::default(),
             is_saved,
             is_continued: is_saved,
             earlier_steps: work.history.steps.len(),
@@ -191,6 +196,7 @@ impl Attempt {
         let (exit, took) = (mounted.run(&id, launch, &control), started.elapsed());
         let changed_outside = mounted.changed_outside();
         self.changed_outside.extend(changed_outside);
+        self.count_traffic();
         let record = StepRecord::new(id, &argv, self.try_number, exit?, took);
         tracing::debug!(?record, "the step ended");
         self.work.history.steps.push(record.clone());
@@ -214,20 +220,25 @@ impl Attempt {
         let mounted = match self.mounted.take() {
             Some(mounted) => mounted,
             None => {
-                let mut mounted = self.mount_with(&self.work.changes)?;
+                let mut mounted = self.mount_with(&self.work.changes, true)?;
+                let warnings = self.options.sandbox.iter().flat_map(|sandbox| sandbox.warnings());
+                self.notes.extend(Vec::from_iter(warnings.filter(|warning| !self.notes.contains(warning))));
                 self.start_logging(&mut mounted).map(|()| mounted)?
             }
         };
         Ok(self.mounted.insert(mounted))
     }
 
-    /// Makes a new mount of the roots with `changes` on top.
-    fn mount_with(&self, changes: &ChangeSet) -> Result<Mounted> {
+    /// Makes a new mount of the roots with `changes` on top. Only the steps' own mount has the kept home. In any other,
+    /// it would have our git commands read settings that a step wrote.
+    fn mount_with(&self, changes: &ChangeSet, has_kept_home: bool) -> Result<Mounted> {
         let options = MountOptions {
             layout: &self.tree.layout,
             store: &self.tree.store,
             start: &self.tree.start,
             sandbox: self.options.sandbox.as_ref(),
+            has_kept_home,
+            traffic: &self.traffic,
             limits: self.options.limits(),
             stored_bytes: self.kept_bytes.max(usage::in_changes(changes)),
             elsewhere: self.options.elsewhere,
@@ -237,6 +248,11 @@ impl Attempt {
             warm: self.options.warm,
         };
         Mounted::new(&self.attempt_lock, changes, &options, &self.counts)
+    }
+
+    /// Adds the latest connections to its history, and returns them.
+    fn count_traffic(&mut self) -> Vec<Traffic> {
+        self.traffic.drain_into(&mut self.work.history.network)
     }
 
     fn environment(&self, argv: &[OsString], extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {

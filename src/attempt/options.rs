@@ -21,8 +21,8 @@ pub struct AttemptOptions {
     pub allow_prompts: bool,
     /// The limit for each of our own git calls, where it is shorter than their usual one.
     pub git_timeout: Option<Duration>,
-    /// Run every step in a sandbox. An attempt that was once sandboxed stays sandboxed when it is continued, and the
-    /// same paths stay hidden.
+    /// Run every step in a sandbox. An attempt that was once sandboxed stays sandboxed when it is continued, with the
+    /// options of its earlier runs besides these. Of a variable, only the name is remembered.
     pub sandbox: Option<Sandbox>,
     /// For hosts without user namespaces: mount at a private path through `fusermount3`, run steps there, and have
     /// Landlock refuse their writes to the real roots. It cannot be used with a sandbox.

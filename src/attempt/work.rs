@@ -11,7 +11,7 @@ use super::tree::Tree;
 use crate::change::{ChangeSet, RelPath, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
-use crate::report::{GitSummary, Labels, Outcome, Report, StepRecord, Verdict, listing, sentence};
+use crate::report::{GitSummary, Labels, Outcome, Report, StepRecord, Traffic, Verdict, listing, sentence};
 use crate::sandbox::SandboxHistory;
 use crate::store::{AttemptLock, Manifest, Notes};
 use crate::sys::dir::Dir;
@@ -53,6 +53,8 @@ pub struct RunHistory {
     #[serde(skip_serializing_if = "Protection::is_empty")]
     pub protection: Protection,
     pub live: LiveSettings,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub network: Vec<Traffic>,
     /// As stored, how many notes have the steps that come before `steps`.
     notes_of_steps: usize,
 }
@@ -165,7 +167,8 @@ impl Work {
 
     /// The history, without the notes that have only steps before the one at `index`.
     pub fn history_notes(&self, index: usize) -> Result<Notes> {
-        let RunHistory { steps, verdict, sandbox, recorded, periods, lost, protection, live, .. } = &self.history;
+        let RunHistory { steps, verdict, sandbox, recorded, periods, lost, protection, live, network, .. } =
+            &self.history;
         let (groups, latest) = steps.as_chunks::<STEPS_PER_NOTE>();
         let history = RunHistory {
             steps: latest.into(),
@@ -176,6 +179,7 @@ impl Work {
             lost: lost.clone(),
             protection: protection.clone(),
             live: *live,
+            network: network.clone(),
             notes_of_steps: groups.len(),
         };
         let groups = groups.iter().enumerate().skip(index / STEPS_PER_NOTE);
@@ -199,15 +203,18 @@ impl Work {
 
     /// A report of the steps. It lists no changes yet.
     pub fn report(&self, name: &str, tree: &Tree, outcome: Outcome) -> Report {
-        let RunHistory { steps, verdict, lost, .. } = self.history.clone();
+        let RunHistory { steps, verdict, lost, network, .. } = self.history.clone();
         let lost = sentence("to save room, the trash dropped its earlier runs and its changes in", lost.into_iter());
-        Report { steps, warnings: Vec::from_iter(lost), ..Report::new(name, tree.path(), outcome, verdict) }
+        Report { steps, network, warnings: Vec::from_iter(lost), ..Report::new(name, tree.path(), outcome, verdict) }
     }
 
     /// Fills `report` with the changes, and with the paths that a commit would hold back. Also records the state of the
     /// repository that the changes depend on.
     pub fn describe(&mut self, tree: &Tree, baseline: &Baseline, contents: &Dir, report: &mut Report) -> Result<()> {
-        self.history.sandbox.iter_mut().for_each(|sandbox| sandbox.strip_privileges(&mut self.changes));
+        if let Some(sandbox) = &mut self.history.sandbox {
+            sandbox.strip_privileges(&mut self.changes);
+            sandbox.keep_other_worktrees(&mut self.changes, &tree.layout);
+        }
         let git_files = git::GitFiles { layout: &tree.layout, contents };
         git_files.observe(&mut self.changes, &mut self.git, baseline);
         match git_files.rewrite(&self.changes, false) {

@@ -4,6 +4,7 @@ mod args;
 mod ask;
 mod config;
 mod context;
+mod daemons;
 mod output;
 mod patch;
 mod progress;

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anstyle::Style;
-use overlay_run::{Action, Change, Damage, Damaged, Disposition, FileType, GitSummary, Outcome, Reason, Report};
+use overlay_run::{
+    Action, Change, Damage, Damaged, Disposition, FileType, GitSummary, Outcome, Reason, Report, Traffic,
+};
 
 use super::context::Global;
 use super::output::{self, CYAN, DIM, GREEN, RED, YELLOW, count, escape, headline, hint_line, table};
@@ -55,7 +57,7 @@ pub fn body(report: &Report, detail: Detail) -> String {
         text += &format!("  {DIM}too many changes to list; `overlay-run show {}` lists them{DIM:#}\n", report.attempt);
     }
     text += &(held_back_lines(report) + &output::conflict_lines(&report.conflicts));
-    text += &damage_lines(report, detail);
+    text += &(damage_lines(report, detail) + &network_lines(&report.network, detail));
     for caution in &report.cautions {
         text += &format!("  {RED}caution:{RED:#} {}\n", escape(caution.as_bytes()));
     }
@@ -109,6 +111,25 @@ fn damage_lines(report: &Report, detail: Detail) -> String {
     let is_in_hint = report.verdict.hint.as_ref().is_some_and(|hint| hint.contains("--skip-damaged"));
     if can_skip && !is_in_hint && report.outcome == Outcome::Kept {
         text += &format!("  {DIM}`overlay-run commit --skip-damaged {}` lands the rest{DIM:#}\n", report.attempt);
+    }
+    text
+}
+
+/// The refused targets, unless a later run allowed them. In full detail, the allowed ones too.
+fn network_lines(network: &[Traffic], detail: Detail) -> String {
+    let is_allowed =
+        |it: &Traffic| network.iter().any(|other| other.allowed && (&other.host, other.port) == (&it.host, it.port));
+    let refused =
+        Vec::from_iter(network.iter().filter(|it| !it.allowed && (it.local || it.port == 0 || !is_allowed(it))));
+    let named = if detail == Detail::Short { SHORT } else { usize::MAX };
+    let line = |it: &&Traffic| format!("  {YELLOW}refused:{YELLOW:#} {}\n", escape(it.explanation().as_bytes()));
+    let mut text: String = refused.iter().take(named).map(line).collect();
+    if refused.len() > named {
+        text += &format!("  {DIM}and {} more (-v lists all){DIM:#}\n", refused.len() - named);
+    }
+    for Traffic { host, port, count: times, .. } in network.iter().filter(|it| it.allowed && detail == Detail::Full) {
+        text +=
+            &format!("  {DIM}reached: {}:{port}, {}{DIM:#}\n", escape(host.as_bytes()), count(*times as usize, "time"));
     }
     text
 }

@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use dashmap::DashMap;
 use rustix::io::Errno;
 
-use crate::sys::threads::sharded_map;
 use crate::layer::{NewMeta, Process};
 use crate::sys::stat::Stat;
+use crate::sys::threads::sharded_map;
 
 /// How long a process's name is cached. The name changes at `exec`.
 const NAME_LIFETIME: Duration = Duration::from_millis(2);

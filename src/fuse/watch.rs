@@ -9,9 +9,9 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
-use crate::sys::threads::sharded_map;
 use crate::layer::Id;
 use crate::sys::dir::{Dir, path_of};
+use crate::sys::threads::sharded_map;
 
 /// Filesystems that can change without this kernel knowing: NFS, SMB, CIFS, SMB2, 9p, Ceph and FUSE.
 const REMOTE: [u32; 7] = [0x6969, 0x517b, 0xff53_4d42, 0xfe53_4d42, 0x0102_1997, 0x00c3_6400, 0x6573_5546];

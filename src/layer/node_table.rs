@@ -14,8 +14,8 @@ use rustix::io::Errno;
 
 use super::node::{Id, Node, Origin, OwnedState, ROOT};
 use super::node_cache::file::NodeFile;
-use crate::sys::threads::sharded_map;
 use crate::sys::stat::Stat;
+use crate::sys::threads::sharded_map;
 
 /// The ids of nodes that the attempt made. None is used twice.
 const MADE: std::ops::Range<Id> = 1 << 48..1 << 49;

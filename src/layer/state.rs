@@ -20,11 +20,11 @@ use super::storage::write_behind::{WriteBehind, WriteBehindGuard};
 use super::tree::external_readers::ExternalReaders;
 use super::tree::hidden_inodes::HiddenInodes;
 use super::tree::pins::Pins;
-use crate::sys::threads::sharded_map;
 use crate::change::{RelPath, Root};
 use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Stat;
+use crate::sys::threads::sharded_map;
 
 /// A callback for each entry of the tree that the layer finds. It gets the entry's directory, name and status. It runs
 /// with that directory locked, so it must not call the layer.
@@ -35,6 +35,8 @@ pub type Observer = Box<dyn Fn(&RelPath, &[u8], &Stat) + Send + Sync>;
 pub struct Options {
     /// Paths that are invisible in the layer. They cannot be replaced, moved or removed.
     pub hidden: Vec<RelPath>,
+    /// Lets a step make a file of its own at a hidden path. That suits a layer which is never committed.
+    pub can_shadow_hidden: bool,
     /// Like `hidden`, but also hides every other name, such as a hard link, of the files at or beneath these paths.
     pub secret: Vec<RelPath>,
     /// Set when this is the only group that the steps' namespace maps. Such steps cannot copy a file's group or ACL. So

@@ -38,6 +38,10 @@ struct SandboxOptions {
     /// To read, to write and to hide.
     paths: [Vec<OsString>; 3],
     env: Vec<(OsString, Option<OsString>)>,
+    allow_hosts: Vec<String>,
+    allow_ports: Vec<u16>,
+    keep_home: bool,
+    add_files: Vec<(OsString, String)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,10 +56,12 @@ impl Startup {
     pub fn new(tree: &Tree, HostOptions { attempt, mount, protection, must_exist }: HostOptions) -> Self {
         let Retention { count, age, size, trash_age, trash_size } = tree.retention;
         let AttemptOptions { name, sandbox, keep_git_env, elsewhere, max_size, max_files, .. } = attempt;
-        let sandbox = sandbox.map(|Sandbox { net, read, write, hide, env }| {
-            let paths = [read, write, hide].map(|paths| paths.into_iter().map(Into::into).collect());
-            SandboxOptions { net, paths, env }
-        });
+        let sandbox =
+            sandbox.map(|Sandbox { net, read, write, hide, env, allow_hosts, allow_ports, keep_home, add_files }| {
+                let paths = [read, write, hide].map(|paths| paths.into_iter().map(Into::into).collect());
+                let add_files = add_files.into_iter().map(|(path, text)| (path.into(), text)).collect();
+                SandboxOptions { net, paths, env, allow_hosts, allow_ports, keep_home, add_files }
+            });
         Self {
             start: tree.start.clone().into(),
             tree: tree.path().into(),
@@ -78,10 +84,12 @@ impl Startup {
         let (count, age, size, trash_age, trash_size) = self.retention;
         let retention = Retention { count, age, size, trash_age, trash_size };
         let options = TreeOptions { tree: Some(self.tree.into()), state_dir: Some(self.state_dir.into()), retention };
-        let sandbox = self.sandbox.map(|SandboxOptions { net, paths, env }| {
-            let [read, write, hide] = paths.map(|paths| paths.into_iter().map(PathBuf::from).collect());
-            Sandbox { net, read, write, hide, env }
-        });
+        let sandbox =
+            self.sandbox.map(|SandboxOptions { net, paths, env, allow_hosts, allow_ports, keep_home, add_files }| {
+                let [read, write, hide] = paths.map(|paths| paths.into_iter().map(PathBuf::from).collect());
+                let add_files = add_files.into_iter().map(|(path, text)| (path.into(), text)).collect();
+                Sandbox { net, read, write, hide, env, allow_hosts, allow_ports, keep_home, add_files }
+            });
         let attempt =
             AttemptOptions { name, sandbox, keep_git_env, elsewhere, max_size, max_files, ..Default::default() };
         let mount = self.mount.map(Into::into);

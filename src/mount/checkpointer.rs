@@ -1,19 +1,21 @@
 //! Records the state of mounts that are in use, and answers the requests that need no more than that.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::flusher::FlushHandle;
+use super::kept_home::HomeHandle;
 use crate::error::{Error, Result};
 use crate::process::Syncer;
 use crate::socket::{Reply, Request, check_label};
-use crate::store::{MarkKind, Marked, Name, no_such_number};
+use crate::store::{HomeLog, MarkKind, Marked, Name, no_such_number};
 
 /// Clones share their state. All must be dropped before the mounts.
 #[derive(Clone)]
 pub struct Checkpointer {
     pub(super) flusher: FlushHandle,
     pub(super) syncers: Arc<[Syncer]>,
+    pub(super) home: Option<HomeHandle>,
     pub(super) name: Name,
     /// The folder of the tree's attempts.
     pub(super) attempts: PathBuf,
@@ -55,6 +57,12 @@ impl Checkpointer {
         self.flusher.log().find(Some(number))?.map_err(|last| no_such_number(&self.name, number, last))
     }
 
+    /// Gives the attempt in the folder `to` the kept home, if there is one.
+    pub fn share_home(&self, to: &Path) -> Result<()> {
+        let unmounted = || HomeLog::share(&self.attempts.join(self.name.as_str()), to);
+        self.home.as_ref().map_or_else(unmounted, |home| home.share(to))
+    }
+
     pub fn answer(&self, request: Request) -> Result<Reply> {
         match request {
             Request::Flush => self.flush().map(|()| Reply::done()),
@@ -63,7 +71,11 @@ impl Checkpointer {
             Request::Fork { new, at } => {
                 let folder = self.attempts.join(Name::new(&new)?.as_str());
                 let marked = at.map_or_else(|| self.mark(MarkKind::Snapshot, || {}), |number| self.find(number))?;
-                self.flusher.log().share(marked, &folder).map(|()| Reply::done())
+                self.flusher
+                    .log()
+                    .share(marked, &folder)
+                    .and_then(|()| self.share_home(&folder))
+                    .map(|()| Reply::done())
             }
             _ => Err(Error::failed(format!("the attempt {} is running, and not live", self.name))
                 .with_hint("wait for its run to end")),

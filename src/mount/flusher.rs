@@ -55,7 +55,7 @@ struct Shared {
     log: Appender,
     /// Logged with the layers' changes.
     restatement: Notes,
-    follow_up: Box<dyn FollowUp>,
+    follow_up: Option<Box<dyn FollowUp>>,
     /// Held for the whole of a flush.
     state: Mutex<State>,
     /// Locked last, and only briefly.
@@ -101,7 +101,7 @@ impl Flusher {
         log: Appender,
         has_changes: bool,
         restatement: Notes,
-        follow_up: Box<dyn FollowUp>,
+        follow_up: Option<Box<dyn FollowUp>>,
     ) -> Self {
         let state = State { logged: layers.iter().map(|_| Logged::default()).collect(), ..State::default() }.into();
         let (schedule, rescheduled) = Default::default();
@@ -224,7 +224,7 @@ fn wake(shared: &Weak<Shared>) {
 
 impl Shared {
     fn run(&self) {
-        self.follow_up.prepare();
+        self.follow_up.iter().for_each(|follow_up| follow_up.prepare());
         let (mut schedule, mut interval, mut rested_at) = (self.schedule.lock(), INTERVAL, Instant::now());
         while !schedule.is_stopped {
             let now = Instant::now();
@@ -238,7 +238,8 @@ impl Shared {
                 };
             } else if follow_up_at.is_some_and(|at| at <= now) {
                 schedule.follow_up_at = None;
-                if let Err(error) = MutexGuard::unlocked(&mut schedule, || self.follow_up.run(&self.log)) {
+                let follow_up = || self.follow_up.iter().try_for_each(|follow_up| follow_up.run(&self.log));
+                if let Err(error) = MutexGuard::unlocked(&mut schedule, follow_up) {
                     tracing::debug!("the follow-up to a flush failed: {error}");
                 }
                 rested_at = now + 10 * now.elapsed();
@@ -289,7 +290,7 @@ impl Shared {
             flushes.iter().enumerate().try_for_each(|(root, flush)| batch.update_root(root, &flush.delta))
         })?;
         state.pending = None;
-        if flushes.iter().any(|flush| self.follow_up.is_needed_after(&flush.delta)) {
+        if flushes.iter().any(|flush| self.follow_up.as_ref().is_some_and(|it| it.is_needed_after(&flush.delta))) {
             self.schedule.lock().follow_up_at.get_or_insert(Instant::now() + FOLLOW_UP_DELAY);
             self.rescheduled.notify_one();
         }

@@ -6,6 +6,7 @@
 mod checkpointer;
 mod elsewhere;
 mod flusher;
+mod kept_home;
 mod options;
 mod restatement;
 mod safe_directory;
@@ -39,13 +40,16 @@ use crate::git;
 use crate::git::VisitedRepositories;
 use crate::git::hook_index::HookIndex;
 use crate::layer::{self, Contents, Layer, Mark, WriteBehindGuard};
-use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace, Syncer};
+use crate::process::{Control, Elsewhere, Exit, Launch, MountPlan, Namespace, Syncer, own_program};
 use crate::runner::FAILURE_LOG;
-use crate::sandbox::Visibility;
+use crate::sandbox::{Proxy, Visibility};
 use crate::socket::SOCKET_VARIABLE;
 use crate::store::{Appender, AttemptLock};
 use crate::sys::stat::Time;
 use crate::sys::threads::detach;
+
+/// Gives a sandboxed step the path of overlay-run, which need not be on its `PATH`.
+const PROGRAM_VARIABLE: &str = "OVERLAY_RUN_PROGRAM";
 
 pub struct Mounted {
     /// `None` only while it is being dropped.
@@ -59,6 +63,8 @@ pub struct Mounted {
     overrides_owner: bool,
     /// The throwaway layers, in a sandbox.
     throwaway: Option<ThrowawayLayers>,
+    /// The sandbox's proxy, and the variables that lead to it.
+    proxy: Option<(Proxy, Vec<(OsString, OsString)>)>,
     servers: Vec<Server>,
     layers: Vec<Arc<Layer>>,
     contents: Arc<Contents>,
@@ -137,19 +143,18 @@ impl Marks {
 }
 
 impl Mounted {
-    /// Mounts each root of `kept` with those changes on top.
+    /// Mounts each root of `kept` with those changes on top. The layout must have the same roots.
     pub fn new(
         attempt_lock: &AttemptLock,
         kept: &ChangeSet,
         options: &MountOptions,
         counts: &Arc<Counts>,
     ) -> Result<Self> {
-        let MountOptions { store, start, .. } = *options;
-        let points: Vec<_> = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
+        let MountOptions { layout, store, start, .. } = *options;
         let visibility =
-            options.sandbox.map(|sandbox| Visibility::new(sandbox, start, store.state_dir(), &points, options.limits));
+            options.sandbox.map(|sandbox| Visibility::new(sandbox, start, store.state_dir(), layout, options.limits));
         let visibility = visibility.transpose()?;
-        let (lease, parked) = warm::take(&points, options, visibility.as_ref());
+        let (lease, parked) = warm::take(&layout.roots, options, visibility.as_ref());
         let mount = |warm| Self::mount(attempt_lock, kept, options, counts, visibility.as_ref(), warm);
         // From the warmest to the coldest: the parked mounts, and new ones that can be parked.
         for warm in parked.map(Some).into_iter().chain(lease.is_some().then_some(None)) {
@@ -177,14 +182,13 @@ impl Mounted {
         let dir = attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?;
         let contents = Contents::new(dir, attempt_lock.next_content_number()?, options.limits);
         contents.count_stored(options.stored_bytes);
-        let points: Vec<_> = kept.roots.iter().map(|changes| changes.root.path().to_owned()).collect();
         let (is_warm, Parked { mounts: detached, roots: parked, outside }) = (warm.is_some(), warm.unwrap_or_default());
-        let throwaway = visibility.as_ref().map(|_| ThrowawayLayers::new(attempt_lock, options.limits)).transpose()?;
+        let throwaway = visibility.map(|it| ThrowawayLayers::new(attempt_lock, it, options)).transpose()?;
         // The mount's source name is unique. A nested attempt uses it to keep its state apart from that of any other.
         let Time { seconds, nanos } = Time::now();
         let source = format!("{}-{seconds:x}{nanos:08x}", attempt_lock.name());
         let view_points = throwaway.as_ref().map_or(&[][..], |throwaway| &throwaway.points);
-        let plan = MountPlan { points, source };
+        let plan = MountPlan { points: layout.roots.clone(), source };
         let (mounts, devices, pointers) = if let Some(dir) = options.visible_at {
             let (namespace, device) = visible::mount(&plan, dir, options)?;
             (Mounts::InPlace(namespace), vec![device], GitPointers::default())
@@ -212,6 +216,7 @@ impl Mounted {
             overrides_owner: !options.elsewhere && safe_directory::needs_owner_override(layout, &visited),
             visited,
             throwaway,
+            proxy: None,
             servers: Vec::new(),
             layers: Vec::new(),
             contents,
@@ -238,6 +243,7 @@ impl Mounted {
                     .flat_map(|visibility| visibility.hidden_in(changes.root.path()))
                     .chain(state)
                     .collect(),
+                can_shadow_hidden: false,
                 secret,
                 only_group: identity.only_group(),
                 keeps_base: Some(git::is_index),
@@ -262,10 +268,15 @@ impl Mounted {
             mounted.layers.push(layer);
         }
         mounted.start = first_marks.map(Marks::new);
-        match (&mut mounted.mounts, visibility, &mut mounted.throwaway) {
-            (Some(Mounts::InPlace(namespace)), Some(visibility), Some(throwaway)) => {
-                throwaway.serve(devices, visibility, identity)?;
-                namespace.build_sandbox(&visibility.confinement)?;
+        match (&mut mounted.mounts, options.sandbox.zip(visibility), &mut mounted.throwaway) {
+            (Some(Mounts::InPlace(namespace)), Some((sandbox, visibility)), Some(throwaway)) => {
+                throwaway.serve(devices, (sandbox, visibility), identity)?;
+                let listeners = namespace.build_sandbox(&visibility.confinement)?;
+                if let Some(rules) = sandbox.proxy_rules()? {
+                    let proxy = Proxy::start(listeners, rules, options.traffic.clone())?;
+                    let variables = proxy.variables(&sandbox.variables());
+                    mounted.proxy = Some((proxy, variables));
+                }
             }
             (Some(Mounts::Elsewhere(mounts)), ..) => mounted.restatement.pointers.show(mounts, &mounted.layers)?,
             _ => {}
@@ -277,7 +288,7 @@ impl Mounted {
     pub fn start_flusher(&mut self, log: Appender, has_changes: bool, follow_up: Box<dyn FollowUp>) -> Result<()> {
         let gates = self.servers.iter().map(|server| server.gate().clone()).collect();
         self.flusher =
-            Some(Flusher::new(&self.layers, gates, log, has_changes, self.restatement.to_notes()?, follow_up));
+            Some(Flusher::new(&self.layers, gates, log, has_changes, self.restatement.to_notes()?, Some(follow_up)));
         Ok(())
     }
 
@@ -293,6 +304,7 @@ impl Mounted {
             flusher: self.flusher.as_ref()?.handle(),
             syncers: syncers.collect::<Option<_>>()?,
             name: attempt_lock.name().clone(),
+            home: self.throwaway.as_ref().and_then(ThrowawayLayers::home),
             attempts: attempt_lock.store().attempts_dir(),
         })
     }
@@ -301,7 +313,10 @@ impl Mounted {
     pub fn variables(&self) -> Vec<(OsString, OsString)> {
         let owner = self.overrides_owner.then(|| ("GIT_TEST_ASSUME_DIFFERENT_OWNER".into(), "1".into()));
         let socket = self.step_socket.as_ref().map(|socket| (SOCKET_VARIABLE.into(), socket.path.clone().into()));
-        owner.into_iter().chain(socket).collect()
+        let program =
+            self.throwaway.as_ref().and_then(|_| own_program::path()).map(|it| (PROGRAM_VARIABLE.into(), it.into()));
+        let proxy = self.proxy.iter().flat_map(|(_, variables)| variables.clone());
+        owner.into_iter().chain(socket).chain(program).chain(proxy).collect()
     }
 
     /// Makes all edits made outside so far visible in the mounts.
@@ -438,7 +453,7 @@ impl Mounted {
 
 impl Drop for Mounted {
     fn drop(&mut self) {
-        self.socket_thread = None;
+        (self.socket_thread, self.proxy) = (None, None);
         self.flusher = None;
         self.layers.iter().for_each(|layer| layer.stop_watching());
         self.park();

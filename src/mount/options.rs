@@ -1,11 +1,12 @@
 //! What a mount needs to know about the tree and the attempt.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::git::Layout;
 use crate::layer::Limits;
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Sandbox, TrafficLog};
 use crate::store::Store;
 
 pub struct MountOptions<'a> {
@@ -14,6 +15,10 @@ pub struct MountOptions<'a> {
     /// The directory in which steps start. The sandbox's relative paths are relative to it.
     pub start: &'a Path,
     pub sandbox: Option<&'a Sandbox>,
+    /// Whether the sandbox has the attempt's kept home, if it keeps one. Otherwise it has a fresh one.
+    pub has_kept_home: bool,
+    /// Counts the connections through the sandbox's proxy.
+    pub traffic: &'a Arc<TrafficLog>,
     pub limits: Limits,
     /// How much of the size limit is taken before any step runs.
     pub stored_bytes: u64,

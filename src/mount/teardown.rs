@@ -28,8 +28,8 @@ impl Mounted {
     /// As dropping it, but what is slow happens on another thread, or after this process has exited. On return nothing
     /// is written any more to the attempt's log, or to what that names.
     pub fn end_in_background(mut self) {
-        // Parking must be done before the next run looks for the mount.
-        if self.lease.is_some() {
+        // Parking must be done before the next run looks for the mount, and a home must be kept before its folder moves.
+        if self.lease.is_some() || self.throwaway.iter().any(|throwaway| throwaway.home().is_some()) {
             return;
         }
         // The other kinds leave a mount point behind if this process exits first.

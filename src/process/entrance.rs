@@ -70,7 +70,8 @@ impl Entrance {
             Plan::Elsewhere(redirection) => return by(Way::Elsewhere(redirection)),
             Plan::Namespaces { has_users, sandbox } => (has_users, sandbox),
         };
-        let namespaces = NamespaceFds { users: has_users.then(&mut next).transpose()?, mounts: next()?, root: next()? };
+        let namespaces =
+            NamespaceFds { users: has_users.then(&mut next).transpose()?, mounts: next()?, root: next()?, net: None };
         let Some(SandboxPlan { net, grants }) = sandbox else { return by(Way::Namespaces(namespaces)) };
         let (pids, ipc, uts) = (next()?, next()?, next()?);
         let shared = SharedNamespaces { pids, ipc, uts, net: (!net).then(&mut next).transpose()? };

@@ -1,6 +1,7 @@
 //! The host's handle on an attempt's namespaces and mounts. Dropping it leaves no process, thread or descriptor.
 
 use std::ffi::CString;
+use std::net::TcpListener;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -109,7 +110,7 @@ impl Namespace {
         if own_user_namespace && users.is_none() {
             return Err(out_of_descriptors());
         }
-        let namespaces = NamespaceFds { users: users.filter(|_| own_user_namespace), mounts, root };
+        let namespaces = NamespaceFds { users: users.filter(|_| own_user_namespace), mounts, root, net: None };
         let (mut devices, mut mounts, mut copies) = (Vec::new(), Vec::new(), Vec::new());
         for path in &points {
             let (device, root, copy) = holder.receive(path)?;
@@ -136,7 +137,7 @@ impl Namespace {
     /// The caller must have closed what it got from [`Self::open_mount`].
     pub fn detach(self) -> Option<DetachedMounts> {
         let Self { init, sandbox, namespaces, mounts, roots, holder, copies, finished, .. } = self;
-        let NamespaceFds { users, mounts: namespace, root } = namespaces;
+        let NamespaceFds { users, mounts: namespace, root, .. } = namespaces;
         drop((init, sandbox, namespace, root, mounts, finished));
         (copies.len() == roots.len() && holder.detach()).then_some(DetachedMounts { users, mounts: copies })
     }
@@ -149,10 +150,11 @@ impl Namespace {
         EndingNamespace { _rest: (holder, visible, finished) }
     }
 
-    /// Puts every later step in a sandbox. The mounts must be being served.
-    pub fn build_sandbox(&mut self, confinement: &Confinement) -> Result<()> {
-        self.sandbox = Some(PreparedSandbox::build(&self.namespaces, &self.mounts, confinement)?);
-        Ok(())
+    /// Puts every later step in a sandbox, and returns its listeners. The mounts must be being served.
+    pub fn build_sandbox(&mut self, confinement: &Confinement) -> Result<Vec<TcpListener>> {
+        let (sandbox, listeners) = PreparedSandbox::build(&self.namespaces, &self.mounts, confinement)?;
+        self.sandbox = Some(sandbox);
+        Ok(listeners)
     }
 
     /// Makes the host's file `path` readable to steps, and returns the path that they must use. A sandbox gets a copy.

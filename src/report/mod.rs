@@ -9,6 +9,7 @@ pub mod listing;
 mod sentence;
 mod state;
 mod step_record;
+mod traffic;
 mod untracked;
 mod verdict;
 
@@ -28,6 +29,7 @@ pub use self::listing::{Action, Change, FileType, Labels};
 pub use self::sentence::sentence;
 pub use self::state::AttemptState;
 pub use self::step_record::StepRecord;
+pub use self::traffic::Traffic;
 pub use self::untracked::lost_untracked;
 pub use self::verdict::{REJECTED, Reason, TIMED_OUT, Verdict};
 use crate::change::ChangeSet;
@@ -124,6 +126,8 @@ pub struct Report {
     /// No rollback or undo takes those changes back.
     #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "all_lossy")]
     pub changed_outside: Vec<PathBuf>,
+    /// The connections that the steps of a sandbox asked its proxy for, in the order of the first of each.
+    pub network: Vec<Traffic>,
     /// What else the user should know.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub warnings: Vec<String>,
@@ -164,6 +168,7 @@ impl Report {
             damaged: Vec::new(),
             cautions: Vec::new(),
             changed_outside: Vec::new(),
+            network: Vec::new(),
             warnings,
             retention_warnings: Vec::new(),
             candidates,

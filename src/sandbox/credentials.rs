@@ -11,20 +11,28 @@ const IN_HOME: &str = "
     .aws .azure .boto .s3cfg .oci .kube .docker .vault-token .terraformrc .terraform.d/credentials.tfrc.json
     .pulumi/credentials.json .git-credentials .git-credential-cache
     .npmrc .yarnrc .yarnrc.yml .pypirc .gem/credentials .bundle/config .m2/settings.xml .m2/settings-security.xml
-    .composer/auth.json .nuget/NuGet/NuGet.Config .huggingface .claude/.credentials.json .claude.json .codex/auth.json
+    .composer/auth.json .nuget/NuGet/NuGet.Config .huggingface .env
+    .claude.json .claude.json.backup .gemini/oauth_creds.json .gemini/mcp-oauth-tokens.json .gemini/.env
+    .aider/oauth-keys.env .aider.conf.yml .qwen/oauth_creds.json .qwen/.env .copilot/config.json .continue/.env
+    .cline/data/secrets.json .factory/auth.json
     .mozilla .thunderbird .var/app snap
     .history .sh_history .bash_history .zsh_history .zhistory .python_history .node_repl_history .psql_history
     .mysql_history .sqlite_history .lesshst .viminfo";
 
 const IN_CONFIG: &str = "
     gcloud doctl rclone containers/auth.json helm op sops git/credentials gh hub glab-cli github-copilot
-    pypoetry/auth.toml pnpm/rc composer/auth.json
+    pypoetry/auth.toml pnpm/rc composer/auth.json anthropic cursor/auth.json goose/secrets.yaml
     google-chrome chromium BraveSoftware microsoft-edge vivaldi opera mozilla";
 
 /// Each base directory's variable, its place in the home when that is not set, and what to hide in it.
-const STORES: [(&str, &str, &str); 7] = [
+const STORES: [(&str, &str, &str); 9] = [
     ("XDG_CONFIG_HOME", ".config", IN_CONFIG),
-    ("XDG_DATA_HOME", ".local/share", "keyrings kwalletd python_keyring pki uv/credentials fish/fish_history atuin"),
+    (
+        "XDG_DATA_HOME",
+        ".local/share",
+        "keyrings kwalletd python_keyring pki uv/credentials fish/fish_history atuin \
+         opencode/auth.json opencode/mcp-auth.json amp/secrets.json",
+    ),
     ("XDG_STATE_HOME", ".local/state", "overlay-run bash/history zsh/history"),
     (
         "XDG_CACHE_HOME",
@@ -33,6 +41,8 @@ const STORES: [(&str, &str, &str); 7] = [
     ),
     ("CARGO_HOME", ".cargo", "credentials credentials.toml"),
     ("GRADLE_USER_HOME", ".gradle", "gradle.properties"),
+    ("CLAUDE_CONFIG_DIR", ".claude", ".credentials.json .claude.json backups"),
+    ("CODEX_HOME", ".codex", "auth.json .credentials.json .env"),
     ("HOME", "", IN_HOME),
 ];
 

@@ -7,6 +7,7 @@ use super::options::Sandbox;
 use super::reserved::can_be_home;
 use crate::error::{Error, Result};
 use crate::git::Variables;
+use crate::report::sentence;
 
 /// These name the home directory, and directories in which toolchains keep their caches. Writes to them go to a
 /// throwaway layer.
@@ -26,8 +27,22 @@ pub const HOMES: [&str; 13] = [
     "PYENV_ROOT",
 ];
 
-/// These name what is shown read-only.
-pub const SOURCES: [&str; 5] = ["GOROOT", "JAVA_HOME", "VIRTUAL_ENV", "GIT_CONFIG_GLOBAL", "GIT_CONFIG_SYSTEM"];
+/// These name what is shown read-only: toolchains, settings, and the certificates that TLS clients trust.
+pub const SOURCES: [&str; 13] = [
+    "GOROOT",
+    "JAVA_HOME",
+    "VIRTUAL_ENV",
+    "GIT_CONFIG_GLOBAL",
+    "GIT_CONFIG_SYSTEM",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "GIT_SSL_CAINFO",
+    "CARGO_HTTP_CAINFO",
+    "PIP_CERT",
+];
 
 const GENERAL: [&str; 11] =
     ["PATH", "USER", "LOGNAME", "SHELL", "TERM", "COLORTERM", "NO_COLOR", "LANG", "LANGUAGE", "TZ", "CI"];
@@ -47,6 +62,15 @@ impl Sandbox {
             variables.insert("HOME".into(), "/tmp".into());
         }
         variables
+    }
+
+    /// Names what it was asked for and cannot give.
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        let unset = self.env.iter().filter(|(name, value)| value.is_none() && std::env::var_os(name).is_none());
+        let unset = sentence("--env passes nothing for what is not set", unset.map(|(it, _)| it.display().to_string()));
+        unset
+            .into_iter()
+            .chain(sentence("--add-file leaves this machine's own files as they are", self.blocked_files()))
     }
 
     pub(super) fn check_names(&self) -> Result<()> {

@@ -1,5 +1,5 @@
-//! What an attempt remembers of its sandboxed runs: the paths that were hidden, and the privileges stripped from its
-//! changes.
+//! What an attempt remembers of its sandboxed runs: their options, the paths that were hidden, and what was stripped
+//! from its changes.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -7,9 +7,12 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::kept_options::KeptOptions;
 use super::options::Sandbox;
 use crate::change::{Body, ChangeSet, RelPath, RootChanges};
 use crate::error::{Error, Result};
+use crate::git::Layout;
+use crate::report::sentence;
 use crate::sys::stat::Kind;
 
 /// Kept with an attempt that has had a sandboxed run.
@@ -18,15 +21,17 @@ use crate::sys::stat::Kind;
 pub struct SandboxHistory {
     /// The absolute paths that its runs hid.
     hidden: BTreeSet<OsString>,
+    #[serde(skip_serializing_if = "KeptOptions::is_empty")]
+    options: KeptOptions,
     /// Descriptions of what was stripped from its changes.
     pub(super) withheld: BTreeSet<String>,
 }
 
 impl SandboxHistory {
     /// Merges the stored `history` with the sandbox that is `asked` for, and updates both. An attempt that was once
-    /// sandboxed holds unreviewed code. So it stays sandboxed, and the same paths stay hidden.
+    /// sandboxed holds unreviewed code. So it stays sandboxed with the same options, and the same paths stay hidden.
     ///
-    /// Returns a warning for each path to hide that does not exist.
+    /// Returns a warning for each path to hide or to show that does not exist.
     pub fn carry_over(
         history: &mut Option<Self>,
         changes: &ChangeSet,
@@ -38,6 +43,7 @@ impl SandboxHistory {
             return Ok(notes);
         }
         let (kept, asked) = (history.get_or_insert_default(), asked.get_or_insert_default());
+        asked.check_names().and(asked.check_added_files()).and(asked.proxy_rules())?;
         for path in asked.hide.iter().map(|path| start.join(path)) {
             if path.symlink_metadata().is_err() {
                 notes.push(format!("there was nothing to hide at {}", path.display()));
@@ -52,6 +58,8 @@ impl SandboxHistory {
                 }
             }
         }
+        let gone = kept.options.merge(asked, start).into_iter();
+        notes.extend(sentence("no longer shown, since they are gone or lead elsewhere", gone));
         asked.hide = kept.hidden.iter().map(Into::into).collect();
         Ok(notes)
     }
@@ -61,6 +69,27 @@ impl SandboxHistory {
         let moved =
             |path: OsString| Path::new(&path).strip_prefix(from).map_or(path.clone(), |rest| to.join(rest).into());
         self.hidden = std::mem::take(&mut self.hidden).into_iter().map(moved).collect();
+    }
+
+    /// Takes out of `changes` the removal of the git directory of a worktree that the sandbox did not show. That holds
+    /// the worktree's index and `HEAD`, and the worktree itself is still there.
+    pub fn keep_other_worktrees(&mut self, changes: &mut ChangeSet, layout: &Layout) {
+        let removes_a_list = |changes: &RootChanges| {
+            changes.before.keys().any(|path| path.name() == b"gitdir" && !changes.after.contains_key(path))
+        };
+        for changes in changes.roots.iter_mut().filter(|changes| removes_a_list(changes)) {
+            for other in layout.other_worktrees() {
+                let Some(dir) = RelPath::within(changes.root.path(), &other.git_dir) else { continue };
+                let pointer = dir.join(b"gitdir");
+                if changes.before.contains_key(&pointer) && !changes.after.contains_key(&pointer) {
+                    let within = changes.before.keys().filter(|path| path.is_within(&dir)).cloned().collect();
+                    let rules = std::mem::take(&mut changes.rules);
+                    *changes = RootChanges { rules, ..changes.split_around(|_| true, &within).0 };
+                    let place = other.dot_git.with_file_name("");
+                    self.withheld.insert(format!("the removal of the worktree {}", place.display()));
+                }
+            }
+        }
     }
 
     /// Removes device nodes, setuid and setgid bits, and file capabilities from `changes`. They could give a program

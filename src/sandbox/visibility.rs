@@ -9,29 +9,33 @@ use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
-use super::credentials;
 use super::environment::{HOMES, SOURCES};
 use super::options::Sandbox;
+use super::proxy::Proxy;
 use super::reserved::{PRIVATE, holds_private, is_kernel_path};
+use super::{credentials, symlinks};
 use crate::change::RelPath;
 use crate::error::{Error, Result};
-use crate::git::Variables;
+use crate::git::{Layout, Variables};
 use crate::layer::Limits;
 use crate::process::{Confinement, Place, own_program};
 
 const SYSTEM: &str = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /snap /nix/store /gnu/store \
     /sys/devices/system/cpu /sys/fs/cgroup";
-/// What the programs in a `bin` directory may need from beside it.
-const BESIDE_BIN: [&str; 6] = ["lib", "lib64", "libexec", "share", "include", "pyvenv.cfg"];
+/// How many symlinks in a row, from one `bin` directory to the next, are followed to their packages.
+const MAX_PACKAGES: usize = 3;
 const MAX_LINKS: usize = 40;
 
-/// What a sandbox shows and hides. Its FUSE mounts are numbered: the roots, the caller's view, then the unprivileged
-/// view if there is one.
+/// What a sandbox shows and hides. Its FUSE mounts are numbered: the roots, the caller's view, then the view for
+/// `/etc` if there is one.
 pub struct Visibility {
     pub confinement: Confinement,
     hidden: BTreeSet<PathBuf>,
     /// The index of the caller's view among the mounts.
     view: usize,
+    /// Whether `/etc` has a view of its own, to add files to, or because the caller is root. Root owns the secrets
+    /// there, so dropping capabilities does not stop it from reading them.
+    pub has_view_for_etc: bool,
 }
 
 /// A path without symlinks, and those that were followed to reach it, with their targets.
@@ -41,16 +45,23 @@ struct Resolved {
 }
 
 impl Visibility {
-    pub fn new(sandbox: &Sandbox, start: &Path, state_dir: &Path, roots: &[PathBuf], limits: Limits) -> Result<Self> {
-        sandbox.check_names()?;
+    pub fn new(sandbox: &Sandbox, start: &Path, state_dir: &Path, layout: &Layout, limits: Limits) -> Result<Self> {
+        let roots = &layout.roots;
         let variables = sandbox.variables();
         let places = roots.iter().enumerate().map(|(index, root)| (root.clone(), Place::Mount(index))).collect();
         let [max_size, max_files] = [limits.size, limits.files].map(|limit| limit.unwrap_or(u64::MAX));
-        let confinement = Confinement { places, net: sandbox.net, max_size, max_files, ..Confinement::default() };
-        let mut visibility = Self { confinement, hidden: BTreeSet::new(), view: roots.len() };
+        let listen = sandbox.proxy_rules()?.iter().flat_map(Proxy::addresses).collect();
+        let has_view_for_etc = rustix::process::geteuid().is_root() || !sandbox.add_files.is_empty();
+        let confinement =
+            Confinement { places, net: sandbox.net, listen, max_size, max_files, ..Confinement::default() };
+        let mut visibility = Self { confinement, hidden: BTreeSet::new(), view: roots.len(), has_view_for_etc };
         let state: Vec<_> = name_and_target(state_dir).collect();
         let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| name_and_target(&start.join(path))).collect();
-        let usual: Vec<_> = credentials::stores(&variables).iter().flat_map(|path| name_and_target(path)).collect();
+        let mut usual: Vec<_> = credentials::stores(&variables).iter().flat_map(|path| name_and_target(path)).collect();
+        // A store's files may be links into a folder of dotfiles.
+        let linked = usual.iter().flat_map(|store| symlinks::directly_in(store)).flat_map(fs::canonicalize);
+        let is_secret = |file: &PathBuf| file.is_file() && !roots.iter().any(|root| file.starts_with(root));
+        usual.extend(Vec::from_iter(linked.filter(is_secret)));
         if let Some(root) = asked.iter().find(|path| path.parent().is_none() || is_kernel_path(path)) {
             return Err(Error::usage(format!("cannot hide {}: the sandbox has its own", root.display())));
         }
@@ -76,6 +87,10 @@ impl Visibility {
         }
         visibility.hidden.extend(state.into_iter().chain(asked).chain(usual));
         visibility.add_usual_places(&variables);
+        visibility.follow_symlinks(&variables);
+        for part in layout.alternates().into_iter().chain(layout.other_worktrees().into_iter().map(|it| it.dot_git)) {
+            visibility.show_unless_hidden(&part, visibility.viewed(false));
+        }
         visibility.unhide_parents_of_shown_paths();
         visibility.mask_hidden_host_paths();
         visibility.pin_parents_in_writable_paths();
@@ -85,12 +100,6 @@ impl Visibility {
         visibility.confinement.links =
             links.filter(|(link, _)| is_free(link) && is_clear(link) && !is_kernel_path(link)).collect();
         Ok(visibility)
-    }
-
-    /// Whether there is a second view, in which only world-readable files can be read. Root needs it: root owns the
-    /// secrets in `/etc`, so dropping capabilities does not stop it from reading them.
-    pub fn has_unprivileged_view() -> bool {
-        rustix::process::geteuid().is_root()
     }
 
     /// What a layer over `root` must hide.
@@ -105,7 +114,7 @@ impl Visibility {
             }
         }
         let system = Place::Host { writable: false };
-        if Self::has_unprivileged_view() {
+        if self.has_view_for_etc {
             self.show_unless_hidden(Path::new("/etc"), Place::View { mount: self.view + 1, writable: false });
         }
         SYSTEM.split_whitespace().for_each(|path| self.show_unless_hidden(Path::new(path), system));
@@ -118,11 +127,60 @@ impl Visibility {
         homes.iter().for_each(|home| self.show_unless_hidden(home, self.viewed(true)));
         let mut sources: BTreeSet<_> = SOURCES.into_iter().chain(["PATH"]).flat_map(paths).collect();
         let bins = paths("PATH").filter(|dir| dir.is_absolute()).filter_map(|dir| self.resolve_outside_roots(&dir));
-        for bin in bins.filter(|bin| bin.path.ends_with("bin") && self.is_vacant(&bin.path)) {
-            sources.extend(BESIDE_BIN.map(|name| bin.path.with_file_name(name)));
+        for bin in bins.filter(|bin| self.is_vacant(&bin.path)) {
+            sources.extend(symlinks::beside_bin(&bin.path));
         }
         sources.iter().for_each(|source| self.show_unless_hidden(source, self.viewed(false)));
         own_program::path().iter().for_each(|program| self.show_unless_hidden(program, system));
+    }
+
+    /// Shows what the symlinks on `PATH` and among the dotfiles need.
+    fn follow_symlinks(&mut self, variables: &Variables) {
+        let paths = |name: &str| variables.get(OsStr::new(name)).into_iter().flat_map(std::env::split_paths);
+        let real = |path: PathBuf| Some(self.resolve_outside_roots(path.is_absolute().then_some(&path)?)?.path);
+        let home = paths("HOME").find_map(real).unwrap_or_default();
+        let config = paths("XDG_CONFIG_HOME").chain([home.join(".config")]).find_map(real).unwrap_or_default();
+        let mut bins = BTreeSet::from_iter(paths("PATH").filter_map(real));
+        for _ in 0..MAX_PACKAGES {
+            let links = bins.iter().filter(|bin| self.can_choose(bin)).flat_map(|bin| symlinks::among_programs(bin));
+            let links = Vec::from_iter(links);
+            bins.clear();
+            for link in links {
+                let Some(program) = self.target_to_show(&link).filter(|program| program.is_file()) else { continue };
+                for dir in symlinks::package_of(&program) {
+                    if self.target_to_show(&dir).is_some() {
+                        self.show_unless_hidden(&dir, self.viewed(false));
+                        bins.extend(dir.ends_with("bin").then_some(dir));
+                    }
+                }
+                self.show_unless_hidden(&link, self.viewed(false));
+            }
+        }
+        for link in symlinks::among_dotfiles(&home, &config, |dir| !self.can_choose(dir)) {
+            // Secret managers decrypt to /run, and link to that.
+            if self.can_choose(&link) && self.target_to_show(&link).is_some_and(|target| !target.starts_with("/run")) {
+                self.show_unless_hidden(&link, self.viewed(true));
+            }
+        }
+    }
+
+    /// Whether a symlink at or in `path` may choose what is shown: it is visible, and no step can have written it.
+    fn can_choose(&self, path: &Path) -> bool {
+        let is_read_only = matches!(self.place_of(path), Some(Place::View { .. } | Place::Host { writable: false }));
+        is_read_only && !self.is_hidden(path)
+    }
+
+    /// Where `link` leads, unless that is hidden, or is so wide that it holds a root or a home, or needs nothing more.
+    fn target_to_show(&self, link: &Path) -> Option<PathBuf> {
+        let Resolved { path, links } = self.resolve_outside_roots(link)?;
+        let is_wide = self.confinement.places.iter().any(|(place, kind)| {
+            matches!(kind, Place::Mount(_) | Place::View { writable: true, .. }) && place.starts_with(&path)
+        });
+        let is_tainted =
+            |link: &Path| self.is_hidden(link) || self.place_of(link) == Some(Place::Host { writable: true });
+        let is_needed = self.is_vacant(&path) || links.iter().any(|(link, _)| self.is_vacant(link));
+        (is_needed && !is_wide && !self.is_hidden(&path) && !links.iter().any(|(link, _)| is_tainted(link)))
+            .then_some(path)
     }
 
     /// Shows `path`, if it exists and is neither hidden nor shown already.

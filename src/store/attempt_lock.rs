@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
+use super::home::HomeLog;
 use super::log::{MarkKind, NEW_LOG, Notes};
 use super::manifest::{CONTENTS, Manifest};
 use super::run_writer::{Appender, RunWriter, unwritable};
@@ -315,9 +316,9 @@ impl AttemptLock {
         self.writer.lock().end(manifest)
     }
 
-    /// Makes the empty `folder` an attempt's folder with the same runs. It copies no contents, and does not sync.
+    /// Makes the empty `folder` an attempt's folder with the same runs and home. It copies no contents, and does not sync.
     pub fn share_into(&self, folder: &Path) -> Result<()> {
-        self.writer.lock().share_into(folder)
+        self.writer.lock().share_into(folder).and_then(|()| HomeLog::share(self.folder(), folder))
     }
 
     /// Makes durable what [`Self::save_unsynced`] or [`Self::share_into`] left in this folder.

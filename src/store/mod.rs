@@ -7,6 +7,7 @@
 mod attempt_lock;
 pub mod format;
 mod format_1;
+mod home;
 mod log;
 mod manifest;
 mod moves;
@@ -30,6 +31,7 @@ use rustix::fs::{Access, AtFlags, StatxFlags};
 
 pub use self::attempt_lock::{AttemptLock, DISCARDED};
 pub use self::format_1::{GUARD, run_file, runs};
+pub use self::home::HomeLog;
 pub use self::log::{Delta, LOG, MarkKind, Notes, Numbered, Scope};
 pub use self::manifest::{CONTENTS, FEW_FILES, Manifest, relocate, stored_contents};
 pub use self::name::Name;

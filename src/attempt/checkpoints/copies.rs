@@ -1,11 +1,13 @@
 //! Makes attempts that share an earlier state of another: forks, and the trash's entries for what a return discarded.
 
+use std::path::Path;
+
 use crate::attempt::tree::Tree;
 use crate::attempt::work::Work;
 use crate::error::{Context, Error, Result};
 use crate::report::Outcome;
 use crate::socket::Request;
-use crate::store::{AttemptLock, Manifest, Marked, Name, no_such_number};
+use crate::store::{AttemptLock, HomeLog, Manifest, Marked, Name, no_such_number};
 use crate::sys::stat::Time;
 
 /// How to fork an attempt.
@@ -43,14 +45,20 @@ impl Tree {
         let source = self.lock_settled(|| self.store.lock_kept_attempt(name))?;
         let log = source.appender();
         let marked = log.find(at)?.map_err(|last| no_such_number(name, at.unwrap_or(0), last))?;
-        log.share(marked, fork.folder()).and_then(|()| source.release())
+        log.share(marked, fork.folder())?;
+        HomeLog::share(source.folder(), fork.folder()).and_then(|()| source.release())
     }
 
-    /// Puts the state `marked` of the attempt in the trash.
-    pub(in crate::attempt) fn trash_state(&self, attempt_lock: &AttemptLock, marked: Marked) -> Result<()> {
+    /// Puts the state `marked` of the attempt in the trash. `share_home` gives a folder the attempt's kept home.
+    pub(in crate::attempt) fn trash_state(
+        &self,
+        attempt_lock: &AttemptLock,
+        marked: Marked,
+        share_home: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
         let failed = || format!("cannot put an earlier state of {} in the trash", attempt_lock.name());
         let folder = tempfile::tempdir_in(attempt_lock.scratch()?).context(failed)?;
-        attempt_lock.appender().share(marked, folder.path())?;
+        attempt_lock.appender().share(marked, folder.path()).and_then(|()| share_home(folder.path()))?;
         let copy = self.store.lock_folder(folder.path(), attempt_lock.name().clone())?;
         let copy = copy.ok_or_else(|| Error::failed(failed()))?;
         self.end_copy(&copy).and_then(|()| copy.move_to_trash())

@@ -20,6 +20,8 @@ use crate::sys::stat::Time;
 
 /// The trash gets the states from before this many of the latest returns. Each costs a link to every content file.
 const RETURNS_IN_TRASH: usize = 3;
+/// How many refused hosts the client of a command is told of.
+const NAMED_HOSTS: usize = 20;
 
 pub struct HostOptions {
     pub attempt: AttemptOptions,
@@ -137,11 +139,14 @@ impl Host {
         let argv = Vec::from_iter(step.command.iter().map(OsString::from));
         let took = SystemTime::from(started).elapsed().unwrap_or_default();
         self.attempt.work.history.steps.extend(exit.map(|exit| StepRecord::new(step.id, &argv, 1, exit, took)));
+        let refused = self.attempt.count_traffic().into_iter().filter(|traffic| !traffic.allowed);
+        let refused = refused.take(NAMED_HOSTS).map(|traffic| format!("refused {}", traffic.explanation()));
         self.log_notes(true)?;
         let damage = self.attempt.mount()?.damage_count();
         let fault = self.attempt.check().err().filter(|_| self.damage_told.replace(damage) < Some(damage));
         let name = self.name();
-        Ok(Vec::from_iter(fault.map(|fault| format!("{fault}; `overlay-run status {name}` names the damaged paths"))))
+        let fault = fault.map(|fault| format!("{fault}; `overlay-run status {name}` names the damaged paths"));
+        Ok(fault.into_iter().chain(refused).collect())
     }
 
     pub fn checkpoint(&mut self, label: Option<String>) -> Result<usize> {
@@ -229,7 +234,7 @@ impl Host {
     /// Puts the states that returns have discarded in the trash.
     pub fn fill_trash(&mut self) -> Result<()> {
         while let Some(&marked) = self.attempt.live.as_ref().and_then(|live| live.returned.first()) {
-            self.attempt.tree.trash_state(&self.attempt.attempt_lock, marked)?;
+            self.attempt.tree.trash_state(&self.attempt.attempt_lock, marked, |to| self.checkpointer.share_home(to))?;
             self.attempt.live.get_or_insert_default().returned.remove(0);
             self.log_notes(true)?;
         }
@@ -247,6 +252,7 @@ impl Host {
         drop(checkpointer);
         attempt.notes.extend(failure.map(|error| error.to_string()));
         attempt.work_is_stale = true;
+        attempt.count_traffic();
         attempt.end(Ending::Keep)
     }
 

@@ -4,14 +4,16 @@ use super::stored_report::StoredReport;
 use crate::attempt::work::Work;
 use crate::error::{Context, Result};
 use crate::report::{Reason, Report};
-use crate::store::AttemptLock;
+use crate::store::{AttemptLock, HomeLog};
 
 /// Puts the unfinished run in the trash, and says so in `report`. Of a run that changed nothing, only the report goes
 /// there. `work` must have been described, which records what its changes depend on.
 pub fn trash_run(attempt_lock: &AttemptLock, work: &mut Work, report: &mut Report) -> Result<()> {
     let kept = attempt_lock.load()?.map(Work::from_manifest).transpose()?;
     report.still_kept = kept.is_some();
-    if kept.as_ref().map_or(work.changes.is_empty(), |kept| kept.changes == work.changes) {
+    // A kept home is worth restoring by itself, since it may hold an agent's conversation.
+    let has_nothing = work.changes.is_empty() && !HomeLog::is_in(attempt_lock.folder());
+    if kept.as_ref().map_or(has_nothing, |kept| kept.changes == work.changes) {
         let steps = report.steps.iter().skip(kept.map_or(0, |kept| kept.history.steps.len())).cloned().collect();
         return note(attempt_lock, &Report { steps, changes: Vec::new(), ..report.clone() });
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::report::{Candidate, GitSummary, Outcome, Report, StepRecord, Verdict};
+use crate::report::{Candidate, GitSummary, Outcome, Report, StepRecord, Traffic, Verdict};
 use crate::store::Summary;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -26,6 +26,8 @@ pub struct StoredReport {
     held_back_keys: BTreeMap<String, Vec<String>>,
     cautions: Vec<String>,
     changed_outside: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    network: Vec<Traffic>,
     pub warnings: Vec<String>,
     candidates: Vec<Candidate>,
     requests: BTreeMap<String, u64>,
@@ -56,6 +58,7 @@ impl StoredReport {
             held_back: report.held_back.iter().map(|path| text(path)).collect(),
             held_back_keys: report.held_back_keys.iter().map(|(path, keys)| (text(path), keys.clone())).collect(),
             cautions: report.cautions.clone(),
+            network: report.network.clone(),
             ..Self::brief(report)
         }
     }
@@ -93,6 +96,7 @@ impl StoredReport {
         let mut report = Report::new(attempt, tree, outcome, Verdict::default());
         (report.steps, report.git, report.cautions) =
             (take(&mut self.steps), take(&mut self.git), take(&mut self.cautions));
+        report.network = take(&mut self.network);
         report.held_back = self.held_back.iter().map(PathBuf::from).collect();
         report.held_back_keys =
             take(&mut self.held_back_keys).into_iter().map(|(path, keys)| (path.into(), keys)).collect();

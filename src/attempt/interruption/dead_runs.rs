@@ -6,7 +6,7 @@ use crate::attempt::work::Work;
 use crate::error::Result;
 use crate::process::unmount_if_dead;
 use crate::report::{Outcome, Reason, Verdict};
-use crate::store::AttemptLock;
+use crate::store::{AttemptLock, HomeLog};
 
 impl Tree {
     /// Ends every run that died, and returns how many there were. One that cannot be ended is left as it is. It is then
@@ -50,7 +50,8 @@ impl Tree {
         if let Some(live) = &run.live {
             attempt_lock.take_no_number();
             let unmounted = live.mount.iter().map(|dir| unmount_if_dead(dir.as_ref()));
-            let trashed = live.returned.iter().map(|&marked| self.trash_state(attempt_lock, marked));
+            let share_home = |to: &_| HomeLog::share(attempt_lock.folder(), to);
+            let trashed = live.returned.iter().map(|&marked| self.trash_state(attempt_lock, marked, share_home));
             unmounted.chain(trashed).filter_map(Result::err).for_each(|error| tracing::warn!("{error}"));
         }
         let message = "interrupted: overlay-run was killed, or the machine stopped, before the run had ended";

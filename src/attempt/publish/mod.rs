@@ -15,7 +15,7 @@ use crate::change::{Authors, ChangeSet};
 use crate::error::{Error, ErrorKind, Result};
 use crate::git::Recorded;
 use crate::git::interruptible;
-use crate::git::{self, Candidates, Git, Place, PushPlan, Selection};
+use crate::git::{self, Candidates, Git, HiddenFiles, Place, PushPlan, Selection};
 use crate::report::Report;
 
 /// The id to which the writes of git and its hooks are credited.
@@ -105,11 +105,11 @@ impl Attempt {
     fn try_to_record(&self, check: fn(&Selection) -> Result<()>, message: &str, allow: bool) -> Result<TryOutcome> {
         let held_back = self.held_back(allow)?;
         let (commit, mut changes, notes) =
-            self.with_selection(self.work.changes.clone(), &held_back, |git, selection, known| {
+            self.with_selection(self.work.changes.clone(), &held_back, |git, selection, _| {
                 check(selection)?;
                 let made = selection.commit(git, message)?;
                 let Some(id) = git.head()? else { return Ok(None) };
-                git::check_hidden_files_stay(git, known, &id, self.hidden())?;
+                self.hidden_files()?.map_or(Ok(()), |hidden| hidden.check(git, None))?;
                 if !made {
                     return Ok(None);
                 }
@@ -170,7 +170,8 @@ impl Attempt {
                     selection.check_is_current()?;
                 }
                 let Some(packed) = selection.pack(git, message, known)? else { return Ok(None) };
-                git::check_hidden_files_stay(git, known, &packed.commit, self.hidden()).map(|()| Some(packed))
+                self.hidden_files()?.map_or(Ok(()), |hidden| hidden.check(git, Some(&packed.commit)))?;
+                Ok(Some(packed))
             })?;
         self.notes.extend(notes);
         let packed = packed.ok_or_else(|| {
@@ -195,8 +196,31 @@ impl Attempt {
         Ok(held.into_iter().map(|held| held.path).chain(self.tree.layout.settings()).collect())
     }
 
-    fn hidden(&self) -> &[PathBuf] {
-        self.options.sandbox.as_ref().map_or(&[], |sandbox| &sandbox.hide)
+    fn hidden_files(&self) -> Result<Option<HiddenFiles>> {
+        let hidden = self.options.sandbox.iter().find(|sandbox| !sandbox.hide.is_empty());
+        hidden.map_or(Ok(None), |sandbox| HiddenFiles::new(&self.git_outside()?, &sandbox.hide))
+    }
+
+    /// Fails if a step made a git commit that changes a hidden file. It calls `unmount` before it runs git.
+    pub(super) fn refuse_hidden_changes(&self, unmount: &dyn Fn()) -> Result<()> {
+        let moves_a_ref = || {
+            let summary = self.git_files().summary(&self.work.changes);
+            summary.head.is_some() || !summary.refs.is_empty()
+        };
+        if self.options.sandbox.is_none() || self.tree.layout.check_repository().is_err() || !moves_a_ref() {
+            return Ok(());
+        }
+        let Some(hidden) = self.hidden_files()? else { return Ok(()) };
+        unmount();
+        let mut visible = self.work.changes.clone();
+        copy_changes_at(&self.held_back(false)?, &ChangeSet::default(), &mut visible)?;
+        share_new_dirs(&self.tree.layout.checked_out_dirs(), &mut visible);
+        self.with_git_in(&visible, |git| hidden.check(git, None)).map(drop).map_err(|error| {
+            let name = self.name();
+            let remedy = format!("`overlay-run commit {name} -- PATH` lands files alone, and --force lands it all");
+            let hint = error.hint().map_or(remedy.clone(), |hint| format!("{hint}\n{remedy}"));
+            error.with_hint(hint)
+        })
     }
 
     /// Mounts `visible` without the changes at `held_back`, and calls `act`. It gets git in that mount, the selected
@@ -230,13 +254,14 @@ impl Attempt {
     }
 
     fn with_git_in<T>(&self, changes: &ChangeSet, act: impl FnOnce(&Git<'_>) -> Result<T>) -> Result<(T, ChangeSet)> {
-        let mounted = self.mount_with(changes)?;
+        let mounted = self.mount_with(changes, false)?;
         let control = &self.options.control;
         let run = |launch| {
             self.check_not_interrupted()?;
             interruptible(control, || mounted.run(STEP, launch, control))
         };
         let git = self.git(Place::Inside(&run), self.environment(&[], Vec::new()).into_iter().collect())?;
+        let git = if self.options.sandbox.is_some() { git.signed_by(self.git_outside()?) } else { git };
         let result = act(&git);
         mounted.check()?;
         let mut changes = mounted.changes()?;

@@ -8,9 +8,13 @@ use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Command};
 
-use super::precedence::adds_up;
 use super::setting::{Setting, Source};
 use crate::cli::output::Failure;
+
+/// A verb, a key that is meant for runs or for another verb, and the strongest source from which that verb ignores it.
+/// No flag could override such a setting.
+const NOT_FOR: [(&str, &str, Source); 2] =
+    [("undo", "dry-run", Source::Defaults), ("stop", "warm", Source::UserProfile)];
 
 pub struct CommandLine<'a> {
     command: &'a Command,
@@ -38,12 +42,13 @@ impl<'a> CommandLine<'a> {
 
     /// The whole command line. `settings` come weakest first.
     pub fn with(&self, mut settings: Vec<Setting>) -> Result<Vec<OsString>, Failure> {
-        settings.retain(|Setting { key, .. }| self.option(key).is_some() && (adds_up(key) || !self.is_typed(key)));
-        // As a default it is meant for runs, and no flag of `undo` could override it.
-        let is_undo = self.flags.subcommand_name() == Some("undo");
-        settings.retain(|setting| !(is_undo && setting.key == "dry-run" && setting.source == Source::Defaults));
-        // It is meant for runs too, and would make `stop` leave the live attempt running.
-        settings.retain(|setting| !(self.flags.subcommand_name() == Some("stop") && setting.key == "warm"));
+        settings.retain(|it| self.option(&it.key).is_some() && (it.adds_up() || !self.is_typed(&it.key)));
+        let verb = self.flags.subcommand_name().unwrap_or_default();
+        let is_meant_for_another = |setting: &Setting| {
+            let is_listed = |&(other, key, from): &_| (verb, &*setting.key) == (other, key) && setting.source <= from;
+            NOT_FOR.iter().any(is_listed)
+        };
+        settings.retain(|setting| !is_meant_for_another(setting));
         if self.error(&settings, &self.typed).is_some() {
             let displaced = self.settle_conflicts(&mut settings)?;
             self.settle_needs(&mut settings, displaced)?;

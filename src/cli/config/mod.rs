@@ -14,14 +14,14 @@ mod tests;
 mod trust;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{ArgMatches, Command, FromArgMatches};
 use overlay_run::{Retention, Tree, TreeOptions};
 
 use self::arguments::CommandLine;
 use self::document::Document;
-use self::setting::{Options, Owner, Value};
+use self::setting::{BUILT_IN, Options, Owner, Value};
 use super::context::Global;
 use super::output::Failure;
 
@@ -45,7 +45,7 @@ pub fn complete(command: &mut Command, words: &[OsString], flags: &ArgMatches) -
     // The verbs have no options until then.
     command.build();
     let options = Options::new(command, flags.subcommand_name());
-    let user =
+    let mut user =
         user_file.as_deref().map(|path| file::read(path, Owner::User, &options)).transpose()?.unwrap_or_default();
     let mut tree = Document::default();
     if let Some(name) = &global.profile {
@@ -56,6 +56,7 @@ pub fn complete(command: &mut Command, words: &[OsString], flags: &ArgMatches) -
         for setting in tree.profiles.values_mut().flatten().filter(|setting| setting.key == "hide") {
             setting.value = Value::Each(setting.values().iter().map(|path| top.join(path).into()).collect());
         }
+        add_built_in_profiles(&mut user, &options)?;
         if !user.profiles.contains_key(name) && !tree.profiles.contains_key(name) {
             return Err(unknown_profile(name, [&user, &tree], user_file.into_iter().chain([tree_file])));
         }
@@ -66,6 +67,15 @@ pub fn complete(command: &mut Command, words: &[OsString], flags: &ArgMatches) -
     }
     let retention = retention::of(&settings);
     Ok(Configured { words: Some(CommandLine::new(command, words, flags).with(settings)?), retention })
+}
+
+/// The user's own profile of the same name replaces one whole.
+fn add_built_in_profiles(user: &mut Document, options: &Options) -> Result<(), Failure> {
+    let built_in = Document::parse(include_str!("built_in.toml"), Path::new(BUILT_IN), Owner::User, options)?;
+    for (name, settings) in built_in.profiles {
+        user.profiles.entry(name).or_insert(settings);
+    }
+    Ok(())
 }
 
 fn user_file() -> Option<PathBuf> {
@@ -87,10 +97,6 @@ fn unknown_profile(name: &str, documents: [&Document; 2], files: impl Iterator<I
     known.sort();
     known.dedup();
     let files: Vec<_> = files.map(|file| file.display().to_string()).collect();
-    let hint = if known.is_empty() {
-        format!("add a [profile.{name}] table")
-    } else {
-        format!("the profiles are: {}", known.join(", "))
-    };
+    let hint = format!("add a [profile.{name}] table; the profiles are: {}", known.join(", "));
     Failure::usage(format!("there is no profile `{name}` in {}", files.join(" or ")), hint)
 }

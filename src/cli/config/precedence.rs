@@ -4,17 +4,12 @@ use super::document::Document;
 use super::setting::Setting;
 use super::trust::{self, Rule};
 
-/// Whether the values of `key` add up, wherever each comes from, flags included.
-pub fn adds_up(key: &str) -> bool {
-    matches!(key, "protect" | "hide")
-}
-
 /// The settings that hold, the weakest first.
 pub fn combine(mut user: Document, mut tree: Document, profile: Option<&str>) -> Vec<Setting> {
     let chosen = |document: &mut Document| profile.and_then(|name| document.profiles.remove(name)).unwrap_or_default();
     let (own, trees) = (chosen(&mut user), chosen(&mut tree));
     let mut settings = user.defaults;
-    settings.retain(|default| adds_up(&default.key) || own.iter().all(|setting| setting.key != default.key));
+    settings.retain(|default| own.iter().all(|setting| setting.key != default.key || setting.adds_up()));
     settings.extend(own);
     for setting in trees {
         let rival = settings.iter().position(|rival| rival.key == setting.key);

@@ -10,6 +10,9 @@ use clap::{Arg, ArgAction, Command};
 use crate::cli::output::Failure;
 use crate::cli::values;
 
+/// Stands for the file of the built-in profiles.
+pub const BUILT_IN: &str = "the built-in profiles";
+
 /// Whose file a setting is from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -58,6 +61,13 @@ impl Setting {
             Value::Switch(_) => &[],
             Value::Each(values) => values,
         }
+    }
+
+    /// Whether its values add up with those of the same key from elsewhere, flags included. A flag must not take the
+    /// key's variable away from a built-in profile.
+    pub fn adds_up(&self) -> bool {
+        matches!(&*self.key, "protect" | "hide" | "allow-host" | "allow-port" | "add-file" | "cover")
+            || (self.key == "env" && *self.place.file == *Path::new(BUILT_IN))
     }
 
     /// The value of a limit: a count or a size.

@@ -6,6 +6,7 @@ use anstyle::Style;
 use overlay_run::{Candidate, Race};
 
 use crate::cli::context::Global;
+use crate::cli::daemons;
 use crate::cli::output::{self, BOLD, DIM, Failure, GREEN, RED, escape, table};
 use crate::cli::run_options::RunOptions;
 use crate::cli::values;
@@ -25,6 +26,9 @@ pub struct Args {
 pub fn run(global: &Global, Args { candidates, jobs, options }: &Args) -> Result<i32, Failure> {
     options.report.around(global, || {
         let how = options.for_attempt(global);
+        if how.sandbox.is_none() {
+            daemons::warn(candidates);
+        }
         let _signals = overlay_run::forward_signals(&how.control)?;
         let mut race = Race::default();
         (race.candidates, race.job, race.at_once) = (candidates.clone(), options.job(), *jobs);

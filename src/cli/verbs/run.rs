@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 
 use crate::cli::context::Global;
+use crate::cli::daemons;
 use crate::cli::output::Failure;
 use crate::cli::run_options::RunOptions;
 
@@ -18,6 +19,9 @@ pub struct RunArgs {
 pub fn run(global: &Global, RunArgs { command, options }: RunArgs) -> Result<i32, Failure> {
     options.report.around(global, || {
         let how = options.for_attempt(global);
+        if how.sandbox.is_none() {
+            daemons::warn(&command);
+        }
         let _signals = overlay_run::forward_signals(&how.control)?;
         let mut attempt = global.open_tree()?.begin(&how)?;
         let mut job = options.job();

@@ -4,6 +4,7 @@ use overlay_run::{AttemptOptions, AttemptState, Ending, ExecOptions, KeptAttempt
 
 use super::live::exec;
 use crate::cli::context::{Global, Which};
+use crate::cli::daemons;
 use crate::cli::output::Failure;
 use crate::cli::run_options::StepOptions;
 use crate::cli::summary;
@@ -19,6 +20,10 @@ pub struct Args {
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
     let mut options = args.steps.for_attempt();
+    if options.sandbox.is_none() {
+        // Any agent may be started by hand.
+        daemons::warn(&["claude", "codex"]);
+    }
     let is_new = args.name.is_none() && tree.kept()?.is_empty();
     options.name = (!is_new).then(|| Which { name: args.name.clone() }.resolve(&tree)).transpose()?;
     let shell = std::env::var_os("SHELL").filter(|shell| !shell.is_empty()).unwrap_or_else(|| "sh".into());
@@ -26,7 +31,7 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     if let Some(KeptAttempt { name, .. }) = tree.kept()?.into_iter().find(is_live) {
         let mut joining = ExecOptions::default();
         // A plain `--sandbox` is met by any sandbox. Other options cannot be, and `start` refuses them.
-        joining.needs_sandbox = options.sandbox.take_if(|sandbox| is_plain(sandbox)).is_some();
+        joining.needs_sandbox = options.sandbox.take_if(|sandbox| *sandbox == Sandbox::default()).is_some();
         joining.allow_prompts = true;
         let mut asked = StartOptions::default();
         asked.attempt = options;
@@ -46,10 +51,6 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     summary::tell(&report, global);
     let is_kept = report.outcome == overlay_run::Outcome::Kept;
     Ok(if is_kept { ended.exit_code } else { report.verdict.exit_code })
-}
-
-fn is_plain(Sandbox { net, read, write, hide, env, .. }: &Sandbox) -> bool {
-    !net && read.is_empty() && write.is_empty() && hide.is_empty() && env.is_empty()
 }
 
 fn asks_more(AttemptOptions { sandbox, keep_git_env, elsewhere, max_size, max_files, .. }: &AttemptOptions) -> bool {

@@ -2,6 +2,7 @@
 //!
 //! `GIT_DIR` and similar variables are ignored. In a git hook they name a repository that the user did not choose.
 
+mod elsewhere;
 mod visited;
 
 use std::ffi::OsStr;

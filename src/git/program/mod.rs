@@ -57,6 +57,8 @@ pub struct Git<'a> {
     allow_prompts: bool,
     /// An upper limit on the timeout of every call.
     limit: Option<Duration>,
+    /// Signs its commits, if it runs in a sandbox.
+    pub(super) signer: Option<Box<Git<'a>>>,
 }
 
 /// How a call ended, if it did so in time.
@@ -98,7 +100,12 @@ impl<'a> Git<'a> {
         variables.retain(|name, _| !PATHSPEC_MODES.iter().any(|mode| name == mode));
         let inside_attempt = matches!(place, Place::Inside(_));
         EnvPolicy { keep_git_env: false, allow_prompts, inside_attempt }.apply(&mut variables);
-        Ok(Self { repository: layout.require_repository()?, place, variables, allow_prompts, limit })
+        Ok(Self { repository: layout.require_repository()?, place, variables, allow_prompts, limit, signer: None })
+    }
+
+    /// The same, but its commits are signed by `outside`, which can read the key.
+    pub fn signed_by(self, outside: Self) -> Self {
+        Self { signer: Some(outside.into()), ..self }
     }
 
     /// The same, with one more variable.

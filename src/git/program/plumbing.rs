@@ -57,16 +57,6 @@ impl Git<'_> {
         self.ask(&["rev-parse", "--quiet", "--verify", name])
     }
 
-    /// Writes a commit of `tree`, signed if the user signs, and returns its id. No ref moves and no hook runs.
-    pub fn commit_tree(&self, tree: &str, parent: Option<&str>, message: &[u8]) -> Result<String> {
-        let mut args = vec!["commit-tree", tree];
-        args.extend(parent.iter().flat_map(|parent| ["-p", parent]));
-        args.extend(
-            self.ask(&["config", "--type=bool", "commit.gpgSign"])?.filter(|sign| sign == "true").map(|_| "-S"),
-        );
-        self.feed(&args, message).map(|id| line(&id))
-    }
-
     /// Where [`Self::scratch_index`] keeps its index. It is written only inside a mount, and never lands.
     pub fn scratch_index_path(&self) -> PathBuf {
         self.repository.git_dir.join("overlay-run-index")

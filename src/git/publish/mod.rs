@@ -1,5 +1,6 @@
 //! Turns an attempt's changes into git commits and pushes them: `--git-commit`, `--push` and `export`.
 
+pub mod hidden;
 pub mod push;
 pub mod record;
 pub mod selection;

@@ -174,7 +174,9 @@ impl Layer {
             return Err(Errno::NOENT.into());
         }
         match &state.entries()?.source {
-            Some(source) if self.is_hidden(source, name) => Err(Errno::ACCESS.into()),
+            Some(source) if !self.options.can_shadow_hidden && self.is_hidden(source, name) => {
+                Err(Errno::ACCESS.into())
+            }
             _ => Ok(()),
         }
     }

@@ -50,6 +50,8 @@ pub enum Report {
     Detached,
     /// Carries a sandbox's mount namespace, root directory and directory of shared files.
     SandboxBuilt,
+    /// Carries a listener in a sandbox's network namespace.
+    Listening,
     /// The command stopped. If the host stopped too, this is out of date by the time it is read.
     Stopped,
     /// The command is still stopped, by this signal.

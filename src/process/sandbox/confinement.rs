@@ -1,6 +1,7 @@
 //! The description of a sandbox: what a step finds at each path, and its limits.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 /// Everything that a sandboxed step can see and use.
@@ -12,6 +13,8 @@ pub struct Confinement {
     pub links: BTreeMap<PathBuf, PathBuf>,
     /// Whether steps share the host's network.
     pub net: bool,
+    /// The addresses of their own loopback at which the host is to listen.
+    pub listen: Vec<SocketAddr>,
     /// How many bytes the private places hold together.
     pub max_size: u64,
     /// How many files they hold together.

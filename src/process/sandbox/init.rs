@@ -53,7 +53,8 @@ impl SharedInit {
     pub fn start(sandbox: &NamespaceFds, isolation: Isolation) -> Result<Self> {
         let copy = |fd: &OwnedFd| fd.try_clone().context(|| "cannot open a descriptor");
         let users = || sandbox.users.as_ref().map(copy).transpose();
-        let outer = NamespaceFds { users: users()?, mounts: copy(&sandbox.mounts)?, root: copy(&sandbox.root)? };
+        let net = sandbox.net.as_ref().map(copy).transpose()?;
+        let outer = NamespaceFds { users: users()?, mounts: copy(&sandbox.mounts)?, root: copy(&sandbox.root)?, net };
         let (channel, inits_end) = Channel::pair().context(|| "cannot create a socket")?;
         let fork = move || {
             let mut kept = Vec::from_iter(outer.descriptors().chain([inits_end.as_fd()]).map(|fd| fd.as_raw_fd()));
@@ -72,7 +73,7 @@ impl SharedInit {
         let (ipc, uts, net) = process.receive(Path::new("/"))?;
         let (pids, net) = pids.zip(net).ok_or_else(out_of_descriptors)?;
         let shared = SharedNamespaces { pids, ipc, uts, net: (!isolation.net).then_some(net) };
-        Ok(Self { namespaces: NamespaceFds { users: users()?, mounts, root }, shared, _process: process })
+        Ok(Self { namespaces: NamespaceFds { users: users()?, mounts, root, net: None }, shared, _process: process })
     }
 }
 

@@ -28,6 +28,8 @@ const MASKED_PROC_FILES: [&CStr; 6] = [
 pub struct Isolation {
     /// Whether steps use the host's network.
     pub net: bool,
+    /// Whether init has joined the network namespace of a proxy, and so needs none of its own.
+    pub has_proxy: bool,
     /// Whether the commands of a live attempt share these namespaces.
     pub is_shared: bool,
     /// Root is exempt from `RLIMIT_NPROC`, so its namespace is given only so many process ids.
@@ -37,13 +39,22 @@ pub struct Isolation {
 impl Isolation {
     pub fn new(net: bool, is_shared: bool) -> Self {
         let release = rustix::system::uname().release().to_string_lossy().into_owned();
-        Self { net, is_shared, limits_pids: rustix::process::getuid().is_root() && has_own_pid_max(&release) }
+        Self {
+            net,
+            has_proxy: false,
+            is_shared,
+            limits_pids: rustix::process::getuid().is_root() && has_own_pid_max(&release),
+        }
+    }
+
+    pub fn shared(self) -> Self {
+        Self { is_shared: true, ..self }
     }
 
     /// Runs in init, which has its own PID and mount namespaces.
     pub fn set_up(self) -> Result<(), Failure> {
         unshare(CloneFlags::CLONE_NEWIPC | CloneFlags::CLONE_NEWUTS).at(Stage::Isolate)?;
-        if !self.net {
+        if !self.net && !self.has_proxy {
             unshare(CloneFlags::CLONE_NEWNET).and_then(|()| isolation::bring_up_loopback()).at(Stage::Network)?;
         }
         let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;

@@ -9,6 +9,7 @@ mod confinement;
 mod init;
 mod isolation;
 mod landlock;
+mod network;
 mod policy;
 mod root;
 mod seccomp;
@@ -16,6 +17,7 @@ mod seccomp;
 use std::ffi::CStr;
 use std::fs::File;
 use std::io;
+use std::net::TcpListener;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -45,10 +47,20 @@ pub struct PreparedSandbox {
 }
 
 impl PreparedSandbox {
-    /// Builds the root directory from the mounts of the namespace `outer`. `mounts` must be being served.
-    pub fn build(outer: &NamespaceFds, mounts: &[OwnedFd], confinement: &Confinement) -> Result<Self> {
-        let policy = StepPolicy::new(confinement.net)?;
-        let (namespaces, shared_files) = root::build(outer, mounts, confinement)?;
+    /// Builds the root directory from the mounts of the namespace `outer`. `mounts` must be being served. Also returns
+    /// the listeners that `confinement` asks for.
+    pub fn build(
+        outer: &NamespaceFds,
+        mounts: &[OwnedFd],
+        confinement: &Confinement,
+    ) -> Result<(Self, Vec<TcpListener>)> {
+        let mut policy = StepPolicy::new(confinement.net)?;
+        let (mut namespaces, shared_files) = root::build(outer, mounts, confinement)?;
+        let mut listeners = Vec::new();
+        if !confinement.listen.is_empty() {
+            let (namespace, bound) = network::build(outer.users.as_ref(), &confinement.listen)?;
+            (namespaces.net, listeners, policy.isolation.has_proxy) = (Some(namespace), bound, true);
+        }
         let opener = HelperPool::new(namespaces.root.try_clone().context(|| "cannot open a descriptor")?, open_in_root);
         let granted = confinement.places.iter().filter_map(|(path, place)| match place {
             Place::Mount(_) => Some((path.as_path(), Grant::Layer)),
@@ -63,7 +75,7 @@ impl PreparedSandbox {
                     open_within(&opener, path).context(|| format!("cannot open {} in the sandbox", path.display()));
                 Ok((path.to_owned(), place?, grant))
             });
-        Ok(Self { grants: grants.collect::<Result<_>>()?, namespaces, opener, shared_files, policy })
+        Ok((Self { grants: grants.collect::<Result<_>>()?, namespaces, opener, shared_files, policy }, listeners))
     }
 
     /// Prepares what confines one step.
@@ -76,7 +88,7 @@ impl PreparedSandbox {
     }
 
     pub(super) fn start_shared_init(&self) -> Result<SharedInit> {
-        SharedInit::start(&self.namespaces, isolation::Isolation::new(self.policy.isolation.net, true))
+        SharedInit::start(&self.namespaces, self.policy.isolation.shared())
     }
 
     /// The directory that steps can read but not write: a descriptor through which we can, and its path for them.

@@ -95,7 +95,10 @@ pub fn build(outer: &NamespaceFds, mounts: &[OwnedFd], confinement: &Confinement
         Some((Report::Failed(failure), _)) => Err(explain(failure)),
         Some((_, [Some(mounts), Some(root), Some(shared_files)])) => {
             let users = outer.users.as_ref().map(OwnedFd::try_clone).transpose();
-            Ok((NamespaceFds { users: users.context(|| "cannot open a descriptor")?, mounts, root }, shared_files))
+            Ok((
+                NamespaceFds { users: users.context(|| "cannot open a descriptor")?, mounts, root, net: None },
+                shared_files,
+            ))
         }
         Some(_) => Err(explain(Failure::new(Stage::Handover, nix::Error::EMFILE))),
         None => Err(Error::failed("the process that builds the sandbox was killed")),

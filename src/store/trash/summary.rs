@@ -6,7 +6,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -14,6 +14,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::store::CONTENTS;
 use crate::store::format::{self, Magic};
+use crate::store::home::HOME;
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat};
 use crate::sys::threads::spread;
@@ -75,11 +76,13 @@ pub fn disk_usage(folder: &Path) -> io::Result<u64> {
     Ok(size_of_files(folder)? + size_of_contents(folder)?)
 }
 
+/// The space that its content files and its kept home take.
 pub fn size_of_contents(folder: &Path) -> io::Result<u64> {
-    match size_of_files(&folder.join(CONTENTS)) {
+    let size = |folder: PathBuf| match size_of_files(&folder) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
         size => size,
-    }
+    };
+    [folder.join(CONTENTS), folder.join(HOME), folder.join(HOME).join(CONTENTS)].into_iter().map(size).sum()
 }
 
 pub fn size_of_files(folder: &Path) -> io::Result<u64> {

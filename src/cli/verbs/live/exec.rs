@@ -7,7 +7,7 @@ use overlay_run::{ExecOptions, LiveAttempt, Step};
 
 use crate::cli::context::Global;
 use crate::cli::output::{self, Failure};
-use crate::cli::{summary, values};
+use crate::cli::{daemons, summary, values};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -29,6 +29,7 @@ pub struct Args {
 
 pub fn run(global: &Global, args: Args) -> Result<i32, Failure> {
     let live = global.open_tree()?.join(&args.name)?;
+    daemons::warn(&args.command);
     let mut options = ExecOptions::default();
     (options.checkpoint, options.allow_prompts) = (args.checkpoint, args.allow_prompts);
     execute(global, &live, Step::new("exec", args.command).timeout(args.timeout), &options)

@@ -3,6 +3,7 @@
 
 mod pending;
 mod replay;
+mod sign;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -60,7 +61,14 @@ impl Selection {
             return Ok(false);
         }
         pending::check_none_unfinished(git)?;
-        pending::without_refs(git, || self.staged(git)?.run(&["commit", "--quiet", "--message", message]))?;
+        let mut commit = vec!["commit", "--quiet", "--message", message];
+        commit.extend(git.signer.as_ref().map(|_| "--no-gpg-sign"));
+        pending::without_refs(git, || self.staged(git)?.run(&commit))?;
+        let made = git.head()?.unwrap_or_default();
+        let signed = git.sign_outside(&made)?;
+        if let Some(signed) = &signed {
+            git.run(&["update-ref", "-m", "commit (amend): signed outside the sandbox", "HEAD", signed, &made])?;
+        }
         // A hook may have added to the commit, so the index follows what it really holds.
         let mut entries: BTreeMap<_, _> = self.entries.clone();
         entries.extend(git.changed_by("HEAD")?);
@@ -70,7 +78,7 @@ impl Selection {
                 None => entries.remove(path),
             };
         }
-        git.set_entries(&entries, &git.head()?.unwrap_or_default())?;
+        git.set_entries(&entries, &made)?;
         git.set_flags(&self.flagged).map(|()| true)
     }
 
@@ -108,23 +116,6 @@ impl Selection {
         // Copy the flags, so that `git add` in a hook skips the same files as it would for the user.
         scratch.set_flags(&self.flagged).map(|()| scratch)
     }
-}
-
-/// Fails if `commit` lacks a file that `known` has at or beneath `hidden`. To a step's `git add -A`, or a hook's, a
-/// hidden file looks deleted.
-pub fn check_hidden_files_stay(git: &Git<'_>, known: Option<&str>, commit: &str, hidden: &[PathBuf]) -> Result<()> {
-    let Some(known) = known.filter(|_| !hidden.is_empty()) else { return Ok(()) };
-    let deleted =
-        git.run(&["diff-tree", "-r", "-z", "--name-only", "--no-renames", "--diff-filter=D", known, commit])?;
-    let is_hidden =
-        |path: &RelPath| hidden.iter().any(|place| git.repository.work_tree.join(path.as_path()).starts_with(place));
-    let deleted = deleted.split(|&byte| byte == 0).filter(|path| !path.is_empty()).filter_map(RelPath::new);
-    let names: Vec<_> = deleted.filter(is_hidden).map(|path| path.to_string()).collect();
-    if names.is_empty() {
-        return Ok(());
-    }
-    Err(Error::failed(format!("a step or a hook committed the deletion of {}, which --hide hid", names.join(", ")))
-        .with_hint("run it again with nothing that stages every change, such as `git commit -a`"))
 }
 
 /// Fails unless the real repository can have a new branch of this name.

@@ -4,11 +4,10 @@
 //! then applied to the current index, so whatever the user has staged meanwhile stays.
 
 use std::collections::{BTreeSet, HashMap};
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::pending;
+use super::sign::{CommitText, unreadable};
 use crate::change::RelPath;
 use crate::error::{Error, Result};
 use crate::git::program::plumbing::{Entry, Flagged, Updates};
@@ -132,12 +131,9 @@ fn pick(git: &Git<'_>, commit: &str, updates: &Updates, parents: [Option<&str>; 
     scratch.set_entries(&merged, commit)?;
     let tree = line(&scratch.run(&["write-tree"])?);
     let text = git.run(&["cat-file", "commit", commit])?;
-    let ([name, email, date], message) =
-        author_and_message(&text).ok_or_else(|| Error::failed(format!("the commit {commit} cannot be read")))?;
-    // The `@` makes git read any number as seconds since the epoch.
-    let date = format!("@{}", date.display());
-    let as_author = git.with("GIT_AUTHOR_NAME", name).with("GIT_AUTHOR_EMAIL", email).with("GIT_AUTHOR_DATE", date);
-    let made = as_author.commit_tree(&tree, parent, message)?;
+    let text = CommitText::parse(commit, &text)?;
+    let as_author = text.with_identity(git, "author").ok_or_else(|| unreadable(commit))?;
+    let made = as_author.commit_tree(&tree, parent, text.message)?;
     // Where one side has a file and the other a directory, git has replaced the one by the other.
     match git.changed_by(&made)?.into_keys().find(|path| !merged.contains_key(path)) {
         Some(path) => Err(overlap(&path)),
@@ -171,12 +167,4 @@ fn is_empty_file(entry: &Entry) -> bool {
     const SHA_1: &str = "e69de29bb2d1d6434b8b29ae775ad8c2e48c5391";
     const SHA_256: &str = "473a0f4c3be8a93681a267e3b1e9a7dcda1185436fe141f7749120a303721813";
     [SHA_1, SHA_256].contains(&entry.id.as_str())
-}
-
-/// From a commit object: its author's name, email and date, and its message.
-fn author_and_message(commit: &[u8]) -> Option<([&OsStr; 3], &[u8])> {
-    let (header, message) = commit.split_at(commit.windows(2).position(|pair| pair == b"\n\n")? + 2);
-    let author = header.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"author "))?;
-    let mut parts = author.split(|byte| b"<>".contains(byte)).map(|part| OsStr::from_bytes(part.trim_ascii()));
-    Some(([parts.next()?, parts.next()?, parts.next()?], message))
 }
