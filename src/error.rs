@@ -29,6 +29,8 @@ pub enum ErrorKind {
     Failed,
     /// A commit was refused, because it would change a path that the attempt was started to protect.
     Protected,
+    /// A commit was refused, because a verifier failed on what would land.
+    Rejected,
 }
 
 /// A failure. Its message includes the cause, and its hint gives the remedy.

@@ -46,9 +46,10 @@ mod sys;
 mod workflow;
 
 pub use attempt::{
-    Attempt, AttemptOptions, AttemptView, Collected, CommitOptions, Comparison, Ending, ForkOptions, GcOptions,
-    GcReport, KeptAttempt, KeptView, Orphan, PastAttempt, PastCommit, Recovery, RestoreOptions, Retention,
-    RollbackOptions, RolledBack, Savepoint, StopOptions, Tree, TreeOptions, UndoOptions, checkpoint_from_inside,
+    Attempt, AttemptOptions, AttemptView, Choice, Collected, CommitOptions, Comparison, Ending, ForkOptions, GcOptions,
+    GcReport, KeptAttempt, KeptView, Orphan, PastAttempt, PastCommit, Recovery, Resolution, ResolveOptions,
+    RestoreOptions, Retention, RollbackOptions, RolledBack, Savepoint, Side, StopOptions, Tree, TreeOptions,
+    UndoOptions, checkpoint_from_inside,
 };
 pub use change::Damage;
 pub use doctor::{Diagnosis, DoctorOptions, Finding, Health};
@@ -57,8 +58,8 @@ pub use git::{Disposition, GitDamage};
 pub use live::{ExecOptions, Executed, LiveAttempt, StartOptions, serve_if_requested};
 pub use process::{Control, SignalGuard, forward_signals};
 pub use report::{
-    Action, AttemptState, Candidate, Change, Checkpoint, Damaged, FileDiff, FileType, GitSummary, Outcome, Reason,
-    Report, StepRecord, Traffic, Verdict,
+    Action, AttemptState, Candidate, Change, Checkpoint, Damaged, FileDiff, FileType, GitSummary, LastVerdict, Outcome,
+    Reason, Report, StepRecord, Traffic, Verdict,
 };
 pub use runner::Step;
 pub use sandbox::Sandbox;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Attempt;
 use super::tree::Tree;
+use super::work::Work;
 use crate::change::{FileChange, RelPath};
 use crate::error::{Context, Result};
 use crate::process::Control;
@@ -42,6 +43,17 @@ impl Attempt {
 
     pub(crate) fn set_verdict(&mut self, verdict: Verdict) {
         (self.work.history.verdict, self.is_saved) = (verdict, false);
+        self.work.history.judgement.is_current = true;
+    }
+
+    /// Call this before its changes may change, since the verdict does not cover the new ones.
+    pub(super) fn supersede_verdict(&mut self) -> Result<()> {
+        if self.work.history.judgement.covers(&self.work.history.verdict) {
+            self.collect_changes()?;
+            let Work { history, changes, .. } = &mut self.work;
+            history.judgement.supersede(&mut history.verdict, changes);
+        }
+        Ok(())
     }
 
     /// Records the results of the race that it ran in, for the report.

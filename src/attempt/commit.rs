@@ -8,20 +8,18 @@ use std::path::PathBuf;
 
 use parking_lot::Mutex;
 
-use super::damage::Skipped;
 use super::history::record_files;
 use super::retention::classifier::note_for_undo;
-use super::work::Work;
+use super::review::CommitOptions;
 use super::{Attempt, mtimes};
-use crate::change::{Body, ChangeSet, Policy, RelPath, Root, RootChanges};
+use crate::change::{ChangeSet, Policy, RelPath, RootChanges};
 use crate::commit;
 use crate::error::{Context, Error, ErrorKind, Result};
 use crate::git;
 use crate::mount::Mounted;
-use crate::report::{GitSummary, Report, Verdict};
+use crate::report::{GitSummary, LastVerdict, Reason, Report, Verdict};
 use crate::sandbox::gitfile;
 use crate::store::Manifest;
-use crate::sys::dir::Dir;
 use crate::sys::heap;
 use crate::sys::threads::{beside, detach, is_many};
 
@@ -30,29 +28,6 @@ pub(super) const TRIES: usize = 3;
 
 /// From this many files on, the layer's memory is worth giving back before the commit takes its own.
 const TRIM_FROM: usize = 1000;
-
-/// How to commit.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct CommitOptions {
-    /// Commit only the changes at or beneath these paths, and those that they depend on, such as a new parent
-    /// directory. The rest stays kept. Each path is absolute, or relative to the directory from which the tree was
-    /// found.
-    pub paths: Vec<PathBuf>,
-    /// Merge text files that also changed outside. One that does not merge cleanly is still a conflict.
-    pub merge: bool,
-    /// Take the attempt's side in a conflict, and land protected files and those that lack a write. Undoing the commit restores what this
-    /// overwrites.
-    pub force: bool,
-    /// Leave out the [damaged](crate::Damaged) paths, and the changes that depend on them. They stay kept.
-    pub skip_damaged: bool,
-    /// Land git hooks and settings instead of holding them back.
-    pub allow_git_config: bool,
-    /// First record what lands as a git commit with this message, as [`Attempt::git_commit`] does.
-    pub git_commit: Option<String>,
-    /// Once it has landed, push the branch, if the attempt moved it.
-    pub push: bool,
-}
 
 impl Attempt {
     /// Commits, and says in `report` what landed.
@@ -105,10 +80,12 @@ impl Attempt {
             rest.into_manifest()
         });
         let rest = rest.transpose()?;
-        self.refuse_damage(options.force).map_err(|error| error.because("not committed"))?;
+        self.refuse_damage(options.force).map_err(untouched)?;
         if !options.force {
-            let allowed = self.refuse_protected().and_then(|()| self.refuse_hidden_changes(unmount));
-            allowed.map_err(|error| error.because("not committed"))?;
+            let allowed = self.work.refuse_markers(self.name(), self.attempt_lock.contents());
+            let allowed =
+                allowed.and_then(|()| self.refuse_protected()).and_then(|()| self.refuse_hidden_changes(unmount));
+            allowed.map_err(untouched)?;
         }
         self.merge_outside_changes(options)?;
         if let Some(message) = &options.git_commit {
@@ -125,11 +102,16 @@ impl Attempt {
         if rest.is_some() || options.git_commit.is_some() || may_be_rearmed {
             self.describe(report)?;
         }
+        if !options.verify.is_empty() {
+            unmount();
+            self.verify_landing(options, report).map_err(untouched)?;
+        }
         let push = options.push.then(|| self.plan_push(options.allow_git_config));
         if let Some(signal) = push.as_ref().and_then(|plan| plan.as_ref().err()?.signal()) {
             return Err(Error::interrupted(signal));
         }
         self.apply(options, rest.as_ref(), unmount, report)?;
+        report.warnings.extend(report.last_verdict.as_ref().and_then(caution));
         report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
         push.map_or(Ok(()), |push| self.push(push, report))
     }
@@ -146,8 +128,13 @@ impl Attempt {
         let sync = || if is_many(files) { rustix::fs::syncfs(contents) } else { Ok(()) };
         let (synced, described) = beside(files, sync, || self.describe(report));
         synced.context(|| "cannot write the attempt's files to disk")?;
-        report.verdict = Verdict::default();
-        if self.work.changes.is_empty() && options.paths.is_empty() && !self.attempt_lock.is_kept()? {
+        // A person may commit what was rejected. That succeeds, but does not make it pass.
+        report.verdict = Verdict { reason: self.work.history.rejection().unwrap_or_default(), ..Verdict::default() };
+        if self.work.changes.is_empty()
+            && options.paths.is_empty()
+            && options.verify.is_empty()
+            && !self.attempt_lock.is_kept()?
+        {
             return described.map(|()| false);
         }
         // Save the changes even if they cannot be described.
@@ -156,14 +143,9 @@ impl Attempt {
 
     fn merge_outside_changes(&mut self, options: &CommitOptions) -> Result<()> {
         if options.merge || options.force {
-            accept_replaced_roots(&mut self.work.changes);
+            self.work.changes.accept_replaced_roots();
         }
-        for changes in self.work.changes.roots.iter_mut().filter(|_| options.merge) {
-            let root = changes.root.path();
-            let dir = Dir::open(root).context(|| format!("cannot open {}", root.display()))?;
-            git::merge_with_tree(changes, &dir, self.attempt_lock.contents());
-        }
-        Ok(())
+        if options.merge { git::merge_with_roots(&mut self.work.changes, self.attempt_lock.contents()) } else { Ok(()) }
     }
 
     /// Lands `self.work`, leaving `rest` kept.
@@ -247,55 +229,14 @@ impl Attempt {
         Ok(())
     }
 
-    /// Splits the work into the part that `options` asks for and the rest. Returns `None` if the part is all of it.
-    fn select(&self, options: &CommitOptions) -> Result<Option<(Work, Work)>> {
-        let mut wanted = options.paths.iter().map(|path| self.tree.locate(path)).collect::<Result<Vec<_>>>()?;
-        if wanted.iter().any(|path| path.is_empty()) {
-            wanted.clear();
-        }
-        let skipped = if options.skip_damaged { Skipped::of(&self.work.changes)? } else { Skipped::default() };
-        if wanted.is_empty() && skipped.is_empty() {
-            return Ok(None);
-        }
-        let whole = self.work.in_tree()?;
-        let changed = || whole.before.keys().chain(whole.after.keys()).chain(whole.rules.damaged.keys());
-        if let Some(idle) = wanted.iter().find(|&wanted| !changed().any(|path| path.is_within(wanted))) {
-            return Err(Error::usage(format!("the attempt has no change at {idle}"))
-                .with_hint(format!("`overlay-run status {}` lists its changes", self.name())));
-        }
-        // A ref or an index that landed without its objects would leave the repository corrupt.
-        let gits = git::GitDirs::find(whole, &self.tree.dir()?);
-        let is_inside = |path: &&RelPath| gits.contains(path) && path.parent().is_some_and(|dir| gits.contains(&dir));
-        if let Some(inside) = wanted.iter().find(is_inside) {
-            return Err(Error::usage(format!("{inside} is part of a git directory, whose changes land together"))
-                .with_hint("name the git directory itself"));
-        }
-        let is_wanted = |path: &RelPath| wanted.is_empty() || wanted.iter().any(|wanted| path.is_within(wanted));
-        let (mut part, mut rest) = whole.split_around(is_wanted, &skipped.paths);
-        for side in [&mut part, &mut rest] {
-            git::hook_index::carry_marks(whole, side);
-        }
-        let (mut part, mut rest) = (ChangeSet { roots: vec![part] }, ChangeSet { roots: vec![rest] });
-        let (with_others, without) =
-            if wanted.is_empty() && !skipped.git { (&mut part, &mut rest) } else { (&mut rest, &mut part) };
-        for other in self.work.changes.roots.iter().skip(1) {
-            with_others.roots.push(other.clone());
-            without.roots.push(RootChanges { root: other.root.clone(), ..RootChanges::default() });
-        }
-        if rest.roots.iter().all(|changes| only_retimes(changes) && changes.rules.damaged.is_empty()) {
-            return Ok(None);
-        }
-        Ok(Some((self.work.with_changes(part), self.work.with_changes(rest))))
-    }
-
     fn add_merge_hint(&self, error: Error, options: &CommitOptions) -> Error {
         if error.kind() != ErrorKind::Conflict || !options.merge {
             return error;
         }
         let name = self.name();
         error.with_hint(format!(
-            "the two sides do not merge: see `overlay-run diff {name}`, then edit the tree, commit other paths, or take \
-             the attempt's side with `overlay-run commit --merge --force {name}`"
+            "the two sides do not merge: `overlay-run resolve {name}` lets you mend that in the attempt, and \
+             `overlay-run commit --merge --force {name}` takes the attempt's side"
         ))
     }
 }
@@ -314,22 +255,14 @@ pub(super) fn is_retryable_conflict(error: &Error, changes: &ChangeSet) -> bool 
     error.kind() == ErrorKind::Conflict && error.conflicts().iter().all(is_gits)
 }
 
-/// Whether nothing changes but timestamps.
-pub(super) fn only_retimes(changes: &RootChanges) -> bool {
-    let retimed = |(path, node): (&RelPath, &crate::change::Node)| {
-        matches!(node.body, Body::Existing { altered } if !altered.beyond_times()) && node.from.as_ref() == Some(path)
-    };
-    changes.before.len() == changes.after.len() && changes.after.iter().all(retimed)
+/// Says that what landed had not passed.
+fn caution(last: &LastVerdict) -> Option<String> {
+    let why = last.message.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+    (last.reason != Reason::Passed || last.changed_since).then(|| format!("its last verdict: {last}{why}"))
 }
 
-/// Retargets the changes at the directories that are now at the roots' paths. Each changed path is still checked for a
-/// conflict.
-pub(super) fn accept_replaced_roots(changes: &mut ChangeSet) {
-    for changes in &mut changes.roots {
-        if let Ok(now) = Root::at(changes.root.path()) {
-            changes.root = now;
-        }
-    }
+fn untouched(error: Error) -> Error {
+    error.because("not committed")
 }
 
 pub(super) fn unfinished(cause: String) -> String {

@@ -1,10 +1,10 @@
 //! The ways to end an attempt: commit it, keep it or roll it back.
 
-use super::Attempt;
-use super::commit::CommitOptions;
 use super::history::stored_report::StoredReport;
 use super::history::{record_files, run_ending};
 use super::interruption::INDEX_COPY;
+use super::review::CommitOptions;
+use super::{Attempt, covered};
 use crate::error::{Context, Result};
 use crate::mount::Mounted;
 use crate::report::{Outcome, Report};
@@ -81,6 +81,10 @@ impl Attempt {
         report.warnings.append(&mut self.notes);
         // Our own git commands, and their hooks, connect after the steps have ended.
         self.traffic.drain_into(&mut report.network);
+        let had_changes = report.omits_changes || !report.changes.is_empty();
+        if report.outcome == Outcome::RolledBack && had_changes && self.options.sandbox.is_none() {
+            report.warnings.extend(covered::warn_of_outside_build(&self.tree.layout.roots, &self.tree.start));
+        }
         let uses_trash = self.take_use_of_trash();
         let recorded = match (report.outcome, report.commit) {
             (Outcome::RolledBack, _) if report.omits_changes => self.trash_as_logged(&mut report),

@@ -4,13 +4,14 @@ use std::time::SystemTime;
 
 use serde::Serialize;
 
+use super::history::stored_report::StoredReport;
 use super::options::AttemptOptions;
 use super::tree::Tree;
 use super::work::Work;
 use super::{Attempt, damage, mtimes};
 use crate::error::Result;
 use crate::git::Baseline;
-use crate::report::{AttemptState, Checkpoint, Outcome, Report, timestamp};
+use crate::report::{AttemptState, Checkpoint, LastVerdict, Outcome, Report, timestamp};
 use crate::store::{AttemptLock, KeptInfo, Manifest, Name};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
@@ -94,8 +95,14 @@ impl KeptView {
         &self.checkpoints
     }
 
-    /// Its steps and its changes.
+    /// Its steps, its changes, and the conflicts that a commit would meet.
     pub fn report(&mut self) -> Result<Report> {
+        let mut report = self.report_without_conflicts()?;
+        self.work.foresee_conflicts(&self.tree, &self.contents, &mut report);
+        Ok(report)
+    }
+
+    pub(super) fn report_without_conflicts(&mut self) -> Result<Report> {
         // A running attempt reuses the room of the versions that it has replaced since. That is no damage.
         if !self.is_running {
             damage::verify(&mut self.work.changes, &self.contents)?;
@@ -130,6 +137,18 @@ impl Tree {
             return KeptView::of_open(self, &name, true);
         }
         KeptView::new(self, name.clone(), self.store.peek(&name)?, false)
+    }
+
+    /// What the latest run of the kept, live or running attempt `name` said of its work, if any did.
+    pub fn last_verdict(&self, name: &str) -> Result<Option<LastVerdict>> {
+        let name = Name::new(name)?;
+        let is_open = self.store.is_locked(&name);
+        let stored = StoredReport::in_folder(&self.store.attempts_dir().join(name.as_str())).filter(|_| !is_open);
+        match stored.and_then(|stored| stored.last_verdict) {
+            Some(last) => Ok(Some(last)),
+            None if is_open => Ok(KeptView::of_open(self, &name, false)?.work.last_verdict()),
+            None => Ok(Work::from_manifest(self.store.peek(&name)?.0)?.last_verdict()),
+        }
     }
 
     /// As [`Self::begin`], but the attempt that `options` names must have been kept.

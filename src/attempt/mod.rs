@@ -6,6 +6,7 @@
 mod accessors;
 mod checkpoints;
 mod commit;
+mod covered;
 mod damage;
 mod diff;
 mod ending;
@@ -22,6 +23,7 @@ pub(crate) mod protect;
 mod publish;
 mod recovery;
 mod retention;
+mod review;
 mod savepoint;
 mod tree;
 mod undo;
@@ -32,7 +34,7 @@ mod work;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -40,7 +42,6 @@ use tempfile::TempDir;
 
 pub use self::checkpoints::{Comparison, ForkOptions, StopOptions, checkpoint_from_inside};
 pub(crate) use self::checkpoints::{Host, HostOptions};
-pub use self::commit::CommitOptions;
 pub use self::ending::Ending;
 use self::environment::StepEnvironment;
 pub use self::history::{AttemptView, PastAttempt, RestoreOptions, RollbackOptions, RolledBack};
@@ -52,6 +53,7 @@ pub use self::recovery::Recovery;
 pub use self::retention::GcOptions;
 pub use self::retention::collected::{Collected, GcReport, Orphan};
 pub use self::retention::limits::Retention;
+pub use self::review::{Choice, CommitOptions, Resolution, ResolveOptions, Side};
 pub use self::savepoint::Savepoint;
 pub use self::tree::{Tree, TreeOptions};
 pub use self::undo::UndoOptions;
@@ -64,7 +66,7 @@ use crate::git::Baseline;
 use crate::git::hook_index::{HookIndex, retarget_after_hook};
 use crate::mount::{Flusher, MountOptions, Mounted, Unmounting};
 use crate::process::Launch;
-use crate::report::{Candidate, Change, Outcome, Reason, Report, StepRecord, Traffic, Verdict};
+use crate::report::{Candidate, Change, Outcome, Reason, Report, StepRecord, Traffic};
 use crate::runner::Step;
 use crate::sandbox::{SandboxHistory, TrafficLog};
 use crate::store::{AttemptLock, Name};
@@ -128,6 +130,7 @@ impl Attempt {
         let kept = kept.map(Work::from_manifest).transpose()?;
         let is_saved = kept.is_some();
         let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
+        let has_new_roots = covered::add_roots(&mut work.changes, &options, tree)?;
         let mut notes =
             SandboxHistory::carry_over(&mut work.history.sandbox, &work.changes, &mut options.sandbox, &tree.start)?;
         if work.history.verdict.reason == Reason::Interrupted {
@@ -152,7 +155,7 @@ impl Attempt {
             is_saved,
             is_continued: is_saved,
             earlier_steps: work.history.steps.len(),
-            is_logged_whole: is_as_logged && work.has_steps_in_groups(),
+            is_logged_whole: is_as_logged && !has_new_roots && work.has_steps_in_groups(),
             kept_bytes: 0,
             work,
             work_is_stale: false,
@@ -179,16 +182,18 @@ impl Attempt {
         self.attempt_lock.name().as_str()
     }
 
+    /// The absolute path of its tree.
+    pub fn tree_path(&self) -> &Path {
+        self.tree.path()
+    }
+
     /// Runs a step to its end; no process of it outlives the call. A step that runs and fails is not an error.
     pub fn run(&mut self, step: Step) -> Result<StepRecord> {
         step.check()?;
-        let Step { id, argv, env, stdio, timeout, foreground } = step;
-        let env = self.environment(&argv, env);
-        let launch = Launch { argv: argv.clone(), env, cwd: self.tree.start.clone(), stdio, timeout, foreground };
-        let control = self.options.control.clone();
+        let ((id, launch), control) = (self.launch(step), self.options.control.clone());
+        let argv = launch.argv.clone();
+        self.supersede_verdict()?;
         (self.work_is_stale, self.is_saved) = (true, false);
-        // An earlier verdict does not cover what this step will write.
-        self.work.history.verdict = Verdict::default();
         self.mount()?;
         self.log_start_of_step(&id, &argv)?;
         let mounted = self.mount()?;
@@ -209,11 +214,13 @@ impl Attempt {
         Ok(self.report(Outcome::Kept)?.changes)
     }
 
-    /// The report that keeping it now would give.
+    /// The report that keeping it now would give, with the conflicts that a commit would meet.
     pub fn status(&mut self) -> Result<Report> {
         self.collect_changes()?;
         self.verify_contents()?;
-        self.report(Outcome::Kept)
+        let mut report = self.report(Outcome::Kept)?;
+        self.work.foresee_conflicts(&self.tree, self.attempt_lock.contents(), &mut report);
+        Ok(report)
     }
 
     fn mount(&mut self) -> Result<&mut Mounted> {
@@ -253,6 +260,12 @@ impl Attempt {
     /// Adds the latest connections to its history, and returns them.
     fn count_traffic(&mut self) -> Vec<Traffic> {
         self.traffic.drain_into(&mut self.work.history.network)
+    }
+
+    /// The id of `step`, and what to run for it.
+    fn launch(&self, Step { id, argv, env, stdio, timeout, foreground }: Step) -> (String, Launch) {
+        let env = self.environment(&argv, env);
+        (id, Launch { argv, env, cwd: self.tree.start.clone(), stdio, timeout, foreground })
     }
 
     fn environment(&self, argv: &[OsString], extra: Vec<(OsString, OsString)>) -> Vec<(OsString, OsString)> {

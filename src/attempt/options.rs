@@ -1,5 +1,6 @@
 //! The options with which an attempt is begun.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,9 @@ use crate::sandbox::Sandbox;
 pub struct AttemptOptions {
     /// Its name. If the tree has a kept attempt of this name, that one is continued.
     pub name: Option<String>,
+    /// Cover these directories too: capture, roll back and commit their changes with the tree's. Each is absolute, or
+    /// relative to the directory from which the tree was found. A kept attempt goes on covering them.
+    pub cover: Vec<PathBuf>,
     /// Lets another thread interrupt its steps.
     pub control: Control,
     /// Leave `GIT_DIR` and the related variables in the steps' environment.

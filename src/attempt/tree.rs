@@ -1,5 +1,6 @@
 //! A working tree, and its folder in the state directory.
 
+use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
@@ -59,6 +60,11 @@ impl Tree {
         git::damage(&self.layout)
     }
 
+    /// The pager that `git diff` would use here, as a command for `sh -c`.
+    pub fn git_pager(&self) -> Option<OsString> {
+        self.layout.pager()
+    }
+
     /// The roots as they are now.
     pub(super) fn roots(&self) -> Result<Vec<Root>> {
         self.layout
@@ -72,9 +78,9 @@ impl Tree {
         Dir::open(self.path()).context(|| format!("cannot open {}", self.path().display()))
     }
 
-    /// Converts `path` to a path relative to the tree. It may be absolute or relative to the starting directory, and
-    /// need not exist.
-    pub(super) fn locate(&self, path: &Path) -> Result<RelPath> {
+    /// Converts `path` to the number of one of `roots` and a path within that. It may be absolute or relative to the
+    /// starting directory, and need not exist.
+    pub(super) fn locate_in(&self, roots: &[&Path], path: &Path) -> Result<(usize, RelPath)> {
         let mut plain = PathBuf::new();
         for part in self.start.join(path).components() {
             match part {
@@ -82,9 +88,12 @@ impl Tree {
                 part => plain.push(part),
             }
         }
-        // Symlinks are followed up to the top of the tree, but not inside it.
-        let mut ways_in = plain.ancestors().filter(|top| top.canonicalize().is_ok_and(|top| top == self.path()));
-        RelPath::within(self.path(), &plain).or_else(|| RelPath::within(ways_in.next()?, &plain)).ok_or_else(|| {
+        // Symlinks are followed up to the top of a root, but not inside it.
+        let within = |root: &Path| {
+            let mut ways_in = plain.ancestors().filter(|top| top.canonicalize().is_ok_and(|top| top == root));
+            RelPath::within(root, &plain).or_else(|| RelPath::within(ways_in.next()?, &plain))
+        };
+        roots.iter().enumerate().find_map(|(number, root)| Some((number, within(root)?))).ok_or_else(|| {
             Error::usage(format!("{} is outside the tree {}", path.display(), self.path().display()))
                 .with_hint("give paths as you would to git, from the current directory")
         })

@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use super::commit::{TRIES, accept_replaced_roots, is_retryable_conflict, unfinished};
+use super::commit::{TRIES, is_retryable_conflict, unfinished};
 use super::mtimes;
 use super::past_commit::PastCommit;
 use super::retention::classifier::note_for_undo;
 use super::tree::Tree;
-use super::undo_selection::{Selection, select};
+use super::undo_selection::{Selection, expand_globs, select};
 use super::work::Work;
 use crate::commit;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -47,13 +47,13 @@ impl Tree {
         let mut work = Work::default().with_changes(std::mem::take(&mut record.changes));
         git::hook_index::leave_out_ended_hooks(&mut work.changes);
         if options.force {
-            accept_replaced_roots(&mut work.changes);
+            work.changes.accept_replaced_roots();
         }
         let mut notes: git::Preconditions = match serde_json::from_slice(&record.note) {
             Err(_) if record.note.is_empty() || options.force => git::Preconditions::default(),
             notes => notes.context(|| format!("the record of commit {id} cannot be read"))?,
         };
-        let wanted = options.paths.iter().map(|path| self.locate(path)).collect::<Result<_>>()?;
+        let wanted = expand_globs(self, &work.changes, &options.paths)?;
         let Selection { part, warning } =
             select(self, &record.info, (&mut work.changes, &mut notes), wanted, options.force)?;
         let outcome = if options.dry_run { Outcome::RolledBack } else { Outcome::Committed };

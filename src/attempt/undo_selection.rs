@@ -3,8 +3,9 @@
 //! It leaves out what retention has removed, what earlier undos have reversed, and the paths that were not asked for.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
-use super::commit::only_retimes;
+use super::review::pathspec::Pathspec;
 use super::tree::Tree;
 use crate::change::{Body, ChangeSet, Node, RelPath, RootChanges, beneath};
 use crate::commit::{Part, RecordInfo, outermost, top_of};
@@ -55,7 +56,8 @@ pub fn select(
         let is_wanted = |path: &RelPath| top_of(&wanted, path).is_some();
         let is_repeated = check_paths(tree, info, [&changes.roots[0], &remaining.roots[0]], &wanted, force)?;
         let (now, rest) = split(&remaining.roots[0], is_wanted);
-        let is_last = only_retimes(&rest) && remaining.roots.iter().skip(1).all(only_retimes) && !info.undone;
+        let is_last =
+            rest.only_retimes() && remaining.roots.iter().skip(1).all(RootChanges::only_retimes) && !info.undone;
         changes.roots[0] = if is_repeated { split(&changes.roots[0], is_wanted).0 } else { now };
         changes.roots.iter_mut().skip(1).for_each(clear);
         (!is_last || !done.is_empty()).then(|| Part { paths: wanted.iter().cloned().collect(), is_last, follows })
@@ -75,12 +77,18 @@ pub fn select(
     lost.retain(|lost| wanted.is_empty() || (lost.root == 0 && top_of(&wanted, &lost.path).is_some()));
     let lost = info.losses.shown(&lost).into_iter().map(|path| path.display().to_string());
     let warning = sentence("left as they are, because retention removed their earlier contents", lost);
-    if wanted.is_empty() && changes.roots.iter().all(only_retimes) {
+    if wanted.is_empty() && changes.roots.iter().all(RootChanges::only_retimes) {
         let why = warning.map(|warning| format!(". These are {warning}")).unwrap_or_default();
         return Err(Error::failed(format!("nothing of commit {} is left to undo{why}", info.id))
             .with_hint("`overlay-run log` shows what each commit can still bring back"));
     }
     Ok(Selection { part, warning })
+}
+
+/// The paths of the tree that `paths` name. One that matches nothing stays, so that [`select`] can say why.
+pub fn expand_globs(tree: &Tree, changes: &ChangeSet, paths: &[PathBuf]) -> Result<Vec<RelPath>> {
+    let pathspec = Pathspec::among(tree, &Vec::from_iter(changes.roots.first()), paths, |_| Vec::new())?;
+    Ok(pathspec.in_tree().cloned().collect())
 }
 
 /// Fails unless each of `wanted` can be undone. Returns whether one of them has been undone already.

@@ -6,12 +6,17 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::covered;
 use super::mtimes::Periods;
+use super::review::judgement::Judgement;
+use super::review::markers::MarkedFile;
 use super::tree::Tree;
 use crate::change::{ChangeSet, RelPath, RootChanges};
 use crate::error::{Context, Error, Result};
 use crate::git::{self, Baseline};
-use crate::report::{GitSummary, Labels, Outcome, Report, StepRecord, Traffic, Verdict, listing, sentence};
+use crate::report::{
+    GitSummary, Labels, LastVerdict, Outcome, Reason, Report, StepRecord, Traffic, Verdict, listing, sentence,
+};
 use crate::sandbox::SandboxHistory;
 use crate::store::{AttemptLock, Manifest, Notes};
 use crate::sys::dir::Dir;
@@ -41,6 +46,10 @@ pub struct RunHistory {
     pub steps: Vec<StepRecord>,
     /// The verdict of the latest run.
     pub verdict: Verdict,
+    pub judgement: Judgement,
+    /// The files into which `resolve` wrote conflict markers.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub marked: Vec<MarkedFile>,
     /// Set once any run was sandboxed.
     #[serde(rename = "confinement")]
     pub sandbox: Option<SandboxHistory>,
@@ -91,6 +100,11 @@ pub struct LiveSettings {
 }
 
 impl RunHistory {
+    /// Why the attempt was last rejected, unless it has passed since.
+    pub fn rejection(&self) -> Option<Reason> {
+        self.judgement.rejection(&self.verdict)
+    }
+
     /// Takes over the options with which the attempt was started `later`. Says whether any is new.
     pub fn keep_options_of(&mut self, later: Self) -> bool {
         let is_new = (&self.protection, self.live) != (&later.protection, later.live);
@@ -173,6 +187,8 @@ impl Work {
         let history = RunHistory {
             steps: latest.into(),
             verdict: verdict.clone(),
+            judgement: self.history.judgement.clone(),
+            marked: self.history.marked.clone(),
             sandbox: sandbox.clone(),
             recorded: recorded.clone(),
             periods: periods.clone(),
@@ -203,7 +219,8 @@ impl Work {
 
     /// A report of the steps. It lists no changes yet.
     pub fn report(&self, name: &str, tree: &Tree, outcome: Outcome) -> Report {
-        let RunHistory { steps, verdict, lost, network, .. } = self.history.clone();
+        let RunHistory { steps, mut verdict, lost, network, .. } = self.history.clone();
+        verdict.reason = self.history.rejection().filter(|_| verdict.passed()).unwrap_or(verdict.reason);
         let lost = sentence("to save room, the trash dropped its earlier runs and its changes in", lost.into_iter());
         Report { steps, network, warnings: Vec::from_iter(lost), ..Report::new(name, tree.path(), outcome, verdict) }
     }
@@ -235,6 +252,8 @@ impl Work {
         let summary = git::GitFiles { layout: &tree.layout, contents }.summary(&self.changes);
         report.git = GitSummary { head: summary.head, refs: summary.refs, index: summary.index };
         report.name_damage(&self.changes);
+        // As with the damage, a commit's second call sees only the part that lands.
+        report.last_verdict = report.last_verdict.take().or_else(|| self.last_verdict());
         let (dir, mut labels) = (tree.dir()?, std::mem::take(&mut self.labels));
         let changes = self.in_tree()?;
         // The list omits git's own files, so warn separately when a whole repository would be lost.
@@ -245,8 +264,13 @@ impl Work {
         let found = git::label(&tree.layout, baseline, &paths);
         labels.extend(paths.into_iter().map(|(path, ..)| path).zip(found));
         report.changes = listed.iter().map(|one| one.labelled(&labels)).collect();
+        report.changes.extend(self.changes.roots.iter().skip(1).flat_map(|other| covered::list(other, contents)));
         self.labels = labels;
         Ok(())
+    }
+
+    pub fn last_verdict(&self) -> Option<LastVerdict> {
+        self.history.judgement.last(&self.history.verdict, &self.changes)
     }
 
     /// Labels these directories now, ahead of [`Self::describe_late`].

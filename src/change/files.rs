@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use super::{Authors, Base, Body, Content, Known, Node, Opened, RelPath, RootChanges};
+use super::{Authors, Base, Body, Content, Known, Node, Opened, RelPath, RootChanges, beneath};
 use crate::sys::dir::{Dir, is_absent};
 use crate::sys::stat::Kind;
 
@@ -74,6 +74,22 @@ impl RootChanges {
             }
         }
         Ok(files)
+    }
+
+    /// Leaves out each new directory at or beneath `top` that has since been made in the `tree` too. In a mount, it
+    /// would hide the contents of the real one.
+    pub fn share_new_dirs(&mut self, top: &RelPath, tree: &Dir) {
+        let is_in_place = |dir: &RelPath| self.after.get(dir).and_then(Node::existing) == Some(dir);
+        let is_shared = |path: &RelPath| {
+            !self.before.contains_key(path)
+                && !path.ancestors().any(|dir| self.before.contains_key(&dir) && !is_in_place(&dir))
+                && tree.stat(path).is_ok_and(|found| found.is_some_and(|found| found.kind() == Kind::Dir))
+        };
+        let made = self.after.get_key_value(top).into_iter().chain(beneath(&self.after, top));
+        let made = made.filter(|(path, node)| node.body == Body::Dir && is_shared(path));
+        for path in Vec::from_iter(made.map(|(path, _)| path.clone())) {
+            self.after.remove(&path);
+        }
     }
 
     fn side_of<'a>(&'a self, node: &'a Node) -> Option<Side<'a>> {

@@ -48,6 +48,16 @@ impl ChangeSet {
     pub fn is_empty(&self) -> bool {
         self.roots.iter().all(|root| root.before.is_empty() && root.after.is_empty())
     }
+
+    /// Retargets the changes at the directories that are now at the roots' paths. Each changed path is still checked for
+    /// a conflict.
+    pub fn accept_replaced_roots(&mut self) {
+        for changes in &mut self.roots {
+            if let Ok(now) = Root::at(changes.root.path()) {
+                changes.root = now;
+            }
+        }
+    }
 }
 
 /// The changes within one root.
@@ -67,6 +77,23 @@ impl RootChanges {
             return Some(path.clone());
         };
         Some(node.existing()?.join(path.strip(dir)?))
+    }
+
+    /// The final path of the tree's `path`, after renames of the directories above it; `None` inside a removed one.
+    pub fn final_path(&self, path: &RelPath) -> Option<RelPath> {
+        let Some((dir, _)) = above(&self.before, path).next() else { return Some(path.clone()) };
+        let is_its = |node: &Node| node.existing() == Some(dir);
+        let in_place = self.after.get_key_value(dir).filter(|(_, node)| is_its(node));
+        Some(in_place.or_else(|| self.after.iter().find(|(_, node)| is_its(node)))?.0.join(path.strip(dir)?))
+    }
+
+    /// Whether nothing changes but timestamps.
+    pub fn only_retimes(&self) -> bool {
+        let retimed = |(path, node): (&RelPath, &Node)| {
+            matches!(node.body, Body::Existing { altered } if !altered.beyond_times())
+                && node.from.as_ref() == Some(path)
+        };
+        self.before.len() == self.after.len() && self.after.iter().all(retimed)
     }
 
     /// Each entry of `after` with its former path. Unlike [`Self::place_in_tree`], this treats a directory that was

@@ -4,8 +4,8 @@ use super::context::Global;
 use super::verbs::live::{checkpoint, exec, fork, start, stop};
 use super::verbs::run::RunArgs;
 use super::verbs::{
-    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, restore, rollback, shell, show,
-    status, undo,
+    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, resolve, restore, rollback, shell,
+    show, status, undo,
 };
 
 const EXAMPLES: &str = "\
@@ -19,7 +19,10 @@ Examples:
   Look first, then land it:
     overlay-run --keep -- ./improve
     overlay-run diff
-    overlay-run commit
+    overlay-run commit --patch
+
+  Run a coding agent that can reach only its model:
+    overlay-run -p claude --keep -- claude
 
   Confine it, and land it only if the tests pass:
     overlay-run --sandbox --verify ./test --protect 'tests/**' -- ./improve
@@ -76,7 +79,9 @@ pub enum Verb {
     Diff(diff::Args),
     /// Commit a kept attempt, or part of it
     Commit(commit::Args),
-    /// Move a kept attempt, or its later runs, to the trash
+    /// Bring outside edits into an attempt, with conflict markers where lines overlap
+    Resolve(resolve::Args),
+    /// Move a kept attempt, its later runs or some of its changes to the trash
     #[command(visible_aliases = ["discard", "abort"])]
     Rollback(rollback::Args),
     /// Bring a discarded attempt back from the trash

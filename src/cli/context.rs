@@ -38,7 +38,7 @@ pub struct Which {
 // How a verb's own calls of git behave.
 #[derive(Debug, clap::Args)]
 pub struct GitCalls {
-    /// A shorter limit for each call of git than its usual 30s, or 5m for a push
+    /// A shorter limit for each call of git than its usual 30s, or 5m for a push; also the limit for a verifier
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     timeout: Option<Duration>,
     /// Let git ask for credentials on the terminal

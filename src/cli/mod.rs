@@ -6,8 +6,11 @@ mod config;
 mod context;
 mod daemons;
 mod output;
+mod pager;
 mod patch;
+mod pick;
 mod progress;
+mod prompt;
 mod report_file;
 mod run_options;
 mod sandbox_options;
@@ -28,8 +31,8 @@ use self::args::{Args, Verb};
 use self::output::Failure;
 use self::verbs::live::{checkpoint, exec, fork, start, stop};
 use self::verbs::{
-    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, restore, rollback, run, shell, show,
-    status, undo,
+    commit, completions, diff, doctor, export, gc, list, log, man, race, recover, resolve, restore, rollback, run,
+    shell, show, status, undo,
 };
 
 pub fn main() -> ExitCode {
@@ -78,13 +81,14 @@ fn refuse_options_before_verb(command: &Command, matches: &ArgMatches) -> Result
 fn dispatch(Args { verb, run, global }: Args) -> Result<i32, Failure> {
     match verb {
         None => run::run(&global, run),
-        Some(Verb::Completions(args)) => completions::run(Args::command(), &args),
+        Some(Verb::Completions(args)) => completions::run(Args::command(), &global, &args),
         Some(Verb::Man(args)) => man::run(Args::command(), &global, &args),
         Some(Verb::List(args)) => list::run(&global, &args),
         Some(Verb::Status(args)) => status::run(&global, &args),
         Some(Verb::Diff(args)) => diff::run(&global, &args),
         Some(Verb::Commit(args)) => commit::run(&global, args),
         Some(Verb::Rollback(args)) => rollback::run(&global, &args),
+        Some(Verb::Resolve(args)) => resolve::run(&global, args),
         Some(Verb::Restore(args)) => restore::run(&global, args),
         Some(Verb::Show(args)) => show::run(&global, &args),
         Some(Verb::Export(args)) => export::run(&global, &args),

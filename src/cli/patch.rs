@@ -9,9 +9,14 @@ use super::output::{self, BOLD, CYAN, Failure, GREEN, RED, escape};
 
 /// Prints the patch: exactly for a program, and made safe and coloured for a terminal.
 pub fn show(files: impl Iterator<Item = overlay_run::Result<FileDiff>>) -> Result<i32, Failure> {
+    write(&mut io::stdout().lock(), files)
+}
+
+/// As [`show`], to what leads to stdout.
+pub fn write(out: &mut dyn Write, files: impl Iterator<Item = overlay_run::Result<FileDiff>>) -> Result<i32, Failure> {
     let coloured = anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never;
     let for_a_person = coloured || io::stdout().is_terminal();
-    let mut out = BufWriter::new(io::stdout().lock());
+    let mut out = BufWriter::new(out);
     for file in files {
         let file = file?;
         warn_of_damage(&file);
@@ -34,7 +39,8 @@ pub fn warn_of_damage(file: &FileDiff) {
     }
 }
 
-fn readable(patch: &[u8], coloured: bool) -> String {
+/// The patch with its control characters spelled out.
+pub fn readable(patch: &[u8], coloured: bool) -> String {
     let (mut text, mut in_header, mut in_binary) = (String::new(), true, false);
     for line in patch.strip_suffix(b"\n").unwrap_or(patch).split(|&byte| byte == b'\n') {
         if line.starts_with(b"diff --git ") {

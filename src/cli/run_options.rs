@@ -1,5 +1,7 @@
 //! The options that a run shares with `race` and `shell`, and their translation into the library's options.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use overlay_run::{Attempt, AttemptOptions, CommitOptions, Ending, Job, Reason, Report, Verdict};
@@ -41,6 +43,9 @@ pub struct RunOptions {
     #[arg(long, value_name = "DURATION", value_parser = values::duration, requires = "warm")]
     warm_for: Option<Duration>,
 
+    /// The builder's exit statuses that count as success, as in 0,1 [default: 0]
+    #[arg(long, value_name = "STATUSES", value_parser = values::statuses, help_heading = JUDGING)]
+    ok_exit: Option<BTreeSet<u8>>,
     /// A command that must exit 0 for the attempt to pass; repeatable
     #[arg(long, value_name = "CMD", value_parser = values::command, help_heading = JUDGING)]
     verify: Vec<String>,
@@ -79,6 +84,9 @@ pub struct RunOptions {
 // Options for the environment of every step.
 #[derive(Debug, clap::Args)]
 pub struct StepOptions {
+    /// Cover this directory too: capture, roll back and commit its changes with the tree's; repeatable
+    #[arg(long, value_name = "DIR")]
+    cover: Vec<PathBuf>,
     /// Leave GIT_DIR and its kin in the steps' environment
     #[arg(long, help_heading = GIT)]
     keep_git_env: bool,
@@ -114,6 +122,7 @@ impl StepOptions {
     pub fn for_attempt(&self) -> AttemptOptions {
         let mut options = AttemptOptions::default();
         (options.keep_git_env, options.elsewhere) = (self.keep_git_env, self.elsewhere);
+        options.cover.clone_from(&self.cover);
         self.sandbox.apply(&mut options);
         options
     }
@@ -138,6 +147,7 @@ impl RunOptions {
         (job.verify, job.fix, job.score) = (self.verify.clone(), self.fix.clone(), self.score.clone());
         (job.retries, job.protect, job.timeout) = (self.retries.unwrap_or(0), self.protect.clone(), self.timeout);
         (job.git_commit, job.allow_git_config) = (self.git_commit.clone(), self.allow_git_config);
+        job.ok_exit = self.ok_exit.iter().flatten().copied().collect();
         job.protect_untracked = self.protect_untracked;
         job
     }

@@ -1,7 +1,7 @@
 //! Prints a report for people. It is short, but every file that git cannot bring back is named or counted.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use anstyle::Style;
 use overlay_run::{
@@ -12,7 +12,7 @@ use super::context::Global;
 use super::output::{self, CYAN, DIM, GREEN, RED, YELLOW, count, escape, headline, hint_line, table};
 
 /// How many changes that git could bring back, or that are new, are listed.
-const SHORT: usize = 20;
+pub const SHORT: usize = 20;
 /// How many refs are named.
 const REFS: usize = 3;
 
@@ -56,7 +56,7 @@ pub fn body(report: &Report, detail: Detail) -> String {
     if report.omits_changes && report.in_trash {
         text += &format!("  {DIM}too many changes to list; `overlay-run show {}` lists them{DIM:#}\n", report.attempt);
     }
-    text += &(held_back_lines(report) + &output::conflict_lines(&report.conflicts));
+    text += &(held_back_lines(report) + &conflict_lines(report));
     text += &(damage_lines(report, detail) + &network_lines(&report.network, detail));
     for caution in &report.cautions {
         text += &format!("  {RED}caution:{RED:#} {}\n", escape(caution.as_bytes()));
@@ -87,6 +87,15 @@ pub fn note_lines(notes: &[String]) -> String {
 pub fn restore_hint(reference: &str, is_name_taken: bool) -> String {
     let rename = if is_name_taken { " --as NEW" } else { "" };
     format!("`overlay-run restore {reference}{rename}` brings it back from the trash")
+}
+
+fn conflict_lines(report: &Report) -> String {
+    let mergeable = BTreeSet::from_iter(&report.mergeable);
+    let line = |path: &PathBuf| match mergeable.contains(path) {
+        true => format!("  {YELLOW}conflict:{YELLOW:#} {} (would merge)\n", output::path(path)),
+        false => output::conflict_lines(std::slice::from_ref(path)),
+    };
+    report.conflicts.iter().map(line).collect()
 }
 
 fn git_line(git: &GitSummary, detail: Detail) -> String {
@@ -210,7 +219,8 @@ fn rows(changes: &[Change], detail: Detail) -> Vec<Row> {
             _ if detail == Detail::Full => rows.push(row(change)),
             Some(dir) => folded.entry(dir).or_default().push(change),
             None if is_implied => {}
-            None if displaces_untracked(change) => rows.push(row(change)),
+            // A covered build directory is full of such files.
+            None if displaces_untracked(change) && change.path.is_relative() => rows.push(row(change)),
             None if optional == SHORT && detail == Detail::Short => left_out += 1,
             None => {
                 optional += 1;

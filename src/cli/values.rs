@@ -1,5 +1,6 @@
 //! The values of options, as people write and read them.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
@@ -59,6 +60,12 @@ pub fn command_line(words: &[String]) -> String {
     };
     let start: String = line.chars().take_while(|&letter| letter != '\n').take(WIDEST).collect();
     super::output::escape(start.as_bytes()) + if start.len() < line.len() { "…" } else { "" }
+}
+
+/// Exit statuses with commas between them.
+pub fn statuses(text: &str) -> Result<BTreeSet<u8>, &'static str> {
+    let statuses = text.split(',').map(|status| status.trim().parse());
+    statuses.collect::<Result<_, _>>().or(Err("give numbers from 0 to 255, with commas between them: 0,1"))
 }
 
 #[cfg(test)]

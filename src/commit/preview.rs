@@ -1,5 +1,6 @@
-//! Finds the conflicts that an undo would meet, without writing anything.
+//! Finds the conflicts that a commit or an undo would meet, without writing anything.
 
+use super::conflicts::attributes::Attributes;
 use super::conflicts::compare::WriterProbe;
 use super::conflicts::ctimes::Ctimes;
 use super::conflicts::detect::ConflictDetector;
@@ -9,9 +10,10 @@ use super::records::Record;
 use super::recovery::Recovered;
 use super::staging::staging_area::open_root;
 use super::steps::stop::Stop;
-use crate::change::ChangeSet;
-use crate::error::Result;
+use crate::change::{ChangeSet, RelPath};
+use crate::error::{Context, Result};
 use crate::store::Store;
+use crate::sys::dir::Dir;
 
 /// Fails as the commit of `changes`, which derive from `record`, would on finding a conflict.
 pub fn check_undo(store: &Store, record: &Record, changes: &ChangeSet, force: bool) -> Result<()> {
@@ -29,4 +31,17 @@ pub fn check_undo(store: &Store, record: &Record, changes: &ChangeSet, force: bo
         held = held.or(taken.map(|(path, _)| tree_path(path.clone())));
     }
     Stop::if_conflicts(changed, open).and(held.map(Stop::LockHeld).map_or(Ok(()), Err)).map_err(untouched)
+}
+
+/// The paths of an attempt's `changes` that also changed outside, each with the number of its root, in order.
+pub fn find_conflicts(store: &Store, changes: &ChangeSet, contents: &Dir) -> Result<Vec<(usize, RelPath)>> {
+    let (attributes, ctimes) = (&Attributes::default(), &Ctimes::load(store));
+    let detector = ConflictDetector { contents, ctimes, attributes, force: false, writers: WriterProbe::new() };
+    let mut found = Vec::new();
+    for (root, given) in changes.roots.iter().enumerate() {
+        let checked = detector.check(root, given, open_root(&given.root)?);
+        let (_, conflicts) = checked.context(|| format!("cannot compare with {}", given.root.path().display()))?;
+        found.extend(conflicts.changed.into_iter().map(|path| (root, path)));
+    }
+    Ok(found)
 }

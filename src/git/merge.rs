@@ -1,20 +1,33 @@
 //! Merges an attempt's changes, three ways, with edits made to the same files outside it.
 //!
 //! Only the change set is edited. A merged change gets the tree's current file as its base. A change that does not
-//! merge cleanly is left alone, and the commit reports it as a conflict. No conflict marker is ever written.
+//! merge cleanly is left alone, and the commit reports it as a conflict. Only `resolve` asks for conflict markers.
 
 use std::collections::BTreeSet;
 use std::io;
 
-use git2::MergeFileInput;
+use git2::{MergeFileInput, MergeFileOptions};
 
-use crate::change::{Base, Body, Content, Known, Node, Opened, RelPath, RootChanges, Version};
+use crate::change::{Base, Body, ChangeSet, Content, Known, Node, Opened, RelPath, RootChanges, Version};
+use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};
 use crate::sys::xattr;
 
 /// The largest file that is merged.
-const LARGEST: u64 = 64 << 20;
+pub const LARGEST: u64 = 64 << 20;
+/// The lines that begin a conflict, divide it and end it.
+pub const MARKERS: [&str; 3] = ["<<<<<<< attempt", "=======", ">>>>>>> tree"];
+
+/// As [`merge_with_tree`], for each root.
+pub fn merge_with_roots(changes: &mut ChangeSet, contents: &Dir) -> Result<()> {
+    changes.roots.iter_mut().try_for_each(|changes| {
+        let root = changes.root.path();
+        let dir = Dir::open(root).context(|| format!("cannot open {}", root.display()))?;
+        merge_with_tree(changes, &dir, contents);
+        Ok(())
+    })
+}
 
 /// Merges what can be merged. `tree` is the real directory.
 pub fn merge_with_tree(changes: &mut RootChanges, tree: &Dir, contents: &Dir) {
@@ -77,11 +90,7 @@ fn merge_node(
             Known::Stamp
         }
         (Body::File { content, size }, Known::Bytes(old)) if found.size.max(*size) <= LARGEST => {
-            let file = tree.file(source)?;
-            let theirs = Opened::File(file.try_clone()?).read()?;
-            if Version::from(&Stat::of(&file)?) != Version::from(&found) {
-                return Ok(None);
-            }
+            let Some(theirs) = read_if_unchanged(tree, source, &Version::from(&found))? else { return Ok(None) };
             let (old, ours) = (old.open(contents)?.read()?, content.open(contents)?.read()?);
             let Some(merged) = merge_text(&old, &ours, &theirs) else { return Ok(None) };
             if merged != ours {
@@ -96,6 +105,13 @@ fn merge_node(
     Ok(Some((node, Base { version, known, ..base.clone() })))
 }
 
+/// The bytes of the tree's file at `path`, if it has `version` once they have been read.
+pub fn read_if_unchanged(tree: &Dir, path: &RelPath, version: &Version) -> io::Result<Option<Vec<u8>>> {
+    let file = tree.file(path)?;
+    let bytes = Opened::File(file.try_clone()?).read()?;
+    Ok(version.matches(&Stat::of(&file)?).then_some(bytes))
+}
+
 /// The text with the changes of both sides; `None` if they overlap, or if any of the three is binary.
 pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
     if base == theirs || ours == theirs {
@@ -104,6 +120,11 @@ pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
     if base == ours {
         return Some(theirs.to_vec());
     }
+    merge_with_markers(base, ours, theirs).and_then(|(text, is_clean)| is_clean.then_some(text))
+}
+
+/// As [`merge_text`], but lines that overlap come between [`MARKERS`]. Also says whether there are none.
+pub fn merge_with_markers(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<(Vec<u8>, bool)> {
     if [base, ours, theirs].iter().any(|bytes| bytes.contains(&0)) {
         return None;
     }
@@ -114,6 +135,8 @@ pub fn merge_text(base: &[u8], ours: &[u8], theirs: &[u8]) -> Option<Vec<u8>> {
     });
     // `merge_file` does not initialise libgit2, so make a call that does.
     git2::Config::new().ok()?;
-    let merged = git2::merge_file(&base, &ours, &theirs, None).ok()?;
-    merged.is_automergeable().then(|| merged.content().to_vec())
+    let merged =
+        git2::merge_file(&base, &ours, &theirs, Some(MergeFileOptions::new().our_label("attempt").their_label("tree")))
+            .ok()?;
+    Some((merged.content().to_vec(), merged.is_automergeable()))
 }

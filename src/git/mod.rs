@@ -10,6 +10,7 @@ mod index;
 mod label;
 mod layout;
 mod merge;
+mod pager;
 mod patch;
 mod patterns;
 mod program;
@@ -33,7 +34,9 @@ pub use self::label::replaceable::{StandingGitDirs, is_replaceable};
 pub use self::label::{Disposition, Label, label};
 pub use self::layout::VisitedRepositories;
 pub use self::layout::{Layout, find_layout};
-pub use self::merge::merge_with_tree;
+pub use self::merge::{
+    LARGEST as LARGEST_MERGED, MARKERS, merge_with_markers, merge_with_roots, merge_with_tree, read_if_unchanged,
+};
 pub use self::patch::Format;
 pub use self::patch::{Blob, Patch, git_mode};
 pub use self::patterns::Patterns;

@@ -25,7 +25,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct StartOptions {
-    /// Its name, sandbox and limits, `keep_git_env` and `elsewhere`. They hold for every command in it.
+    /// Its name, roots, sandbox and limits, `keep_git_env` and `elsewhere`. They hold for every command in it.
     pub attempt: AttemptOptions,
     /// Also mount it at this directory, for editors. The directory must be empty or new, and outside the tree.
     pub mount: Option<PathBuf>,
@@ -112,7 +112,15 @@ impl StartOptions {
         let AttemptOptions { sandbox, keep_git_env, elsewhere, max_size, max_files, .. } = &self.attempt;
         let has_limit = max_size.or(*max_files).is_some();
         let protects = self.protect_untracked || !self.protect.is_empty();
-        if sandbox.is_some() || *keep_git_env || *elsewhere || has_limit || protects || self.mount.is_some() {
+        let has_roots = !self.attempt.cover.is_empty();
+        if sandbox.is_some()
+            || has_roots
+            || *keep_git_env
+            || *elsewhere
+            || has_limit
+            || protects
+            || self.mount.is_some()
+        {
             return Err(Error::failed(format!("the attempt {name} is live already, so its options cannot change"))
                 .with_hint(format!("run `overlay-run stop {name}` first")));
         }

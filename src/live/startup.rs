@@ -22,6 +22,7 @@ pub struct Startup {
     state_dir: OsString,
     retention: (usize, Duration, u64, Duration, u64),
     name: Option<String>,
+    cover: Vec<OsString>,
     sandbox: Option<SandboxOptions>,
     keep_git_env: bool,
     elsewhere: bool,
@@ -55,7 +56,7 @@ pub type Answer = Result<Started, Refusal>;
 impl Startup {
     pub fn new(tree: &Tree, HostOptions { attempt, mount, protection, must_exist }: HostOptions) -> Self {
         let Retention { count, age, size, trash_age, trash_size } = tree.retention;
-        let AttemptOptions { name, sandbox, keep_git_env, elsewhere, max_size, max_files, .. } = attempt;
+        let AttemptOptions { name, cover, sandbox, keep_git_env, elsewhere, max_size, max_files, .. } = attempt;
         let sandbox =
             sandbox.map(|Sandbox { net, read, write, hide, env, allow_hosts, allow_ports, keep_home, add_files }| {
                 let paths = [read, write, hide].map(|paths| paths.into_iter().map(Into::into).collect());
@@ -68,6 +69,7 @@ impl Startup {
             state_dir: tree.store.state_dir().into(),
             retention: (count, age, size, trash_age, trash_size),
             name,
+            cover: cover.into_iter().map(Into::into).collect(),
             sandbox,
             keep_git_env,
             elsewhere,
@@ -90,8 +92,9 @@ impl Startup {
                 let add_files = add_files.into_iter().map(|(path, text)| (path.into(), text)).collect();
                 Sandbox { net, read, write, hide, env, allow_hosts, allow_ports, keep_home, add_files }
             });
+        let cover = self.cover.into_iter().map(Into::into).collect();
         let attempt =
-            AttemptOptions { name, sandbox, keep_git_env, elsewhere, max_size, max_files, ..Default::default() };
+            AttemptOptions { name, cover, sandbox, keep_git_env, elsewhere, max_size, max_files, ..Default::default() };
         let mount = self.mount.map(Into::into);
         Ok((Tree::find(self.start, &options)?, HostOptions { attempt, mount, protection, must_exist }))
     }

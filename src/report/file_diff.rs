@@ -18,7 +18,7 @@ const LARGEST: u64 = 256 << 20;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct FileDiff {
-    /// Relative to the tree.
+    /// Relative to the tree, or absolute in a covered directory. The patch is then relative to that directory.
     pub path: PathBuf,
     /// Where a renamed file was.
     pub from: Option<PathBuf>,

@@ -46,7 +46,7 @@ pub enum FileType {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Change {
-    /// Relative to the tree.
+    /// Relative to the tree, or absolute in a covered directory.
     pub path: PathBuf,
     /// What happened there.
     pub action: Action,

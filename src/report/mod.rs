@@ -5,6 +5,7 @@ mod checkpoint;
 mod damaged;
 mod file_diff;
 mod json;
+mod last_verdict;
 pub mod listing;
 mod sentence;
 mod state;
@@ -25,6 +26,7 @@ pub use self::damaged::Damaged;
 pub use self::file_diff::{FileDiff, Sides, file_diffs};
 pub use self::json::{all_lossy, lossy, timestamp};
 use self::json::{by_lossy, some_timestamp};
+pub use self::last_verdict::LastVerdict;
 pub use self::listing::{Action, Change, FileType, Labels};
 pub use self::sentence::sentence;
 pub use self::state::AttemptState;
@@ -79,6 +81,9 @@ pub struct Report {
     /// Why.
     #[serde(flatten)]
     pub verdict: Verdict,
+    /// What its latest run said of the work, if any did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_verdict: Option<LastVerdict>,
     /// The number of its commit, if changes landed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub commit: Option<u64>,
@@ -112,9 +117,12 @@ pub struct Report {
     /// For each config file among those, the keys that do not land.
     #[serde(skip_serializing_if = "BTreeMap::is_empty", serialize_with = "by_lossy")]
     pub held_back_keys: BTreeMap<PathBuf, Vec<String>>,
-    /// The paths that also changed outside.
+    /// The paths that also changed outside, or that still have conflict markers.
     #[serde(serialize_with = "all_lossy")]
     pub conflicts: Vec<PathBuf>,
+    /// Those of the conflicts that would merge. Only a view of a stored attempt, or a status, gives them.
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "all_lossy")]
+    pub mergeable: Vec<PathBuf>,
     /// The paths that do not hold what the steps wrote. After a commit, they are those that it skipped or forced.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub damaged: Vec<Damaged>,
@@ -152,6 +160,7 @@ impl Report {
             tree,
             outcome,
             verdict,
+            last_verdict: None,
             commit: None,
             in_trash: false,
             still_kept: false,
@@ -165,6 +174,7 @@ impl Report {
             held_back,
             held_back_keys: BTreeMap::new(),
             conflicts,
+            mergeable: Vec::new(),
             damaged: Vec::new(),
             cautions: Vec::new(),
             changed_outside: Vec::new(),
@@ -203,7 +213,9 @@ impl Report {
             ErrorKind::Push => Outcome::Committed,
             _ => outcome,
         };
-        self.verdict = error.into();
+        let (reason, failure) = (self.verdict.reason, Verdict::from(error));
+        // A conflict says nothing of the work.
+        self.verdict = if failure.passed() { Verdict { reason, ..failure } } else { failure };
         self.conflicts =
             error.conflicts().iter().map(|path| path.strip_prefix(&self.tree).unwrap_or(path).into()).collect();
     }

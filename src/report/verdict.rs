@@ -12,7 +12,7 @@ impl ErrorKind {
     pub fn exit_code(self) -> i32 {
         match self {
             Self::Usage => 2,
-            Self::Limit | Self::Protected | Self::GitCommit => REJECTED,
+            Self::Limit | Self::Protected | Self::Rejected | Self::GitCommit => REJECTED,
             Self::Conflict => 122,
             Self::Push => 123,
             Self::Failed => 125,
@@ -93,6 +93,7 @@ impl From<&Error> for Verdict {
             ErrorKind::CommandNotFound | ErrorKind::CommandNotRunnable => Reason::BuilderFailed,
             ErrorKind::Limit => Reason::Limit,
             ErrorKind::Protected => Reason::ProtectedPath,
+            ErrorKind::Rejected => Reason::VerifyFailed,
             ErrorKind::GitCommit => Reason::GitCommitFailed,
             ErrorKind::Push => Reason::PushFailed,
             // The steps passed. The conflict is reported in the outcome.

@@ -9,6 +9,8 @@ use std::time::Duration;
 pub struct Job {
     /// The program and its arguments.
     pub builder: Vec<OsString>,
+    /// The builder's exit statuses that count as success. If there are none, 0 does.
+    pub ok_exit: Vec<u8>,
     /// Each must exit 0.
     pub verify: Vec<String>,
     /// Tried in order for as long as the attempt does not pass. One that times out or dies by a signal is rolled back.

@@ -138,6 +138,9 @@ impl<'a> JobRun<'a> {
         let step =
             log.into_iter().fold(Step::new("builder", &self.job.builder), |step, log| step.env(FAILURE_LOG, log));
         let (built, output) = self.step(step, if self.has_retries_left() { Capture::All } else { Capture::Nothing })?;
+        let is_listed = self.job.ok_exit.iter().any(|&status| i32::from(status) == built.exit_code);
+        let has_exited = built.signal.is_none() && !built.timed_out;
+        let succeeded = if self.job.ok_exit.is_empty() { built.succeeded() } else { is_listed && has_exited };
         let control = self.attempt.control();
         // An interactive builder may handle Ctrl-C itself and go on to succeed. That does not interrupt the job.
         if built.succeeded()
@@ -147,11 +150,12 @@ impl<'a> JobRun<'a> {
             control.forget();
         }
         self.check_ended(&built, &output)?;
-        if built.succeeded() {
+        if succeeded {
             return Ok(());
         }
+        let exit_code = if built.succeeded() { REJECTED } else { built.exit_code };
         Err(Stop::Failed {
-            verdict: Verdict::failed(Reason::BuilderFailed, built.exit_code, built.failure()),
+            verdict: Verdict::failed(Reason::BuilderFailed, exit_code, built.failure()),
             output: output.all,
         })
     }

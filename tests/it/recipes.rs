@@ -200,3 +200,37 @@ fn ci_fails_on_stale_generated_code_and_prints_the_patch() {
         assert_eq!(scratch.json(&["list", "--json"]), serde_json::json!([]));
     });
 }
+
+#[test]
+fn pre_commit_lands_what_its_hooks_fixed_only_if_they_then_pass() {
+    each_user(|scratch| {
+        if !needs::tool("pre-commit") {
+            return;
+        }
+        let [run] = recipe("pre-commit's own hooks");
+        let hooks = "repos: [{repo: local, hooks: [{id: trim, name: trim, language: system, entry: sed -i s/_$//},
+            {id: tests, name: tests, language: system, entry: ./test}]}]";
+        scratch
+            .sh(&format!("{PROJECT}\necho '{hooks}' >.pre-commit-config.yaml; echo broken_ >src/parser; git add -A"));
+        follow(scratch, run).exits(121);
+        assert_eq!(scratch.sh("cat src/parser; echo fine_ >src/parser"), "broken_\n");
+        follow(scratch, run).succeeds();
+        assert_eq!(scratch.read("src/parser"), "fine\n");
+    });
+}
+
+#[test]
+fn ruff_lands_its_fixes_although_findings_are_left_but_not_after_an_error() {
+    let scratch = &Scratch::new();
+    if !needs::tool("ruff") {
+        return;
+    }
+    let [run] = recipe("Ruff");
+    scratch.sh(&format!("{PROJECT}\nprintf 'import os\\nprint(unknown)\\n' >src/a.py; echo nonsense >ruff.toml"));
+    let before = scratch.exact_snapshot();
+    follow(scratch, run).exits(2);
+    assert_eq!(scratch.exact_snapshot(), before);
+    scratch.sh("rm ruff.toml");
+    follow(scratch, run).succeeds();
+    assert_eq!(scratch.sh("cat src/a.py; git status --porcelain"), "print(unknown)\n?? src/a.py\n");
+}

@@ -28,6 +28,18 @@ impl Session {
         self.keyboard.write_all(keys.as_bytes()).unwrap();
     }
 
+    /// Reads the screen until it shows `text`.
+    #[track_caller]
+    pub fn press_when_shown(&mut self, text: &str, keys: &str) {
+        let (mut screen, mut more) = (String::new(), [0; 4096]);
+        while !screen.contains(text) {
+            self.shell.wait_for(self.keyboard.as_fd(), text);
+            let length = self.keyboard.read(&mut more).unwrap();
+            screen += &String::from_utf8_lossy(&more[..length]);
+        }
+        self.press(keys);
+    }
+
     pub fn press_when_paused(&mut self, scratch: &Scratch, keys: &str) {
         scratch.while_paused(&mut self.shell, |_| self.keyboard.write_all(keys.as_bytes()).unwrap());
     }

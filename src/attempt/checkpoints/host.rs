@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::git::{Baseline, Patterns};
 use crate::mount::{Checkpointer, Marks, Mounted, StepGuards};
 use crate::process::Exit;
-use crate::report::{Outcome, Report, StepRecord, Verdict};
+use crate::report::{Outcome, Report, StepRecord};
 use crate::socket::{Attached, ClientId, Listener, Reply, Request};
 use crate::store::{LIVE_SOCKET, MarkKind, Name};
 use crate::sys::stat::Time;
@@ -293,7 +293,7 @@ impl Attempt {
         let AttemptOptions { max_size, max_files, elsewhere, .. } = *options;
         history.live = LiveSettings { max_size, max_files, elsewhere, is_sandboxed: options.sandbox.is_some() };
         history.protection.add(protection);
-        history.verdict = Verdict::default();
+        self.supersede_verdict()?;
         self.measure_kept_runs()?;
         self.attempt_lock.take_no_number();
         self.live.get_or_insert_default().mount = mount.map(Into::into);

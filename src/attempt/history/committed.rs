@@ -86,7 +86,7 @@ impl Committed {
                 gone.extend(content.open(&self.records).is_err().then(|| path.clone()));
             }
         }
-        let (gits, is_wanted) = (GitDirs::find(&self.reverse, &dir), selection(tree, paths)?);
+        let (gits, is_wanted) = (GitDirs::find(&self.reverse, &dir), selection(tree, &self.reverse, paths)?);
         let named = gone.iter().filter(|path| !gits.contains(path) && is_wanted(path)).map(ToString::to_string);
         let incomplete = sentence(&format!("the patch of @{id} lacks files whose bytes are no longer stored"), named)
             .map(|message| Error::failed(message).with_hint(format!("`overlay-run show @{id}` lists all its changes")));

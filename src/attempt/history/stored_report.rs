@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::report::{Candidate, GitSummary, Outcome, Report, StepRecord, Traffic, Verdict};
+use crate::report::{Candidate, GitSummary, LastVerdict, Outcome, Report, StepRecord, Traffic, Verdict};
 use crate::store::Summary;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -13,6 +13,8 @@ use crate::store::Summary;
 pub struct StoredReport {
     pub outcome: Option<Outcome>,
     pub verdict: Verdict,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_verdict: Option<LastVerdict>,
     /// The command of the last builder.
     pub command: Vec<String>,
     /// How many changes the report listed.
@@ -40,6 +42,7 @@ impl StoredReport {
         Self {
             outcome: Some(report.outcome),
             verdict: report.verdict.clone(),
+            last_verdict: report.last_verdict.clone(),
             command: builder.map(|step| step.command.clone()).unwrap_or_default(),
             changes: report.changes.len() as u64,
             omits_changes: report.omits_changes,
@@ -96,6 +99,7 @@ impl StoredReport {
         let mut report = Report::new(attempt, tree, outcome, Verdict::default());
         (report.steps, report.git, report.cautions) =
             (take(&mut self.steps), take(&mut self.git), take(&mut self.cautions));
+        report.last_verdict = self.last_verdict.take();
         report.network = take(&mut self.network);
         report.held_back = self.held_back.iter().map(PathBuf::from).collect();
         report.held_back_keys =

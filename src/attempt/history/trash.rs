@@ -1,10 +1,12 @@
 //! Moves kept attempts to the trash, and brings discarded ones back.
 
+use std::path::PathBuf;
+
 use super::reference::Reference;
 use super::stored_report::StoredReport;
-use crate::attempt::StopOptions;
 use crate::attempt::tree::Tree;
 use crate::attempt::work::Work;
+use crate::attempt::{StopOptions, covered};
 use crate::error::{Error, Result};
 use crate::socket::Request;
 use crate::store::{AttemptLock, Name};
@@ -15,6 +17,9 @@ use crate::store::{AttemptLock, Name};
 pub struct RollbackOptions {
     /// Return it to this run or checkpoint, counting from 1. The trash gets it as it is now. If it is live, it stays so.
     pub to: Option<usize>,
+    /// Take only the changes at these paths out of it, and those that cannot stand without them. The trash gets it as it
+    /// is now. They are as for [`crate::CommitOptions::paths`].
+    pub paths: Vec<PathBuf>,
     /// Discard it even if it is damaged, or was kept by a newer overlay-run.
     pub force: bool,
     /// Delete it at once instead of moving it to the trash.
@@ -29,6 +34,8 @@ pub struct RollbackOptions {
 pub struct RolledBack {
     /// Whether something went to the trash.
     pub in_trash: bool,
+    /// If paths were given, those of the changes that were taken out.
+    pub paths: Vec<PathBuf>,
     /// What else the user should know.
     pub warnings: Vec<String>,
 }
@@ -51,14 +58,27 @@ impl Tree {
             return Err(Error::usage("runs and checkpoints are counted from 1")
                 .with_hint("discard the attempt to be rid of them all"));
         }
+        if options.to.is_some() && !options.paths.is_empty() {
+            return Err(Error::usage("a return to an earlier run takes no paths").with_hint("give one or the other"));
+        }
+        let outside_build = self.warn_of_outside_build(&name);
         if let Some(to) = options.to
             && let Some(mut server) = self.connect_to_live(&name)?
         {
             server.ask(&Request::Return { to, stop: options.stop, no_trash: options.no_trash })?;
-            return Ok(RolledBack { in_trash: !options.no_trash, warnings: Vec::new() });
+            return Ok(RolledBack {
+                in_trash: !options.no_trash,
+                paths: Vec::new(),
+                warnings: Vec::from_iter(outside_build),
+            });
         }
         let mut warnings =
             self.stop(name.as_str(), &StopOptions { unless_attached: !options.stop })?.unwrap_or_default();
+        warnings.extend(outside_build);
+        if !options.paths.is_empty() {
+            let (paths, more) = self.take_out(name.as_str(), &options.paths, !options.no_trash)?;
+            return Ok(RolledBack { in_trash: !options.no_trash, paths, warnings: [warnings, more].concat() });
+        }
         let (attempt_lock, mut in_trash) = (self.store.lock_kept_attempt(&name)?, !options.no_trash);
         let or_delete = |error: Error| error.with_hint("the attempt is as it was; --no-trash deletes it instead");
         if let Some(run) = options.to {
@@ -74,7 +94,15 @@ impl Tree {
             if in_trash { attempt_lock.move_to_trash().map_err(or_delete)? } else { attempt_lock.discard()? }
         }
         warnings.extend(self.prune());
-        Ok(RolledBack { in_trash, warnings })
+        Ok(RolledBack { in_trash, paths: Vec::new(), warnings })
+    }
+
+    /// It reads the attempt only if there is something to warn of.
+    fn warn_of_outside_build(&self, name: &Name) -> Option<String> {
+        covered::warn_of_outside_build(&self.layout.roots, &self.start)?;
+        let work = Work::from_manifest(self.store.peek_running(name).ok()?.0).ok()?;
+        let roots = Vec::from_iter(work.changes.roots.iter().map(|changes| changes.root.path().into()));
+        covered::warn_of_outside_build(&roots, &self.start).filter(|_| work.history.sandbox.is_none())
     }
 
     /// Returns the kept attempt `name` to the end of its `run`th run, counting from 1. The trash gets it as it is now.

@@ -149,10 +149,11 @@ impl AttemptView {
     pub fn report(&mut self) -> Result<Report> {
         let mut report = match &mut self.source {
             Source::Folder(view, stored) => {
-                let mut report = view.report()?;
+                let is_discarded = self.state == AttemptState::Discarded;
+                let mut report = if is_discarded { view.report_without_conflicts() } else { view.report() }?;
                 report.checkpoints = view.checkpoints().into();
                 stored.iter().for_each(|stored| StoredReport::clone(stored).add_to(&mut report));
-                if self.state == AttemptState::Discarded {
+                if is_discarded {
                     let still_kept = self.tree.kept()?.iter().any(|kept| kept.name == report.attempt);
                     (report.outcome, report.in_trash, report.still_kept) = (Outcome::RolledBack, true, still_kept);
                 }

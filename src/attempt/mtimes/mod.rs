@@ -73,6 +73,16 @@ pub fn before_rewind(
     !differing.is_empty()
 }
 
+/// Updates the mtimes in `changes`, which are about to replace `former` in a kept attempt.
+pub fn before_amending(tree: &Tree, periods: &Periods, changes: &mut ChangeSet, former: &ChangeSet, contents: &Dir) {
+    let (Some(changes), Some(former), Ok(dir)) = (changes.roots.first_mut(), former.roots.first(), tree.dir()) else {
+        return;
+    };
+    warn(change_set::differences(changes, former, &dir).and_then(|differing| {
+        retime(tree, changes, contents, &Operation::Rewind(periods, &BTreeSet::from_iter(differing)))
+    }));
+}
+
 /// Updates the mtimes after a return to a savepoint. `has_steps` says whether any step had run before that savepoint.
 pub fn after_return(tree: &Tree, periods: &Periods, (layer, server): (&Layer, &Server), has_steps: bool) {
     let mut stale = Vec::new();

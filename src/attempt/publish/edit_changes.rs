@@ -3,10 +3,9 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::change::{Body, ChangeSet, Node, RelPath, beneath};
+use crate::change::{ChangeSet, Node, RelPath};
 use crate::error::{Error, Result};
 use crate::sys::dir::Dir;
-use crate::sys::stat::Kind;
 
 /// Whether `changes` put something at `file`, or take it away.
 pub fn is_changed(changes: &ChangeSet, file: &Path) -> bool {
@@ -17,31 +16,15 @@ pub fn is_changed(changes: &ChangeSet, file: &Path) -> bool {
 }
 
 /// Removes from `changes` each new directory for objects or refs in `git_dirs` that has since been created outside too.
-/// In a mount, the attempt's directory would hide the contents of the real one.
 pub fn share_new_dirs(git_dirs: &[&Path], changes: &mut ChangeSet) {
     let tops = git_dirs.iter().flat_map(|dir| ["objects", "lfs", "refs", "logs"].map(|name| dir.join(name)));
     for top in tops {
         for changes in &mut changes.roots {
             let Some(top) = RelPath::within(changes.root.path(), &top) else { continue };
             let Ok(tree) = Dir::open(changes.root.path()) else { continue };
-            let is_shared = |path: &RelPath| {
-                !changes.before.contains_key(path)
-                    && !path
-                        .ancestors()
-                        .any(|dir| changes.before.contains_key(&dir) && !is_in_place(&dir, &changes.after))
-                    && tree.stat(path).is_ok_and(|found| found.is_some_and(|found| found.kind() == Kind::Dir))
-            };
-            let made = changes.after.get_key_value(&top).into_iter().chain(beneath(&changes.after, &top));
-            let made = made.filter(|(path, node)| node.body == Body::Dir && is_shared(path));
-            for path in made.map(|(path, _)| path.clone()).collect::<Vec<_>>() {
-                changes.after.remove(&path);
-            }
+            changes.share_new_dirs(&top, &tree);
         }
     }
-}
-
-fn is_in_place(dir: &RelPath, after: &std::collections::BTreeMap<RelPath, Node>) -> bool {
-    after.get(dir).and_then(Node::existing) == Some(dir)
 }
 
 /// Replaces the changes of `to` at and beneath `places` with those of `from`.

@@ -158,6 +158,7 @@ impl Attempt {
     pub fn export(&mut self, branch: &str, message: &str) -> Result<String> {
         git::check_new_branch(&self.git_outside()?, branch)?;
         self.unmount_undamaged().map_err(|error| error.because("not exported"))?;
+        self.work.refuse_markers(self.name(), self.attempt_lock.contents()).map_err(|it| it.because("not exported"))?;
         // Unless the attempt has commits of its own, this one goes on top of whatever was committed outside meanwhile.
         let (mut changes, is_on_top) =
             (self.work.changes.clone(), self.git_files().summary(&self.work.changes).head.is_none());

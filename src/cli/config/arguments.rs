@@ -13,8 +13,12 @@ use crate::cli::output::Failure;
 
 /// A verb, a key that is meant for runs or for another verb, and the strongest source from which that verb ignores it.
 /// No flag could override such a setting.
-const NOT_FOR: [(&str, &str, Source); 2] =
-    [("undo", "dry-run", Source::Defaults), ("stop", "warm", Source::UserProfile)];
+const NOT_FOR: [(&str, &str, Source); 4] = [
+    ("commit", "patch", Source::Defaults),
+    ("commit", "verify", Source::Defaults),
+    ("stop", "warm", Source::UserProfile),
+    ("undo", "dry-run", Source::Defaults),
+];
 
 pub struct CommandLine<'a> {
     command: &'a Command,

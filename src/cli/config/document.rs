@@ -1,7 +1,7 @@
 //! From TOML to settings. The whole file is checked, so a mistake shows before the day that its profile is needed.
 
 use std::any::TypeId;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::error::Error;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -99,6 +99,10 @@ impl Reader<'_> {
             DeValue::Boolean(on) if !option.get_action().takes_values() => Value::Switch(*on),
             DeValue::Array(items) if is_repeatable(option) => {
                 Value::Each(items.iter().map(|item| self.word(&key, option, item)).collect::<Result<_, _>>()?)
+            }
+            DeValue::Array(items) if yields::<BTreeSet<u8>>(option) && !items.is_empty() => {
+                let words = items.iter().map(|item| self.word(&key, option, item)).collect::<Result<Vec<_>, _>>()?;
+                Value::Each(vec![words.join(",".as_ref())])
             }
             _ => Value::Each(vec![self.word(&key, option, value)?]),
         };

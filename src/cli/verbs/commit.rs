@@ -2,21 +2,27 @@
 
 use std::path::PathBuf;
 
-use overlay_run::{CommitOptions, Ending, StopOptions};
+use overlay_run::{Attempt, CommitOptions, Control, Ending, Report, StopOptions};
 
 use crate::cli::context::{GitCalls, Global, Which};
 use crate::cli::output::Failure;
 use crate::cli::report_file::ReportFile;
-use crate::cli::{progress, values};
+use crate::cli::{pick, progress, values};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     #[command(flatten)]
     which: Which,
+    /// Choose hunks on the terminal; the rest stays kept
+    #[arg(long)]
+    patch: bool,
+    /// A command that must exit 0 on exactly what would land; its own writes do not land; repeatable
+    #[arg(long, value_name = "CMD", value_parser = values::command)]
+    verify: Vec<String>,
     /// Merge text files that also changed outside; one that does not merge cleanly is still a conflict
     #[arg(long)]
     merge: bool,
-    /// Take the attempt's side in a conflict, and land protected files and those that lack a write; `undo` brings back what that displaces
+    /// Take the attempt's side in a conflict, and land protected files, conflict markers and files that lack a write; `undo` brings back what that displaces
     #[arg(long)]
     force: bool,
     /// Leave out the damaged paths, which stay kept, and commit the rest
@@ -38,7 +44,7 @@ pub struct Args {
     allow_git_config: bool,
     #[command(flatten)]
     report: ReportFile,
-    /// Commit only the changes at or beneath these paths; the rest stays kept
+    /// Commit only the changes at or beneath these paths or globs; the rest stays kept
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
@@ -51,13 +57,29 @@ pub fn run(global: &Global, args: Args) -> Result<i32, Failure> {
     let mut how = CommitOptions::default();
     (how.paths, how.merge, how.force) = (args.paths, args.merge, args.force);
     (how.git_commit, how.push, how.allow_git_config) = (args.git_commit, args.push, args.allow_git_config);
-    how.skip_damaged = args.skip_damaged;
+    (how.skip_damaged, how.verify, how.verify_timeout) = (args.skip_damaged, args.verify, which.git_timeout);
+    if args.patch {
+        pick::check_has_terminal()?;
+    }
     let mut stop = StopOptions::default();
     stop.unless_attached = !args.stop;
     args.report.around(global, || {
         let warnings = tree.stop(which.name.as_deref().unwrap_or_default(), &stop)?;
-        let mut report = tree.open(&which)?.end(Ending::Commit(how));
+        let mut attempt = tree.open(&which)?;
+        let how = if args.patch { pick::choose(&mut attempt, &which.control, how)? } else { Some(how) };
+        let mut report = match how {
+            Some(how) => attempt.end(Ending::Commit(how)),
+            None => nothing_chosen(attempt, &which.control)?,
+        };
         report.warnings.extend(warnings.into_iter().flatten());
         Ok(report)
     })
+}
+
+/// The status is that of this command, and not of the attempt's last run.
+fn nothing_chosen(mut attempt: Attempt, control: &Control) -> overlay_run::Result<Report> {
+    let mut report = attempt.status()?;
+    report.verdict.exit_code = control.received().map_or(0, |signal| 128 + signal);
+    (report.verdict.message, report.verdict.hint) = (Some("nothing was chosen".into()), None);
+    Ok(report)
 }

@@ -1,14 +1,15 @@
 //! `diff`: an attempt as a patch.
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use anstyle::Style;
-use overlay_run::FileDiff;
+use overlay_run::{AttemptView, Comparison, FileDiff, KeptView};
 
 use super::show;
 use crate::cli::context::{Global, Which};
 use crate::cli::output::{self, Failure, GREEN, RED, count, table};
-use crate::cli::patch;
+use crate::cli::{pager, patch};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -17,13 +18,19 @@ pub struct Args {
     /// Count the lines added and removed in each file instead
     #[arg(long)]
     stat: bool,
+    /// Print only the path of each changed file
+    #[arg(long, conflicts_with = "stat")]
+    name_only: bool,
+    /// With --name-only, end each path with NUL, and print it exactly
+    #[arg(short = 'z', long, requires = "name_only")]
+    null: bool,
     /// Start from this run or checkpoint; 0 is the start of the attempt
     #[arg(long, value_name = "N")]
     from: Option<usize>,
     /// End at this run or checkpoint [default: now]
     #[arg(long, value_name = "M")]
     to: Option<usize>,
-    /// Show only the changes at or beneath these paths
+    /// Show only the changes at or beneath these paths or globs
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 }
@@ -31,17 +38,63 @@ pub struct Args {
 pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     let tree = global.open_tree()?;
     let name = args.which.resolve(&tree)?;
-    if args.from.or(args.to).is_some() {
-        return print(args, tree.compare(&name, args.from.unwrap_or(0), args.to)?.diff(&args.paths)?);
+    let mut source = if args.from.or(args.to).is_some() {
+        Source::Comparison(tree.compare(&name, args.from.unwrap_or(0), args.to)?.into())
+    } else if let Some(view) = show::unless_kept(global, &tree, &name)? {
+        Source::Any(view.into())
+    } else {
+        Source::Kept(tree.view(&name)?.into())
+    };
+    let mut unseen =
+        Vec::from_iter(args.paths.iter().map(|path| (path, std::path::absolute(path).unwrap_or_default())));
+    let files = source.diff(&args.paths)?.inspect(|file| {
+        let paths = file.iter().map(|file| tree.path().join(&file.path));
+        paths.for_each(|path| unseen.retain(|(_, given)| !path.starts_with(given)));
+    });
+    let status = if args.name_only {
+        names(files, args.null)?
+    } else if args.stat {
+        output::print(&stat(files)?)?
+    } else {
+        pager::page(&tree, |out| patch::write(out, files))?
+    };
+    for (path, _) in unseen {
+        if source.diff(std::slice::from_ref(path))?.next().is_none() {
+            output::say(&output::headline(&format!("{name} has no change at {}.", path.display())));
+        }
     }
-    match show::unless_kept(global, &tree, &name)? {
-        Some(mut view) => print(args, view.diff(&args.paths)?),
-        None => print(args, tree.view(&name)?.diff(&args.paths)?),
+    Ok(status)
+}
+
+enum Source {
+    Comparison(Box<Comparison>),
+    Any(Box<AttemptView>),
+    Kept(Box<KeptView>),
+}
+
+impl Source {
+    fn diff(
+        &mut self,
+        paths: &[PathBuf],
+    ) -> overlay_run::Result<Box<dyn Iterator<Item = overlay_run::Result<FileDiff>> + '_>> {
+        Ok(match self {
+            Self::Comparison(states) => Box::new(states.diff(paths)?),
+            Self::Any(view) => Box::new(view.diff(paths)?),
+            Self::Kept(view) => Box::new(view.diff(paths)?),
+        })
     }
 }
 
-fn print(args: &Args, files: impl Iterator<Item = overlay_run::Result<FileDiff>>) -> Result<i32, Failure> {
-    if args.stat { output::print(&stat(files)?) } else { patch::show(files) }
+fn names(files: impl Iterator<Item = overlay_run::Result<FileDiff>>, is_exact: bool) -> Result<i32, Failure> {
+    let mut text = Vec::new();
+    for file in files {
+        let path = file?.path;
+        match is_exact {
+            true => text.extend([path.as_os_str().as_encoded_bytes(), b"\0"].concat()),
+            false => text.extend((output::path(&path) + "\n").into_bytes()),
+        }
+    }
+    output::printed(std::io::stdout().write_all(&text).and_then(|()| std::io::stdout().flush()))
 }
 
 fn stat(files: impl Iterator<Item = overlay_run::Result<FileDiff>>) -> overlay_run::Result<String> {

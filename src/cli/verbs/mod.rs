@@ -12,6 +12,7 @@ pub mod log;
 pub mod man;
 pub mod race;
 pub mod recover;
+pub mod resolve;
 pub mod restore;
 pub mod rollback;
 pub mod run;

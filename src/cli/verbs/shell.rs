@@ -53,6 +53,8 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     Ok(if is_kept { ended.exit_code } else { report.verdict.exit_code })
 }
 
-fn asks_more(AttemptOptions { sandbox, keep_git_env, elsewhere, max_size, max_files, .. }: &AttemptOptions) -> bool {
-    sandbox.is_some() || *keep_git_env || *elsewhere || max_size.or(*max_files).is_some()
+fn asks_more(
+    AttemptOptions { sandbox, keep_git_env, elsewhere, max_size, max_files, cover, .. }: &AttemptOptions,
+) -> bool {
+    sandbox.is_some() || !cover.is_empty() || *keep_git_env || *elsewhere || max_size.or(*max_files).is_some()
 }

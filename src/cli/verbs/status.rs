@@ -24,9 +24,21 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     if args.json {
         return output::print_json(&report);
     }
-    let failure =
-        report.verdict.message.as_ref().map(|cause| format!(" Its last run failed: {}.", escape(cause.as_bytes())));
+    let last = report.last_verdict.as_ref().map(|last| {
+        let since = if last.changed_since { " It has changed since." } else { "" };
+        match &last.message {
+            Some(cause) => format!(" Its last run failed: {}.{since}", escape(cause.as_bytes())),
+            None => format!(" Its last run passed.{since}"),
+        }
+    });
     let changes = count(report.changes.len(), "change");
-    let title = format!("{BOLD}{}{BOLD:#}: {changes}.{}\n", report.attempt, failure.unwrap_or_default());
-    output::print(&(title + &summary::body(&report, if global.verbose { Detail::Full } else { Detail::Folded })))
+    let title = format!("{BOLD}{}{BOLD:#}: {changes}.{}\n", report.attempt, last.unwrap_or_default());
+    let name = &report.attempt;
+    let hint = match report.conflicts.len() {
+        0 => None,
+        all if all == report.mergeable.len() => Some(format!("`overlay-run commit --merge {name}` lands both sides")),
+        _ => Some(format!("`overlay-run resolve {name}` brings the outside edits into the attempt")),
+    };
+    let body = summary::body(&report, if global.verbose { Detail::Full } else { Detail::Folded });
+    output::print(&(title + &body + &output::hint_line(hint.as_deref())))
 }

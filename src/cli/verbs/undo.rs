@@ -18,7 +18,7 @@ pub struct Args {
     /// Overwrite what was edited since; a second `undo` brings that back
     #[arg(long)]
     force: bool,
-    /// Reverse only the changes at or beneath these paths; the rest can be undone later
+    /// Reverse only the changes at or beneath these paths or globs; the rest can be undone later
     #[arg(last = true, value_name = "PATH")]
     paths: Vec<PathBuf>,
 }

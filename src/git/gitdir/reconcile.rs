@@ -35,7 +35,14 @@ impl GitFiles<'_> {
         self.fit(changes, notes, force).map_err(|error| error.because("not undone"))
     }
 
-    fn fit(&self, changes: &mut ChangeSet, notes: &Preconditions, force: bool) -> Result<()> {
+    /// Adapts `changes` only so far that their conflicts can be found. It writes nothing, not even an mtime.
+    pub fn foresee(&self, changes: &mut Cow<ChangeSet>, notes: &Preconditions) {
+        if matches!(changes, Cow::Owned(_)) || !notes.is_empty() {
+            self.fit_refs(changes.to_mut(), notes, false);
+        }
+    }
+
+    fn fit_refs(&self, changes: &mut ChangeSet, notes: &Preconditions, force: bool) {
         for root in 0..changes.roots.len() {
             // The commit reports a missing root.
             let Ok(tree) = Dir::open(changes.roots[root].root.path()) else { continue };
@@ -43,6 +50,10 @@ impl GitFiles<'_> {
             notes.updates(root).for_each(|updates| updates.apply(&mut edit, force));
         }
         notes.enforce(changes);
+    }
+
+    fn fit(&self, changes: &mut ChangeSet, notes: &Preconditions, force: bool) -> Result<()> {
+        self.fit_refs(changes, notes, force);
         for root in 0..changes.roots.len() {
             let Ok(tree) = Dir::open(changes.roots[root].root.path()) else { continue };
             for git_dir in discover(&changes.roots[root], &tree, self.contents) {

@@ -7,6 +7,7 @@ pub mod git;
 pub mod hosts;
 pub mod manual;
 pub mod needs;
+pub mod network;
 pub mod pty;
 mod running;
 mod scratch;
