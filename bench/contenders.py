@@ -56,6 +56,7 @@ def overlay_run(setting: Setting) -> list[str]:
     flags += [f"--name={ATTEMPT}"] if job.continued or job.kept_rollbacks else []
     flags += [f"--report={setting.report}"] if job.report else []
     flags += ["--sandbox"] if job.sandbox else []
+    flags += [f"--allow-host={job.allowed_host}"] if job.allowed_host else []
     flags += ["--warm"] if job.is_warm else []
     return [str(setting.binary), "--quiet", *flags, "--"]
 

@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import statistics
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from contenders import Contender, Setting
-from host import AS_NOBODY, ENVIRONMENT, NOBODY, BenchError, is_open, run, wait_for_orphans
+from host import AS_NOBODY, ENVIRONMENT, NOBODY, PROJECT, BenchError, is_open, run, wait_for_orphans
 from inputs import Inputs
 from model import ATTEMPT, Job, Sample
 from restore import borrowed, fingerprint
@@ -76,6 +77,9 @@ def settle_user(setting: Setting, scratch: Path, as_nobody: bool) -> User:
         toolchain = stage / "toolchain" if closed else toolchain
         prefix = ["unshare", "--mount", "sh", "-ec", STAGE, "sh", str(stage), closed, *AS_NOBODY]
         path = list(filter(is_open, path))
+    if setting.job.allowed_host:
+        user = [] if os.geteuid() == 0 else ["--map-root-user"]
+        prefix = ["unshare", *user, "--net", sys.executable, str(PROJECT / "bench/download_server.py"), *prefix]
     path = [toolchain / "bin", *path] if toolchain else path
     own = {"HOME": str(home), "PATH": os.pathsep.join(map(str, path)), "OVERLAY_RUN_STATE_DIR": str(setting.layer)}
     return User(prefix, ENVIRONMENT | own)

@@ -86,6 +86,8 @@ class Job:
     calls: Sequence[Call] = ()
     report: bool = True
     sandbox: bool = False
+    # The steps run in a network namespace whose only server has this address. overlay-run's go through its proxy.
+    allowed_host: str = ""
     weigh_storage: bool = False
     without_git: bool = False
     # A folder whose `bin` the steps need.

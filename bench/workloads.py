@@ -12,6 +12,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
+import download
 import live
 import warm
 from host import PROJECT, BenchError, run
@@ -405,6 +406,7 @@ WORKLOADS = {
     "warm-after": Workload(
         warm.after_changes, warm.AFTER_TARGETS, OURS, rounds=3, with_baseline=False, tools={"rg": "ripgrep"}
     ),
+    "download": Workload(download.jobs, download.TARGETS, OURS, with_baseline=False, tools=download.TOOLS),
     # The allowance is for the journal and the undo record.
     "no-copy": Workload(no_copy, [Target(f"{title}, stored", 1) for title in (RENAME, CHMOD)], [ROOT], rounds=3),
     "walk": Workload(
