@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::history::record_files;
 use super::retention::classifier::note_for_undo;
 use super::review::CommitOptions;
-use super::{Attempt, mtimes};
+use super::{Attempt, covered, mtimes};
 use crate::change::{ChangeSet, Policy, RelPath, RootChanges};
 use crate::commit;
 use crate::error::{Context, Error, ErrorKind, Result};
@@ -76,7 +76,9 @@ impl Attempt {
             return Ok(());
         }
         let rest = self.select(options)?.map(|(part, rest)| {
-            self.work = part;
+            (self.work, self.is_part) = (part, true);
+            covered::follow_unchanged_roots(&mut self.work.changes);
+            self.tree.layout.roots.truncate(self.work.changes.roots.len());
             rest.into_manifest()
         });
         let rest = rest.transpose()?;
@@ -102,15 +104,18 @@ impl Attempt {
         if rest.is_some() || options.git_commit.is_some() || may_be_rearmed {
             self.describe(report)?;
         }
+        let as_kept = (report.verdict.reason, report.last_verdict.clone());
         if !options.verify.is_empty() {
             unmount();
             self.verify_landing(options, report).map_err(untouched)?;
         }
         let push = options.push.then(|| self.plan_push(options.allow_git_config));
-        if let Some(signal) = push.as_ref().and_then(|plan| plan.as_ref().err()?.signal()) {
-            return Err(Error::interrupted(signal));
-        }
-        self.apply(options, rest.as_ref(), unmount, report)?;
+        let landed = match push.as_ref().and_then(|plan| plan.as_ref().err()?.signal()) {
+            Some(signal) => Err(Error::interrupted(signal)),
+            None => self.apply(options, rest.as_ref(), unmount, report),
+        };
+        // The verifiers passed only what was to land.
+        landed.inspect_err(|_| (report.verdict.reason, report.last_verdict) = as_kept)?;
         report.warnings.extend(report.last_verdict.as_ref().and_then(caution));
         report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
         push.map_or(Ok(()), |push| self.push(push, report))

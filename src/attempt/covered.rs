@@ -6,9 +6,11 @@ use super::options::AttemptOptions;
 use super::tree::Tree;
 use crate::change::{ChangeSet, Root, RootChanges};
 use crate::error::{Error, Result};
-use crate::git::{self, Baseline, Layout};
-use crate::report::{Change, Labels, listing};
+use crate::git::{self, Baseline, GitFiles, Layout};
+use crate::report::{Change, Labels, listing, sentence};
 use crate::sys::dir::Dir;
+
+pub const LOST_REPOSITORIES: &str = "git directories that are removed, moved or replaced";
 
 /// Adds a root to `changes` for each directory that `options` cover, unless it lies in one. Says whether any is new.
 pub fn add_roots(changes: &mut ChangeSet, options: &AttemptOptions, tree: &Tree) -> Result<bool> {
@@ -44,6 +46,41 @@ pub fn add_roots(changes: &mut ChangeSet, options: &AttemptOptions, tree: &Tree)
         changes.roots.push(RootChanges { root, ..RootChanges::default() });
     }
     Ok(changes.roots.len() > count)
+}
+
+/// A directory that has no changes may have been removed or made anew, as by `cargo clean`. This follows that, and says
+/// whether it had to. Only the last roots can go, since others are known by their numbers.
+pub fn follow_unchanged_roots(changes: &mut ChangeSet) -> bool {
+    let mut has_followed = false;
+    for number in (1..changes.roots.len()).rev() {
+        let is_last = number + 1 == changes.roots.len();
+        let RootChanges { root, before, after, rules } = &mut changes.roots[number];
+        let is_unchanged = before.keys().chain(after.keys()).all(|path| path.is_empty()) && rules.damaged.is_empty();
+        match Some(root.path()).filter(|_| is_unchanged).map(Root::at) {
+            Some(Ok(now)) if now != *root => changes.roots[number] = RootChanges { root: now, ..Default::default() },
+            Some(Err(error)) if is_last && error.kind() == std::io::ErrorKind::NotFound => drop(changes.roots.pop()),
+            _ => continue,
+        }
+        has_followed = true;
+    }
+    has_followed
+}
+
+/// Says what `all` do to the repositories in the covered root `number`, since a list of changes leaves out git's files.
+pub fn git_cautions(all: &ChangeSet, number: usize, tree: &Tree, contents: &Dir) -> Vec<String> {
+    let Some(changes) = all.roots.get(number).filter(|it| !(it.before.is_empty() && it.after.is_empty())) else {
+        return Vec::new();
+    };
+    let root = changes.root.path();
+    let is_covered = !tree.layout.checked_out_dirs().contains(&root);
+    let Some(Ok(dir)) = is_covered.then(|| Dir::open(root)) else { return Vec::new() };
+    let lost = git::lost_repositories(changes, &dir).into_iter().map(|it| changes.root.join(it).display().to_string());
+    let layout = Some(layout_of(root)).filter(|layout| layout.check_repository().is_ok());
+    let summary = layout.map(|layout| GitFiles { layout: &layout, contents }.summary(all)).unwrap_or_default();
+    let moved = summary.head.map(|_| "HEAD".into()).into_iter().chain(summary.refs);
+    let moved = moved.chain(summary.index.then(|| "the index".into()));
+    let moved = sentence(&format!("what changes in the repository of {}", root.display()), moved);
+    Vec::from_iter(sentence(LOST_REPOSITORIES, lost).or(moved))
 }
 
 /// The changes of a root other than the tree, by their absolute paths. A git directory has none.

@@ -93,7 +93,7 @@ impl Attempt {
             (Outcome::Committed, Some(id)) if !report.verdict.passed() => {
                 record_files::amend(&self.tree.store, id, &report)
             }
-            (Outcome::Kept | Outcome::Conflict, _) => {
+            (Outcome::Kept | Outcome::Conflict, _) if !self.is_part => {
                 self.summarise(&report);
                 Ok(())
             }

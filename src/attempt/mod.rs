@@ -69,7 +69,7 @@ use crate::process::Launch;
 use crate::report::{Candidate, Change, Outcome, Reason, Report, StepRecord, Traffic};
 use crate::runner::Step;
 use crate::sandbox::{SandboxHistory, TrafficLog};
-use crate::store::{AttemptLock, Name};
+use crate::store::{AttemptLock, HomeLog, Name};
 use crate::sys::threads::is_many;
 
 /// One transaction over a tree. Dropping it rolls it back.
@@ -92,6 +92,8 @@ pub struct Attempt {
     work_is_stale: bool,
     /// `work` is the latest run in the store.
     is_saved: bool,
+    /// `work` is only the part that a commit asked for.
+    is_part: bool,
     /// It began with the work of earlier runs.
     is_continued: bool,
     /// How many steps those had.
@@ -130,9 +132,17 @@ impl Attempt {
         let kept = kept.map(Work::from_manifest).transpose()?;
         let is_saved = kept.is_some();
         let (mut work, mut options) = (kept.map_or_else(|| Work::new(tree), Ok)?, options.clone());
-        let has_new_roots = covered::add_roots(&mut work.changes, &options, tree)?;
-        let mut notes =
-            SandboxHistory::carry_over(&mut work.history.sandbox, &work.changes, &mut options.sandbox, &tree.start)?;
+        let has_other_roots = is_saved && covered::follow_unchanged_roots(&mut work.changes);
+        let has_other_roots = covered::add_roots(&mut work.changes, &options, tree)? || has_other_roots;
+        let folder = attempt_lock.folder();
+        let home = || HomeLog::is_in(folder).then(|| Ok(HomeLog::open(folder)?.kept)).transpose();
+        let mut notes = SandboxHistory::carry_over(
+            &mut work.history.sandbox,
+            &work.changes,
+            home,
+            &mut options.sandbox,
+            &tree.start,
+        )?;
         if work.history.verdict.reason == Reason::Interrupted {
             notes.push(format!(
                 "an earlier run of {} was interrupted, so its work may be half done",
@@ -153,9 +163,10 @@ impl Attempt {
             counts: Arc::default(),
             traffic: Arc::default(),
             is_saved,
+            is_part: false,
             is_continued: is_saved,
             earlier_steps: work.history.steps.len(),
-            is_logged_whole: is_as_logged && !has_new_roots && work.has_steps_in_groups(),
+            is_logged_whole: is_as_logged && !has_other_roots && work.has_steps_in_groups(),
             kept_bytes: 0,
             work,
             work_is_stale: false,

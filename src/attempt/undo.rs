@@ -56,6 +56,7 @@ impl Tree {
         let wanted = expand_globs(self, &work.changes, &options.paths)?;
         let Selection { part, warning } =
             select(self, &record.info, (&mut work.changes, &mut notes), wanted, options.force)?;
+        super::covered::follow_unchanged_roots(&mut work.changes);
         let outcome = if options.dry_run { Outcome::RolledBack } else { Outcome::Committed };
         let mut report = work.report(&record.info.name, self, outcome);
         report.warnings.extend(warning);

@@ -258,7 +258,9 @@ impl Work {
         let changes = self.in_tree()?;
         // The list omits git's own files, so warn separately when a whole repository would be lost.
         let lost = git::lost_repositories(changes, &dir).into_iter().map(ToString::to_string);
-        report.cautions = Vec::from_iter(sentence("git directories that are removed, moved or replaced", lost));
+        report.cautions = Vec::from_iter(sentence(covered::LOST_REPOSITORIES, lost));
+        let others = 1..self.changes.roots.len();
+        report.cautions.extend(others.flat_map(|number| covered::git_cautions(&self.changes, number, tree, contents)));
         let listed = listing::list(changes, &dir, contents);
         let paths = listing::unlabelled(&listed, &labels);
         let found = git::label(&tree.layout, baseline, &paths);

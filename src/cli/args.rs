@@ -19,10 +19,7 @@ Examples:
   Look first, then land it:
     overlay-run --keep -- ./improve
     overlay-run diff
-    overlay-run commit --patch
-
-  Run a coding agent that can reach only its model:
-    overlay-run -p claude --keep -- claude
+    overlay-run commit
 
   Confine it, and land it only if the tests pass:
     overlay-run --sandbox --verify ./test --protect 'tests/**' -- ./improve
@@ -35,7 +32,9 @@ Examples:
     overlay-run stop work
 
   Take back the last commit:
-    overlay-run undo";
+    overlay-run undo
+
+  To run a coding agent that can reach only its model, add `-p claude`, `-p codex` or `-p aider`.";
 
 const STATUSES: &str = "\
 Exit status:

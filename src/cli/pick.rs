@@ -73,6 +73,7 @@ fn what(choice: &Choice) -> String {
     let path = output::path(&choice.path);
     match choice.action {
         _ if choice.hunk.is_some() => "this hunk".into(),
+        None if choice.changes == 0 => format!("the changes to git's own files in {path}/"),
         None => format!("{} in {path}/", count(choice.changes, "change")),
         Some(Action::Added) => format!("the new {path}"),
         Some(Action::Deleted) => format!("the deletion of {path}"),

@@ -31,6 +31,8 @@ const WATCH_AFTER: Duration = Duration::from_millis(30);
 pub struct Invalidator {
     layer: Arc<Layer>,
     watch_from: Instant,
+    /// The directories that were read before then.
+    read_early: Mutex<HashSet<Id>>,
     notifier: OnceLock<Notifier>,
     /// Set on first use. It holds `None` if the system has no inotify instance left.
     watching: OnceLock<Option<Watching>>,
@@ -50,9 +52,9 @@ struct Watching {
 
 impl Invalidator {
     pub fn new(layer: Arc<Layer>) -> Self {
-        let (notifier, watching, thread, found, handling, stopping, has_answered) = Default::default();
+        let (read_early, notifier, watching, thread, found, handling, stopping, has_answered) = Default::default();
         let watch_from = Instant::now() + WATCH_AFTER;
-        Self { layer, watch_from, notifier, watching, thread, found, handling, stopping, has_answered }
+        Self { layer, watch_from, read_early, notifier, watching, thread, found, handling, stopping, has_answered }
     }
 
     /// For a mount that is to be parked. It watches from the start, and goes on with `watches` if it was parked before.
@@ -84,6 +86,7 @@ impl Invalidator {
             // Never watch during the first request. The kernel discards a reply that a notification overtakes, and the
             // root has no permissions until its first reply arrives.
             if !self.has_answered.swap(true, Relaxed) || Instant::now() < self.watch_from {
+                self.read_early.lock().insert(dir);
                 return false;
             }
             let Some(watching) = self.watching.get_or_init(|| self.start().ok()) else { return false };
@@ -129,8 +132,15 @@ impl Invalidator {
         }
     }
 
+    /// Makes all outside edits so far visible.
     pub fn catch_up(&self) {
         self.handle(Watches::drain);
+        if Instant::now() < self.watch_from + SHORT_TTL {
+            let (dirs, mut stale) = (self.read_early.lock().clone(), Vec::new());
+            let _handling = self.handling.lock();
+            dirs.into_iter().for_each(|dir| self.recheck_all_of(dir, &mut stale));
+            self.invalidate(&stale);
+        }
     }
 
     /// Handles the events that `read` returns.
@@ -186,11 +196,15 @@ impl Invalidator {
             if let Ok(source) = self.layer.tree().dir(&path) {
                 watches.add(dir, &source);
             }
-            let _ = self.layer.recheck_dir(dir);
-            stale.push(Stale::Dir(dir));
-            for name in self.layer.names_to_recheck(dir).unwrap_or_default() {
-                self.recheck(dir, &name, stale);
-            }
+            self.recheck_all_of(dir, stale);
+        }
+    }
+
+    fn recheck_all_of(&self, dir: Id, stale: &mut Vec<Stale>) {
+        let _ = self.layer.recheck_dir(dir);
+        stale.push(Stale::Dir(dir));
+        for name in self.layer.names_to_recheck(dir).unwrap_or_default() {
+            self.recheck(dir, &name, stale);
         }
     }
 
@@ -244,7 +258,7 @@ impl Invalidator {
             let _ =
                 rustix::event::poll(&mut [PollFd::new(watches, PollFlags::IN), PollFd::new(wake, PollFlags::IN)], None);
             let _ = rustix::io::read(wake, &mut [0; 8]);
-            self.catch_up();
+            self.handle(Watches::drain);
         }
     }
 }

@@ -8,7 +8,7 @@ use std::io;
 
 use git2::{MergeFileInput, MergeFileOptions};
 
-use crate::change::{Base, Body, ChangeSet, Content, Known, Node, Opened, RelPath, RootChanges, Version};
+use crate::change::{Base, Body, ChangeSet, Content, Known, Meta, Node, Opened, RelPath, RootChanges, Version};
 use crate::error::{Context, Result};
 use crate::sys::dir::Dir;
 use crate::sys::stat::{Kind, Stat, Time};
@@ -65,17 +65,8 @@ fn merge_node(
     if base.version.matches(&found) || node.link.is_some() || node.kind() != found.kind() {
         return Ok(None);
     }
-    match (base.version.mode, node.meta.mode, found.mode) {
-        (old, ours, theirs) if ours == old => node.meta.mode = theirs,
-        (old, ours, theirs) if theirs == old || theirs == ours => {}
-        _ => return Ok(None),
-    }
-    // Only `user.*` attributes are merged. The others grant permissions, which the attempt may have removed.
-    for (name, value) in xattr::read_all(tree.node(source)?)?.into_iter().filter(|(name, _)| name.starts_with(b"user."))
-    {
-        if *node.meta.xattrs.entry(name).or_insert_with(|| value.clone()) != value {
-            return Ok(None);
-        }
+    if !merge_metadata(&mut node.meta, Some(base.version.mode), (tree, source, &found))? {
+        return Ok(None);
     }
     let known = match (&mut node.body, &base.known) {
         // The attempt only moved it or changed its metadata, so the outside contents and mtime are kept.
@@ -103,6 +94,22 @@ fn merge_node(
     // Keeping the old ctime makes the commit compare the owner and xattrs, which may have changed outside.
     let version = Version { ctime: base.version.ctime, ..Version::from(&found) };
     Ok(Some((node, Base { version, known, ..base.clone() })))
+}
+
+/// Brings the mode and the xattrs of the tree's file at `path` into `ours`. Says whether they merge.
+pub fn merge_metadata(
+    ours: &mut Meta,
+    old_mode: Option<u32>,
+    (tree, path, found): (&Dir, &RelPath, &Stat),
+) -> io::Result<bool> {
+    if old_mode == Some(ours.mode) {
+        ours.mode = found.mode;
+    } else if old_mode != Some(found.mode) && ours.mode != found.mode {
+        return Ok(false);
+    }
+    // Only `user.*` attributes are merged. The others grant permissions, which the attempt may have removed.
+    let mut theirs = xattr::read_all(tree.node(path)?)?.into_iter().filter(|(name, _)| name.starts_with(b"user."));
+    Ok(theirs.all(|(name, value)| *ours.xattrs.entry(name).or_insert_with(|| value.clone()) == value))
 }
 
 /// The bytes of the tree's file at `path`, if it has `version` once they have been read.

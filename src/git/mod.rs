@@ -35,7 +35,8 @@ pub use self::label::{Disposition, Label, label};
 pub use self::layout::VisitedRepositories;
 pub use self::layout::{Layout, find_layout};
 pub use self::merge::{
-    LARGEST as LARGEST_MERGED, MARKERS, merge_with_markers, merge_with_roots, merge_with_tree, read_if_unchanged,
+    LARGEST as LARGEST_MERGED, MARKERS, merge_metadata, merge_with_markers, merge_with_roots, merge_with_tree,
+    read_if_unchanged,
 };
 pub use self::patch::Format;
 pub use self::patch::{Blob, Patch, git_mode};

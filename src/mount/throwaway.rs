@@ -1,7 +1,8 @@
 //! The throwaway layers through which a sandbox sees the host's home directory, caches and read-only paths.
 //!
 //! Each is a layer over the host's root directory. Only the parts that [`Visibility`] selects are mounted in the
-//! sandbox. They have their own contents and limits, are not part of savepoints, and are never committed. With `--keep-home`, the caller's view lasts as long as the attempt.
+//! sandbox. They have their own contents and limits, are not part of savepoints, and are never committed. With
+//! `--keep-home`, the caller's view lasts as long as the attempt.
 
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};

@@ -18,8 +18,11 @@ pub fn mount(plan: &MountPlan, dir: &Path, options: &MountOptions) -> Result<(Na
         return refuse("with --elsewhere", "leave out one of the two");
     }
     let stays_inside = git::portable_pointers(options.layout).is_ok_and(|pointers| pointers.is_empty());
-    let ([tree], true) = (&plan.points[..], stays_inside) else {
+    if !stays_inside {
         return refuse("here, since git run in it would reach a real git directory, as in a linked worktree", instead);
+    }
+    let [tree] = &plan.points[..] else {
+        return refuse("with a root outside the tree, as with --cover or in a linked worktree", instead);
     };
     let (visible, device) = VisibleMount::create(tree, dir, &plan.source, &[tree, options.store.state_dir()])?;
     Ok((Namespace::create_with_bind(plan, visible)?, device))

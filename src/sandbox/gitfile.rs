@@ -1,6 +1,7 @@
 //! Refuses to commit a `.git` file or symlink from a sandboxed attempt if it may point outside the roots.
 //!
-//! Such a file chooses the git directory that the next attempt covers, and can therefore write to.
+//! Such a file chooses the git directory that the next attempt covers, and can therefore write to. A list of alternates
+//! chooses the objects that it can read, and is refused too.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -13,7 +14,15 @@ use crate::sys::stat::Kind;
 
 /// Fails if `changes` create a `.git` that is not a directory, unless it clearly points nowhere outside the roots.
 pub fn check(changes: &ChangeSet, contents: &Dir) -> Result<()> {
+    let refuse = |pointer: &Path| {
+        let why = format!("the sandboxed attempt's {} may lead to another repository", pointer.display());
+        Err(Error::failed(why).with_hint("discard the attempt, or commit it with --allow-git-config"))
+    };
     for in_root in &changes.roots {
+        let mut new = in_root.after.iter().filter(|(path, node)| node.existing() != Some(path));
+        if let Some((list, _)) = new.find(|(path, _)| path.ends_with(b"objects/info/alternates")) {
+            return refuse(&in_root.root.join(list));
+        }
         let named = in_root.after.iter().filter(|(path, node)| path.name() == b".git" && node.kind() != Kind::Dir);
         for (path, node) in named.filter(|(path, node)| node.existing() != Some(path)) {
             let pointer = in_root.root.join(path);
@@ -24,8 +33,7 @@ pub fn check(changes: &ChangeSet, contents: &Dir) -> Result<()> {
                 _ => None,
             };
             if !text.is_some_and(|text| is_harmless(changes, &pointer, &text)) {
-                let why = format!("the sandboxed attempt's {} may lead to another repository", pointer.display());
-                return Err(Error::failed(why).with_hint("discard the attempt, or commit it with --allow-git-config"));
+                return refuse(&pointer);
             }
         }
     }

@@ -31,10 +31,12 @@ impl SandboxHistory {
     /// Merges the stored `history` with the sandbox that is `asked` for, and updates both. An attempt that was once
     /// sandboxed holds unreviewed code. So it stays sandboxed with the same options, and the same paths stay hidden.
     ///
-    /// Returns a warning for each path to hide or to show that does not exist.
+    /// `kept_home` gives the changes in that, if there is one. Returns a warning for each path to hide or to show that
+    /// does not exist.
     pub fn carry_over(
         history: &mut Option<Self>,
         changes: &ChangeSet,
+        kept_home: impl Fn() -> Result<Option<RootChanges>>,
         asked: &mut Option<Sandbox>,
         start: &Path,
     ) -> Result<Vec<String>> {
@@ -49,7 +51,7 @@ impl SandboxHistory {
                 notes.push(format!("there was nothing to hide at {}", path.display()));
             }
             for name in name_and_target(&path).into_iter().filter(|name| kept.hidden.insert(name.into())) {
-                if changes.roots.iter().any(|changes| has_changed(changes, &name)) {
+                if changes.roots.iter().chain(&kept_home()?).any(|changes| has_changed(changes, &name)) {
                     return Err(Error::usage(format!(
                         "cannot hide {}: the kept attempt has changed it",
                         name.display()

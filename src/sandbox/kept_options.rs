@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::options::Sandbox;
 
+/// These values are no secrets. A profile turns off an agent's telemetry with one, and that must last.
+const SWITCHES: [&str; 4] = ["0", "1", "false", "true"];
+
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct KeptOptions {
@@ -15,6 +18,8 @@ pub struct KeptOptions {
     shown: Vec<Shown>,
     /// Only the names, since a value may be a secret.
     env: BTreeSet<OsString>,
+    /// Those of them that were last given one of the [`SWITCHES`], with that.
+    switches: BTreeMap<String, String>,
     allow_hosts: BTreeSet<String>,
     allow_ports: BTreeSet<u16>,
     keep_home: bool,
@@ -52,9 +57,7 @@ impl KeptOptions {
             );
         }
 
-        let given = BTreeSet::from_iter(asked.env.iter().map(|(name, _)| name.clone()));
-        asked.env.extend(self.env.difference(&given).map(|name| (name.clone(), None)));
-        self.env.extend(given);
+        self.merge_variables(&mut asked.env);
         self.allow_hosts.extend(asked.allow_hosts.drain(..));
         self.allow_ports.extend(asked.allow_ports.drain(..));
         self.add_files.extend(asked.add_files.drain(..).map(|(path, text)| (path.to_string_lossy().into(), text)));
@@ -64,5 +67,18 @@ impl KeptOptions {
         asked.allow_ports.extend(&self.allow_ports);
         asked.add_files.extend(self.add_files.iter().map(|(path, text)| (path.into(), text.clone())));
         gone.iter().map(|shown| shown.path.display().to_string()).collect()
+    }
+
+    fn merge_variables(&mut self, asked: &mut Vec<(OsString, Option<OsString>)>) {
+        for (name, value) in asked.iter().filter_map(|(name, value)| Some((name.to_str()?, value))) {
+            match value.as_ref().and_then(|value| SWITCHES.into_iter().find(|switch| value == switch)) {
+                Some(switch) => self.switches.insert(name.into(), switch.into()),
+                None => self.switches.remove(name),
+            };
+        }
+        let switch = |name: &OsString| self.switches.get(name.to_str()?).filter(|_| std::env::var_os(name).is_none());
+        let given = BTreeSet::from_iter(asked.iter().map(|(name, _)| name.clone()));
+        asked.extend(self.env.difference(&given).map(|name| (name.clone(), switch(name).map(Into::into))));
+        self.env.extend(given);
     }
 }

@@ -60,7 +60,11 @@ impl Visibility {
         let mut usual: Vec<_> = credentials::stores(&variables).iter().flat_map(|path| name_and_target(path)).collect();
         // A store's files may be links into a folder of dotfiles.
         let linked = usual.iter().flat_map(|store| symlinks::directly_in(store)).flat_map(fs::canonicalize);
-        let is_secret = |file: &PathBuf| file.is_file() && !roots.iter().any(|root| file.starts_with(root));
+        let home = variables.get(OsStr::new("HOME")).and_then(|home| fs::canonicalize(home).ok()).unwrap_or_default();
+        let is_secret = |path: &PathBuf| {
+            let is_own = path.is_file() || path.parent().is_some_and(|dir| dir.starts_with(&home));
+            is_own && !roots.iter().any(|root| path.starts_with(root) || root.starts_with(path))
+        };
         usual.extend(Vec::from_iter(linked.filter(is_secret)));
         if let Some(root) = asked.iter().find(|path| path.parent().is_none() || is_kernel_path(path)) {
             return Err(Error::usage(format!("cannot hide {}: the sandbox has its own", root.display())));
@@ -88,7 +92,8 @@ impl Visibility {
         visibility.hidden.extend(state.into_iter().chain(asked).chain(usual));
         visibility.add_usual_places(&variables);
         visibility.follow_symlinks(&variables);
-        for part in layout.alternates().into_iter().chain(layout.other_worktrees().into_iter().map(|it| it.dot_git)) {
+        let alternates = layout.alternates(|store| visibility.takes_lasting_writes(store));
+        for part in alternates.into_iter().chain(layout.other_worktrees().into_iter().map(|it| it.dot_git)) {
             visibility.show_unless_hidden(&part, visibility.viewed(false));
         }
         visibility.unhide_parents_of_shown_paths();
@@ -126,7 +131,7 @@ impl Visibility {
         let homes: BTreeSet<_> = HOMES.into_iter().flat_map(paths).collect();
         homes.iter().for_each(|home| self.show_unless_hidden(home, self.viewed(true)));
         let mut sources: BTreeSet<_> = SOURCES.into_iter().chain(["PATH"]).flat_map(paths).collect();
-        let bins = paths("PATH").filter(|dir| dir.is_absolute()).filter_map(|dir| self.resolve_outside_roots(&dir));
+        let bins = paths("PATH").filter(|dir| dir.is_absolute()).filter_map(|dir| self.resolve_trusted(&dir));
         for bin in bins.filter(|bin| self.is_vacant(&bin.path)) {
             sources.extend(symlinks::beside_bin(&bin.path));
         }
@@ -137,7 +142,7 @@ impl Visibility {
     /// Shows what the symlinks on `PATH` and among the dotfiles need.
     fn follow_symlinks(&mut self, variables: &Variables) {
         let paths = |name: &str| variables.get(OsStr::new(name)).into_iter().flat_map(std::env::split_paths);
-        let real = |path: PathBuf| Some(self.resolve_outside_roots(path.is_absolute().then_some(&path)?)?.path);
+        let real = |path: PathBuf| Some(self.resolve_trusted(path.is_absolute().then_some(&path)?)?.path);
         let home = paths("HOME").find_map(real).unwrap_or_default();
         let config = paths("XDG_CONFIG_HOME").chain([home.join(".config")]).find_map(real).unwrap_or_default();
         let mut bins = BTreeSet::from_iter(paths("PATH").filter_map(real));
@@ -172,21 +177,18 @@ impl Visibility {
 
     /// Where `link` leads, unless that is hidden, or is so wide that it holds a root or a home, or needs nothing more.
     fn target_to_show(&self, link: &Path) -> Option<PathBuf> {
-        let Resolved { path, links } = self.resolve_outside_roots(link)?;
+        let Resolved { path, links } = self.resolve_trusted(link)?;
         let is_wide = self.confinement.places.iter().any(|(place, kind)| {
             matches!(kind, Place::Mount(_) | Place::View { writable: true, .. }) && place.starts_with(&path)
         });
-        let is_tainted =
-            |link: &Path| self.is_hidden(link) || self.place_of(link) == Some(Place::Host { writable: true });
         let is_needed = self.is_vacant(&path) || links.iter().any(|(link, _)| self.is_vacant(link));
-        (is_needed && !is_wide && !self.is_hidden(&path) && !links.iter().any(|(link, _)| is_tainted(link)))
+        (is_needed && !is_wide && !self.is_hidden(&path) && !links.iter().any(|(link, _)| self.is_hidden(link)))
             .then_some(path)
     }
 
     /// Shows `path`, if it exists and is neither hidden nor shown already.
     fn show_unless_hidden(&mut self, path: &Path, place: Place) {
-        let Some(found) = Some(path).filter(|path| path.is_absolute()).and_then(|it| self.resolve_outside_roots(it))
-        else {
+        let Some(found) = Some(path).filter(|path| path.is_absolute()).and_then(|it| self.resolve_trusted(it)) else {
             return;
         };
         let is_system = matches!(place, Place::Host { .. });
@@ -205,11 +207,14 @@ impl Visibility {
         }
     }
 
-    /// Resolves `path`, unless that follows a symlink inside a root. An earlier attempt may have planted the symlink,
-    /// and must not choose what this one sees.
-    fn resolve_outside_roots(&self, path: &Path) -> Option<Resolved> {
-        let is_in_root = |(link, _): &(PathBuf, _)| matches!(self.place_of(link), Some(Place::Mount(_)));
-        resolve(path).ok().filter(|found| !found.links.iter().any(is_in_root))
+    /// Resolves `path`, unless that follows a symlink inside a root or a `--write` path. An earlier step may have
+    /// planted the symlink, and must not choose what this one sees.
+    fn resolve_trusted(&self, path: &Path) -> Option<Resolved> {
+        resolve(path).ok().filter(|found| !found.links.iter().any(|(link, _)| self.takes_lasting_writes(link)))
+    }
+
+    fn takes_lasting_writes(&self, path: &Path) -> bool {
+        matches!(self.place_of(path), Some(Place::Mount(_) | Place::Host { writable: true }))
     }
 
     fn add(&mut self, found: Resolved, place: Place) {

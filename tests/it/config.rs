@@ -140,7 +140,7 @@ fn an_unknown_profile_is_refused_with_the_known_ones() {
     refused(&scratch, &["-p", "ci"]).says("no profile `ci`").says("add a [profile.ci] table");
     user_file(&scratch, "[profile.mine]");
     tree_file(&scratch, "[profile.theirs]");
-    refused(&scratch, &["-p", "ci"]).says("the profiles are: mine, theirs");
+    refused(&scratch, &["-p", "ci"]).says("the profiles are: aider, claude, codex, mine, theirs");
 }
 
 #[test]

@@ -77,3 +77,32 @@ fn a_rollback_warns_of_a_build_directory_that_is_not_covered() {
         assert!(!warns(scratch.builder(&["--keep"], "touch f")) && warns(scratch.overlay(&["rollback"])));
     });
 }
+
+#[test]
+fn changes_to_a_covered_repositorys_own_files_are_named() {
+    each_user(|scratch| {
+        scratch.sh(SIBLING);
+        let run = |script| scratch.attempt(&["--dry-run", "--cover=../out/lib"], script).succeeds();
+        run("rm -rf ../out/lib/.git").says("removed, moved or replaced").says("lib/.git");
+        run("git -C ../out/lib branch side").says("in the repository of").says("refs/heads/side");
+    });
+}
+
+#[test]
+fn a_covered_directory_that_was_removed_stops_only_its_own_changes() {
+    each_user(|scratch| {
+        let keep = |script| {
+            scratch.sh("mkdir $OUT/build");
+            scratch.attempt(&["--keep", "--name=a", "--cover=../out/build"], script).succeeds();
+            scratch.sh("rmdir $OUT/build");
+        };
+        keep("touch f");
+        scratch.attempt(&["--name=a"], "test -e f").succeeds();
+        keep("touch g ../out/build/app");
+        verb(scratch, "commit").exits(125).says("mkdir");
+        verb(scratch, "commit --verify 'test -e g' -- g").succeeds();
+        assert_eq!(scratch.sh("mkdir $OUT/build; $OVERLAY_RUN commit --force; ls $OUT/build"), "app\n");
+        scratch.attempt(&["--cover=../out/build"], "rm f; touch ../out/build/lib").succeeds();
+        assert_eq!(scratch.sh("rm -r $OUT/build; $OVERLAY_RUN undo -- f; ls"), "f\ng\n");
+    });
+}

@@ -93,3 +93,14 @@ fn a_continued_attempt_keeps_its_options_and_stores_no_value() {
         scratch.attempt(KEEP, "cat ../out/link/x").exits(1).says("lead elsewhere").says("what is not set: TOKEN");
     });
 }
+
+#[test]
+fn a_profiles_switches_last_and_what_the_home_has_changed_cannot_be_hidden() {
+    each_user(|scratch| {
+        scratch.sh("echo secret >~/notes");
+        scratch.attempt(&[KEEP, &["-p", "aider"]].concat(), "echo more >>~/notes").succeeds();
+        assert_eq!(scratch.attempt(KEEP, "echo $AIDER_ANALYTICS").succeeds().stdout, "false\n");
+        let hiding = [KEEP, &["--sandbox", "--hide=../home/notes"]].concat();
+        scratch.attempt(&hiding, "cat ~/notes").exits(2).says("the kept attempt has changed it");
+    });
+}

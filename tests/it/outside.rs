@@ -54,3 +54,26 @@ fn writes_through_a_mapping_show_once_the_writer_has_closed_the_file() {
         scratch.sh(r#"$OUT/mapper '"$OVERLAY_RUN" -- sh -e $OUT/inside' $OUT/read"#);
     });
 }
+
+#[test]
+fn a_retry_sees_an_edit_that_came_before_any_watch() {
+    each_user(|scratch| {
+        let script = r#"echo 1 >f; mkfifo $OUT/read $OUT/edited
+            (read -r _ <$OUT/read; echo outside >>f; echo >$OUT/edited) &
+            "$OVERLAY_RUN" --retries 1 -- sh -ec 'if [ $OVERLAY_RUN_TRY = 2 ]; then echo inside >>f; exit; fi
+                read -r _ <f; echo >$OUT/read; read -r _ <$OUT/edited; exit 1'; cat f"#;
+        assert_eq!(scratch.sh(script), "1\noutside\ninside\n");
+    });
+}
+
+#[test]
+fn a_symlink_is_based_on_the_target_that_was_read() {
+    each_user(|scratch| {
+        scratch.sh("ln -s old link");
+        let script = format!(
+            r#"{UNTIL}; old=$(readlink link); pause; until_true 'test "$(readlink link)" = new'; ln -sfn $old.x link"#
+        );
+        scratch.attempt_with_outside(&[], &script, "ln -sfn new link").exits(122);
+        assert_eq!(scratch.sh("readlink link"), "new\n");
+    });
+}

@@ -152,12 +152,51 @@ print(socket.create_connection(proxy).makefile().readline().strip())"#,
 }
 
 #[test]
+fn a_download_that_was_cut_does_not_look_whole() {
+    each_user_offline(|scratch| {
+        let server = Server::start(FAR, |_, reader| {
+            reader.get_ref().write_all(b"HTTP/1.0 200 OK\r\n\r\npartial").unwrap();
+            rustix::net::sockopt::set_socket_linger(reader.get_ref(), Some(std::time::Duration::ZERO)).unwrap();
+        });
+        let host = format!("a.test:{}", server.port);
+        let script = format!("for how in -s -sp; do curl $how {host} || echo \" $?\"; done");
+        let outcome = scratch.attempt(&["--allow-host", &host], &script).succeeds();
+        assert_eq!(outcome.stdout, "partial 56\n".repeat(2));
+    });
+}
+
+#[test]
+fn clients_that_have_left_a_silent_server_free_their_places() {
+    each_user_offline(|scratch| {
+        let open = std::sync::Mutex::new(Vec::new());
+        let silent = Server::start(FAR, move |_, reader| {
+            reader.get_ref().write_all(b"ended\n").unwrap();
+            open.lock().unwrap().push(reader);
+        });
+        let script = python(&format!(
+            r#"import struct
+for _ in range(300):
+    with socket.create_connection(proxy) as it, it.makefile() as answer:
+        it.sendall(b"CONNECT a.test:{} HTTP/1.1\r\n\r\n")
+        it.shutdown(socket.SHUT_WR)
+        assert [answer.readline() for _ in range(3)][2] == "ended\n"
+        it.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+print("done")"#,
+            silent.port
+        ));
+        let outcome = scratch.attempt(&["--allow-host", &format!("a.test:{}", silent.port)], &script).succeeds();
+        assert_eq!(outcome.stdout, "done\n");
+    });
+}
+
+#[test]
 fn the_callers_proxy_gets_only_allowed_requests_and_its_credentials_stay_outside() {
     each_user_offline(|scratch| {
         let rest = std::sync::Arc::new(std::sync::Mutex::new(String::new()));
         let seen = rest.clone();
         let upstream = Server::start("127.0.0.1", move |head, mut reader| match head.split(' ').nth(1).unwrap() {
             "a.test:443" => reply(reader.get_ref(), "407 Denied", head),
+            "http://a.test/down" => reply(reader.get_ref(), "503 Down", head),
             "a.test:80" => _ = reader.get_ref().write_all(b"HTTP/1.1 200 OK\r\n\r\nHTTP/1.0 200 OK\r\n\r\ntunnel\n"),
             _ => {
                 reader.get_ref().set_read_timeout(Some(std::time::Duration::from_millis(200))).unwrap();
@@ -166,15 +205,17 @@ fn the_callers_proxy_gets_only_allowed_requests_and_its_credentials_stay_outside
             }
         });
         let smuggle = r#"print(send("POST http://a.test/ HTTP/1.1\r\nHost: b.test\r\nContent-Length: 2\r\n\r\nokGET http://b.test/ HTTP/1.1\r\n\r\n"))"#;
-        let script =
-            format!("env; curl -sp a.test; ! curl -sv https://a.test 2>&1; ! curl -sf b.test\n{}", python(smuggle));
+        let script = format!(
+            "env; curl -sp a.test; ! curl -sv https://a.test 2>&1; ! curl -sf b.test; curl -si a.test/down\n{}",
+            python(smuggle)
+        );
         let url = format!("http://me:secret@127.0.0.1:{}", upstream.port);
         let mut run = scratch.builder(&["--allow-host=a.test"], &script);
         let outcome = run.envs([("http_proxy", &url), ("HTTPS_PROXY", &url)]).run().succeeds();
         assert!(outcome.stdout.contains("\ntunnel\n") && outcome.stdout.ends_with("200 OK\n"), "{outcome}");
         assert!(!outcome.stdout.contains("secret") && !outcome.stdout.contains("bWU6c2VjcmV0"), "{outcome}");
         let heard = upstream.heard();
-        assert!(heard.len() == 3 && heard.iter().all(|it| it.contains("Basic bWU6c2VjcmV0") && !it.contains("b.test")));
+        assert!(heard.len() == 4 && heard.iter().all(|it| it.contains("Basic bWU6c2VjcmV0") && !it.contains("b.test")));
         assert_eq!(*rest.lock().unwrap(), "ok");
     });
 }

@@ -96,10 +96,10 @@ fn the_deletion_of_a_hidden_file_is_never_recorded() {
     scratch
         .attempt(&options, "echo own >>a; git -c user.name=n -c user.email=e commit -qam own")
         .exits(121)
-        .says("deletion of b");
-    scratch.overlay(&["export", "--branch", "out"]).run().exits(125).says("deletion of b");
+        .says("changes b, which --hide hid");
+    scratch.overlay(&["export", "--branch", "out"]).run().exits(125).says("changes b, which --hide hid");
     scratch.sh("printf '#!/bin/sh\ngit add -A' >.git/hooks/pre-commit; chmod +x .git/hooks/pre-commit");
-    scratch.attempt(&options, "echo more >>a").exits(121).says("deletion of b");
+    scratch.attempt(&options, "echo more >>a").exits(121).says("changes b, which --hide hid");
     assert_eq!(scratch.sh("git ls-tree --name-only HEAD; git status --short"), "a\nb\n");
 }
 

@@ -103,3 +103,42 @@ fn what_cannot_be_marked_is_named_and_either_side_can_be_taken() {
         }
     }
 }
+
+#[test]
+fn markers_get_into_no_git_commit_and_no_copy() {
+    each_user(|scratch| {
+        scratch.sh("git init -q; echo 1 >f; git add f; git commit -qm base");
+        keep(scratch, "echo ours >f");
+        scratch.sh("echo theirs >f; git commit -qam theirs");
+        verb(scratch, "resolve").exits(122);
+        scratch.attempt(&["--name=a", "--git-commit=marked"], "true").exits(121).says("markers are left in: f");
+        scratch.attempt(&["--name=a"], "cp f copy; echo both >f").exits(122).says("copy");
+        scratch.attempt(&["--name=a", "--git-commit=mended"], "rm copy").succeeds();
+        assert_eq!(scratch.sh("git log --format=%s; git show HEAD:f"), "mended\ntheirs\nbase\nboth\n");
+    });
+}
+
+#[test]
+fn an_outside_change_of_mode_or_owner_is_not_resolved_away() {
+    each_user(|scratch| {
+        scratch.sh("echo 1 | tee clash ours owner >theirs");
+        keep(scratch, "echo ours | tee clash ours owner theirs >new; chmod 755 clash ours");
+        scratch.sh("echo theirs | tee clash ours theirs >new; chmod 600 clash new theirs");
+        let is_given_away = crate::support::is_root() && scratch.sh("chown 1234 owner").is_empty();
+        let outcome = verb(scratch, "resolve").exits(122).says("conflict: clash").says("conflict: new");
+        assert_eq!(outcome.stderr.contains("conflict: owner"), is_given_away, "{outcome}");
+        assert_eq!(scratch.sh("$OVERLAY_RUN -k --name a -- stat -c %a ours theirs"), "755\n600\n");
+    });
+}
+
+#[test]
+fn taking_a_side_settles_a_moved_directory_and_names_all_that_goes() {
+    each_user(|scratch| {
+        scratch.sh("mkdir d; echo 1 | tee f d/x >d/y");
+        keep(scratch, "mv d e; echo 2 >>e/x; echo 3 >e/z; mkdir n; ln f n/link; echo 2 >>f");
+        scratch.sh("rm -r d; touch n");
+        verb(scratch, "resolve --take tree -- n").exits(122).says("took the tree's: f\n");
+        verb(scratch, "resolve --take attempt").succeeds();
+        assert_eq!(scratch.sh("$OVERLAY_RUN commit; cat e/* f n | xargs"), "1 2 3 1\n");
+    });
+}

@@ -198,3 +198,43 @@ fn completions_offer_the_names_that_a_verb_can_take() {
         assert_eq!(follow(&scratch, zsh).succeeds().stdout, "gone\n");
     }
 }
+
+#[test]
+fn rollback_of_a_directory_keeps_the_repository_in_it() {
+    each_user(|scratch| {
+        scratch.sh(&format!("{PROJECT}; git init -q sub; touch sub/x; git -C sub add x; git -C sub commit -qm own"));
+        keep(scratch, "rm -rf sub .git; sed -i 1d f");
+        verb(scratch, "rollback -- sub .git").succeeds();
+        verb(scratch, "commit").succeeds();
+        assert_eq!(scratch.sh("git -C sub log --format=%s; git diff --name-only"), "own\nf\n");
+    });
+}
+
+#[test]
+fn a_dropped_change_does_not_land_in_our_git_commit() {
+    each_user(|scratch| {
+        scratch.sh(PROJECT);
+        scratch.attempt(&["--keep", "--name=a", "--git-commit=all"], "sed -i 1d f; touch secret").succeeds();
+        verb(scratch, "rollback -- secret").succeeds().says("its git commit is taken out too");
+        verb(scratch, "commit --git-commit part").succeeds();
+        assert_eq!(scratch.sh("git status --porcelain; git log -1 --format=%s --name-only"), "part\n\nf\n");
+
+        keep(scratch, "sed -i 1d f g; git commit -qam own");
+        verb(scratch, "rollback -- g").succeeds().says("`rollback -- .git` takes those out");
+        verb(scratch, "rollback -- .git").succeeds();
+        verb(scratch, "commit").succeeds();
+        assert_eq!(scratch.sh("git status --porcelain; git log --format=%s"), " M f\npart\nbase\n");
+    });
+}
+
+#[test]
+fn a_part_that_passed_but_did_not_land_leaves_the_verdict_as_it_was() {
+    each_user(|scratch| {
+        scratch.sh(PROJECT);
+        scratch.attempt(&["--keep", "--name=a", "--verify=false"], "sed -i 1d f g").exits(121);
+        scratch.sh("exec 7>>f; ! $OVERLAY_RUN commit --verify true --report $OUT/report.json -- f");
+        assert_eq!([&scratch.report()["outcome"], &scratch.report()["reason"]], ["conflict", "verify_failed"]);
+        assert_eq!(scratch.json(&["list", "--json"])[0]["last_verdict"]["reason"], "verify_failed");
+        assert!(scratch.sh("$OVERLAY_RUN rollback; $OVERLAY_RUN log --all").contains("2 changes"));
+    });
+}

@@ -58,6 +58,19 @@ fn hunks_merge_with_an_outside_edit_and_the_rest_has_no_conflict() {
 }
 
 #[test]
+fn a_repository_is_removed_and_a_mode_changed_only_when_that_was_shown() {
+    each_user(|scratch| {
+        scratch.sh("echo 1 >f; git init -q sub; touch sub/x; git init -q $OUT/lib");
+        let script = "chmod 755 f; echo 2 >>f; rm -rf sub ../out/lib/.git";
+        scratch.attempt(&["--keep", "--cover=../out/lib"], script).succeeds();
+        let mut session = Session::start(scratch, "$OVERLAY_RUN commit --patch; echo $?", "");
+        session.press_when_shown("new mode 100755", "y\ny\nn\nn\n");
+        assert_eq!(session.output(), "0\n");
+        assert_eq!(scratch.sh("xargs <f; ls -A sub; ls -A $OUT/lib"), "1 2\n.git\n.git\n");
+    });
+}
+
+#[test]
 fn ask_offers_hunks_too() {
     each_user(|scratch| {
         scratch.sh("seq 5 >f");

@@ -18,13 +18,14 @@ fn tools_and_dotfiles_that_are_symlinks_work_and_show_nothing_hidden() {
             tool brew/Cellar/one/1/bin/one "cat $OUT/brew/opt/dep/data"; tool venv/bin/two "cat $OUT/venv/lib/data"
             echo stow | tee dots/rc dots/settings dots/aws/credentials private/key >~/linked
             ln -s $OUT/dots/rc ~/.rc; ln -s $OUT/dots/settings ~/.config/tool/; ln -s $OUT/dots/aws/credentials ~/.aws/
-            ln -s ../linked ~/.aws/config; ln -s $OUT/private ~/.ssh; ln -s ~/.ssh/key ../bin/key; ln -s .. ~/.up"#,
+            ln -s ../linked ~/.aws/config; ln -s $OUT/private ~/.ssh; ln -s ~/.ssh/key ../bin/key; ln -s .. ~/.up
+            mkdir ~/keys; touch ~/keys/k; ln -s ../keys ~/.aws/sso"#,
         );
         assert_eq!(
             boxed(scratch, &[], "one; two; cat ~/.rc ~/.config/tool/settings").succeeds().stdout,
             "brew\npipx\nstow\nstow\n"
         );
-        for path in ["$OUT/dots/aws/credentials", "~/linked", "$OUT/private/key", "$OUT/../bin/key"] {
+        for path in ["$OUT/dots/aws/credentials", "~/linked", "~/keys/k", "$OUT/private/key", "$OUT/../bin/key"] {
             boxed(scratch, &[], &format!("cat {path}")).exits(1);
         }
     });
@@ -35,6 +36,8 @@ fn a_symlink_that_a_step_can_have_planted_shows_nothing() {
     each_user(|scratch| {
         let script = "mkdir bin $OUT/sink $OUT/private; touch $OUT/private/key; ln -s $OUT/private/key bin/
             ln -s $OUT/private/key $OUT/sink/; PATH=$TREE/bin:$OUT/sink:$PATH
+            boxed --write $OUT/sink -- test ! -e $OUT/private/key
+            ln -s ../private $OUT/sink/dir; export PATH=$OUT/sink/dir:$PATH CARGO_HOME=$OUT/sink/dir
             boxed --write $OUT/sink -- test ! -e $OUT/private/key";
         with_boxed(scratch, script);
     });
@@ -53,6 +56,21 @@ fn borrowed_objects_are_readable_and_other_worktrees_are_never_forgotten() {
             scratch.sh("git log --format=%s; git -C $OUT/w status --short --branch; ls g"),
             "second\nbase\n## w\ng\n"
         );
+    });
+}
+
+#[test]
+fn a_step_cannot_choose_whose_objects_a_later_one_reads() {
+    each_user(|scratch| {
+        scratch.sh(&format!(
+            "git init -q $OUT/private; {REPOSITORY}; mkdir -p store/pack store/info
+             echo ../../store >.git/objects/info/alternates"
+        ));
+        let borrow = "echo $(dirname $PWD)/out/private/.git/objects >";
+        boxed(scratch, &[], &format!("{borrow}store/info/alternates")).succeeds();
+        boxed(scratch, &[], "test ! -e $OUT/private").succeeds();
+        let script = format!("git init -q sub; {borrow}sub/.git/objects/info/alternates");
+        boxed(scratch, &[], &script).exits(125).says("may lead to another repository");
     });
 }
 
@@ -97,6 +115,12 @@ fn a_steps_git_commit_that_changes_a_hidden_file_does_not_land() {
         }
         assert_eq!(scratch.exact_snapshot(), before);
         boxed(scratch, &["--hide=token"], "echo 2 >f; git commit -qm fine f").succeeds();
+
+        scratch.sh("git branch side $(git commit-tree -p HEAD -m side HEAD:); echo new >token; git commit -qam new");
+        boxed(scratch, &["--hide=token"], "git merge -q side").succeeds();
+        let plant = format!("{rewrite}; git update-ref refs/remotes/origin/main HEAD; git reset -q HEAD~");
+        boxed(scratch, &["--hide=token"], &plant).succeeds();
+        boxed(scratch, &["--hide=token"], "git update-ref HEAD origin/main").exits(121);
     });
 }
 

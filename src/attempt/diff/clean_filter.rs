@@ -55,7 +55,13 @@ impl CleanFilter {
         let mut attempt = Attempt::new(&self.tree, self.tree.store.lock_attempt(None)?, &options)?;
         attempt.work.history.sandbox.clone_from(&self.sandbox);
         let Work { history, changes, .. } = &mut attempt.work;
-        SandboxHistory::carry_over(&mut history.sandbox, changes, &mut attempt.options.sandbox, &self.tree.start)?;
+        SandboxHistory::carry_over(
+            &mut history.sandbox,
+            changes,
+            || Ok(None),
+            &mut attempt.options.sandbox,
+            &self.tree.start,
+        )?;
         // The host may allow no user namespaces.
         attempt.options.elsewhere = self.sandbox.is_none() && attempt.mount().is_err();
         Ok(attempt)

@@ -51,6 +51,11 @@ impl Attempt {
     }
 
     pub(crate) fn record(&mut self, message: &str, allow_git_config: bool) -> Result<bool> {
+        if !self.work.history.marked.is_empty() {
+            self.collect_changes()?;
+            let allowed = self.work.refuse_markers(self.name(), self.attempt_lock.contents());
+            allowed.map_err(|error| error.because("no git commit was made").with_kind(ErrorKind::GitCommit))?;
+        }
         self.record_if(Selection::check_is_current, message, allow_git_config).inspect(|_| self.log_work())
     }
 
@@ -171,7 +176,10 @@ impl Attempt {
                     selection.check_is_current()?;
                 }
                 let Some(packed) = selection.pack(git, message, known)? else { return Ok(None) };
-                self.hidden_files()?.map_or(Ok(()), |hidden| hidden.check(git, Some(&packed.commit)))?;
+                let checked = self.hidden_files()?.map_or(Ok(()), |hidden| hidden.check(git, Some(&packed.commit)));
+                checked.map_err(|it| {
+                    if it.kind() == ErrorKind::Protected { it.with_kind(ErrorKind::Failed) } else { it }
+                })?;
                 Ok(Some(packed))
             })?;
         self.notes.extend(notes);

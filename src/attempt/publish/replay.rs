@@ -1,4 +1,5 @@
-//! Replays an attempt's git commits on the new `HEAD`, when the branch or the index has changed outside.
+//! Replays an attempt's git commits on the new `HEAD`, when the branch or the index has changed outside. It can
+//! also withdraw them.
 
 use std::path::{Path, PathBuf};
 
@@ -41,12 +42,29 @@ impl Attempt {
         Ok(true)
     }
 
-    /// `refs` are those that the attempt changed.
-    fn replay(&self, refs: &[String], allow_git_config: bool) -> Result<(Recorded, ChangeSet)> {
-        let (changes, recorded) = (&self.work.changes, &self.work.history.recorded);
-        let dirs = self.tree.layout.checked_out_dirs();
-        let [own, common] = dirs[..] else { return Err(Error::failed("the repository is gone")) };
-        let branch = recorded.branch.as_deref();
+    /// For `changes` out of which some were taken. Takes out the commits of `--git-commit` too, since those have them.
+    /// Of other commits it only warns.
+    pub(in crate::attempt) fn withdraw_git_commits(&mut self, changes: &mut ChangeSet) -> Result<()> {
+        let summary = self.git_files().summary(changes);
+        let Some([_, tip]) = summary.head else { return Ok(()) };
+        let are_ours = tip.is_some() && tip.as_ref() == self.work.history.recorded.commits.last();
+        let Some(files) = self.files_of_git_commits(changes, &summary.refs).ok().filter(|_| are_ours) else {
+            self.notes.push("its git commits may still have that; `rollback -- .git` takes those out too".into());
+            return Ok(());
+        };
+        let git_files = crate::git::GitFiles { layout: &self.tree.layout, contents: self.attempt_lock.contents() };
+        git_files.forget_head(changes, &mut self.work.git);
+        self.work.history.recorded = Recorded::default();
+        self.notes.push("its git commit is taken out too; `commit --git-commit MESSAGE` makes a new one".into());
+        copy_changes_at(&files, &ChangeSet::default(), changes)
+    }
+
+    /// The files that our own git commits changed, besides objects. `refs` are all that `changes` touch.
+    fn files_of_git_commits(&self, changes: &ChangeSet, refs: &[String]) -> Result<Vec<PathBuf>> {
+        let [own, common] = self.tree.layout.checked_out_dirs()[..] else {
+            return Err(Error::failed("the repository is gone"));
+        };
+        let branch = self.work.history.recorded.branch.as_deref();
         // Each of these files holds many refs, so our change to the branch cannot be dropped without dropping the
         // others.
         let shares_a_file = is_changed(changes, &common.join("packed-refs"))
@@ -58,7 +76,14 @@ impl Attempt {
         let mut stale = Vec::from(["HEAD", "logs/HEAD", "index", "reftable"].map(|name| own.join(name)));
         stale.push(common.join("reftable"));
         stale.extend(branch.iter().flat_map(|branch| [common.join(branch), common.join("logs").join(branch)]));
+        Ok(stale)
+    }
 
+    /// `refs` are those that the attempt changed.
+    fn replay(&self, refs: &[String], allow_git_config: bool) -> Result<(Recorded, ChangeSet)> {
+        let (changes, recorded) = (&self.work.changes, &self.work.history.recorded);
+        let (dirs, stale) = (self.tree.layout.checked_out_dirs(), self.files_of_git_commits(changes, refs)?);
+        let [own, _] = dirs[..] else { return Err(Error::failed("the repository is gone")) };
         let copies = ["found", "left"].map(|when| own.join(format!("overlay-run-index-{when}")));
         let (held_back, mut visible) = (self.held_back(allow_git_config)?, changes.clone());
         let staged = self.staged(&own.join("index"), &copies, &mut visible)?;

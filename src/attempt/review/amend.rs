@@ -30,15 +30,20 @@ impl Tree {
         let (scope, mut changes) = (attempt.pathspec(paths)?, attempt.work.changes.clone());
         for (number, changes) in changes.roots.iter_mut().enumerate() {
             let gits = Dir::open(changes.root.path()).map(|dir| GitDirs::find(changes, &dir)).unwrap_or_default();
+            // The changes to the tree's own git directory go only if that is named.
+            let own =
+                self.layout.checked_out_dirs().into_iter().filter_map(|dir| RelPath::within(changes.root.path(), dir));
+            let own = Vec::from_iter(own.filter(|dir| !scope.names(number, dir)));
+            let stays = |path: &RelPath| gits.contains(path) && own.iter().any(|dir| path.is_within(dir));
             let all = changes.before.keys().chain(changes.after.keys()).chain(changes.rules.damaged.keys());
-            let dropped =
-                BTreeSet::from_iter(all.filter(|it| scope.selects(number, it) && !gits.contains(it)).cloned());
+            let dropped = BTreeSet::from_iter(all.filter(|it| scope.selects(number, it) && !stays(it)).cloned());
             without(changes, &dropped);
         }
         if changes == attempt.work.changes {
-            return Err(Error::usage("those paths have only git's own files, whose changes cannot be taken out")
-                .with_hint(format!("`overlay-run rollback {name} --to N` returns to an earlier run")));
+            return Err(Error::usage("the attempt has changed only git's own files there")
+                .with_hint("name the git directory itself to take those out"));
         }
+        attempt.withdraw_git_commits(&mut changes)?;
         let report = attempt.amend(changes, uses_trash)?;
         let left = BTreeSet::from_iter(report.changes.iter().map(|change| &change.path));
         Ok((

@@ -25,6 +25,7 @@ pub struct Choice {
     /// How many changes it stands for.
     pub changes: usize,
     /// If it is a hunk, that hunk as in a unified diff. The bytes are those of the file, before any filter of git.
+    /// If the mode changes too, two lines about that come first.
     pub hunk: Option<Vec<u8>>,
     /// Whether it is to land. It starts as `false`.
     pub is_chosen: bool,
@@ -66,6 +67,19 @@ impl Choice {
     pub(super) fn of_root(number: usize, path: &Path, changes: usize) -> Self {
         Self { path: path.into(), action: None, changes, hunk: None, is_chosen: false, part: Part::Root(number) }
     }
+
+    /// The removal of a repository. No list of changes has that.
+    pub(super) fn of_git_dir(dir: &RelPath) -> Self {
+        let part = Part::Paths { paths: vec![dir.clone()], emptied: Vec::new() };
+        Self {
+            path: dir.as_path().into(),
+            action: Some(Action::Deleted),
+            changes: 1,
+            hunk: None,
+            is_chosen: false,
+            part,
+        }
+    }
 }
 
 impl Source<'_> {
@@ -95,7 +109,11 @@ impl Source<'_> {
                 |action, hunk, part| Choice { path: shown.clone(), action, changes: 1, hunk, is_chosen: false, part };
             match (edited, choices.last_mut()) {
                 (Some(file), _) => {
-                    let hunks = file.edit.patches().into_iter().enumerate();
+                    let (old, new) = (file.base.version.mode, file.node.meta.mode);
+                    let modes =
+                        if old == new { String::new() } else { format!("old mode {old:o}\nnew mode {new:o}\n") };
+                    let hunks = file.edit.patches().into_iter().map(|text| [modes.as_bytes(), &text].concat());
+                    let hunks = hunks.enumerate();
                     choices.extend(
                         hunks.map(|(number, text)| choice(action, Some(text), Part::Hunk(file.clone(), number))),
                     );

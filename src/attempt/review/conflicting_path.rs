@@ -32,11 +32,16 @@ impl<'a> Conflict<'a> {
     }
 
     pub fn explain(&self) -> &'static str {
-        let ours = self.path.as_ref().and_then(|path| self.changes.after.get(path)).map(Node::kind);
-        match (ours, self.tree.stat(&self.place).ok().flatten().map(|found| found.kind())) {
+        let node = self.path.as_ref().and_then(|path| self.changes.after.get(path));
+        let has_no_bytes = node.is_some_and(|node| node.existing().is_some() && node.kind() != Kind::Dir)
+            && !self.changes.before.get(&self.place).is_some_and(|base| matches!(base.known, Known::Bytes(_)));
+        match (node.map(Node::kind), self.tree.stat(&self.place).ok().flatten().map(|found| found.kind())) {
             (None, _) => "deleted in the attempt, and changed in the tree",
+            (_, None) if has_no_bytes => "deleted in the tree, which had its only copy, so take the tree's side",
             (_, None) => "changed in the attempt, and deleted in the tree",
-            (Some(Kind::File), Some(Kind::File)) => "changed on both sides, and not as text that can be merged",
+            (Some(Kind::File), Some(Kind::File)) => {
+                "changed on both sides, and not as text that can be merged, or in its mode or owner"
+            }
             (ours, theirs) if ours == theirs => "changed on both sides",
             _ => "of another type on each side",
         }
@@ -71,21 +76,29 @@ impl<'a> Conflict<'a> {
             Node { body: Body::File { size: text.len() as u64, content: Content::inline(text) }, ..node.clone() };
         node.meta.mtime = Time::now();
         node.from.get_or_insert_with(|| self.place.clone());
-        if old.is_some_and(|base| base.version.mode == node.meta.mode && base.version.kind() == Kind::File) {
-            node.meta.mode = found.mode;
+        let (old_mode, ctime) = (old.map(|base| base.version.mode), old.map(|base| base.version.ctime));
+        let has_same_owner = (node.meta.uid, node.meta.gid) == (found.uid, found.gid);
+        if !(has_same_owner && git::merge_metadata(&mut node.meta, old_mode, (self.tree, &self.place, &found))?) {
+            return Ok(None);
         }
         self.changes.after.insert(path, node);
+        // Without its present ctime, the commit compares the other xattrs.
+        let found = Stat { ctime: ctime.unwrap_or_default(), ..found };
         self.rebase(self.place.clone(), &found, Known::Bytes(Content::inline(theirs)));
         Ok(Some(file))
     }
 
-    pub fn take_trees_side(&mut self) {
+    /// Returns the paths of all the changes that went.
+    pub fn take_trees_side(&mut self) -> Vec<RelPath> {
         let mut dropped = BTreeSet::from_iter(self.path.iter().chain([&self.place]).cloned());
         // A new entry in a directory that the attempt removed stays only if that directory does.
         let is_removed = |dir: &RelPath| !self.changes.after.values().any(|node| node.existing() == Some(dir));
         let holder = above(&self.changes.before, &self.place).next().map(|(dir, _)| dir);
         dropped.extend(holder.filter(|dir| self.path.is_none() && is_removed(dir)).cloned());
+        let mut gone = Vec::from_iter(self.changes.after.keys().cloned());
         without(self.changes, &dropped);
+        gone.retain(|path| !self.changes.after.contains_key(path));
+        gone
     }
 
     /// Makes what the tree has now the base of the attempt's change.
@@ -95,6 +108,15 @@ impl<'a> Conflict<'a> {
         match (moved, &found) {
             (Some((_, node)), Some(found)) if node.kind() == found.kind() => {
                 return Ok(self.rebase(self.place.clone(), found, Known::Nothing));
+            }
+            (Some((_, node)), None) if node.kind() == Kind::Dir => {
+                node.body = Body::Dir;
+                self.changes.before.retain(|path, _| !path.is_within(&self.place));
+                let is_left = |node: &Node| node.existing().is_none_or(|from| !from.is_within(&self.place));
+                self.changes.after.retain(|_, node| is_left(node));
+                for node in self.changes.after.values_mut() {
+                    node.from.take_if(|from| from.is_within(&self.place));
+                }
             }
             // The attempt has no bytes of its own for this node, unless it saved its base.
             (Some((_, node)), _) => match self.changes.before.get(&self.place) {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::change::{Body, ChangeSet, Node, RelPath};
+use crate::change::{Body, ChangeSet, RelPath};
 use crate::git::{LARGEST_MERGED, MARKERS};
 use crate::sys::dir::Dir;
 
@@ -33,22 +33,21 @@ impl MarkedFile {
 /// for the check of damage.
 pub fn left(marked: &[MarkedFile], changes: &ChangeSet, contents: &Dir) -> Vec<(usize, RelPath)> {
     let mut found = Vec::new();
-    for MarkedFile { root, paths, lookalikes } in marked {
-        let nodes = changes.roots.get(*root).into_iter().flat_map(|changes| &changes.after);
-        let is_it = |(path, node): &(&RelPath, &Node)| **path == paths[0] || node.from.as_ref() == Some(&paths[1]);
-        // A file that an editor replaced, and that then moved, cannot be followed. It is known by a named marker.
-        let is_lost = !nodes.clone().any(|it| is_it(&it));
-        let allowed = if is_lost { [lookalikes[0], usize::MAX, lookalikes[2]] } else { *lookalikes };
-        for (path, node) in nodes.filter(|it| is_lost || is_it(it)) {
+    for (root, changes) in changes.roots.iter().enumerate().filter(|_| !marked.is_empty()) {
+        for (path, node) in &changes.after {
             let Body::File { content, size: ..=LARGEST } = &node.body else { continue };
+            let is_it = |MarkedFile { root: its, paths, .. }: &&MarkedFile| {
+                *its == root && (*path == paths[0] || node.from.as_ref() == Some(&paths[1]))
+            };
+            // A copy cannot be followed, nor can a file that an editor replaced and that then moved. So any other file
+            // is known by the two markers that have names.
+            let allowed = marked.iter().find(is_it).map_or([0, usize::MAX, 0], |file| file.lookalikes);
             let text = content.open(contents).and_then(|opened| opened.read()).unwrap_or_default();
             if count(&text).into_iter().zip(allowed).any(|(now, allowed)| now > allowed) {
-                found.push((*root, path.clone()));
+                found.push((root, path.clone()));
             }
         }
     }
-    found.sort();
-    found.dedup();
     found
 }
 

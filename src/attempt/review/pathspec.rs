@@ -90,6 +90,11 @@ impl Pathspec {
         self.tops.as_ref().is_none_or(|tops| tops.get(number).is_some_and(|tops| top_of(tops, path).is_some()))
     }
 
+    /// Whether `path` itself was given.
+    pub fn names(&self, number: usize, path: &RelPath) -> bool {
+        self.tops.iter().filter_map(|tops| tops.get(number)).any(|tops| tops.contains(path))
+    }
+
     /// What it selects in its first root, unless that is everything, and then the paths that match nothing.
     pub fn in_tree(&self) -> impl Iterator<Item = &RelPath> {
         self.tops.iter().filter_map(|tops| tops.first()).flatten().chain(self.unmatched.iter().map(|(_, path)| path))
@@ -98,6 +103,10 @@ impl Pathspec {
 
 fn shown(root: usize, path: &RelPath, given: &Path) -> String {
     if root == 0 { path.to_string() } else { given.display().to_string() }
+}
+
+pub fn is_glob(text: &[u8]) -> bool {
+    text.iter().any(|byte| b"*?[".contains(byte))
 }
 
 struct Glob<'a> {
@@ -111,7 +120,7 @@ impl<'a> Glob<'a> {
         let mut above = start.into_iter().flat_map(|start| start.ancestors().chain([start]));
         let shared = above.by_ref().filter(|dir| path.is_within(dir)).max_by_key(|dir| dir.len());
         let dir = shared.unwrap_or_else(RelPath::root);
-        let pattern = path.strip(&dir).filter(|pattern| pattern.iter().any(|byte| b"*?[".contains(byte)))?;
+        let pattern = path.strip(&dir).filter(|pattern| is_glob(pattern))?;
         Some(Self { dir, pattern })
     }
 

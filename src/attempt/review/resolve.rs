@@ -65,8 +65,11 @@ impl Tree {
         damage::verify(&mut attempt.work.changes, attempt.attempt_lock.contents())?;
         let (changes, mut resolution) = attempt.resolved(options)?;
         resolution.warnings.extend(stopped.into_iter().flatten());
-        if let Some(changes) = changes {
+        if let Some(mut changes) = changes {
             let loses_work = options.take == Some(Side::Tree) && !resolution.taken.is_empty();
+            if loses_work {
+                attempt.withdraw_git_commits(&mut changes)?;
+            }
             resolution.warnings.extend(attempt.amend(changes, loses_work)?.warnings);
         }
         Ok(resolution)
@@ -102,7 +105,7 @@ impl Attempt {
             let side = options.take.filter(|_| scope.selects(*root, path));
             let resolved = match side {
                 Some(Side::Attempt) => conflict.take_attempts_side(),
-                Some(Side::Tree) => Ok(conflict.take_trees_side()),
+                Some(Side::Tree) => Ok(taken.extend(conflict.take_trees_side().into_iter().map(|path| (*root, path)))),
                 None => conflict.mark(*root).map(|file| marked.extend(file)),
             };
             resolved.context(|| format!("cannot resolve {path}"))?;
@@ -117,12 +120,15 @@ impl Attempt {
         };
         let undecided = work.shown(&left).into_iter().zip(left.iter().map(why)).collect();
         taken.retain(|it| !left.contains(it));
+        taken.sort();
+        taken.dedup();
         let is_merged = |it: &&Located| ![&left, &taken, &with_markers].iter().any(|others| others.contains(it));
         let [merged, taken, shown] =
             [&Vec::from_iter(all.iter().filter(is_merged).cloned()), &taken, &with_markers].map(|it| work.shown(it));
+        let has_changed = all != left || marked.len() > work.history.marked.len();
         self.work.history.marked = marked;
         Ok((
-            (all != left).then_some(changes),
+            has_changed.then_some(changes),
             Resolution { merged, taken, marked: shown, undecided, warnings: Vec::new() },
         ))
     }

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use super::choices::{Choice, Chosen, Part, Source};
 use super::options::CommitOptions;
-use super::pathspec::Pathspec;
-use crate::attempt::Attempt;
+use super::pathspec::{Pathspec, is_glob};
 use crate::attempt::damage::Skipped;
 use crate::attempt::work::Work;
+use crate::attempt::{Attempt, covered};
 use crate::change::{ChangeSet, RelPath, RootChanges};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::git;
 use crate::report::{Change, Outcome};
 
@@ -31,16 +31,25 @@ impl Attempt {
         };
         let in_tree = Vec::from_iter(listed.iter().filter(|change| is_in_scope(0, change)));
         let mut choices = Source { original, merged: &merged, tree, contents }.choices(&in_tree);
+        let lost = git::lost_repositories(original, tree).into_iter().filter(|dir| scope.selects(0, dir));
+        choices.extend(lost.map(Choice::of_git_dir));
         for (number, other) in self.work.changes.roots.iter().enumerate().skip(1) {
             let count = listed.iter().filter(|change| is_in_scope(number, change)).count();
-            choices.extend((count > 0).then(|| Choice::of_root(number, other.root.path(), count)));
+            let in_git = || covered::git_cautions(&self.work.changes, number, &self.tree, contents);
+            let has_any = count > 0 || (scope.selects(number, &RelPath::root()) && !in_git().is_empty());
+            choices.extend(has_any.then(|| Choice::of_root(number, other.root.path(), count)));
         }
         Ok(choices)
     }
 
     /// Splits the work into the part that `options` asks for and the rest. Returns `None` if the part is all of it.
     pub(in crate::attempt) fn select(&self, options: &CommitOptions) -> Result<Option<(Work, Work)>> {
-        let scope = self.pathspec(&options.paths)?;
+        // Released programs rely on this being wrong usage, unless it is for a glob.
+        let has_glob = options.paths.iter().any(|path| is_glob(path.as_os_str().as_encoded_bytes()));
+        let scope = self.pathspec(&options.paths).map_err(|error| match error.kind() {
+            ErrorKind::Failed if !has_glob => error.with_kind(ErrorKind::Usage),
+            _ => error,
+        })?;
         let choices = options.choices.as_deref().filter(|all| all.is_empty() || all.iter().any(|it| !it.is_chosen));
         let skipped = if options.skip_damaged { Skipped::of(&self.work.changes)? } else { Skipped::default() };
         if scope.is_everything() && choices.is_none() && skipped.is_empty() {

@@ -14,7 +14,7 @@ use crate::cli::output::{self, Failure};
 /// After a verb it offers names, unless an option is being typed or waits for its value.
 const BASH: &str = r#"
 _overlay_run_with_attempts() {
-    _overlay-run "$@"
+    _overlay__run "$@"
     local word verb='' typed=${COMP_WORDS[COMP_CWORD]} previous=${COMP_WORDS[COMP_CWORD - 1]}
     for word in "${COMP_WORDS[@]:1:COMP_CWORD - 1}"; do
         [[ $word != -- ]] || return 0
@@ -41,7 +41,7 @@ pub struct Args {
     /// The shell to complete for
     shell: Shell,
     /// Print the names that this verb can take instead
-    #[arg(long, value_name = "VERB")]
+    #[arg(long, value_name = "VERB", hide = true)]
     attempts_for: Option<String>,
 }
 

@@ -31,7 +31,11 @@ pub fn open_root(root: &Root) -> Result<Dir> {
         Err(error) if !is_absent(&error) => {
             Err(Error::failed(format!("cannot open {path}: {error}")).with_source(error))
         }
-        _ => Err(Error::failed(format!("{path} has been moved or replaced since these changes were made"))
+        Err(_) => Err(Error::failed(format!("{path} has been moved or removed since these changes were made"))
+            .with_hint(
+                "move it back; or make it again with `mkdir`, and add --force; or name the other paths after `--`",
+            )),
+        Ok(_) => Err(Error::failed(format!("{path} has been moved or replaced since these changes were made"))
             .with_hint("move the original directory back, or `overlay-run commit --merge` to apply them to this one")),
     }
 }

@@ -21,13 +21,15 @@ pub struct OtherWorktree {
 }
 
 impl Layout {
-    /// The object directories in the repository's list of alternates, and in theirs.
-    pub fn alternates(&self) -> Vec<PathBuf> {
+    /// The object directories in the repository's list of alternates, and in theirs. It does not read the list of one
+    /// that `is_untrusted`.
+    pub fn alternates(&self, is_untrusted: impl Fn(&Path) -> bool) -> Vec<PathBuf> {
         let mut level = Vec::from_iter(self.started_in.iter().map(|repository| repository.common_dir.join("objects")));
         let mut all = Vec::new();
         for _ in 0..=MAX_DEPTH {
             level = level.iter().flat_map(|objects| alternates_of(objects)).filter(|it| !all.contains(it)).collect();
             all.extend(level.iter().cloned());
+            level.retain(|objects| objects.canonicalize().is_ok_and(|real| !is_untrusted(&real)));
         }
         all
     }

@@ -23,13 +23,14 @@ impl HiddenFiles {
         if paths.is_empty() {
             return Ok(None);
         }
-        let refs = line(&outside.run(&["for-each-ref", "--format=%(objectname)"])?);
+        // An earlier attempt's remote-tracking refs landed unchecked.
+        let refs = line(&outside.run(&["rev-parse", "--exclude=refs/remotes/*", "--glob=refs/*"])?);
         let known = refs.lines().chain(outside.head()?.as_deref()).map(|id| format!("^{id}\n")).collect();
         Ok(Some(Self { paths, known }))
     }
 
     /// Fails if a new commit that `tip`, `HEAD` or a ref leads to changes a hidden file. What was fetched from a remote
-    /// does not count, until something else leads to it.
+    /// does not count, until something else leads to it. Nor does a merge that has the file as one of its parents does.
     pub fn check(&self, git: &Git<'_>, tip: Option<&str>) -> Result<()> {
         // A step can write each of these, and so have git see another history.
         let git =
@@ -37,7 +38,7 @@ impl HiddenFiles {
         let list = ["-c", "core.commitGraph=false", "rev-list", "--ignore-missing", "--stdin"];
         let list = [&list[..], &["--exclude=refs/remotes/*", "--glob=refs/*", "HEAD"], tip.as_slice()].concat();
         let commits = git.feed(&list, self.known.as_bytes())?;
-        let compare = ["-c", "core.commitGraph=false", "diff-tree", "--stdin", "-r", "-m", "--root", "-z"];
+        let compare = ["-c", "core.commitGraph=false", "diff-tree", "--stdin", "-r", "-c", "--root", "-z"];
         let changed =
             git.feed(&[&compare[..], &["--no-commit-id", "--name-only", "--no-renames"]].concat(), &commits)?;
         let changed = changed.split(|&byte| byte == 0).filter_map(RelPath::new);

@@ -96,7 +96,8 @@ impl Layer {
     pub fn dirs_to_mark(&self) -> Vec<Arc<RelPath>> {
         let was_read = |node: &Node| {
             let state = node.state.read();
-            state.lookups > 0 && state.first_read_epoch.is_some() && state.own.is_none()
+            let has_pages = state.first_read_epoch.is_some() && state.stat.kind() == Kind::File;
+            state.lookups > 0 && has_pages && state.own.is_none()
         };
         let nodes = self.table.all().into_iter().filter(|node| was_read(node));
         let dirs = HashSet::from_iter(nodes.filter_map(|node| Some(node.origin.as_ref()?.parent)));

@@ -63,7 +63,8 @@ impl Batch {
         let Origin { parent, dir, name } = node.origin.as_ref().ok_or(io::ErrorKind::InvalidInput)?;
         let State { lookups, generation, first_read_epoch, .. } = *state;
         let is_empty = stat.kind() == Kind::File && stat.size == 0;
-        let is_cached = is_empty || first_read_epoch.is_some() || state.is_cached.load(Relaxed);
+        let is_cached =
+            is_empty || (stat.kind() == Kind::File && first_read_epoch.is_some()) || state.is_cached.load(Relaxed);
         let is_marked = state.dir.as_ref().is_some_and(|entries| entries.is_marked);
         let (parent, dir, name) = (*parent, dir.clone(), Bytes::new(name));
         let record = Record { parent, dir, name, stat, lookups, generation, is_cached, is_marked, children };

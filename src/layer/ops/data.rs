@@ -44,12 +44,16 @@ impl Layer {
 
     pub fn read_link(&self, id: Id) -> io::Result<Vec<u8>> {
         let node = self.table.get(id)?;
-        let state = node.state.read();
-        match state.body() {
-            Body::Symlink(target) => Ok(target.to_vec()),
-            Body::Tree if state.stat.kind() == Kind::Symlink => self.source_link(&node, state.source()),
-            _ => Err(Errno::INVAL.into()),
-        }
+        let target = {
+            let state = node.state.read();
+            match state.body() {
+                Body::Symlink(target) => return Ok(target.to_vec()),
+                Body::Tree if state.stat.kind() == Kind::Symlink => self.source_link(&node, state.source())?,
+                _ => return Err(Errno::INVAL.into()),
+            }
+        };
+        node.state.write().first_read_epoch.get_or_insert(self.epoch.load(Relaxed));
+        Ok(target)
     }
 
     /// Writes `data` at `offset`. The timestamps are not updated, because the kernel's writeback cache knows when the

@@ -40,7 +40,11 @@ pub fn serve(client: &TcpStream, dialer: &Dialer) -> io::Result<()> {
     })
 }
 
-pub fn refuse(mut client: &TcpStream, Refusal { status, why }: &Refusal) {
+pub fn refuse(client: &TcpStream, Refusal { status, why }: &Refusal) {
+    reply(client, status, why);
+}
+
+fn reply(mut client: &TcpStream, status: &str, why: &str) {
     let text = format!("overlay-run: {why}\n");
     let head = format!("HTTP/1.1 {status}\r\nContent-Type: text/plain\r\nContent-Length: {}\r\n", text.len());
     let _ = client.write_all(format!("{head}Connection: close\r\n\r\n{text}").as_bytes());
@@ -82,18 +86,23 @@ fn forward(mut client: Reader, request: &PlainRequest, route: &Route) -> io::Res
         io::copy(&mut client, &mut io::sink())?;
         far.shutdown(Shutdown::Write)
     };
-    both_ways([near, far], send, || answer(BufReader::new(far), near, route.for_proxy.is_some()))
+    both_ways([near, far], send, || answer(BufReader::new(far), near, route.for_proxy))
 }
 
 /// Passes on a response, and tells the client not to use the connection again.
-fn answer(mut server: Reader, mut client: &TcpStream, is_from_proxy: bool) -> io::Result<()> {
+fn answer(mut server: Reader, mut client: &TcpStream, sent_to_proxy: Option<&str>) -> io::Result<()> {
     loop {
         let head = read_head(&mut server)?;
         match status_of(&head) {
             Some(100..200) => client.write_all(&head)?,
-            Some(407) if is_from_proxy => {
+            Some(407) if sent_to_proxy.is_some() => {
                 let why = "your own proxy answered 407, so check its credentials".into();
                 return Ok(refuse(client, &Refusal { status: "502 Bad Gateway", why }));
+            }
+            // A proxy's error page may quote the request, and so the credentials.
+            Some(status @ 400..) if sent_to_proxy.is_some_and(|credentials| !credentials.is_empty()) => {
+                let why = format!("the answer through your own proxy was {status}");
+                return Ok(reply(client, &format!("{status} Error"), &why));
             }
             _ => {
                 let is_passed = |line: &&[u8]| {

@@ -24,8 +24,9 @@ pub fn check(mut bytes: &[u8]) {
     match Request::read(&mut unread) {
         Ok(Request::Plain(again)) => {
             assert_eq!(again.target, request.target);
-            assert_eq!(again.copy_body(&mut unread, &mut Vec::new()).is_ok(), is_whole);
-            assert!(unread.is_empty());
+            let mut sent_again = again.head(Some(""));
+            assert_eq!(again.copy_body(&mut unread, &mut sent_again).is_ok(), is_whole);
+            assert_eq!(sent_again, sent);
         }
         // The added headers can take it past a limit.
         Err(refusal) if refusal.status.starts_with("431") => {}

@@ -3,8 +3,11 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
+use rustix::net::sockopt;
 use rustix::pipe::{SpliceFlags, fcntl_setpipe_size, splice};
 
 const BUFFER: usize = 64 << 10;
@@ -13,18 +16,39 @@ const SPLICE_FROM: usize = 1 << 20;
 const PIPE_SIZE: usize = 1 << 20;
 /// How many streams have a pipe at once. The kernel limits the room in all of a user's pipes together.
 const MAX_PIPES: usize = 8;
+/// After so long a silence, the kernel asks whether a peer is still there.
+const PROBE_AFTER: Duration = Duration::from_secs(30);
 
 static PIPES: AtomicUsize = AtomicUsize::new(0);
 
-/// Runs both directions of a connection to their ends. If either fails, it shuts down `sockets`, which ends the other.
+/// Runs both directions of a connection to their ends. If either fails, that ends the other, and both peers get a reset
+/// once the sockets are closed. A clean end would make a download that was cut look whole.
 pub fn both_ways(
-    sockets: [&TcpStream; 2],
+    sockets @ [_, server]: [&TcpStream; 2],
     out: impl FnOnce() -> io::Result<()> + Send,
     back: impl FnOnce() -> io::Result<()>,
 ) -> io::Result<()> {
-    let cut = |_: &io::Error| sockets.iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+    let cut = |_: &io::Error| {
+        for socket in sockets {
+            let _ = sockopt::set_socket_linger(socket, Some(Duration::ZERO));
+            let _ = socket.shutdown(Shutdown::Read);
+        }
+    };
+    for socket in sockets {
+        sockopt::set_socket_keepalive(socket, true)?;
+        sockopt::set_tcp_keepidle(socket, PROBE_AFTER)?;
+    }
+    // A client that has sent its end may still be reading. If it is gone, a silent server must not hold its place.
+    let wait_for_client_to_leave = |()| {
+        let mut hangups = sockets.map(|socket| PollFd::new(socket, PollFlags::empty()));
+        let _ = retry_on_intr(|| poll(&mut hangups, None));
+        if !hangups[0].revents().is_empty() {
+            let _ = server.shutdown(Shutdown::Read);
+        }
+    };
     std::thread::scope(|scope| {
-        std::thread::Builder::new().name("proxy-out".into()).spawn_scoped(scope, || out().inspect_err(cut))?;
+        let out = || out().map(wait_for_client_to_leave).inspect_err(cut);
+        std::thread::Builder::new().name("proxy-out".into()).spawn_scoped(scope, out)?;
         back().inspect_err(cut)
     })
 }

@@ -131,7 +131,9 @@ fn end_to_end(headers: &[httparse::Header]) -> Result<(Vec<u8>, Body), Refusal> 
             }
             ("transfer-encoding", Body::None) if value.eq_ignore_ascii_case(b"chunked") => body = Body::Chunked,
             ("content-length" | "transfer-encoding", _) => return Err(unclear()),
-            (lower, _) if lower == "host" || is_hop_by_hop(name.as_bytes()) => {}
+            // With `Max-Forwards`, the caller's own proxy could answer in the server's place.
+            ("host" | "max-forwards", _) => {}
+            _ if is_hop_by_hop(name.as_bytes()) => {}
             _ => lines.extend([name.as_bytes(), b": ", value, b"\r\n"].concat()),
         }
     }

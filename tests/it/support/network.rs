@@ -33,7 +33,7 @@ pub fn each_user_offline(test: impl FnOnce(&Scratch)) {
     if is_root() {
         keep_mounts_private();
         unshare(CloneFlags::CLONE_NEWNET).unwrap();
-        Command::new("sh").args(["-ec", SET_UP]).current_dir(&files).run().succeeds();
+        super::git::isolate(&mut Command::new("sh")).args(["-ec", SET_UP]).current_dir(&files).run().succeeds();
     }
     each_user(test);
 }
