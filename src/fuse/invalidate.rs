@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
@@ -21,7 +21,7 @@ use super::notify::Notifier;
 use super::watch::{Event, Watches};
 use crate::change::RelPath;
 use crate::layer::{Id, Layer, ROOT, Stale};
-use crate::sys::stat::Stat;
+use crate::sys::stat::{Stat, Time};
 
 const LONG_TTL: Duration = Duration::from_secs(365 * 24 * 3600);
 const SHORT_TTL: Duration = Duration::from_millis(100);
@@ -31,8 +31,8 @@ const WATCH_AFTER: Duration = Duration::from_millis(30);
 pub struct Invalidator {
     layer: Arc<Layer>,
     watch_from: Instant,
-    /// The directories that were read before then.
-    read_early: Mutex<HashSet<Id>>,
+    /// The directories that were read before then, each with the ctime that it had.
+    read_early: Mutex<HashMap<Id, Option<Time>>>,
     notifier: OnceLock<Notifier>,
     /// Set on first use. It holds `None` if the system has no inotify instance left.
     watching: OnceLock<Option<Watching>>,
@@ -86,7 +86,7 @@ impl Invalidator {
             // Never watch during the first request. The kernel discards a reply that a notification overtakes, and the
             // root has no permissions until its first reply arrives.
             if !self.has_answered.swap(true, Relaxed) || Instant::now() < self.watch_from {
-                self.read_early.lock().insert(dir);
+                self.read_early.lock().entry(dir).or_insert_with(|| self.layer.ctime_in_tree(dir));
                 return false;
             }
             let Some(watching) = self.watching.get_or_init(|| self.start().ok()) else { return false };
@@ -138,7 +138,11 @@ impl Invalidator {
         if Instant::now() < self.watch_from + SHORT_TTL {
             let (dirs, mut stale) = (self.read_early.lock().clone(), Vec::new());
             let _handling = self.handling.lock();
-            dirs.into_iter().for_each(|dir| self.recheck_all_of(dir, &mut stale));
+            for (dir, ctime) in dirs {
+                if self.layer.ctime_in_tree(dir) != ctime || self.layer.has_outdated_file(dir) {
+                    self.recheck_all_of(dir, &mut stale);
+                }
+            }
             self.invalidate(&stale);
         }
     }

@@ -4,7 +4,7 @@
 //! throwaway layer over the host's root directory, where sockets and named pipes connect to nothing. The deepest mount
 //! that contains a path decides. So a path that is shown by name is visible even inside a hidden directory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
@@ -57,9 +57,9 @@ impl Visibility {
         let mut visibility = Self { confinement, hidden: BTreeSet::new(), view: roots.len(), has_view_for_etc };
         let state: Vec<_> = name_and_target(state_dir).collect();
         let asked: Vec<_> = sandbox.hide.iter().flat_map(|path| name_and_target(&start.join(path))).collect();
-        let mut usual: Vec<_> = credentials::stores(&variables).iter().flat_map(|path| name_and_target(path)).collect();
+        let (mut usual, present) = names_and_targets(credentials::stores(&variables));
         // A store's files may be links into a folder of dotfiles.
-        let linked = usual.iter().flat_map(|store| symlinks::directly_in(store)).flat_map(fs::canonicalize);
+        let linked = present.iter().flat_map(|store| symlinks::directly_in(store)).flat_map(fs::canonicalize);
         let home = variables.get(OsStr::new("HOME")).and_then(|home| fs::canonicalize(home).ok()).unwrap_or_default();
         let is_secret = |path: &PathBuf| {
             let is_own = path.is_file() || path.parent().is_some_and(|dir| dir.starts_with(&home));
@@ -148,7 +148,10 @@ impl Visibility {
         let mut bins = BTreeSet::from_iter(paths("PATH").filter_map(real));
         for _ in 0..MAX_PACKAGES {
             let links = bins.iter().filter(|bin| self.can_choose(bin)).flat_map(|bin| symlinks::among_programs(bin));
-            let links = Vec::from_iter(links);
+            let mut links = Vec::from_iter(links);
+            // Rustup and busybox link many names to one file. In a directory that is shown, any of them stands for all.
+            let mut targets = BTreeSet::new();
+            links.retain(|link| fs::read_link(link).is_ok_and(|target| targets.insert(link.with_file_name(target))));
             bins.clear();
             for link in links {
                 let Some(program) = self.target_to_show(&link).filter(|program| program.is_file()) else { continue };
@@ -283,6 +286,24 @@ fn name_and_target(path: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     name.into_iter().chain(path.canonicalize().ok())
 }
 
+/// As [`name_and_target`] for each of `paths`, of which most are missing. Also returns those that are not.
+fn names_and_targets(paths: BTreeSet<PathBuf>) -> (Vec<PathBuf>, Vec<PathBuf>) {
+    let (mut all, mut present, mut real_dirs) = (Vec::new(), Vec::new(), HashMap::new());
+    for path in &paths {
+        match path.parent().zip(path.file_name()).filter(|_| path.symlink_metadata().is_err()) {
+            Some((dir, name)) => {
+                let real = real_dirs.entry(dir).or_insert_with(|| dir.canonicalize().ok());
+                all.extend(real.as_ref().map(|dir| dir.join(name)));
+            }
+            None => {
+                all.extend(name_and_target(path));
+                present.push(path.clone());
+            }
+        }
+    }
+    (all, present)
+}
+
 fn resolve(path: &Path) -> io::Result<Resolved> {
     let mut found = Resolved { path: PathBuf::new(), links: Vec::new() };
     follow(path, &mut found).map(|()| found)
@@ -295,7 +316,7 @@ fn follow(path: &Path, found: &mut Resolved) -> io::Result<()> {
             Component::CurDir => {}
             part => found.path.push(part),
         }
-        if found.path.symlink_metadata()?.is_symlink() {
+        if part != Component::RootDir && found.path.symlink_metadata()?.is_symlink() {
             if found.links.len() == MAX_LINKS {
                 return Err(io::Error::from_raw_os_error(libc::ELOOP));
             }

@@ -107,7 +107,8 @@ impl<'a> Conflict<'a> {
         let moved = self.changes.after.iter_mut().find(|(_, node)| node.existing() == Some(&self.place));
         match (moved, &found) {
             (Some((_, node)), Some(found)) if node.kind() == found.kind() => {
-                return Ok(self.rebase(self.place.clone(), found, Known::Nothing));
+                self.rebase(self.place.clone(), found, Known::Nothing);
+                return Ok(());
             }
             (Some((_, node)), None) if node.kind() == Kind::Dir => {
                 node.body = Body::Dir;

@@ -105,7 +105,10 @@ impl Attempt {
             let side = options.take.filter(|_| scope.selects(*root, path));
             let resolved = match side {
                 Some(Side::Attempt) => conflict.take_attempts_side(),
-                Some(Side::Tree) => Ok(taken.extend(conflict.take_trees_side().into_iter().map(|path| (*root, path)))),
+                Some(Side::Tree) => {
+                    taken.extend(conflict.take_trees_side().into_iter().map(|path| (*root, path)));
+                    Ok(())
+                }
                 None => conflict.mark(*root).map(|file| marked.extend(file)),
             };
             resolved.context(|| format!("cannot resolve {path}"))?;

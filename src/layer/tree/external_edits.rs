@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::layer::Layer;
 use crate::layer::node::{Body, Id, Name, Node};
 use crate::layer::stale::Stale;
-use crate::sys::stat::{Kind, Stat};
+use crate::sys::stat::{Kind, Stat, Time};
 
 impl Layer {
     /// Compares the entry `name` of `dir` with the tree, and adds whatever the kernel must drop to `stale`.
@@ -120,6 +120,20 @@ impl Layer {
         names.sort_unstable();
         names.dedup();
         Ok(names)
+    }
+
+    /// The ctime that the directory `dir` has in the tree now.
+    pub fn ctime_in_tree(&self, dir: Id) -> Option<Time> {
+        Some(self.tree.stat(&*self.source_of(dir)?).ok()??.ctime)
+    }
+
+    /// Whether a file that was seen in `dir` is no longer as it was then.
+    pub fn has_outdated_file(&self, dir: Id) -> bool {
+        let seen = self.table.get(dir).and_then(|dir| Ok(dir.state.read().entries()?.seen.clone()));
+        seen.unwrap_or_default().into_iter().any(|(name, id)| {
+            let was = self.attr_in_tree(id).filter(|was| was.kind() != Kind::Dir);
+            was.is_some_and(|was| self.stat_in(dir, &name).ok().flatten().is_none_or(|now| now.ctime != was.ctime))
+        })
     }
 
     fn attr_in_tree(&self, id: Id) -> Option<Stat> {

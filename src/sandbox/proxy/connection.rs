@@ -97,12 +97,14 @@ fn answer(mut server: Reader, mut client: &TcpStream, sent_to_proxy: Option<&str
             Some(100..200) => client.write_all(&head)?,
             Some(407) if sent_to_proxy.is_some() => {
                 let why = "your own proxy answered 407, so check its credentials".into();
-                return Ok(refuse(client, &Refusal { status: "502 Bad Gateway", why }));
+                refuse(client, &Refusal { status: "502 Bad Gateway", why });
+                return Ok(());
             }
             // A proxy's error page may quote the request, and so the credentials.
             Some(status @ 400..) if sent_to_proxy.is_some_and(|credentials| !credentials.is_empty()) => {
                 let why = format!("the answer through your own proxy was {status}");
-                return Ok(reply(client, &format!("{status} Error"), &why));
+                reply(client, &format!("{status} Error"), &why);
+                return Ok(());
             }
             _ => {
                 let is_passed = |line: &&[u8]| {
