@@ -79,4 +79,6 @@ mod trash_large;
 mod undo;
 mod undo_parts;
 mod warm;
+mod warm_helpers;
 mod warm_model;
+mod warm_server;

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use crate::live_model::{LIST, TREE, script};
 use crate::player::runner;
 use crate::support::{Run, Scratch, each_user};
-use crate::warm::{OVERFLOW, builder, mount_of};
+use crate::warm_helpers::{OVERFLOW, builder, mount_of};
 
 /// What git makes of the tree, and the times by which build tools judge it.
 const LIST_MORE: &str = "

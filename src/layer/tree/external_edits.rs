@@ -124,7 +124,7 @@ impl Layer {
 
     /// The ctime that the directory `dir` has in the tree now.
     pub fn ctime_in_tree(&self, dir: Id) -> Option<Time> {
-        Some(self.tree.stat(&*self.source_of(dir)?).ok()??.ctime)
+        Some(self.tree.stat(&self.source_of(dir)?).ok()??.ctime)
     }
 
     /// Whether a file that was seen in `dir` is no longer as it was then.
