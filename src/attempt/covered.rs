@@ -8,6 +8,7 @@ use crate::change::{ChangeSet, Root, RootChanges};
 use crate::error::{Error, Result};
 use crate::git::{self, Baseline, GitFiles, Layout};
 use crate::report::{Change, Labels, listing, sentence};
+use crate::sandbox::is_kernel_path;
 use crate::sys::dir::Dir;
 
 pub const LOST_REPOSITORIES: &str = "git directories that are removed, moved or replaced";
@@ -27,9 +28,7 @@ pub fn add_roots(changes: &mut ChangeSet, options: &AttemptOptions, tree: &Tree)
             continue;
         } else if let Some(root) = roots.find(|root| root.starts_with(&dir)) {
             return Err(refuse(&format!("it holds {}", root.display()), "name a directory beside that, or use --tree"));
-        } else if dir.starts_with(tree.store.state_dir())
-            || ["/dev", "/proc", "/sys"].iter().any(|it| dir.starts_with(it) && !dir.starts_with("/dev/shm"))
-        {
+        } else if dir.starts_with(tree.store.state_dir()) || is_kernel_path(&dir) {
             return Err(refuse("it is the system's, or overlay-run's own", "name a directory of your own files"));
         } else if options.elsewhere {
             return Err(refuse(
@@ -68,7 +67,7 @@ pub fn follow_unchanged_roots(changes: &mut ChangeSet) -> bool {
 
 /// Says what `all` do to the repositories in the covered root `number`, since a list of changes leaves out git's files.
 pub fn git_cautions(all: &ChangeSet, number: usize, tree: &Tree, contents: &Dir) -> Vec<String> {
-    let Some(changes) = all.roots.get(number).filter(|it| !(it.before.is_empty() && it.after.is_empty())) else {
+    let Some(changes) = all.roots.get(number).filter(|it| !it.is_empty()) else {
         return Vec::new();
     };
     let root = changes.root.path();
@@ -86,8 +85,7 @@ pub fn git_cautions(all: &ChangeSet, number: usize, tree: &Tree, contents: &Dir)
 /// The changes of a root other than the tree, by their absolute paths. A git directory has none.
 pub fn list(changes: &RootChanges, contents: &Dir) -> Vec<Change> {
     let root = changes.root.path();
-    let has_changes = !(changes.before.is_empty() && changes.after.is_empty());
-    let Some(Ok(dir)) = has_changes.then(|| Dir::open(root)) else { return Vec::new() };
+    let Some(Ok(dir)) = (!changes.is_empty()).then(|| Dir::open(root)) else { return Vec::new() };
     let listed = listing::list(changes, &dir, contents);
     if listed.is_empty() {
         return Vec::new();

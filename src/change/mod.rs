@@ -46,7 +46,7 @@ pub struct ChangeSet {
 
 impl ChangeSet {
     pub fn is_empty(&self) -> bool {
-        self.roots.iter().all(|root| root.before.is_empty() && root.after.is_empty())
+        self.roots.iter().all(RootChanges::is_empty)
     }
 
     /// Retargets the changes at the directories that are now at the roots' paths. Each changed path is still checked for
@@ -70,6 +70,10 @@ pub struct RootChanges {
 }
 
 impl RootChanges {
+    pub fn is_empty(&self) -> bool {
+        self.before.is_empty() && self.after.is_empty()
+    }
+
     /// The path in the tree that corresponds to the final `path`. They differ only if a directory above it was renamed.
     /// `None` inside a directory that the attempt made.
     pub fn place_in_tree(&self, path: &RelPath) -> Option<RelPath> {
@@ -89,11 +93,7 @@ impl RootChanges {
 
     /// Whether nothing changes but timestamps.
     pub fn only_retimes(&self) -> bool {
-        let retimed = |(path, node): (&RelPath, &Node)| {
-            matches!(node.body, Body::Existing { altered } if !altered.beyond_times())
-                && node.from.as_ref() == Some(path)
-        };
-        self.before.len() == self.after.len() && self.after.iter().all(retimed)
+        self.before.len() == self.after.len() && self.after.iter().all(|(path, node)| node.is_only_retimed_at(path))
     }
 
     /// Each entry of `after` with its former path. Unlike [`Self::place_in_tree`], this treats a directory that was
@@ -173,6 +173,11 @@ pub struct Node {
 }
 
 impl Node {
+    /// Whether it is the tree's own node at `path`, with nothing changed but timestamps.
+    pub fn is_only_retimed_at(&self, path: &RelPath) -> bool {
+        self.from.as_ref() == Some(path) && matches!(self.body, Body::Existing { altered } if !altered.beyond_times())
+    }
+
     pub fn kind(&self) -> Kind {
         Kind::of(self.meta.mode)
     }

@@ -1,6 +1,6 @@
 //! `--on-success ask`: show the changes, and let a person choose. Whenever there is no answer, the attempt is kept.
 
-use std::io::{self, IsTerminal};
+use std::io;
 
 use overlay_run::{Attempt, CommitOptions, Control, Ending};
 
@@ -9,7 +9,7 @@ use super::summary::{self, Detail};
 use super::{patch, pick, prompt};
 
 pub fn choose(attempt: &mut Attempt, control: &Control, commit: CommitOptions) -> Ending {
-    if !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+    if pick::check_has_terminal().is_err() {
         return Ending::Keep;
     }
     let Ok(report) = attempt.status() else { return Ending::Keep };

@@ -25,7 +25,7 @@ impl KeptHome {
     /// `layer` must have resumed what `log` had kept.
     pub fn start(mut log: HomeLog, layer: Arc<Layer>, server: &Server) -> Result<Self> {
         let kept = RootChanges { root: layer.root().clone(), ..std::mem::take(&mut log.kept) };
-        let has_changes = !(kept.before.is_empty() && kept.after.is_empty());
+        let has_changes = !kept.is_empty();
         let (layers, gates) = (std::slice::from_ref(&layer), vec![server.gate().clone()]);
         let flusher = Flusher::new(layers, gates, log.begin(kept)?, has_changes, Notes::new(), None);
         Ok(Self { log, layer, flusher: Some(flusher) })

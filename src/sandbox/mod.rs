@@ -18,4 +18,5 @@ mod visibility;
 pub use self::history::SandboxHistory;
 pub use self::options::Sandbox;
 pub use self::proxy::{Proxy, TrafficLog};
+pub use self::reserved::is_kernel_path;
 pub use self::visibility::Visibility;

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::change::{Body, ChangeSet, RelPath};
+use crate::change::{ChangeSet, RelPath};
 use crate::git::GitDirs;
 use crate::report::{LastVerdict, Reason, Verdict};
 use crate::sys::dir::Dir;
@@ -61,10 +61,7 @@ fn fingerprint(changes: &ChangeSet) -> u64 {
     for changes in &changes.roots {
         let gits = Dir::open(changes.root.path()).map(|dir| GitDirs::find(changes, &dir)).unwrap_or_default();
         let counts = |path: &&RelPath| {
-            let is_retimed = changes.after.get(path).is_some_and(|node| {
-                node.from.as_ref() == Some(path)
-                    && matches!(node.body, Body::Existing { altered } if !altered.beyond_times())
-            });
+            let is_retimed = changes.after.get(path).is_some_and(|node| node.is_only_retimed_at(path));
             !is_retimed && !gits.contains(path)
         };
         for path in changes.before.keys().chain(changes.after.keys()).filter(counts) {
