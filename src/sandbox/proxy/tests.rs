@@ -99,6 +99,9 @@ fn the_callers_proxy_is_read_as_curl_reads_it() {
     );
     assert_eq!([via("in.test:443", true), via("a.in.test:443", true), via("b:1", true)], [None, None, None]);
     assert!(via("bin.test:443", true).is_some() && via("b:2", true).is_some());
+    let ranges = from(&[("all_proxy", "all.test"), ("no_proxy", "192.0.2.0/25,2001:db8::/32")]).unwrap();
+    let hosts = ["192.0.2.127:1", "192.0.2.128:1", "[2001:db8::1]:1", "[2001:db9::1]:1", "a.test:1"];
+    assert_eq!(hosts.map(|it| ranges.for_target(&target(it), true).is_some()), [false, true, false, true, true]);
     let headers = &upstreams.for_target(&target("a.test:443"), true).unwrap().headers;
     assert_eq!(headers, "Proxy-Authorization: Basic bWU6cEBzcw==\r\n");
     let error = from(&[("https_proxy", "socks5://me:secret@up.test")]).err().unwrap().to_string();

@@ -1,6 +1,7 @@
 //! The caller's own proxies, from the variables that curl reads. Their credentials never enter the sandbox.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use ipnet::IpNet;
 use percent_encoding::percent_decode_str;
 
 use super::target::{Host, Target};
@@ -40,6 +41,9 @@ impl Upstreams {
 
     pub fn for_target(&self, target: &Target, is_tunnel: bool) -> Option<&Upstream> {
         let is_named = |entry: &String| {
+            if let (Ok(range), Host::Address(address)) = (entry.parse::<IpNet>(), &target.host) {
+                return range.contains(address);
+            }
             let Some((host, port)) = Host::with_port(entry.trim_start_matches(['*', '.'])) else { return entry == "*" };
             let is_below = target.host.to_string().ends_with(&format!(".{host}"));
             (host == target.host || is_below) && port.is_none_or(|port| port == target.port)
