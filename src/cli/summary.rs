@@ -37,7 +37,8 @@ pub fn tell(report: &Report, global: &Global) {
     if global.quiet && !is_news && report.changed_outside.is_empty() {
         return report.retention_warnings.iter().for_each(|warning| output::say(&headline(warning)));
     }
-    let mut text = headline(&outcome(report));
+    let earlier = report.still_kept.then(|| format!(" {} stays kept as it was.", report.attempt));
+    let mut text = headline(&(outcome(report) + &earlier.unwrap_or_default()));
     if global.quiet {
         text += &(output::conflict_lines(&report.conflicts) + &note_lines(&report.retention_warnings));
     } else {

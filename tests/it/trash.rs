@@ -86,7 +86,11 @@ fn the_rolled_back_runs_of_a_kept_attempt_outlive_that_attempt() {
     let scratch = Scratch::new();
     scratch.attempt(&["-k", "--name", "a"], "seq 100000 >file").succeeds();
     scratch.attempt(&["-k", "--name", "a"], "echo second >>file").succeeds();
-    scratch.attempt(&["--name", "a"], "echo third >>file; false").exits(1).says("`overlay-run restore a --as NEW`");
+    scratch
+        .attempt(&["--name", "a"], "echo third >>file; false")
+        .exits(1)
+        .says("a stays kept as it was")
+        .says("`overlay-run restore a --as NEW`");
     scratch.attempt(&["--name", "a"], "cat file >/dev/null; false").exits(1);
     assert!(scratch.report()["in_trash"].is_null(), "a run that changed nothing took room");
     scratch.overlay(&["rollback", "--to", "1"]).run().succeeds().says("`overlay-run restore a --as NEW`");
