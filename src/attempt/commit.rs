@@ -85,8 +85,7 @@ impl Attempt {
         self.refuse_damage(options.force).map_err(untouched)?;
         if !options.force {
             let allowed = self.work.refuse_markers(self.name(), self.attempt_lock.contents());
-            let allowed =
-                allowed.and_then(|()| self.refuse_protected()).and_then(|()| self.refuse_hidden_changes(unmount));
+            let allowed = allowed.and_then(|()| self.refuse_protected()).and_then(|()| self.check_git_changes(unmount));
             allowed.map_err(untouched)?;
         }
         self.merge_outside_changes(options)?;

@@ -44,6 +44,7 @@ pub use self::patterns::Patterns;
 pub use self::program::interruptible;
 pub use self::program::{Git, Place};
 pub use self::publish::hidden::HiddenFiles;
+pub use self::publish::new_commits::KnownCommits;
 pub use self::publish::push::PushPlan;
 pub use self::publish::record::check_new_branch;
 pub use self::publish::record::{Recorded, Replay, Staged};

@@ -142,3 +142,29 @@ fn taking_a_side_settles_a_moved_directory_and_names_all_that_goes() {
         assert_eq!(scratch.sh("$OVERLAY_RUN commit; cat e/* f n | xargs"), "1 2 3 1\n");
     });
 }
+
+#[test]
+fn markers_in_a_steps_own_git_commit_do_not_land() {
+    const GIT: &str = "git -c user.name=n -c user.email=e";
+    each_user(|scratch| {
+        scratch.sh("git init -q; echo '* -diff' >.gitattributes; printf '1\\r\\n' >f");
+        scratch.sh("echo '>>>>>>> tree' | tee gone >cleaned; git add .; git commit -qm base");
+        keep(scratch, "printf 'ours\\r\\n' >f");
+        scratch.sh("printf 'theirs\\r\\n' >f; git commit -qam theirs");
+        verb(scratch, "resolve").exits(122);
+        let before = scratch.exact_snapshot();
+        let run = |script: &str| scratch.attempt(&["--keep", "--name=a"], script).succeeds();
+        run(&format!("{GIT} commit -qam marked; echo both >f"));
+        for words in ["commit", "export --branch side"] {
+            verb(scratch, words).exits(122).says("a git commit in the attempt has conflict markers in: f");
+        }
+        run(&format!("{GIT} commit -qam mended"));
+        verb(scratch, "commit").exits(122).says("markers in: f");
+        assert_eq!(scratch.exact_snapshot(), before);
+
+        // To take out a marker that the repository had is no fault.
+        run(&format!("git reset -q --soft HEAD~2; rm gone; echo >cleaned; {GIT} commit -qam clean"));
+        verb(scratch, "commit").succeeds();
+        assert_eq!(scratch.sh("git log --format=%s; git show HEAD:f"), "clean\ntheirs\nbase\nboth\n");
+    });
+}

@@ -97,6 +97,18 @@ fn our_git_commits_are_signed_and_no_step_or_hook_sees_the_key() {
 }
 
 #[test]
+fn a_staged_change_to_a_hidden_file_is_named() {
+    each_user(|scratch| {
+        scratch.sh(REPOSITORY);
+        let run = |script| scratch.attempt(&["--sandbox", "--hide=token"], script).succeeds();
+        let outcome = run("echo 2 >f; git add f");
+        assert!(!outcome.stderr.contains("token"), "{outcome}");
+        run("git add -A").says("`git restore --staged` takes back: token");
+        assert_eq!(scratch.sh("git restore --staged token; git status --short -uno"), "M  f\n");
+    });
+}
+
+#[test]
 fn a_steps_git_commit_that_changes_a_hidden_file_does_not_land() {
     each_user(|scratch| {
         scratch.sh(REPOSITORY);

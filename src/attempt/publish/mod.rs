@@ -2,6 +2,7 @@
 //!
 //! Git runs in separate mounts. They show the user's hooks and settings, not those that the attempt wrote.
 
+mod checks;
 mod edit_changes;
 mod replay;
 
@@ -15,7 +16,7 @@ use crate::change::{Authors, ChangeSet};
 use crate::error::{Error, ErrorKind, Result};
 use crate::git::Recorded;
 use crate::git::interruptible;
-use crate::git::{self, Candidates, Git, HiddenFiles, Place, PushPlan, Selection};
+use crate::git::{self, Candidates, Git, Place, PushPlan, Selection};
 use crate::report::Report;
 
 /// The id to which the writes of git and its hooks are credited.
@@ -114,7 +115,7 @@ impl Attempt {
                 check(selection)?;
                 let made = selection.commit(git, message)?;
                 let Some(id) = git.head()? else { return Ok(None) };
-                self.hidden_files()?.map_or(Ok(()), |hidden| hidden.check(git, None))?;
+                self.check_new_commits(git, None)?;
                 if !made {
                     return Ok(None);
                 }
@@ -176,8 +177,7 @@ impl Attempt {
                     selection.check_is_current()?;
                 }
                 let Some(packed) = selection.pack(git, message, known)? else { return Ok(None) };
-                let checked = self.hidden_files()?.map_or(Ok(()), |hidden| hidden.check(git, Some(&packed.commit)));
-                checked.map_err(|it| {
+                self.check_new_commits(git, Some(&packed.commit)).map_err(|it| {
                     if it.kind() == ErrorKind::Protected { it.with_kind(ErrorKind::Failed) } else { it }
                 })?;
                 Ok(Some(packed))
@@ -203,33 +203,6 @@ impl Attempt {
         }
         let (_, held) = self.git_files().rewrite(&self.work.changes, false)?;
         Ok(held.into_iter().map(|held| held.path).chain(self.tree.layout.settings()).collect())
-    }
-
-    fn hidden_files(&self) -> Result<Option<HiddenFiles>> {
-        let hidden = self.options.sandbox.iter().find(|sandbox| !sandbox.hide.is_empty());
-        hidden.map_or(Ok(None), |sandbox| HiddenFiles::new(&self.git_outside()?, &sandbox.hide))
-    }
-
-    /// Fails if a step made a git commit that changes a hidden file. It calls `unmount` before it runs git.
-    pub(super) fn refuse_hidden_changes(&self, unmount: &dyn Fn()) -> Result<()> {
-        let moves_a_ref = || {
-            let summary = self.git_files().summary(&self.work.changes);
-            summary.head.is_some() || !summary.refs.is_empty()
-        };
-        if self.options.sandbox.is_none() || self.tree.layout.check_repository().is_err() || !moves_a_ref() {
-            return Ok(());
-        }
-        let Some(hidden) = self.hidden_files()? else { return Ok(()) };
-        unmount();
-        let mut visible = self.work.changes.clone();
-        copy_changes_at(&self.held_back(false)?, &ChangeSet::default(), &mut visible)?;
-        share_new_dirs(&self.tree.layout.checked_out_dirs(), &mut visible);
-        self.with_git_in(&visible, |git| hidden.check(git, None)).map(drop).map_err(|error| {
-            let name = self.name();
-            let remedy = format!("`overlay-run commit {name} -- PATH` lands files alone, and --force lands it all");
-            let hint = error.hint().map_or(remedy.clone(), |hint| format!("{hint}\n{remedy}"));
-            error.with_hint(hint)
-        })
     }
 
     /// Mounts `visible` without the changes at `held_back`, and calls `act`. It gets git in that mount, the selected
