@@ -194,7 +194,7 @@ impl Attempt {
         unmount: &(dyn Fn() + Sync),
         report: &mut Report,
     ) -> Result<()> {
-        let changes = &self.work.changes;
+        let (changes, notes) = (&self.work.changes, &self.notes);
         let git_files = git::GitFiles { layout: &self.tree.layout, contents: self.attempt_lock.contents() };
         if options.force {
             let summary = git_files.summary_if_forced(changes);
@@ -208,15 +208,15 @@ impl Attempt {
             }
             git_files.reconcile(&mut rewritten, &self.work.git, options.force)?;
             report.hold_back(held);
-            let attach = || record_files::for_commit(report, &self.notes, &rewritten, git_files.contents);
-            let (attachments, note) =
-                beside(report.changes.len(), attach, || note_for_undo(git_files, &rewritten, report));
+            let annotate = || {
+                let attachments = record_files::for_commit(report, notes, &rewritten, git_files.contents);
+                Ok(commit::Annotations { note: note_for_undo(git_files, &rewritten, report)?, attachments })
+            };
             let how = commit::Options {
                 force: options.force,
                 remainder: rest,
                 part: None,
-                note: note?,
-                attachments,
+                annotate: Some(&annotate),
                 // Unmount first. Otherwise the FUSE server's threads could receive a signal, and its inotify watches
                 // would report every step of the commit.
                 before_swapping: Some(unmount),

@@ -9,6 +9,7 @@ use crate::error::{Context, Result};
 use crate::mount::Mounted;
 use crate::report::{Outcome, Report};
 use crate::store::Summary;
+use crate::sys::threads::{detach, is_many};
 
 /// What to do with an attempt once there is a verdict on it.
 #[derive(Clone, Debug)]
@@ -100,6 +101,11 @@ impl Attempt {
             _ => Ok(()),
         };
         let (tree, _unmounting) = (self.tree.clone(), self.unmounting.take());
+        // Freeing many changes takes long, and a process that is about to exit need not wait for it.
+        if is_many(report.changes.len()) {
+            let work = std::mem::take(&mut self.work);
+            detach("free", move || drop(work));
+        }
         drop(self);
         // Work that did not reach the trash is lost, so that is told as urgently as what retention removes.
         let is_lost = report.outcome == Outcome::RolledBack;

@@ -80,12 +80,10 @@ impl Tree {
                 return Ok(report);
             }
             reconciled?;
-            let how = commit::Options {
-                force: options.force,
-                note: note_for_undo(git_files, &changes, &report)?,
-                part: part.as_ref(),
-                ..Default::default()
-            };
+            let annotate =
+                || Ok(commit::Annotations { note: note_for_undo(git_files, &changes, &report)?, ..Default::default() });
+            let (force, part) = (options.force, part.as_ref());
+            let how = commit::Options { force, annotate: Some(&annotate), part, ..Default::default() };
             match locked.undo(&record, &changes, how) {
                 Err(error) if tries < TRIES && is_retryable_conflict(&error, &changes) => tries += 1,
                 result => break result?,

@@ -56,7 +56,13 @@ impl RelPath {
     }
 
     pub fn name(&self) -> &[u8] {
-        self.names().next_back().unwrap_or_default()
+        self.0.rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+    }
+
+    /// Whether the two have the same [`Self::parent`]. It allocates nothing.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        let ours = &self[..self.len() - self.name().len()];
+        self.is_empty() == other.is_empty() && other.0.strip_prefix(ours).is_some_and(|name| !name.contains(&b'/'))
     }
 
     pub fn names(&self) -> impl DoubleEndedIterator<Item = &[u8]> {
@@ -210,6 +216,7 @@ mod tests {
             let map: BTreeMap<_, _> = texts.iter().map(|text| (path(text), ())).collect();
             assert!(map.keys().is_sorted_by(|one, other| one.names().lt(other.names())));
             for path in map.keys() {
+                assert!(map.keys().all(|other| path.is_beside(other) == (path.parent() == other.parent())));
                 let expected: Vec<_> = path.ancestors().filter(|dir| map.contains_key(dir)).collect();
                 assert!(above(&map, path).map(|(dir, ())| dir).eq(&expected));
             }

@@ -25,7 +25,7 @@ mod transaction;
 
 use self::disk::{Disk, RealDisk};
 pub use self::lock::{Locked, is_pending, lock};
-pub use self::options::{Options, Receipt};
+pub use self::options::{Annotations, Options, Receipt};
 pub use self::preview::{check_undo, find_conflicts};
 pub use self::prune::tiers::{Classifier, outermost, top_of};
 pub use self::prune::{Policy, Pruned};

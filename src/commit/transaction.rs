@@ -17,7 +17,7 @@ use super::disk::errors::at;
 use super::disk::{Disk, Writer};
 use super::explain::explain;
 use super::journal::{Intent, JOURNAL, Journal, LANDED, Slot, TreePath};
-use super::options::{Options, Receipt};
+use super::options::{Annotations, Options, Receipt};
 use super::records::part::Part;
 use super::records::{self, Record, RecordInfo};
 use super::recovery::attempt_folder;
@@ -38,7 +38,7 @@ use crate::store::{AttemptLock, Name, PENDING, Store, pending_marker, stored_con
 use crate::sys::dir::Dir;
 use crate::sys::signal::DeferredSignals;
 use crate::sys::stat::Time;
-use crate::sys::threads::{beside, try_spread};
+use crate::sys::threads::{beside, is_many, try_spread};
 
 /// Where the changes, and their content files, come from.
 #[derive(Clone, Copy)]
@@ -86,7 +86,10 @@ impl Transaction<'_> {
         let (contents, force) = (self.contents(), self.options.force);
         let detector = ConflictDetector { contents, ctimes: &ctimes, attributes, force, writers: WriterProbe::new() };
         let untouched = |stop| self.explain(changes, stop, Ok(Recovered::default()));
-        let resolved_roots = self.check(&detector, changes, dirs).map_err(untouched)?;
+        let (annotate, paths) = (self.options.annotate, changes.roots.iter().map(|root| root.after.len()).sum());
+        let annotate = || annotate.map_or_else(|| Ok(Annotations::default()), |annotate| annotate());
+        let (annotations, checked) = beside(paths, annotate, || self.check(&detector, changes, dirs));
+        let (annotations, resolved_roots) = (annotations?, checked.map_err(untouched)?);
         let writer = Writer::new(self.disk);
         let removed_from = |path: &RelPath| {
             let had =
@@ -103,7 +106,7 @@ impl Transaction<'_> {
             self.settle_without_landing(&writer).map_err(|error| untouched(error.into()))?;
             return Ok(Receipt { id: None, unfinished: None });
         }
-        let prepared = self.prepare(&writer, &resolved_roots, &detector, fallbacks.in_roots);
+        let prepared = self.prepare(&writer, &resolved_roots, &detector, annotations, fallbacks.in_roots);
         let prepared = prepared.map_err(|stop| stop.or_removed(removed_from));
         let id = prepared.as_ref().ok().map(|prepared| prepared.journal.id);
         wait();
@@ -209,6 +212,7 @@ impl Transaction<'_> {
         writer: &Writer,
         resolved_roots: &[ResolvedRoot],
         detector: &ConflictDetector,
+        Annotations { note, attachments }: Annotations,
         in_roots: bool,
     ) -> Result<Prepared, Stop> {
         let id = records::next_id(self.store)?;
@@ -243,7 +247,10 @@ impl Transaction<'_> {
                 return Err(Stop::Attributes(lost_attributes));
             }
             let plan = || plan::plan(root, resolved, &nodes, &mut areas, writer);
-            let (undo_inputs, plan) = beside(resolved.before.len(), || UndoInputs::of(resolved, &nodes), plan);
+            // The disk would be idle during the planning, and the journal has to wait for it.
+            let head_start = || if is_many(nodes.len()) { writer.sync_ahead() } else { Ok(()) };
+            let aside = || head_start().and_then(|()| UndoInputs::of(resolved, &nodes));
+            let (undo_inputs, plan) = beside(resolved.before.len().max(nodes.len()), aside, plan);
             let (undo_inputs, plan) = (undo_inputs?, plan?);
             undo_inputs.note(&mut attributes, root, resolved, &nodes);
             undo.roots.push(undo_planner.plan(resolved, undo_inputs, &plan.displaced)?);
@@ -274,7 +281,7 @@ impl Transaction<'_> {
         if !attributes.is_empty() {
             writer.store((&pending, Attributes::FILE.as_bytes()), Attributes::MAGIC, &attributes)?;
         }
-        for (name, bytes) in &self.options.attachments {
+        for (name, bytes) in &attachments {
             let file = pending.open_with(name.as_bytes(), OFlags::WRONLY | OFlags::CREATE);
             if file.and_then(|file| File::from(file).write_all(bytes)).is_err() {
                 // The commit may need the space.
@@ -283,7 +290,7 @@ impl Transaction<'_> {
         }
         self.write_remainder(writer)?;
         let ((ops, main), touched) = (sequence(&mut plans), touched(resolved_roots, detector.ctimes));
-        let (keeps, note) = (self.options.remainder.is_some(), self.options.note.clone().into());
+        let (keeps, note) = (self.options.remainder.is_some(), note.into());
         let emptied = resolved_roots.iter().enumerate().flat_map(|(root, resolved)| {
             resolved.emptied.iter().map(move |(path, stat)| (TreePath { root, path: path.clone() }, stat.ino))
         });

@@ -3,7 +3,9 @@
 //! A git directory is recognised by its contents, not its name. It has `HEAD`, and either `objects` and `refs` or
 //! `commondir`. Only the ancestors of changed paths are examined, each once.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
+
+use foldhash::{HashMap, HashSet};
 
 use crate::change::{RelPath, RootChanges, beneath};
 use crate::sys::dir::Dir;
@@ -84,13 +86,13 @@ pub(super) fn candidates(changes: &RootChanges) -> BTreeMap<RelPath, bool> {
     let before = changes.before.iter().map(|(path, base)| (path, base.version.kind()));
     let after = changes.after.iter().map(|(path, node)| (path, node.kind()));
     let mut found = BTreeMap::new();
-    let mut last_dir: Option<RelPath> = None;
+    let mut previous: Option<&RelPath> = None;
     for (path, kind) in before.chain(after) {
         if kind == Kind::Dir || path.name() == b".git" {
             *found.entry(path.clone()).or_default() |= kind == Kind::Dir;
         }
         // Paths are sorted, so most have the same parent as the previous one.
-        if std::mem::replace(&mut last_dir, path.parent()) == last_dir {
+        if previous.replace(path).is_some_and(|previous| previous.is_beside(path)) {
             continue;
         }
         for dir in path.ancestors() {

@@ -2,8 +2,10 @@
 //!
 //! The same pass builds the [`ResolvedRoot`], which leaves out changes that the tree already has.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+
+use foldhash::HashMap;
 
 use super::attributes::Attributes;
 use super::compare::{WriterProbe, is_base, is_coarse, is_equal};
@@ -54,7 +56,7 @@ impl ConflictDetector<'_> {
             given_before: given.before.keys().map(|path| (path.clone(), ())).collect(),
             given_survivors: survivors(&given.after),
             resolved: ResolvedRoot::new(given, dir),
-            amended: HashMap::new(),
+            amended: HashMap::default(),
             conflicts: Conflicts::default(),
         };
         let found =
@@ -372,7 +374,7 @@ impl RootCheck<'_, '_> {
             (xattr::flags(&file), minds_writers && writers.has_writer(&file), without_xattrs)
         });
         let without_xattrs = found.iter().filter_map(|(.., without_xattrs)| *without_xattrs).collect();
-        let mut all_flags = HashMap::new();
+        let mut all_flags = HashMap::default();
         for (path, (flags, held, _)) in paths.into_iter().zip(found) {
             if flags & PROTECTING_FLAGS != 0 {
                 return Err(at(path)(io::Error::other("it is immutable or append-only, as `lsattr` shows")));
@@ -389,7 +391,7 @@ impl RootCheck<'_, '_> {
 fn visit_all<R: Send>(root: &Dir, paths: &[&RelPath], look: impl Fn(&RelPath, Entry) -> R + Sync) -> Vec<R> {
     spread_batches(paths, |batch| {
         let mut found = Vec::with_capacity(batch.len());
-        for neighbours in batch.chunk_by(|one, other| one.parent() == other.parent()) {
+        for neighbours in batch.chunk_by(|one, other| one.is_beside(other)) {
             let dir = neighbours.get(1).and_then(|path| root.dir(&path.parent()?).ok());
             found.extend(
                 neighbours.iter().map(|path| look(path, dir.as_ref().map_or((root, path), |dir| (dir, path.name())))),

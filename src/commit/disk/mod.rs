@@ -217,6 +217,13 @@ impl<'a> Writer<'a> {
         self.dirtied_dir(dir)
     }
 
+    /// Syncs a filesystem that has been written to, which leaves the next [`Self::sync`] less to wait for. Other threads
+    /// can go on writing. A failure must stop the commit, since the kernel reports a write error only once.
+    pub fn sync_ahead(&self) -> io::Result<()> {
+        let dirty = self.unsynced.lock().nodes.values().flatten().next().map(File::try_clone);
+        dirty.map_or(Ok(()), |file| Ok(rustix::fs::syncfs(file?)?))
+    }
+
     /// Makes every write so far durable.
     pub fn sync(&self) -> io::Result<()> {
         let Unsynced { nodes, many } = std::mem::take(&mut *self.unsynced.lock());

@@ -8,10 +8,11 @@ pub mod movable;
 pub mod path_map;
 pub mod reused_directories;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
@@ -41,7 +42,7 @@ pub struct ResolvedRoot<'a> {
     /// The inode flags of the displaced nodes that have any, by their paths in the tree.
     pub flags: HashMap<RelPath, u32>,
     /// The displaced files that have no extended attribute, by mount and inode. Setting one would change the version.
-    pub without_xattrs: foldhash::HashSet<(u64, u64)>,
+    pub without_xattrs: HashSet<(u64, u64)>,
     /// The [`xattr::policy_of`] those of `parents` that have one.
     policies: HashMap<RelPath, u64>,
     /// Caches [`Self::anchor`] for the entries of new directories, by directory.
@@ -97,14 +98,18 @@ impl<'a> ResolvedRoot<'a> {
 
     /// Whether the node at `path` in the tree keeps its name and its directory.
     pub fn stays(&self, path: &RelPath) -> bool {
-        !self.before.contains_key(path)
-            || self.survivors.get(path).is_some_and(|to| self.place_after(path).as_ref() == Some(to))
+        !self.before.contains_key(path) || self.survives_in_place(path)
+    }
+
+    /// As [`Self::stays`], for a path that is known to be in `before`.
+    pub fn survives_in_place(&self, path: &RelPath) -> bool {
+        self.survivors.get(path).is_some_and(|to| self.place_after(path).as_ref() == Some(to))
     }
 
     /// The nodes that are renamed away individually, not as part of a directory. Parents come first.
     pub fn departures(&self) -> impl DoubleEndedIterator<Item = (&RelPath, &Stat)> {
         let leaves_alone = |path| self.survivors.contains_key(path) || self.place_after(path).is_some();
-        self.before.iter().filter(move |(path, _)| !self.stays(path) && leaves_alone(*path))
+        self.before.iter().filter(move |(path, _)| !self.survives_in_place(path) && leaves_alone(*path))
     }
 
     /// The nodes that are renamed into place individually, not as part of a directory. Parents come first.
@@ -189,7 +194,7 @@ impl<'a> ResolvedRoot<'a> {
 
     /// The lock files to take: those whose directory is there and stays, and that are not themselves changed.
     pub fn locks(&self) -> impl Iterator<Item = (&'a RelPath, RelPath)> {
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::default();
         self.given.rules.locks.iter().filter_map(move |path| {
             let parent = path.parent().filter(|parent| self.parents.contains_key(parent))?;
             let unchanged = !self.before.contains_key(path) && !self.after.contains_key(path);

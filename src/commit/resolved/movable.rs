@@ -34,11 +34,13 @@ pub fn rewrite_for_rename(resolved: &mut ResolvedRoot) -> io::Result<()> {
 /// Stats each directory that holds a changed path. Fails if a mount point would be moved or removed.
 fn visit_parents(resolved: &mut ResolvedRoot) -> io::Result<()> {
     let ResolvedRoot { before, after, .. } = &*resolved;
-    let mut parents: BTreeSet<_> =
-        before.keys().chain(&resolved.given.rules.locks).filter_map(RelPath::parent).collect();
-    parents.extend(after.keys().map(|path| resolved.anchor(path)));
+    let (mut old, mut new) = (Vec::from_iter(before.keys()), Vec::from_iter(after.keys()));
+    [&mut old, &mut new].into_iter().for_each(|paths| paths.dedup_by(|one, other| one.is_beside(other)));
+    let mut parents =
+        BTreeSet::from_iter(old.into_iter().chain(&resolved.given.rules.locks).filter_map(RelPath::parent));
+    parents.extend(new.into_iter().map(|path| resolved.anchor(path)));
     parents.iter().try_for_each(|dir| resolved.visit(dir).map(drop).map_err(at(dir)))?;
-    for (path, stat) in resolved.before.iter().filter(|(path, _)| !resolved.stays(path)) {
+    for (path, stat) in resolved.before.iter().filter(|(path, _)| !resolved.survives_in_place(path)) {
         if !stat.shares_mount_with(resolved.parent(&path.parent().unwrap_or_default()).map_err(at(path))?) {
             return Err(at(path)(io::Error::other("it is a mount point, which cannot be moved or removed")));
         }

@@ -13,8 +13,13 @@ pub struct PathMap<T> {
 
 impl<T> PathMap<T> {
     pub fn insert(&mut self, path: RelPath, value: T) {
-        self.hashes.insert(path.iter().fold(0, |hash, &byte| extend_hash(hash, byte)));
+        self.hashes.insert(hash_of(&path));
         self.map.insert(path, value);
+    }
+
+    /// Quicker than the map's own for a path that is absent, as most directories are.
+    pub fn get(&self, path: &RelPath) -> Option<&T> {
+        self.hashes.contains(&hash_of(path)).then(|| self.map.get(path))?
     }
 
     pub fn remove(&mut self, path: &RelPath) -> Option<T> {
@@ -35,6 +40,10 @@ impl<T> PathMap<T> {
         }
         ends.into_iter().rev().find_map(|end| self.map.get_key_value(&RelPath::root().join(&path[..end])))
     }
+}
+
+fn hash_of(path: &RelPath) -> u64 {
+    path.iter().fold(0, |hash, &byte| extend_hash(hash, byte))
 }
 
 /// One step of FNV-1a. Hashing a path byte by byte yields the hash of each ancestor on the way.
@@ -58,8 +67,7 @@ impl<T> Deref for PathMap<T> {
 
 impl<T> FromIterator<(RelPath, T)> for PathMap<T> {
     fn from_iter<I: IntoIterator<Item = (RelPath, T)>>(entries: I) -> Self {
-        let mut map = Self::default();
-        entries.into_iter().for_each(|(path, value)| map.insert(path, value));
-        map
+        let map = BTreeMap::from_iter(entries);
+        Self { hashes: map.keys().map(hash_of).collect(), map }
     }
 }

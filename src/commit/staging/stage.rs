@@ -4,12 +4,13 @@
 //! renaming a directory needs write permission on it.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
+use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
@@ -74,7 +75,7 @@ impl Stager<'_> {
         advance: impl Fn(),
     ) -> io::Result<BTreeMap<RelPath, Staged>> {
         let mut staged: BTreeMap<RelPath, Staged> = BTreeMap::new();
-        let mut groups: HashMap<(u64, usize), &RelPath> = HashMap::new();
+        let mut groups: HashMap<(u64, usize), &RelPath> = HashMap::default();
         // Nothing depends on files without hard links, so they are built in parallel.
         let mut lone_files = Vec::new();
         for (path, node) in resolved.after.iter().filter(|(_, node)| node.existing().is_none()) {

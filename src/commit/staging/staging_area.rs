@@ -1,9 +1,9 @@
 //! Makes a staging area on each mount that a commit renames within, and opens the places that a journal names.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use rustix::fs::Access;
 use rustix::io::Errno;
 
@@ -166,7 +166,7 @@ impl StagingAreas {
             writer.set(area, &Attr::Xattr { name: DEFAULT_ACL.into(), value: None })?;
         }
         let roots = resolved_roots.iter().map(|resolved| Some(resolved.dir.clone())).collect();
-        Ok(Self { open_dirs: OpenDirs { roots, areas }, by_domain, can_exchange: HashMap::new(), slots: 0 })
+        Ok(Self { open_dirs: OpenDirs { roots, areas }, by_domain, can_exchange: HashMap::default(), slots: 0 })
     }
 
     /// An unused slot in the domain of the tree's directory `dir`.

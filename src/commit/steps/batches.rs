@@ -3,8 +3,9 @@
 //! The steps of a batch move no directory, all go into the tree or all out of it, and share no place or inode. So each
 //! can be carried out or reversed independently, and recovery need not know about batches.
 
-use std::collections::HashSet;
 use std::ops::Range;
+
+use foldhash::HashSet;
 
 use super::plan::Plan;
 use crate::change::Phase;
@@ -35,7 +36,7 @@ pub fn batches(ops: &[Op], main: Range<usize>) -> impl Iterator<Item = &[Op]> {
 
 /// How many of `ops` form the first batch. It is at least one.
 fn first_batch_len<'a>(ops: &'a [Op]) -> usize {
-    let (mut places, mut inodes, mut inwards) = (HashSet::new(), HashSet::new(), None);
+    let (mut places, mut inodes, mut inwards) = (HashSet::default(), HashSet::default(), None);
     let joins = |op: &&'a Op| {
         let Op::Rename(Rename { from, to, node, displaced }) = op else { return false };
         let [from_slot, to_slot] = [from, to].map(|place| matches!(place, Place::Slot(_)));

@@ -9,9 +9,10 @@
 //!
 //! A step that is unrelated to any move depends on no other step, so its phase may put it before 2 or after 4.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
+use foldhash::{HashMap, HashSet};
 use rustix::io::Errno;
 
 use crate::change::{Body, Meta, Phase, RelPath, Version, beneath};
@@ -72,18 +73,21 @@ impl Planner<'_> {
     /// Makes read-only directories writable for the duration of the commit, and returns them.
     fn open_directories(&mut self) -> io::Result<BTreeMap<RelPath, Stat>> {
         let resolved = self.resolved;
-        let mut needed = BTreeMap::new();
+        let (mut needed, us) = (BTreeMap::new(), rustix::process::geteuid().as_raw());
+        let mut need = |dir: &RelPath, stat: &Stat| {
+            needed.extend((stat.mode & 0o200 == 0 && stat.uid == us).then(|| (dir.clone(), *stat)));
+        };
         for (path, stat) in resolved.departures() {
             let parent = path.parent().unwrap_or_default();
-            needed.insert(parent.clone(), *resolved.parent(&parent)?);
+            need(&parent, resolved.parent(&parent)?);
             // Moving a directory rewrites its `..`.
-            needed.extend((stat.kind() == Kind::Dir).then(|| (path.clone(), *stat)));
+            if stat.kind() == Kind::Dir {
+                need(path, stat);
+            }
         }
         for parent in resolved.arrivals().filter_map(|(path, _)| resolved.origin(&path.parent()?)) {
-            needed.insert(parent.clone(), *resolved.parent(&parent)?);
+            need(&parent, resolved.parent(&parent)?);
         }
-        let us = rustix::process::geteuid().as_raw();
-        needed.retain(|_, stat| stat.mode & 0o200 == 0 && stat.uid == us);
         for (path, stat) in &needed {
             self.plan.opening.push(self.set(path, stat.ino, (Attr::Mode(stat.mode), Attr::Mode(stat.mode | 0o200))));
         }
@@ -94,7 +98,7 @@ impl Planner<'_> {
     /// directory above them, then, by final path, those inside a moving directory.
     fn take_out(&mut self) -> io::Result<(BTreeSet<RelPath>, HashMap<RelPath, RelPath>)> {
         let resolved = self.resolved;
-        let (mut settled, mut carried) = (BTreeSet::new(), HashMap::new());
+        let (mut settled, mut carried) = (BTreeSet::new(), HashMap::default());
         let leaving: PathMap<()> = resolved.departures().map(|(path, _)| (path.clone(), ())).collect();
         for (path, stat) in resolved.departures().rev() {
             match resolved.place_after(path).filter(|place| resolved.after.contains_key(place)) {
@@ -180,7 +184,7 @@ impl Planner<'_> {
             let close = vec![(Attr::Mode(stat.mode | 0o200), Attr::Mode(stat.mode))];
             steps.extend(resolved.destination(path).map(|to| (to, (stat.ino, close))));
         }
-        let filled: BTreeSet<_> = resolved.arrivals().filter_map(|(path, _)| path.parent()).collect();
+        let filled: HashSet<_> = resolved.arrivals().filter_map(|(path, _)| path.parent()).collect();
         for (path, node) in resolved.after.iter() {
             if let (Body::Existing { altered }, Some(from)) = (&node.body, &node.from) {
                 let stat = resolved.before.get(from).ok_or(Errno::INVAL)?;

@@ -26,7 +26,8 @@ fn commit_text(fixture: &Fixture, text: &str) {
     root.after.retain(|other, _| *other == path);
     root.after.get_mut(&path).unwrap().body =
         Body::File { content: Content::inline(text.into()), size: text.len() as u64 };
-    let options = Options { note: text.into(), ..Options::default() };
+    let annotate = || Ok(crate::commit::Annotations { note: text.into(), ..Default::default() });
+    let options = Options { annotate: Some(&annotate), ..Options::default() };
     locked.commit(&fixture.store.lock_attempt(None).unwrap(), &changes, options).unwrap();
 }
 

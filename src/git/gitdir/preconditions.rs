@@ -288,7 +288,7 @@ fn nested_repositories(changes: &ChangeSet) -> Vec<Repository> {
     };
     let mut dirs = BTreeSet::new();
     let mut paths: Vec<_> = tree.before.keys().chain(tree.after.keys()).collect();
-    paths.dedup_by_key(|path| path.parent());
+    paths.dedup_by(|one, other| one.is_beside(other));
     for path in paths.into_iter().filter(is_in_tree) {
         for dir in path.ancestors() {
             if !dirs.insert(dir) {
