@@ -85,9 +85,14 @@ impl Attempt {
         self.refuse_damage(options.force).map_err(untouched)?;
         if !options.force {
             let allowed = self.work.refuse_markers(self.name(), self.attempt_lock.contents());
-            let allowed = allowed.and_then(|()| self.refuse_protected()).and_then(|()| self.check_git_changes(unmount));
+            let allowed =
+                allowed.and_then(|()| self.refuse_protected()).and_then(|()| self.refuse_git_commits(unmount));
             allowed.map_err(untouched)?;
+        } else {
+            // They are to land, in a git commit too. The attempt as it is stored still knows of them.
+            self.work.history.marked.clear();
         }
+        let staged = self.warn_of_staged_files(unmount).map_err(untouched)?;
         self.merge_outside_changes(options)?;
         if let Some(message) = &options.git_commit {
             unmount();
@@ -115,6 +120,7 @@ impl Attempt {
         };
         // The verifiers passed only what was to land.
         landed.inspect_err(|_| (report.verdict.reason, report.last_verdict) = as_kept)?;
+        report.warnings.extend(staged);
         report.warnings.extend(report.last_verdict.as_ref().and_then(caution));
         report.warnings.extend(rest.map(|_| format!("the rest of {} stays kept", self.name())));
         push.map_or(Ok(()), |push| self.push(push, report))

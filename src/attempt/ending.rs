@@ -86,6 +86,7 @@ impl Attempt {
         if report.outcome == Outcome::RolledBack && had_changes && self.options.sandbox.is_none() {
             report.warnings.extend(covered::warn_of_outside_build(&self.tree.layout.roots, &self.tree.start));
         }
+        report.still_kept |= report.outcome == Outcome::RolledBack && self.is_continued;
         let uses_trash = self.take_use_of_trash();
         let recorded = match (report.outcome, report.commit) {
             (Outcome::RolledBack, _) if report.omits_changes => self.trash_as_logged(&mut report),

@@ -148,13 +148,13 @@ fn markers_in_a_steps_own_git_commit_do_not_land() {
     const GIT: &str = "git -c user.name=n -c user.email=e";
     each_user(|scratch| {
         scratch.sh("git init -q; echo '* -diff' >.gitattributes; printf '1\\r\\n' >f");
-        scratch.sh("echo '>>>>>>> tree' | tee gone >cleaned; git add .; git commit -qm base");
+        scratch.sh("echo '>>>>>>> tree' | tee gone moved linked >cleaned; git add .; git commit -qm base");
         keep(scratch, "printf 'ours\\r\\n' >f");
         scratch.sh("printf 'theirs\\r\\n' >f; git commit -qam theirs");
         verb(scratch, "resolve").exits(122);
         let before = scratch.exact_snapshot();
         let run = |script: &str| scratch.attempt(&["--keep", "--name=a"], script).succeeds();
-        run(&format!("{GIT} commit -qam marked; echo both >f"));
+        run(&format!("sed -i 's/^/  /' f; {GIT} commit -qam marked; echo both >f"));
         for words in ["commit", "export --branch side"] {
             verb(scratch, words).exits(122).says("a git commit in the attempt has conflict markers in: f");
         }
@@ -162,9 +162,24 @@ fn markers_in_a_steps_own_git_commit_do_not_land() {
         verb(scratch, "commit").exits(122).says("markers in: f");
         assert_eq!(scratch.exact_snapshot(), before);
 
-        // To take out a marker that the repository had is no fault.
-        run(&format!("git reset -q --soft HEAD~2; rm gone; echo >cleaned; {GIT} commit -qam clean"));
+        // To move or take out a marker that the repository had is no fault.
+        let link = "rm linked; mkdir linked; git update-index --cacheinfo 160000,$(git rev-parse HEAD | rev),linked";
+        run(&format!("git reset -q --soft HEAD~2; git rm -q gone; git mv moved there; echo >cleaned; {link}"));
+        run(&format!("git add cleaned; {GIT} commit -qm clean"));
         verb(scratch, "commit").succeeds();
         assert_eq!(scratch.sh("git log --format=%s; git show HEAD:f"), "clean\ntheirs\nbase\nboth\n");
     });
+}
+
+#[test]
+fn force_lands_markers_in_our_git_commit_too() {
+    let scratch = &crate::support::Scratch::new();
+    scratch.sh("git init -q; echo 1 >f; git add f; git commit -qm base");
+    keep(scratch, "echo ours >f");
+    scratch.sh("echo theirs >f; git commit -qam theirs");
+    verb(scratch, "resolve").exits(122);
+    verb(scratch, "commit --force --git-commit marked --verify false").exits(121);
+    verb(scratch, "commit").exits(122).says("markers are left in: f");
+    verb(scratch, "commit --force --git-commit marked").succeeds();
+    assert_eq!(scratch.sh("git show HEAD:f | head -n 1"), "<<<<<<< attempt\n");
 }

@@ -105,7 +105,23 @@ fn a_staged_change_to_a_hidden_file_is_named() {
         assert!(!outcome.stderr.contains("token"), "{outcome}");
         run("git add -A").says("`git restore --staged` takes back: token");
         assert_eq!(scratch.sh("git restore --staged token; git status --short -uno"), "M  f\n");
+
+        scratch.attempt(&["--sandbox", "--hide=token", "--keep", "--name=a"], "git add -A").succeeds();
+        scratch.sh("git rm -q --cached f");
+        let outcome = scratch.overlay(&["commit", "a"]).run().exits(122);
+        assert!(!outcome.stderr.contains("token"), "{outcome}");
+        scratch.overlay(&["commit", "--force", "a"]).run().succeeds().says("takes back: token");
     });
+}
+
+#[test]
+fn a_hidden_submodule_is_guarded_even_if_git_is_told_to_ignore_it() {
+    let scratch = &crate::support::Scratch::new();
+    scratch.sh(REPOSITORY);
+    let link = "git update-index --add --cacheinfo 160000,$(git rev-parse HEAD),m; git commit -qm link";
+    scratch.sh("mkdir m; printf '[submodule \"m\"]\\npath = m\\nignore = all\\n' >.gitmodules; git add .gitmodules");
+    scratch.sh(link);
+    boxed(scratch, &["--hide=m"], &format!("{link} --allow-empty")).exits(121).says("changes m, which --hide hid");
 }
 
 #[test]

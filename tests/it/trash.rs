@@ -93,6 +93,7 @@ fn the_rolled_back_runs_of_a_kept_attempt_outlive_that_attempt() {
         .says("`overlay-run restore a --as NEW`");
     scratch.attempt(&["--name", "a"], "cat file >/dev/null; false").exits(1);
     assert!(scratch.report()["in_trash"].is_null(), "a run that changed nothing took room");
+    scratch.attempt(&["--name", "a", "--no-trash"], "false").exits(1).says("a stays kept as it was");
     scratch.overlay(&["rollback", "--to", "1"]).run().succeeds().says("`overlay-run restore a --as NEW`");
     assert!(!scratch.overlay(&["rollback", "--to", "1"]).run().succeeds().stderr.contains("restore"));
     scratch.overlay(&["rollback", "--to", "2"]).run().exits(2);

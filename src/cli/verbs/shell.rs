@@ -1,6 +1,6 @@
 //! `shell`: work by hand inside an attempt.
 
-use overlay_run::{AttemptState, Ending, ExecOptions, KeptAttempt, Sandbox, StartOptions, Step};
+use overlay_run::{AttemptOptions, AttemptState, Ending, ExecOptions, KeptAttempt, Sandbox, StartOptions, Step};
 
 use super::live::exec;
 use crate::cli::context::{Global, Which};
@@ -35,7 +35,7 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
         joining.allow_prompts = true;
         let mut asked = StartOptions::default();
         asked.attempt = options;
-        let live = tree.start(&asked)?;
+        let live = if asks_more(&asked.attempt) { tree.start(&asked)? } else { tree.join(&name)? };
         global.tell(&format!("a shell in the live attempt {name}, with the options that it was started with."));
         return exec::execute(global, &live, Step::new("shell", [shell]), &joining);
     }
@@ -51,4 +51,10 @@ pub fn run(global: &Global, args: &Args) -> Result<i32, Failure> {
     summary::tell(&report, global);
     let is_kept = report.outcome == overlay_run::Outcome::Kept;
     Ok(if is_kept { ended.exit_code } else { report.verdict.exit_code })
+}
+
+fn asks_more(
+    AttemptOptions { sandbox, keep_git_env, elsewhere, max_size, max_files, cover, .. }: &AttemptOptions,
+) -> bool {
+    sandbox.is_some() || !cover.is_empty() || *keep_git_env || *elsewhere || max_size.or(*max_files).is_some()
 }

@@ -221,7 +221,7 @@ impl<'a> Writer<'a> {
     /// can go on writing. A failure must stop the commit, since the kernel reports a write error only once.
     pub fn sync_ahead(&self) -> io::Result<()> {
         let dirty = self.unsynced.lock().nodes.values().flatten().next().map(File::try_clone);
-        dirty.map_or(Ok(()), |file| Ok(rustix::fs::syncfs(file?)?))
+        dirty.transpose()?.map_or(Ok(()), |file| self.disk.perform(Call::Sync, &mut || Ok(rustix::fs::syncfs(&file)?)))
     }
 
     /// Makes every write so far durable.

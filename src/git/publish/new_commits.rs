@@ -18,8 +18,8 @@ pub struct KnownCommits {
 /// count, until something else leads to it.
 pub struct NewCommits<'a> {
     git: Git<'a>,
-    /// One on each line.
-    ids: Vec<u8>,
+    /// What `git rev-list` is to read, to walk them.
+    range: String,
 }
 
 impl KnownCommits {
@@ -31,13 +31,11 @@ impl KnownCommits {
     }
 
     /// `git` is in the attempt.
-    pub fn new_in<'a>(&self, git: &Git<'a>, tip: Option<&str>) -> Result<NewCommits<'a>> {
+    pub fn new_in<'a>(self, git: &Git<'a>, tip: Option<&str>) -> NewCommits<'a> {
         // A step can write each of these, and so have git see another history.
         let git =
             git.with("GIT_NO_REPLACE_OBJECTS", "1").with("GIT_GRAFT_FILE", "/dev/null").with("GIT_SHALLOW_FILE", "");
-        let list = ["-c", "core.commitGraph=false", "rev-list", "--ignore-missing", "--stdin"];
-        let list = [&list[..], &["--exclude=refs/remotes/*", "--glob=refs/*", "HEAD"], tip.as_slice()].concat();
-        Ok(NewCommits { ids: git.feed(&list, self.exclusions.as_bytes())?, git })
+        NewCommits { git, range: self.exclusions + &tip.map(|tip| format!("{tip}\n")).unwrap_or_default() }
     }
 }
 
@@ -50,20 +48,29 @@ impl NewCommits<'_> {
     /// The absolute paths at which one of them adds a conflict marker that `resolve` would write.
     pub fn paths_with_markers(&self) -> Result<BTreeSet<PathBuf>> {
         let named = [MARKERS[0], MARKERS[2]];
-        // This also finds the commits that take a marker out, so the files are read too.
-        let mut touched = self.changes(&["--text", &format!("-G^({})[[:space:]]*$", named.join("|"))])?;
-        touched.retain(|(_, id)| id.bytes().any(|digit| digit != b'0'));
+        let mut touched = self.changes(&["--text", &format!("-G^[[:space:]]*({})[[:space:]]*$", named.join("|"))])?;
+        // That also finds a file that is only moved or deleted, and one from which a marker is taken out.
+        let objects = line(&self.walk(&["--objects", "--no-object-names"])?);
+        let new = BTreeSet::from_iter(objects.lines());
+        touched.retain(|(_, id)| new.contains(id.as_str()));
         let blobs = self.git.blobs(touched.iter().map(|(_, id)| id.as_str()).collect())?;
-        let is_marker = |line: &[u8]| named.iter().any(|marker| line.trim_ascii_end() == marker.as_bytes());
+        let is_marker = |line: &[u8]| named.iter().any(|marker| line.trim_ascii() == marker.as_bytes());
         touched.retain(|(_, id)| blobs.get(id).is_some_and(|text| text.split(|&byte| byte == b'\n').any(is_marker)));
         Ok(touched.iter().map(|(path, _)| self.git.repository.work_tree.join(path.as_path())).collect())
     }
 
-    /// Each change that passes `filters`, with the id of the new object. That is all zeros for a deletion.
+    /// Their ids, one on each line.
+    fn walk(&self, options: &[&str]) -> Result<Vec<u8>> {
+        let list = ["-c", "core.commitGraph=false", "rev-list", "--ignore-missing", "--stdin"];
+        let tips = ["--exclude=refs/remotes/*", "--glob=refs/*", "HEAD"];
+        self.git.feed(&[&list[..], options, &tips].concat(), self.range.as_bytes())
+    }
+
+    /// Each change that passes `filters`, with the id of the new object.
     fn changes(&self, filters: &[&str]) -> Result<Vec<(RelPath, String)>> {
         let compare = ["-c", "core.commitGraph=false", "diff-tree", "--stdin", "-r", "-c", "--root", "-z"];
-        let compare = [&compare[..], &["--no-commit-id", "--raw", "--no-abbrev", "--no-renames"], filters].concat();
-        let listing = self.git.feed(&compare, &self.ids)?;
+        let form = ["--no-commit-id", "--raw", "--no-abbrev", "--no-renames", "--ignore-submodules=none"];
+        let listing = self.git.feed(&[&compare[..], &form, filters].concat(), &self.walk(&[])?)?;
         // A merge with nothing to show still ends with a separator.
         let fields = Vec::from_iter(listing.split(|&byte| byte == 0).filter(|field| !field.is_empty()));
         let change = |[facts, path]: &[&[u8]; 2]| Some((RelPath::new(*path)?, line(facts).rsplit(' ').nth(1)?.into()));
