@@ -39,7 +39,8 @@ pub trait FollowUp: Send + Sync {
     /// Whether logging `delta` calls for it.
     fn is_needed_after(&self, delta: &Delta) -> bool;
 
-    fn run(&self, log: &Appender) -> Result<()>;
+    /// Returns when to call it again, if it has put something off.
+    fn run(&self, log: &Appender) -> Result<Option<Instant>>;
 }
 
 /// Dropping it stops it.
@@ -238,9 +239,10 @@ impl Shared {
                 };
             } else if follow_up_at.is_some_and(|at| at <= now) {
                 schedule.follow_up_at = None;
-                let follow_up = || self.follow_up.iter().try_for_each(|follow_up| follow_up.run(&self.log));
-                if let Err(error) = MutexGuard::unlocked(&mut schedule, follow_up) {
-                    tracing::debug!("the follow-up to a flush failed: {error}");
+                let follow_up = || self.follow_up.as_ref().map_or(Ok(None), |follow_up| follow_up.run(&self.log));
+                match MutexGuard::unlocked(&mut schedule, follow_up) {
+                    Ok(again) => schedule.follow_up_at = schedule.follow_up_at.or(again),
+                    Err(error) => tracing::debug!("the follow-up to a flush failed: {error}"),
                 }
                 rested_at = now + 10 * now.elapsed();
             } else if let Some(next) = flush_at.into_iter().chain(follow_up_at).min() {
@@ -291,7 +293,8 @@ impl Shared {
         })?;
         state.pending = None;
         if flushes.iter().any(|flush| self.follow_up.as_ref().is_some_and(|it| it.is_needed_after(&flush.delta))) {
-            self.schedule.lock().follow_up_at.get_or_insert(Instant::now() + FOLLOW_UP_DELAY);
+            let (due, schedule) = (Instant::now() + FOLLOW_UP_DELAY, &mut *self.schedule.lock());
+            schedule.follow_up_at = Some(schedule.follow_up_at.map_or(due, |at| at.min(due)));
             self.rescheduled.notify_one();
         }
         for (logged, flush) in state.logged.iter_mut().zip(flushes).filter(|_| is_logged) {

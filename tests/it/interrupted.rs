@@ -139,6 +139,17 @@ fn a_killed_run_is_judged_against_the_repository_as_it_was_when_the_run_began() 
 }
 
 #[test]
+fn a_large_index_is_copied_later_even_if_nothing_more_changes() {
+    let scratch = Scratch::new();
+    // 15 MB, so the copy is due well after the first follow-up.
+    let entries = "seq -f \"100644 $(git rev-parse HEAD:f)$(printf '\\t')%01400.0f\" 10000";
+    scratch.sh(&format!("{REPO}; repo .; echo 1 >draft; {entries} | git update-index --index-info"));
+    kill_when(&scratch, &KEEP, "echo 2 >draft", "test $(stat -c %s scratch/index) -gt 14000000");
+    scratch.sh("git add draft");
+    assert_eq!(status(&scratch, "work")["changes"][0]["disposition"], "untracked-existing");
+}
+
+#[test]
 fn a_killed_retry_has_its_steps_and_nothing_of_the_try_before() {
     let scratch = Scratch::new();
     let script = "if test $OVERLAY_RUN_TRY = 1; then

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::unfinished::{RepositoryRecorder, UnfinishedRun};
 use crate::attempt::Attempt;
 use crate::error::{Error, Result};
-use crate::mount::{Checkpointer, FollowUp, Mounted, RunNotes};
+use crate::mount::{Checkpointer, Mounted, RunNotes};
 use crate::process::Exit;
 use crate::report::StepRecord;
 use crate::store::RUN_SOCKET;
@@ -79,7 +79,7 @@ impl Attempt {
         notes.notes.extend([labels]);
         flusher.note(notes);
         let log = self.attempt_lock.appender();
-        mounted.log_changes() && log.has_changes() && recorder.run(&log).is_ok()
+        mounted.log_changes() && log.has_changes() && recorder.complete(&log).is_ok()
     }
 
     /// Call this if the run cannot be collected or saved. What was logged of it then stays, and the next command ends it.

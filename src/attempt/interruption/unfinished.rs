@@ -6,6 +6,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -18,12 +19,16 @@ use crate::mount::{FollowUp, Restatement};
 use crate::report::StepRecord;
 use crate::socket::ClientId;
 use crate::store::{Appender, AttemptLock, Delta, Manifest, Marked};
+use crate::sys::copy::{copy_contents, start_writeback};
 use crate::sys::dir::Dir;
 use crate::sys::stat::Time;
 use crate::sys::threads::detach;
 
 /// The copy, in the attempt's scratch folder, of git's index as it was when the run began.
 pub const INDEX_COPY: &str = "index";
+/// The index is copied once the run has lasted a second for each so many of its bytes. Writing the copy then takes a
+/// small part of the run's time, however large it is.
+const INDEX_BYTES_PER_SECOND: u64 = 10 << 20;
 
 /// Stored as JSON, so that fields can be added.
 #[derive(Serialize, Deserialize)]
@@ -103,6 +108,7 @@ struct Recorder {
     start: Mutex<(Baseline, git::Preconditions)>,
     contents: Dir,
     scratch: PathBuf,
+    started: Instant,
     /// Whether the index was copied, once that has been tried. A second try would fill the disk again for a moment.
     has_index: Mutex<Option<bool>>,
     /// A flush since it last ran may have changed `HEAD`, a ref or an index.
@@ -116,9 +122,16 @@ impl RepositoryRecorder {
             start: Mutex::new((baseline.clone(), work.git.clone())),
             contents: attempt_lock.contents().dir(b"").context(|| "cannot open the attempt's folder")?,
             scratch: attempt_lock.scratch_path(),
+            started: Instant::now(),
             has_index: None.into(),
             is_stale: false.into(),
         })))
+    }
+
+    /// Does all its work now.
+    pub fn complete(&self, log: &Appender) -> Result<()> {
+        let start = &*self.0.start.lock();
+        self.0.log_preconditions_if_stale(start, log).and_then(|()| self.0.copy_index_once(&start.0))
     }
 
     /// Goes on as if the run began now.
@@ -131,14 +144,31 @@ impl RepositoryRecorder {
 }
 
 impl Recorder {
+    fn copy_index_once(&self, baseline: &Baseline) -> Result<()> {
+        let tried = *self.has_index.lock();
+        let has_index = tried.unwrap_or_else(|| self.copy_index(baseline, &self.scratch.join(INDEX_COPY)).is_ok());
+        *self.has_index.lock() = Some(has_index);
+        if has_index { Ok(()) } else { Err(Error::failed("cannot copy git's index")) }
+    }
+
     fn copy_index(&self, baseline: &Baseline, to: &Path) -> std::io::Result<()> {
         let Some(index) = &baseline.index else { return Ok(()) };
         crate::store::make_private(&self.scratch)?;
         let unnamed = to.with_extension("new");
-        let copy =
-            || crate::sys::copy::copy_contents(&index.file, &File::create(&unnamed)?, index.file.metadata()?.len());
+        let copy = || {
+            let file = File::create(&unnamed)?;
+            // Otherwise the commit's sync would have to write it.
+            copy_contents(&index.file, &file, index.file.metadata()?.len()).map(|()| start_writeback(&file))
+        };
         // The run itself may need the space.
         copy().and_then(|()| fs::rename(&unnamed, to)).inspect_err(|_| drop(fs::remove_file(&unnamed)))
+    }
+
+    fn log_preconditions_if_stale(&self, start: &(Baseline, git::Preconditions), log: &Appender) -> Result<()> {
+        if !self.is_stale.swap(false, Relaxed) {
+            return Ok(());
+        }
+        self.log_preconditions(start, log).inspect_err(|_| self.is_stale.store(true, Relaxed))
     }
 
     fn log_preconditions(&self, (baseline, earlier): &(Baseline, git::Preconditions), log: &Appender) -> Result<()> {
@@ -170,17 +200,11 @@ impl FollowUp for RepositoryRecorder {
         touches_git || self.0.has_index.lock().is_none()
     }
 
-    fn run(&self, log: &Appender) -> Result<()> {
+    fn run(&self, log: &Appender) -> Result<Option<Instant>> {
         let start = &*self.0.start.lock();
-        if self.0.is_stale.swap(false, Relaxed) {
-            self.0.log_preconditions(start, log).inspect_err(|_| self.0.is_stale.store(true, Relaxed))?;
-        }
-        let tried = *self.0.has_index.lock();
-        let has_index = tried.unwrap_or_else(|| self.0.copy_index(&start.0, &self.0.scratch.join(INDEX_COPY)).is_ok());
-        *self.0.has_index.lock() = Some(has_index);
-        if !has_index {
-            return Err(Error::failed("cannot copy git's index"));
-        }
-        Ok(())
+        self.0.log_preconditions_if_stale(start, log)?;
+        let size = start.0.index.as_ref().and_then(|index| index.file.metadata().ok()).map_or(0, |found| found.len());
+        let due = self.0.started + Duration::from_millis(size / (INDEX_BYTES_PER_SECOND / 1000));
+        if Instant::now() < due { Ok(Some(due)) } else { self.0.copy_index_once(&start.0).map(|()| None) }
     }
 }

@@ -1,6 +1,5 @@
 //! Parses git's index file, as gitformat-index(5) defines it: versions 2 to 4, split or sparse, SHA-1 or SHA-256.
 
-use std::ffi::CStr;
 use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
 
@@ -75,12 +74,7 @@ impl Cursor {
         let extended = if flags & EXTENDED_FLAG == 0 { 0 } else { u16::from_be_bytes(array(&mut rest)?) };
         let dropped = if self.version == 4 { varint(&mut rest)? } else { self.name.len() };
         let kept = self.name.len().checked_sub(dropped).ok_or_else(damaged)?;
-        let stated = usize::from(flags & LENGTH_MASK).saturating_sub(kept);
-        let added = match rest.split_at_checked(stated) {
-            // Checking the stated length is twice as fast as searching. The fold has no branch, so it is vectorised.
-            Some((name, [0, ..])) if name.iter().fold(true, |is_text, &byte| is_text & (byte != 0)) => name,
-            _ => CStr::from_bytes_until_nul(rest).map_err(|_| cut_short())?.to_bytes(),
-        };
+        let added = &rest[..memchr::memchr(0, rest).ok_or_else(cut_short)?];
         let size = bytes.len() - rest.len() + added.len() + 1;
         let size = if self.version == 4 { size } else { size.next_multiple_of(8) };
         if (kept + added.len()).min(LENGTH_MASK.into()) != usize::from(flags & LENGTH_MASK) {
