@@ -5,7 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use crate::support::{Run, Scratch, each_user, needs};
 use crate::trash::{entries, typed};
 
-const MANY_FILES: &str = "mkdir many; for n in $(seq 300); do echo $n >many/$n; done";
+/// The room that these take varies, up to a block each: the log holds a small file itself if it is flushed in time.
+const MANY_FILES: &str = "mkdir -p many; for n in $(seq 300); do echo $n >many/$n; done";
 
 /// Rolls back `script` and many new files, with nothing to print.
 #[track_caller]
@@ -67,7 +68,7 @@ fn readers_at_once_all_get_its_changes() {
 fn retention_takes_its_ignored_directories_first() {
     let scratch = Scratch::new();
     scratch.sh("git init -q; echo many >.gitignore");
-    discard(&scratch, &["--name", "a"], "echo kept >draft");
+    discard(&scratch, &["--name", "a"], "echo kept >draft; mkdir many; seq 200000 >many/large");
     scratch.attempt(&["--name", "b"], ": >other; false").exits(1);
     let script = "overlay-run -q gc --trash-size 500KiB >/dev/null; overlay-run restore a; overlay-run commit a; ls";
     assert_eq!(typed(&scratch, script), "draft");
