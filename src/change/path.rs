@@ -7,6 +7,7 @@ use std::fmt;
 use std::ops::{Bound, Deref};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
 use serde_bytes::ByteBuf;
@@ -16,10 +17,11 @@ pub const MAX_DEPTH: usize = 512;
 
 /// Names joined by `/`, none of them empty, `.` or `..`. The empty path is the root itself.
 ///
-/// Paths sort name by name, so a directory is followed at once by everything beneath it.
+/// Paths sort name by name, so a directory is followed at once by everything beneath it. A commit keys many maps by
+/// the same paths, so a clone shares the bytes.
 #[derive(Clone, Default, PartialEq, Eq, Hash, Deserialize)]
 #[serde(try_from = "ByteBuf")]
-pub struct RelPath(Vec<u8>);
+pub struct RelPath(Arc<[u8]>);
 
 impl RelPath {
     pub fn root() -> Self {
@@ -27,9 +29,9 @@ impl RelPath {
     }
 
     /// Returns `None` unless `bytes` is a path of this form.
-    pub fn new(bytes: impl Into<Vec<u8>>) -> Option<Self> {
-        let bytes = bytes.into();
-        (bytes.is_empty() || bytes.split(|&byte| byte == b'/').all(is_name)).then_some(Self(bytes))
+    pub fn new(bytes: impl AsRef<[u8]>) -> Option<Self> {
+        let bytes = bytes.as_ref();
+        (bytes.is_empty() || bytes.split(|&byte| byte == b'/').all(is_name)).then(|| Self(bytes.into()))
     }
 
     /// The path of `path` within the directory `root`; both are absolute and normalised.
@@ -39,14 +41,17 @@ impl RelPath {
 
     /// Appends `rest`, which is a directory entry's name or another such path.
     pub fn join(&self, rest: &[u8]) -> Self {
-        let separator: &[u8] = if self.is_empty() || rest.is_empty() { b"" } else { b"/" };
-        Self([&self.0, separator, rest].concat())
+        match (self.is_empty(), rest.is_empty()) {
+            (_, true) => self.clone(),
+            (true, _) => Self(rest.into()),
+            _ => Self([&self.0[..], b"/", rest].concat().into()),
+        }
     }
 
     /// The parent and the last name; `None` for the root.
     pub fn split(&self) -> Option<(Self, &[u8])> {
         match self.iter().rposition(|&byte| byte == b'/') {
-            Some(cut) => Some((Self(self[..cut].to_vec()), &self[cut + 1..])),
+            Some(cut) => Some((Self(self[..cut].into()), &self[cut + 1..])),
             None => (!self.is_empty()).then(|| (Self::root(), &self[..])),
         }
     }
@@ -108,7 +113,7 @@ pub fn above<'a, T>(map: &'a BTreeMap<RelPath, T>, path: &RelPath) -> impl Itera
                 return Some((found, value));
             }
             let shared = &dir[..shared_length(&dir, found)];
-            dir.0.truncate(shared.iter().rposition(|&byte| byte == b'/').unwrap_or(0));
+            dir = RelPath(shared[..shared.iter().rposition(|&byte| byte == b'/').unwrap_or(0)].into());
         }
     };
     std::iter::successors(nearest(path), move |(dir, _)| nearest(dir))
@@ -167,7 +172,7 @@ impl TryFrom<ByteBuf> for RelPath {
     type Error = &'static str;
 
     fn try_from(bytes: ByteBuf) -> Result<Self, Self::Error> {
-        Self::new(bytes.into_vec()).ok_or("a stored path would leave its root")
+        Self::new(bytes).ok_or("a stored path would leave its root")
     }
 }
 

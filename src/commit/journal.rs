@@ -123,8 +123,9 @@ pub struct Journal {
     /// Lock files, each with the slot in which it was staged.
     pub locks: Vec<(Slot, TreePath)>,
     pub ops: Vec<Op>,
-    /// What we made in each slot, by path within it. Nothing else in a slot is ever deleted before the commit point.
-    pub staged: BTreeMap<Slot, BTreeMap<RelPath, Version>>,
+    /// What we made in each slot, sorted by path within it. Nothing else in a slot is ever deleted before the commit
+    /// point. Most slots have one node, and a map of one takes the room of eleven.
+    pub staged: BTreeMap<Slot, Vec<(RelPath, Version)>>,
     /// The nodes of the old tree whose ctime the steps change.
     pub touched: Vec<(TreePath, Version)>,
     /// Paths in the undo record of displaced files that have other hard links. The record holds copies of them, so

@@ -86,7 +86,8 @@ impl Transaction<'_> {
         let (contents, force) = (self.contents(), self.options.force);
         let detector = ConflictDetector { contents, ctimes: &ctimes, attributes, force, writers: WriterProbe::new() };
         let untouched = |stop| self.explain(changes, stop, Ok(Recovered::default()));
-        let (annotate, paths) = (self.options.annotate, changes.roots.iter().map(|root| root.after.len()).sum());
+        let paths = changes.roots.iter().map(|root| root.before.len().max(root.after.len())).sum();
+        let annotate = self.options.annotate;
         let annotate = || annotate.map_or_else(|| Ok(Annotations::default()), |annotate| annotate());
         let (annotations, checked) = beside(paths, annotate, || self.check(&detector, changes, dirs));
         let (annotations, resolved_roots) = (annotations?, checked.map_err(untouched)?);
@@ -235,28 +236,32 @@ impl Transaction<'_> {
         let stager = Stager { writer, contents: self.contents(), kept, taken: Default::default() };
         let mut undo_planner = UndoPlanner::new(writer, &pending);
         let (mut plans, mut undo, mut locks) = (Vec::new(), ChangeSet::default(), Vec::new());
-        let mut staged: BTreeMap<Slot, BTreeMap<RelPath, Version>> = BTreeMap::new();
-        let mut attributes = Attributes::default();
+        let mut staged: BTreeMap<Slot, Vec<(RelPath, Version)>> = BTreeMap::new();
+        let (mut attributes, mut changes) = (Attributes::default(), 0);
         for (root, resolved) in resolved_roots.iter().enumerate() {
             let former_flags =
                 |path: &RelPath| detector.attributes.flags.get(&TreePath { root, path: path.clone() }).copied();
             let nodes = stager.stage(resolved, &mut areas, former_flags, advance)?;
-            let lost_attributes =
-                Vec::from_iter(lost_attributes(resolved, &nodes).map(|path| TreePath { root, path: path.clone() }));
-            if !lost_attributes.is_empty() && !self.options.force {
-                return Err(Stop::Attributes(lost_attributes));
-            }
             let plan = || plan::plan(root, resolved, &nodes, &mut areas, writer);
             // The disk would be idle during the planning, and the journal has to wait for it.
             let head_start = || if is_many(nodes.len()) { writer.sync_ahead() } else { Ok(()) };
-            let aside = || head_start().and_then(|()| UndoInputs::of(resolved, &nodes));
-            let (undo_inputs, plan) = beside(resolved.before.len().max(nodes.len()), aside, plan);
-            let (undo_inputs, plan) = (undo_inputs?, plan?);
-            undo_inputs.note(&mut attributes, root, resolved, &nodes);
+            let aside = || {
+                let lost = lost_attributes(resolved, &nodes).map(|path| TreePath { root, path: path.clone() });
+                let lost = Vec::from_iter(lost);
+                if !lost.is_empty() && !self.options.force {
+                    return Err(Stop::Attributes(lost));
+                }
+                let undo_inputs = head_start().and_then(|()| UndoInputs::of(resolved, &nodes))?;
+                Ok((undo_inputs.attributes(root, resolved, &nodes), undo_inputs, count(resolved)))
+            };
+            let (aside, plan) = beside(resolved.before.len().max(nodes.len()), aside, plan);
+            let ((noted, undo_inputs, counted), plan) = (aside?, plan?);
+            attributes.extend(noted);
+            changes += counted;
             undo.roots.push(undo_planner.plan(resolved, undo_inputs, &plan.displaced)?);
             plans.push(plan);
             for node in nodes.into_values() {
-                staged.entry(node.slot).or_default().insert(node.within, node.version);
+                staged.entry(node.slot).or_insert_with(|| Vec::with_capacity(1)).push((node.within, node.version));
             }
             for (path, dir) in resolved.locks() {
                 let slot = areas.slot_for(resolved, &dir)?;
@@ -270,11 +275,7 @@ impl Transaction<'_> {
         crate::store::validate(&undo, self.store.tree()).map_err(io::Error::other)?;
 
         let UndoPlanner { aliases, bytes, .. } = undo_planner;
-        writer.store(
-            (&pending, RecordInfo::FILE.as_bytes()),
-            RecordInfo::MAGIC,
-            &self.info(id, resolved_roots, bytes),
-        )?;
+        writer.store((&pending, RecordInfo::FILE.as_bytes()), RecordInfo::MAGIC, &self.info(id, changes, bytes))?;
         if let Some(part) = self.options.part {
             writer.store((&pending, Part::FILE.as_bytes()), Part::MAGIC, part)?;
         }
@@ -301,20 +302,12 @@ impl Transaction<'_> {
         Ok(Prepared { journal, main, open_dirs: areas.open_dirs, pending, displaced })
     }
 
-    fn info(&self, id: u64, resolved_roots: &[ResolvedRoot], bytes: u64) -> RecordInfo {
+    fn info(&self, id: u64, changes: u64, bytes: u64) -> RecordInfo {
         let (name, undoes) = match self.source {
             Source::Attempt(attempt_lock) => (attempt_lock.name().to_string(), None),
             Source::Record(record) => (record.info.name.clone(), Some(record.info.id)),
         };
-        RecordInfo {
-            id,
-            name,
-            at: Time::now(),
-            changes: resolved_roots.iter().map(count).sum(),
-            bytes,
-            undoes,
-            ..RecordInfo::default()
-        }
+        RecordInfo { id, name, at: Time::now(), changes, bytes, undoes, ..RecordInfo::default() }
     }
 
     /// Carries out the steps, up to and including the commit point.

@@ -1,11 +1,15 @@
 //! Ends the mounts after the caller has gone on. Unmounting, and freeing the layers, take time in proportion to their size.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
 
 use super::{Mounted, Mounts};
 use crate::process::EndingNamespace;
 use crate::sys::linger::Lingerer;
 use crate::sys::threads::detach;
+
+/// How long the background work waits. A process that is about to exit never begins it, and so is not slowed by it.
+const DELAY: Duration = Duration::from_millis(100);
 
 /// Mounts that are being ended, and whose layers no longer change. Dropping it waits until they are gone.
 pub struct Unmounting {
@@ -43,6 +47,9 @@ impl Mounted {
         self.contents.freeze();
         (self.socket_thread, self.step_socket) = (None, None);
         let lingerer = Lingerer::start(&Vec::from_iter(slow.iter().map(AsFd::as_fd)));
-        detach("unmount", move || drop((slow, self, lingerer)));
+        detach("unmount", move || {
+            std::thread::sleep(DELAY);
+            drop((slow, self, lingerer));
+        });
     }
 }

@@ -38,6 +38,12 @@ impl Attributes {
         self.left.is_empty() && self.flags.is_empty()
     }
 
+    /// Adds those of another root.
+    pub fn extend(&mut self, other: Self) {
+        self.left.extend(other.left);
+        self.flags.extend(other.flags);
+    }
+
     /// The paths in the tree at which `resolved` would drop an owner or an attribute that may have been set outside.
     pub fn overwritten(&self, root: usize, resolved: &ResolvedRoot, ctimes: &Ctimes) -> io::Result<Vec<RelPath>> {
         let mut paths = Vec::new();

@@ -181,13 +181,14 @@ impl<'a> Aborter<'a> {
     }
 
     fn made_in(&self, slot: Slot) -> Option<&Version> {
-        self.journal.staged.get(&slot)?.values().next()
+        self.journal.staged.get(&slot)?.first().map(|(_, version)| version)
     }
 
     /// Whether `open_entry` holds nothing but what we made in `slot`, as we made it.
     fn is_untouched(&self, slot: Slot, open_entry: &OpenEntry) -> io::Result<bool> {
         let Some(made) = self.journal.staged.get(&slot) else { return Ok(false) };
-        match changed_nodes(open_entry.entry(), |within| made.get(within).copied(), Some(&self.writers)) {
+        let expected = |within: &RelPath| Some(made[made.binary_search_by(|(path, _)| path.cmp(within)).ok()?].1);
+        match changed_nodes(open_entry.entry(), expected, Some(&self.writers)) {
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
             found => Ok(found?.is_empty()),
         }

@@ -20,7 +20,7 @@ pub fn staging_folders(writer: &Writer, open_dirs: &OpenDirs, pending: &Dir, jou
     for (area, host) in (1..).zip(&intent.hosts).filter(|(area, _)| matches!(open_dirs.areas.get(*area), Some(None))) {
         let Some(host) = open_dirs.dir(host)? else { continue };
         let folder = writer.make_dir((&host, intent.folder_name().as_bytes()))?;
-        let made: HashSet<_> = journal.staged.values().flat_map(|nodes| nodes.values()).map(|made| made.ino).collect();
+        let made: HashSet<_> = journal.staged.values().flatten().map(|(_, made)| made.ino).collect();
         let mut built = Vec::new();
         for departure in journal.departures().into_iter().filter(|departure| departure.slot.area == area) {
             let Some(undo) = journal.undo.roots.get(departure.tree_path.root) else { continue };

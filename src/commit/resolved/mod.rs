@@ -93,7 +93,7 @@ impl<'a> ResolvedRoot<'a> {
 
     /// The path in the tree of the node that ends up at `path`, changed or not; `None` if it is new.
     pub fn origin(&self, path: &RelPath) -> Option<RelPath> {
-        self.after.get(path).map_or_else(|| self.place_in_tree(path), |node| node.existing().cloned())
+        self.after.get_dir(path).map_or_else(|| self.place_in_tree(path), |node| node.existing().cloned())
     }
 
     /// Whether the node at `path` in the tree keeps its name and its directory.

@@ -17,8 +17,8 @@ impl<T> PathMap<T> {
         self.map.insert(path, value);
     }
 
-    /// Quicker than the map's own for a path that is absent, as most directories are.
-    pub fn get(&self, path: &RelPath) -> Option<&T> {
+    /// As `get`, but quicker for a path that is absent, as most directories are.
+    pub fn get_dir(&self, path: &RelPath) -> Option<&T> {
         self.hashes.contains(&hash_of(path)).then(|| self.map.get(path))?
     }
 

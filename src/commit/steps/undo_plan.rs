@@ -36,14 +36,9 @@ impl UndoInputs {
         Ok(Self { old, new: bases(resolved, staged)? })
     }
 
-    /// Adds to `attributes` what an undo must know of the root numbered `root`.
-    pub fn note(
-        &self,
-        attributes: &mut Attributes,
-        root: usize,
-        resolved: &ResolvedRoot,
-        staged: &BTreeMap<RelPath, Staged>,
-    ) {
+    /// What an undo must know of the attributes in the root numbered `root`.
+    pub fn attributes(&self, root: usize, resolved: &ResolvedRoot, staged: &BTreeMap<RelPath, Staged>) -> Attributes {
+        let mut attributes = Attributes::default();
         let tree_path = |path: &RelPath| TreePath { root, path: path.clone() };
         attributes.flags.extend(resolved.flags.iter().map(|(path, flags)| (tree_path(path), *flags)));
         for ((path, _), old) in resolved.before.iter().zip(&self.old) {
@@ -61,6 +56,7 @@ impl UndoInputs {
                 attributes.left.insert(tree_path(&to), fingerprint(&new));
             }
         }
+        attributes
     }
 }
 
