@@ -44,8 +44,10 @@ impl Mounted {
         slow.extend(self.layers.iter().filter_map(|layer| layer.inotify()));
         self.servers.iter().for_each(|server| server.gate().shut());
         flusher.stop();
+        // An outside edit would otherwise give the flusher something to log when it is dropped.
+        self.layers.iter().for_each(|layer| layer.stop_tracking_changes());
         self.contents.freeze();
-        (self.socket_thread, self.step_socket) = (None, None);
+        (self.socket_thread, self.step_socket, self.proxy) = (None, None, None);
         let lingerer = Lingerer::start(&Vec::from_iter(slow.iter().map(AsFd::as_fd)));
         detach("unmount", move || {
             std::thread::sleep(DELAY);

@@ -8,11 +8,12 @@
 mod builder_loop;
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::sync::Barrier;
 use std::time::Duration;
 
-use overlay_run::{Attempt, AttemptOptions, ErrorKind, Outcome, Retention, Step, Tree, TreeOptions};
+use overlay_run::{Attempt, AttemptOptions, Ending, ErrorKind, Outcome, Retention, Step, Tree, TreeOptions};
 
 use crate::support::{Run, Scratch, Snapshot, each_user, needs};
 
@@ -69,6 +70,14 @@ impl Held {
             children: entries("/proc").filter(|process| status(process).contains(&parent)).count(),
             mounts: fs::read_to_string("/proc/self/mounts").unwrap().lines().count(),
             files: folders.iter().map(|folder| disk_use(folder.as_ref()).0).sum(),
+        }
+    }
+
+    /// Returns once there is no child, and there are as many threads and descriptors as here.
+    fn wait_for_background_work(&self) {
+        let is_over = |now: Self| (now.children, now.threads, now.descriptors) == (0, self.threads, self.descriptors);
+        while !is_over(Self::now()) {
+            std::thread::sleep(Duration::from_millis(10));
         }
     }
 }
@@ -163,11 +172,28 @@ fn a_dropped_attempt_is_restored_and_a_host_that_adopts_orphans_gets_no_zombie_f
         fs::create_dir_all(&garbage).unwrap();
         (0..100).for_each(|number| fs::write(garbage.join(number.to_string()), "").unwrap());
         drop(after(tree, "true"));
-        let is_over =
-            |now: Held| (now.children, now.threads, now.descriptors) == (0, before.threads, before.descriptors);
-        while fs::read_dir(&garbage).unwrap().next().is_some() || !is_over(Held::now()) {
-            std::thread::sleep(Duration::from_millis(10));
-        }
+        before.wait_for_background_work();
+        assert_eq!(fs::read_dir(&garbage).unwrap().count(), 0);
+    });
+}
+
+#[test]
+fn an_outside_edit_after_a_quick_discard_does_not_reach_the_trash() {
+    hosted("", |tree| {
+        fs::create_dir("dir").unwrap();
+        let (before, state) = (Held::now(), PathBuf::from(std::env::var_os("OVERLAY_RUN_STATE_DIR").unwrap()));
+        // Only a run that lasts a while watches the tree.
+        let script = "echo ours >dir/file; touch -d 2001-01-01 dir; sleep 1.5; ls -l . dir >/dev/null";
+        let report = after(tree, script).end(Ending::Discard(0));
+        let discarded = disk_use(&state);
+        fs::set_permissions("dir", fs::Permissions::from_mode(0o700)).unwrap();
+        before.wait_for_background_work();
+        assert_eq!((report.omits_changes, disk_use(&state)), (true, discarded));
+
+        let mut options = AttemptOptions::default();
+        options.name = Some(tree.restore(&report.attempt, &Default::default()).unwrap());
+        tree.open(&options).unwrap().commit().unwrap();
+        assert_eq!(fs::read_to_string("dir/file").unwrap(), "ours\n");
     });
 }
 

@@ -134,7 +134,7 @@ impl RepositoryRecorder {
         self.0.log_preconditions_if_stale(start, log).and_then(|()| self.0.copy_index_once(&start.0))
     }
 
-    /// Goes on as if the run began now.
+    /// Takes the repository as it is now for the start of the run.
     pub fn restart(&self, baseline: &Baseline, work: &Work) {
         let start = &mut *self.0.start.lock();
         *start = (baseline.clone(), work.git.clone());
