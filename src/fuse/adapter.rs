@@ -67,6 +67,16 @@ impl Adapter {
         })
     }
 
+    pub fn forget_node(&self, id: INodeNo, count: u64) {
+        let _ = self.serve(Op::Forget, id, || {
+            let node = self.gate.node_even_if_void(id.0);
+            self.layer.forget(node, count);
+            self.invalidator.forgotten(node);
+            self.gate.forgotten(id.0, |node| !self.layer.knows(node));
+            Ok(())
+        });
+    }
+
     pub fn show(&self, stat: &Stat) -> FileAttr {
         let stat = self.identity.show(stat);
         let kind = match stat.mode & libc::S_IFMT {

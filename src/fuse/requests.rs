@@ -11,9 +11,9 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use fuser::{
-    BsdFileFlags, Errno, FileAttr, FileHandle, Filesystem, FopenFlags, INodeNo, InitFlags, KernelConfig, LockOwner,
-    OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
-    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
+    BsdFileFlags, Errno, FileAttr, FileHandle, Filesystem, FopenFlags, Forget, INodeNo, InitFlags, KernelConfig,
+    LockOwner, OpenFlags, Owner, RenameFlags, ReplyAttr, ReplyCreate, ReplyData, ReplyDirectoryPlus, ReplyEmpty,
+    ReplyEntry, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
 };
 
 use super::adapter::{Adapter, errno, generation};
@@ -65,15 +65,14 @@ impl Filesystem for Adapter {
         }
     }
 
-    fn forget(&self, _: &Request, id: INodeNo, count: u64) {
-        let _entered = self.gate.enter();
-        let _ = self.serve(Op::Forget, id, || {
-            let node = self.gate.node_even_if_void(id.0);
-            self.layer.forget(node, count);
-            self.invalidator.forgotten(node);
-            self.gate.forgotten(id.0, |node| !self.layer.knows(node));
-            Ok(())
-        });
+    fn forget(&self, request: &Request, id: INodeNo, count: u64) {
+        let _request = self.begin(request);
+        self.forget_node(id, count);
+    }
+
+    fn batch_forget(&self, request: &Request, nodes: &[Forget]) {
+        let _request = self.begin(request);
+        nodes.iter().for_each(|node| self.forget_node(node.ino(), node.nlookup()));
     }
 
     fn getattr(&self, request: &Request, id: INodeNo, file: Option<FileHandle>, reply: ReplyAttr) {

@@ -89,9 +89,10 @@ impl Server {
         let mut config = Config::default();
         config.mount_options = vec![MountOption::DefaultPermissions];
         let cores = threads::cores();
-        config.n_threads = Some(cores.clamp(MIN_THREADS, MAX_THREADS));
-        let prefetcher = Arc::new(Prefetcher::new(layer.clone(), cores.clamp(MIN_THREADS, MAX_THREADS), clock));
-        let poller = BusyPoller::new(device.try_clone().ok().filter(|_| cores > 1));
+        let thread_count = cores.clamp(MIN_THREADS, MAX_THREADS);
+        config.n_threads = Some(thread_count);
+        let prefetcher = Arc::new(Prefetcher::new(layer.clone(), thread_count, clock));
+        let poller = BusyPoller::new(device.try_clone().ok().filter(|_| cores > 1), thread_count);
         let gate = Arc::<Gate>::default();
         let adapter = Adapter {
             layer: layer.clone(),
