@@ -266,8 +266,7 @@ impl ContentFiles {
         if hold.range.start / WRITEBACK_EVERY < hold.range.end / WRITEBACK_EVERY {
             self.writable(hold.file).inspect(|file| start_writeback(file));
         }
-        self.acquire([hold.piece()]);
-        Ok(Place { file: hold.file, offset: hold.range.start })
+        Ok(hold.keep_for_good())
     }
 
     /// Takes the first pack that nobody else uses. Runs share one, since a new file takes at least a block.
@@ -324,10 +323,17 @@ impl Hold {
     pub fn piece(&self) -> Piece {
         Piece::of(self.file, self.range.clone())
     }
+
+    /// Leaves the range held, and returns where it starts.
+    fn keep_for_good(mut self) -> Place {
+        Place { file: self.file, offset: std::mem::take(&mut self.range).start }
+    }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.files.release(self.file, self.range.clone());
+        if !self.range.is_empty() {
+            self.files.release(self.file, self.range.clone());
+        }
     }
 }
