@@ -80,7 +80,14 @@ pub struct Mounted {
 /// Keeps up the background work that makes steps faster, until it is dropped.
 pub struct StepGuards {
     _listings: Vec<PrefetchGuard>,
-    _writers: Vec<WriteBehindGuard>,
+    writers: Vec<WriteBehindGuard>,
+}
+
+impl Drop for StepGuards {
+    fn drop(&mut self) {
+        // The writers then end while we wait for the prefetchers.
+        self.writers.iter().for_each(WriteBehindGuard::stop);
+    }
 }
 
 impl Mounted {
@@ -135,7 +142,7 @@ impl Mounted {
             |(index, server): (_, &Server)| Some(server.prefetch(self.mounts.as_ref()?.open_mount(index).ok()?));
         StepGuards {
             _listings: self.servers.iter().enumerate().filter_map(prefetch).collect(),
-            _writers: self.layers.iter().map(Layer::write_behind).collect(),
+            writers: self.layers.iter().map(Layer::write_behind).collect(),
         }
     }
 

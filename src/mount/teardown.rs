@@ -8,7 +8,8 @@ use crate::process::EndingNamespace;
 use crate::sys::linger::Lingerer;
 use crate::sys::threads::detach;
 
-/// How long the background work waits. A process that is about to exit never begins it, and so is not slowed by it.
+/// How long the background work waits. A process that is about to exit never begins it, which saves it about a
+/// millisecond.
 const DELAY: Duration = Duration::from_millis(100);
 
 /// Mounts that are being ended, and whose layers no longer change. Dropping it waits until they are gone.

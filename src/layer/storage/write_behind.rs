@@ -108,10 +108,20 @@ impl WriteBehind {
     }
 }
 
+impl WriteBehindGuard {
+    /// Tells the thread to end after its current file, and does not wait for that.
+    pub fn stop(&self) {
+        self.0.state.lock().is_running = false;
+        self.0.changed.notify_all();
+    }
+}
+
 impl Drop for WriteBehindGuard {
     fn drop(&mut self) {
+        self.stop();
         let State { thread, .. } = std::mem::take(&mut *self.0.state.lock());
-        self.0.changed.notify_all();
         thread.into_iter().for_each(|thread| _ = thread.join());
+        // The rest goes to the pack, which is quicker. Only a commit needs a file for each.
+        *self.0.contents.placement.homes_until.lock() = None;
     }
 }
