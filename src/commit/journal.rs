@@ -23,6 +23,10 @@ pub const SLOTS: &str = "slots";
 /// Copies of displaced files that cannot stay in their slots.
 pub const COPIES: &str = "copies";
 
+/// What we made in each slot, sorted by path within it. Most slots have one node, and a map of one takes the room of
+/// eleven.
+pub type Staged = BTreeMap<Slot, Vec<(RelPath, Version)>>;
+
 /// A path in one of the roots.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TreePath {
@@ -123,9 +127,8 @@ pub struct Journal {
     /// Lock files, each with the slot in which it was staged.
     pub locks: Vec<(Slot, TreePath)>,
     pub ops: Vec<Op>,
-    /// What we made in each slot, sorted by path within it. Nothing else in a slot is ever deleted before the commit
-    /// point. Most slots have one node, and a map of one takes the room of eleven.
-    pub staged: BTreeMap<Slot, Vec<(RelPath, Version)>>,
+    /// Nothing else in a slot is ever deleted before the commit point.
+    pub staged: Staged,
     /// The nodes of the old tree whose ctime the steps change.
     pub touched: Vec<(TreePath, Version)>,
     /// Paths in the undo record of displaced files that have other hard links. The record holds copies of them, so
@@ -195,5 +198,21 @@ impl Journal {
             Some(Departure { tree_path: tree_paths.get(&key(tree_path, version))?, place, slot: *slot, version })
         });
         departures.collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::stat::Stat;
+
+    #[test]
+    fn staged_nodes_are_stored_as_format_1_stored_its_maps() {
+        let node = |(path, ino)| (RelPath::new(path).unwrap(), Version::from(&Stat { ino, ..Stat::default() }));
+        let (slot, nodes) = (Slot { area: 1, number: 300 }, [("", 1), ("a", 2), ("a/b", 3), ("a.b", 4)].map(node));
+        let (mut released, mut ours) = (Vec::new(), Vec::new());
+        format::write(&mut released, Journal::MAGIC, &BTreeMap::from([(slot, BTreeMap::from(nodes.clone()))])).unwrap();
+        format::write(&mut ours, Journal::MAGIC, &Staged::from([(slot, nodes.into())])).unwrap();
+        assert_eq!(ours, released);
     }
 }

@@ -1,7 +1,6 @@
 //! Runs one commit: detects conflicts, stages, writes the journal, carries out the steps, and cleans up.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
@@ -16,7 +15,7 @@ use super::conflicts::detect::ConflictDetector;
 use super::disk::errors::at;
 use super::disk::{Disk, Writer};
 use super::explain::explain;
-use super::journal::{Intent, JOURNAL, Journal, LANDED, Slot, TreePath};
+use super::journal::{Intent, JOURNAL, Journal, LANDED, Slot, Staged, TreePath};
 use super::options::{Annotations, Options, Receipt};
 use super::records::part::Part;
 use super::records::{self, Record, RecordInfo};
@@ -236,7 +235,7 @@ impl Transaction<'_> {
         let stager = Stager { writer, contents: self.contents(), kept, taken: Default::default() };
         let mut undo_planner = UndoPlanner::new(writer, &pending);
         let (mut plans, mut undo, mut locks) = (Vec::new(), ChangeSet::default(), Vec::new());
-        let mut staged: BTreeMap<Slot, Vec<(RelPath, Version)>> = BTreeMap::new();
+        let mut staged = Staged::new();
         let (mut attributes, mut changes) = (Attributes::default(), 0);
         for (root, resolved) in resolved_roots.iter().enumerate() {
             let former_flags =
@@ -263,32 +262,14 @@ impl Transaction<'_> {
             for node in nodes.into_values() {
                 staged.entry(node.slot).or_insert_with(|| Vec::with_capacity(1)).push((node.within, node.version));
             }
-            for (path, dir) in resolved.locks() {
-                let slot = areas.slot_for(resolved, &dir)?;
-                writer.create(areas.open_entry(slot)?.entry(), |mut file| {
-                    file.write_all(intent.lock_text().as_bytes())
-                })?;
-                locks.push((slot, TreePath { root, path: path.clone() }));
-            }
+            locks.extend(stage_locks(writer, root, resolved, &mut areas, &intent)?);
         }
         // A journal that recovery would refuse must never be acted on.
         crate::store::validate(&undo, self.store.tree()).map_err(io::Error::other)?;
 
         let UndoPlanner { aliases, bytes, .. } = undo_planner;
-        writer.store((&pending, RecordInfo::FILE.as_bytes()), RecordInfo::MAGIC, &self.info(id, changes, bytes))?;
-        if let Some(part) = self.options.part {
-            writer.store((&pending, Part::FILE.as_bytes()), Part::MAGIC, part)?;
-        }
-        if !attributes.is_empty() {
-            writer.store((&pending, Attributes::FILE.as_bytes()), Attributes::MAGIC, &attributes)?;
-        }
-        for (name, bytes) in &attachments {
-            let file = pending.open_with(name.as_bytes(), OFlags::WRONLY | OFlags::CREATE);
-            if file.and_then(|file| File::from(file).write_all(bytes)).is_err() {
-                // The commit may need the space.
-                writer.remove((&pending, name.as_bytes()))?;
-            }
-        }
+        self.describe_record(writer, &pending, &self.info(id, changes, bytes), &attributes)?;
+        attachments.iter().try_for_each(|(name, bytes)| attach(writer, &pending, name, bytes))?;
         self.write_remainder(writer)?;
         let ((ops, main), touched) = (sequence(&mut plans), touched(resolved_roots, detector.ctimes));
         let (keeps, note) = (self.options.remainder.is_some(), note.into());
@@ -300,6 +281,24 @@ impl Transaction<'_> {
         writer.publish((&pending, JOURNAL.as_bytes()), Journal::MAGIC, &journal)?;
         let displaced = plans.into_iter().map(|plan| plan.displaced).collect();
         Ok(Prepared { journal, main, open_dirs: areas.open_dirs, pending, displaced })
+    }
+
+    /// Writes the files that describe the undo record in `pending`.
+    fn describe_record(
+        &self,
+        writer: &Writer,
+        pending: &Dir,
+        info: &RecordInfo,
+        attributes: &Attributes,
+    ) -> io::Result<()> {
+        writer.store((pending, RecordInfo::FILE.as_bytes()), RecordInfo::MAGIC, info)?;
+        if let Some(part) = self.options.part {
+            writer.store((pending, Part::FILE.as_bytes()), Part::MAGIC, part)?;
+        }
+        if !attributes.is_empty() {
+            writer.store((pending, Attributes::FILE.as_bytes()), Attributes::MAGIC, attributes)?;
+        }
+        Ok(())
     }
 
     fn info(&self, id: u64, changes: u64, bytes: u64) -> RecordInfo {
@@ -370,6 +369,33 @@ impl Transaction<'_> {
 }
 
 /// Whether the root has nothing at `path` now.
+/// Makes the lock files that the commit takes in the root numbered `root`. See [`Journal::locks`].
+fn stage_locks(
+    writer: &Writer,
+    root: usize,
+    resolved: &ResolvedRoot,
+    areas: &mut StagingAreas,
+    intent: &Intent,
+) -> io::Result<Vec<(Slot, TreePath)>> {
+    let mut locks = Vec::new();
+    for (path, dir) in resolved.locks() {
+        let slot = areas.slot_for(resolved, &dir)?;
+        writer.create(areas.open_entry(slot)?.entry(), |mut file| file.write_all(intent.lock_text().as_bytes()))?;
+        locks.push((slot, TreePath { root, path: path.clone() }));
+    }
+    Ok(locks)
+}
+
+/// Adds a file to the undo record, if it can be written whole.
+fn attach(writer: &Writer, pending: &Dir, name: &str, bytes: &[u8]) -> io::Result<()> {
+    let file = pending.open_with(name.as_bytes(), OFlags::WRONLY | OFlags::CREATE);
+    if file.and_then(|file| File::from(file).write_all(bytes)).is_err() {
+        // The commit may need the space.
+        writer.remove((pending, name.as_bytes()))?;
+    }
+    Ok(())
+}
+
 fn lacks(changes: &RootChanges, path: &RelPath) -> bool {
     matches!(Dir::open(changes.root.path()).and_then(|dir| dir.stat(path)), Ok(None))
 }
