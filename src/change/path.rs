@@ -1,5 +1,6 @@
 //! Relative paths, held as bytes, that cannot point outside their root.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -9,8 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize, Serializer};
-use serde_bytes::ByteBuf;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// How many directories deep a changed path may lie.
 pub const MAX_DEPTH: usize = 512;
@@ -19,8 +19,7 @@ pub const MAX_DEPTH: usize = 512;
 ///
 /// Paths sort name by name, so a directory is followed at once by everything beneath it. A commit keys many maps by
 /// the same paths, so a clone shares the bytes.
-#[derive(Clone, Default, PartialEq, Eq, Hash, Deserialize)]
-#[serde(try_from = "ByteBuf")]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct RelPath(Arc<[u8]>);
 
 impl RelPath {
@@ -30,8 +29,10 @@ impl RelPath {
 
     /// Returns `None` unless `bytes` is a path of this form.
     pub fn new(bytes: impl AsRef<[u8]>) -> Option<Self> {
-        let bytes = bytes.as_ref();
-        (bytes.is_empty() || bytes.split(|&byte| byte == b'/').all(is_name)).then(|| Self(bytes.into()))
+        match bytes.as_ref() {
+            [] => Some(Self::root()),
+            bytes => bytes.split(|&byte| byte == b'/').all(is_name).then(|| Self(bytes.into())),
+        }
     }
 
     /// The path of `path` within the directory `root`; both are absolute and normalised.
@@ -125,7 +126,8 @@ fn shared_length(one: &[u8], other: &[u8]) -> usize {
     const WORD: usize = size_of::<u128>();
     let length = one.len().min(other.len());
     let Some(last) = length.checked_sub(WORD) else {
-        return one.iter().zip(other).take_while(|(ours, theirs)| ours == theirs).count();
+        // `zip` is not inlined in a build that is optimised for size.
+        return (0..length).find(|&at| one[at] != other[at]).unwrap_or(length);
     };
     let word = |bytes: &[u8], at: usize| bytes[at..].first_chunk().map_or(0, |word| u128::from_le_bytes(*word));
     let mut at = 0;
@@ -168,11 +170,10 @@ impl PartialOrd for RelPath {
     }
 }
 
-impl TryFrom<ByteBuf> for RelPath {
-    type Error = &'static str;
-
-    fn try_from(bytes: ByteBuf) -> Result<Self, Self::Error> {
-        Self::new(bytes).ok_or("a stored path would leave its root")
+impl<'de> Deserialize<'de> for RelPath {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes: Cow<'de, [u8]> = serde_bytes::deserialize(deserializer)?;
+        Self::new(bytes).ok_or_else(|| de::Error::custom("a stored path would leave its root"))
     }
 }
 

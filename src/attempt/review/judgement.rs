@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::change::{ChangeSet, RelPath};
+use crate::change::ChangeSet;
 use crate::git::GitDirs;
 use crate::report::{LastVerdict, Reason, Verdict};
 use crate::sys::dir::Dir;
@@ -60,12 +60,12 @@ fn fingerprint(changes: &ChangeSet) -> u64 {
     let mut hash = Xxh3Default::new();
     for changes in &changes.roots {
         let gits = Dir::open(changes.root.path()).map(|dir| GitDirs::find(changes, &dir)).unwrap_or_default();
-        let counts = |path: &&RelPath| {
-            let is_retimed = changes.after.get(path).is_some_and(|node| node.is_only_retimed_at(path));
-            !is_retimed && !gits.contains(path)
-        };
-        for path in changes.before.keys().chain(changes.after.keys()).filter(counts) {
-            let node = changes.after.get(path).map(|node| (node.meta.mode, &node.body, node.existing()));
+        let before = changes.before.keys().map(|path| (path, changes.after.get(path)));
+        for (path, node) in before.chain(changes.after.iter().map(|(path, node)| (path, Some(node)))) {
+            if node.is_some_and(|node| node.is_only_retimed_at(path)) || gits.contains(path) {
+                continue;
+            }
+            let node = node.map(|node| (node.meta.mode, &node.body, node.existing()));
             hash.update(&postcard::to_stdvec(&(path, node)).unwrap_or_default());
         }
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::frames::read_batch;
 use super::header::{Header, Position};
 use super::marks::Marks;
-use super::state::{Record, State};
+use super::state::{Record, State, Table};
 use crate::error::{Context, Result};
 use crate::store::format::damaged;
 use crate::store::manifest::Manifest;
@@ -52,7 +52,14 @@ impl Image {
 
     pub fn replay(&self, until: Until) -> Result<Replayed> {
         let (mut state, mut marks) = (State::default(), Marks::default());
-        let end = self.read_records(until, &mut marks, |record, end| state.apply(record, end, &self.bytes))?;
+        // The end of a kept run empties that table, and a replay that does not reach the last of them fails.
+        let kept = if until == Until::End { self.header.end.offset } else { 0 };
+        let end = self.read_records(until, &mut marks, |record, end| match record {
+            Record::Set(Table::Unfinished, ..) | Record::Splice(Table::Unfinished, ..) if end as u64 <= kept => {
+                Some(())
+            }
+            record => state.apply(record, end, &self.bytes),
+        })?;
         Ok(Replayed { state, marks, end })
     }
 
