@@ -368,7 +368,6 @@ impl Transaction<'_> {
     }
 }
 
-/// Whether the root has nothing at `path` now.
 /// Makes the lock files that the commit takes in the root numbered `root`. See [`Journal::locks`].
 fn stage_locks(
     writer: &Writer,
@@ -396,6 +395,7 @@ fn attach(writer: &Writer, pending: &Dir, name: &str, bytes: &[u8]) -> io::Resul
     Ok(())
 }
 
+/// Whether the root has nothing at `path` now.
 fn lacks(changes: &RootChanges, path: &RelPath) -> bool {
     matches!(Dir::open(changes.root.path()).and_then(|dir| dir.stat(path)), Ok(None))
 }
