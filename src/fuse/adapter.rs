@@ -35,7 +35,8 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    /// Hold the result until the request is answered.
+    /// Hold the result until the request is answered. A handler that can be slow must call this, or else the other
+    /// threads take its thread for available, and park.
     pub fn begin(&self, request: &Request) -> impl Sized {
         // The gate is left first, since polling for the next request can take a while.
         let poll = self.poller.begin_request(request.pid());
@@ -49,6 +50,7 @@ impl Adapter {
 
     /// Runs `work` for one request on the node `id`. Counts the request, and turns an error or a panic into an errno.
     pub fn serve<T>(&self, op: Op, id: INodeNo, work: impl FnOnce() -> io::Result<T>) -> Result<T, Errno> {
+        debug_assert!(matches!(op, Op::Statfs) || !self.poller.is_idle(), "{op:?} is served without `begin`");
         self.counts.add(op);
         if self.gate.is_shut() {
             return Err(Errno::ENOTCONN);

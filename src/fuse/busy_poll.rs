@@ -32,6 +32,7 @@ const MAX_PARK: Duration = Duration::from_millis(4);
 pub struct BusyPoller {
     /// `None` on a single core, where polling would only delay the client.
     device: Option<OwnedFd>,
+    threads: usize,
     client: AtomicU32,
     /// How many more requests must come from `client` before polling starts.
     wait_for: AtomicU32,
@@ -60,7 +61,7 @@ impl BusyPoller {
     pub fn new(device: Option<OwnedFd>, threads: usize) -> Self {
         let (client, parked, unpark) = Default::default();
         let (wait_for, credit) = (STREAK.into(), (2 * MISS_COST).into());
-        Self { device, client, wait_for, credit, available: threads.into(), parked, unpark }
+        Self { device, threads, client, wait_for, credit, available: threads.into(), parked, unpark }
     }
 
     /// Records a request from `pid`, which is 0 for the kernel's own. It sends many writes at once, so a thread does not
@@ -71,6 +72,11 @@ impl BusyPoller {
         }
         self.available.fetch_sub(1, Relaxed);
         PollOnDrop { poller: self, may_park: pid != 0 }
+    }
+
+    /// Whether every thread is available.
+    pub fn is_idle(&self) -> bool {
+        self.available.load(Relaxed) == self.threads
     }
 
     fn back_off(&self, requests: u32) {

@@ -147,8 +147,18 @@ impl Filesystem for Adapter {
         self.make(Op::Symlink, request, dir, name, new, reply);
     }
 
-    fn tmpfile(&self, _: &Request, dir: INodeNo, mode: u32, _: u32, _: i32, _: bool, owner: Owner, reply: ReplyCreate) {
-        let _entered = self.gate.enter();
+    fn tmpfile(
+        &self,
+        request: &Request,
+        dir: INodeNo,
+        mode: u32,
+        _: u32,
+        _: i32,
+        _: bool,
+        owner: Owner,
+        reply: ReplyCreate,
+    ) {
+        let _request = self.begin(request);
         let new = new_node(libc::S_IFREG | mode & 0o7777, owner);
         match self.serve(Op::Create, dir, || self.layer.create(dir.0, None, new, &None)) {
             Ok(attr) => {
@@ -265,7 +275,7 @@ impl Filesystem for Adapter {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let _entered = self.gate.enter();
+        let _request = self.begin(request);
         let process = process_name(request.pid());
         self.done(Op::Fallocate, id, reply, || {
             self.layer.allocate(self.node(id), offset, length, mode as u32, &process)
@@ -306,6 +316,7 @@ impl Filesystem for Adapter {
     }
 
     fn statfs(&self, _: &Request, id: INodeNo, reply: ReplyStatfs) {
+        // It does not call `begin`, since a handover sends these to wake the threads, and none may park then.
         // Report the disk that stores the layer's contents, because writes go there.
         match self.serve(Op::Statfs, id, || Ok(rustix::fs::fstatvfs(self.layer.contents().dir())?)) {
             Ok(disk) => {
@@ -349,7 +360,7 @@ impl Filesystem for Adapter {
         _: u32,
         reply: ReplyEmpty,
     ) {
-        let _entered = self.gate.enter();
+        let _request = self.begin(request);
         let mode = match flags {
             libc::XATTR_CREATE => XattrMode::Create,
             libc::XATTR_REPLACE => XattrMode::Replace,
@@ -366,7 +377,7 @@ impl Filesystem for Adapter {
     }
 
     fn removexattr(&self, request: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let _entered = self.gate.enter();
+        let _request = self.begin(request);
         self.done(Op::Setxattr, id, reply, || {
             self.layer.set_xattr(self.node(id), name.as_bytes(), None, XattrMode::Replace, &process_name(request.pid()))
         });
