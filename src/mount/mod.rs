@@ -240,6 +240,7 @@ impl Drop for Mounted {
         (self.socket_thread, self.proxy) = (None, None);
         self.flusher = None;
         self.layers.iter().for_each(|layer| layer.stop_watching());
+        self.servers.iter().for_each(Server::wait_for_helpers);
         self.park();
         let can_abort = self.mounts.take().is_none_or(|mounts| mounts.can_abort());
         let mut ended = self.throwaway.as_mut().map(ThrowawayLayers::take_servers).unwrap_or_default();

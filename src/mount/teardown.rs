@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use super::{Mounted, Mounts};
+use crate::fuse::Server;
 use crate::process::EndingNamespace;
 use crate::sys::linger::Lingerer;
 use crate::sys::threads::detach;
@@ -27,6 +28,7 @@ impl Mounted {
         let Some(Mounts::InPlace(namespace)) = self.mounts.take_if(can_begin) else { return None };
         self.layers.iter().for_each(|layer| layer.stop_watching());
         self.servers.iter().for_each(|server| server.gate().shut());
+        self.servers.iter().for_each(Server::wait_for_helpers);
         Some(Unmounting { _parts: (namespace.begin_to_end(), self) })
     }
 

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, Hash};
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::thread::{Builder, scope};
+use std::thread::{Builder, JoinHandle, scope};
 
 use dashmap::DashMap;
 
@@ -71,11 +71,16 @@ pub fn try_spread<T: Sync, R: Send, E: Send>(
     spread(items, work).into_iter().flatten().collect()
 }
 
-/// Runs `job` on a detached thread, if one can start. The thread blocks all signals. Otherwise it would receive those
+/// Runs `job` on a thread of its own, if one can start. The thread blocks all signals. Otherwise it would receive those
 /// that a commit is deferring.
-pub fn detach(name: &str, job: impl FnOnce() + Send + 'static) {
+pub fn spawn(name: &str, job: impl FnOnce() + Send + 'static) -> Option<JoinHandle<()>> {
     let _deferred = DeferredSignals::new();
-    let _ = Builder::new().name(name.into()).spawn(job);
+    Builder::new().name(name.into()).spawn(job).ok()
+}
+
+/// As [`spawn`], for a thread that nobody waits for.
+pub fn detach(name: &str, job: impl FnOnce() + Send + 'static) {
+    spawn(name, job);
 }
 
 /// How many cores this process may use.

@@ -35,6 +35,7 @@ use rustix::io::Errno;
 use self::lookup_rate::LookupRate;
 use crate::layer::{Id, Layer};
 use crate::process::{self, HelperPool};
+use crate::sys::threads::spawn;
 
 const MAX_WAIT: Duration = Duration::from_millis(100);
 /// A listing that a helper has asked for, and that has not begun after this long, counts as blocked.
@@ -61,6 +62,8 @@ pub struct Prefetcher {
     state: Mutex<State>,
     queued: Condvar,
     stopped: Condvar,
+    /// Ends the helpers of the last step. That is slow, since each frees its copy of this process's memory.
+    reaper: Mutex<Option<JoinHandle<()>>>,
 }
 
 #[derive(Default)]
@@ -100,7 +103,8 @@ pub struct PrefetchGuard {
 
 impl Prefetcher {
     pub fn new(layer: Arc<Layer>, listers: usize, clock: fn() -> Instant) -> Self {
-        Self { layer, listers, clock, state: Mutex::default(), queued: Condvar::new(), stopped: Condvar::new() }
+        let (state, queued, stopped, reaper) = Default::default();
+        Self { layer, listers, clock, state, queued, stopped, reaper }
     }
 
     /// Enables prefetching. `root` is the root directory of the mount.
@@ -108,6 +112,16 @@ impl Prefetcher {
         *self.state.lock() =
             State { root: Some(Arc::new(HelperPool::new(root, read_directories))), ..State::default() };
         PrefetchGuard { prefetcher: self.clone() }
+    }
+
+    /// Waits until no helper of an ended step holds the mount.
+    pub fn wait_for_helpers(&self) {
+        self.reaper.lock().take().into_iter().for_each(|thread| _ = thread.join());
+    }
+
+    fn end_in_background(&self, helpers: Arc<HelperPool>) {
+        self.wait_for_helpers();
+        *self.reaper.lock() = spawn("reaper", move || drop(helpers));
     }
 
     /// Whether lookups are dense, so that a directory which is listed now will probably be entered.
@@ -279,10 +293,12 @@ impl State {
 
 impl Drop for PrefetchGuard {
     fn drop(&mut self) {
-        let State { threads, waiting, .. } = std::mem::take(&mut *self.prefetcher.state.lock());
+        let State { root, threads, waiting, .. } = std::mem::take(&mut *self.prefetcher.state.lock());
         waiting.into_values().flat_map(|waiting| waiting.answers).for_each(|answer| answer());
         self.prefetcher.queued.notify_all();
         self.prefetcher.stopped.notify_all();
+        let helpers = root.filter(|_| !threads.is_empty());
         threads.into_iter().for_each(|thread| _ = thread.join());
+        helpers.into_iter().for_each(|helpers| self.prefetcher.end_in_background(helpers));
     }
 }

@@ -50,6 +50,7 @@ fn serve(clock: fn() -> Instant, script: &str) -> (u64, u32) {
     let delayed = state.entered - (state.last_undelayed - state.undelayed);
     drop(state);
     drop(listing);
+    server.wait_for_helpers();
     drop(namespace);
     server.join();
     (counts.by_kind().find(|(kind, _)| kind == "readdir").map_or(0, |(_, count)| count), delayed)

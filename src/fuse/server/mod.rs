@@ -144,6 +144,11 @@ impl Server {
         self.prefetcher.begin(root)
     }
 
+    /// Call this before the mount is ended or parked, since the prefetcher's helpers hold it until they have exited.
+    pub fn wait_for_helpers(&self) {
+        self.prefetcher.wait_for_helpers();
+    }
+
     /// Makes the kernel drop the cache entries that a return to a savepoint made stale.
     pub fn invalidate(&self, stale: &[Stale]) {
         self.invalidator.invalidate(stale);
