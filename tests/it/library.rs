@@ -60,23 +60,28 @@ struct Held {
 
 impl Held {
     fn now() -> Self {
+        let folders = ["OVERLAY_RUN_STATE_DIR", "TMPDIR", "TREE"].map(|name| std::env::var_os(name).unwrap());
+        Self { files: folders.iter().map(|folder| disk_use(folder.as_ref()).0).sum(), ..Self::without_files() }
+    }
+
+    /// Safe to call while files are being deleted in the background.
+    fn without_files() -> Self {
         let entries = |dir| fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
         let status = |dir: &Path| fs::read_to_string(dir.join("status")).unwrap_or_default();
         let parent = format!("PPid:\t{}\n", std::process::id());
-        let folders = ["OVERLAY_RUN_STATE_DIR", "TMPDIR", "TREE"].map(|name| std::env::var_os(name).unwrap());
         Self {
             descriptors: entries("/proc/self/fd").count(),
             threads: entries("/proc/self/task").filter(|task| !is_exiting(task)).count(),
             children: entries("/proc").filter(|process| status(process).contains(&parent)).count(),
             mounts: fs::read_to_string("/proc/self/mounts").unwrap().lines().count(),
-            files: folders.iter().map(|folder| disk_use(folder.as_ref()).0).sum(),
+            files: 0,
         }
     }
 
     /// Returns once there is no child, and there are as many threads and descriptors as here.
     fn wait_for_background_work(&self) {
         let is_over = |now: Self| (now.children, now.threads, now.descriptors) == (0, self.threads, self.descriptors);
-        while !is_over(Self::now()) {
+        while !is_over(Self::without_files()) {
             std::thread::sleep(Duration::from_millis(10));
         }
     }
@@ -201,7 +206,7 @@ fn an_outside_edit_after_a_quick_discard_does_not_reach_the_trash() {
 fn attempts_in_threads_are_blind_to_each_other_and_all_land() {
     const THREADS: usize = 8;
     hosted("", |tree| {
-        let (before, all_there) = (Held::now(), Barrier::new(THREADS));
+        let (before, all_there) = (Held::without_files(), Barrier::new(THREADS));
         let work = |number| {
             // Nothing may panic between the waits, or the others would wait for ever.
             let mut attempt = tree.begin(&AttemptOptions::default());
@@ -230,7 +235,7 @@ fn attempts_in_threads_are_blind_to_each_other_and_all_land() {
         for number in 0..THREADS {
             assert_eq!(fs::read_to_string(format!("file-{number}")).unwrap(), format!("{number}\n"));
         }
-        assert_eq!(Held { files: before.files, ..Held::now() }, before);
+        assert_eq!(Held::without_files(), before);
     });
 }
 
@@ -323,7 +328,7 @@ fn warm_attempts_share_their_caches_and_leave_nothing_in_the_host() {
             attempt.commit().unwrap().requests.get("read").copied()
         };
         assert_eq!(reads(), Some(1));
-        let held = || Held { files: 0, ..Held::now() };
+        let held = Held::without_files;
         let before = held();
         assert_eq!([reads(), reads()], [None; 2]);
         assert_eq!(held(), before);
