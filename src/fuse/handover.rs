@@ -15,7 +15,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use crate::process::{HelperPool, HelperResult};
 use crate::sys::fork;
-use crate::sys::signal::DeferredSignals;
+use crate::sys::threads::spawn;
 
 /// The kernel refuses a read unless the largest request would fit.
 const REQUEST_BUFFER: usize = 2 << 20;
@@ -64,10 +64,7 @@ impl Handover {
         drop((writer, self.holder));
         // A thread that is in `read` stays there until it gets a request, so a helper sends one after another.
         let (helper, count) = (HelperPool::new(root.try_clone()?, send_requests), self.threads as u8 + 1);
-        let waker = {
-            let _deferred = DeferredSignals::new();
-            std::thread::Builder::new().name("fuse-wake".into()).spawn(move || helper.call(&[count]))?
-        };
+        let waker = spawn("fuse-wake", move || helper.call(&[count]))?;
         forward_replies(&replies, device)?;
         // No thread is left to take the helper's last request. A request begins with its length, opcode and number.
         let request = read_message(device.as_fd())?;

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::fuse::Gate;
 use crate::layer::{Layer, Logged};
 use crate::store::{Appender, Delta, MarkKind, Marked, Notes};
-use crate::sys::signal::DeferredSignals;
+use crate::sys::threads::spawn;
 
 /// How long a change waits for its flush. After a slow flush it waits longer, up to `MAX_INTERVAL`.
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -215,9 +215,8 @@ fn wake(shared: &Weak<Shared>) {
     if schedule.thread.is_some() {
         shared.rescheduled.notify_one();
     } else if !schedule.is_stopped {
-        // The thread inherits this mask, so it never takes a signal that a commit is deferring.
-        let (_deferred, shared) = (DeferredSignals::new(), shared.clone());
-        let spawned = std::thread::Builder::new().name("flusher".into()).spawn(move || shared.run());
+        let shared = shared.clone();
+        let spawned = spawn("flusher", move || shared.run());
         schedule.thread =
             spawned.inspect_err(|error| tracing::warn!("changes are not logged as they happen: {error}")).ok();
     }

@@ -11,7 +11,7 @@ use super::socket_handles::{SocketThread, StepSocket};
 use super::{Mounted, Mounts};
 use crate::socket::{Access, Event, Listener};
 use crate::sys::dir::Dir;
-use crate::sys::signal::DeferredSignals;
+use crate::sys::threads::spawn;
 
 /// The name of the socket that takes only checkpoints.
 const CHANNEL: &str = "checkpoint.socket";
@@ -51,9 +51,7 @@ impl Mounted {
                 }
             }
         };
-        // The thread inherits this mask, so it never takes a signal that a commit is deferring.
-        let _deferred = DeferredSignals::new();
-        let thread = Some(std::thread::Builder::new().name("socket".into()).spawn(serve)?);
+        let thread = Some(spawn("socket", serve)?);
         self.socket_thread = Some(SocketThread { stop, thread });
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! Runs many system calls in parallel on scoped threads. If no thread can start, the calling thread does all the work.
 
 use std::hash::{BuildHasher, Hash};
+use std::io;
 use std::panic::resume_unwind;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread::{Builder, JoinHandle, scope};
@@ -71,16 +72,16 @@ pub fn try_spread<T: Sync, R: Send, E: Send>(
     spread(items, work).into_iter().flatten().collect()
 }
 
-/// Runs `job` on a thread of its own, if one can start. The thread blocks all signals. Otherwise it would receive those
-/// that a commit is deferring.
-pub fn spawn(name: &str, job: impl FnOnce() + Send + 'static) -> Option<JoinHandle<()>> {
+/// Runs `job` on a thread of its own. That thread blocks all signals, and so do the threads that it starts. Otherwise
+/// they would receive those that a commit is deferring.
+pub fn spawn<T: Send + 'static>(name: &str, job: impl FnOnce() -> T + Send + 'static) -> io::Result<JoinHandle<T>> {
     let _deferred = DeferredSignals::new();
-    Builder::new().name(name.into()).spawn(job).ok()
+    Builder::new().name(name.into()).spawn(job)
 }
 
-/// As [`spawn`], for a thread that nobody waits for.
+/// As [`spawn`], for a thread that nobody waits for. If none can start, `job` is dropped.
 pub fn detach(name: &str, job: impl FnOnce() + Send + 'static) {
-    spawn(name, job);
+    let _ = spawn(name, job);
 }
 
 /// How many cores this process may use.

@@ -328,10 +328,9 @@ fn warm_attempts_share_their_caches_and_leave_nothing_in_the_host() {
             attempt.commit().unwrap().requests.get("read").copied()
         };
         assert_eq!(reads(), Some(1));
-        let held = Held::without_files;
-        let before = held();
+        let before = Held::without_files();
         assert_eq!([reads(), reads()], [None; 2]);
-        assert_eq!(held(), before);
+        assert_eq!(Held::without_files(), before);
         assert!(tree.stop_warm().unwrap() && !tree.stop_warm().unwrap());
     });
 }

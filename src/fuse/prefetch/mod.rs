@@ -121,7 +121,7 @@ impl Prefetcher {
 
     fn end_in_background(&self, helpers: Arc<HelperPool>) {
         self.wait_for_helpers();
-        *self.reaper.lock() = spawn("reaper", move || drop(helpers));
+        *self.reaper.lock() = spawn("reaper", move || drop(helpers)).ok();
     }
 
     /// Whether lookups are dense, so that a directory which is listed now will probably be entered.

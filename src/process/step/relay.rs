@@ -6,7 +6,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::thread::{Builder, JoinHandle};
+use std::thread::JoinHandle;
 
 use nix::sys::signal::Signal;
 use parking_lot::Mutex;
@@ -22,7 +22,7 @@ use rustix::termios::{
 use crate::process::child::channel::{Channel, Order};
 use crate::process::child::descriptors::above_stdio;
 use crate::process::{Exit, Launch};
-use crate::sys::signal::DeferredSignals;
+use crate::sys::threads::spawn;
 use crate::sys::{process_group, stop};
 
 /// How often to look for what no descriptor reports: a resize, `fg`, new modes, or a process that waits for keys.
@@ -115,9 +115,9 @@ impl Relay {
             *slot = Some(commands_slave.try_clone()?);
         }
         shared.copy_size();
+        let threads = Arc::clone(&shared);
         // With every signal blocked, the thread cannot get this process stopped for using the terminal.
-        let (_deferred, threads) = (DeferredSignals::new(), Arc::clone(&shared));
-        let thread = Builder::new().name("terminal".into()).spawn(move || threads.relay())?;
+        let thread = spawn("terminal", move || threads.relay())?;
         Ok(Some(Self { shared, thread: Some(thread) }))
     }
 

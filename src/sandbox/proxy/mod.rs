@@ -35,8 +35,7 @@ pub use self::rules::Rules;
 pub use self::traffic::TrafficLog;
 use crate::error::{Context, Result};
 use crate::git::Variables;
-use crate::sys::signal::DeferredSignals;
-use crate::sys::threads::detach;
+use crate::sys::threads::{detach, spawn};
 
 /// How many connections may be open at once. With a low `ulimit -n` it is an eighth of that, so that the layers still
 /// have descriptors.
@@ -73,9 +72,7 @@ impl Proxy {
             let port = listeners.last().ok_or(io::ErrorKind::NotFound)?.0;
             let (stopped, stop) = io::pipe()?;
             let acceptor = Acceptor { listeners, port, dialer, clients: clients.clone(), stopped };
-            // The threads inherit this mask, so they never take a signal that a commit is deferring.
-            let _deferred = DeferredSignals::new();
-            let thread = std::thread::Builder::new().name("proxy".into()).spawn(move || acceptor.run())?;
+            let thread = spawn("proxy", move || acceptor.run())?;
             Ok(Self { port, clients, stop, thread: Some(thread) })
         };
         start().context(|| "cannot start the sandbox's proxy")
